@@ -1,0 +1,40 @@
+"""Blocking calls, made without blocking the event loop or our exit."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def in_background(call: Callable[[], T]) -> "asyncio.Future[T]":
+    """Unlike `asyncio.to_thread`, this never holds up a stop: nobody joins the thread."""
+    outcome: Future[T] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            outcome.set_result(call())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return asyncio.wrap_future(outcome)
+
+
+async def any_of(*events: asyncio.Event, timeout: float | None = None) -> bool:
+    """Wait until one of the events is set, and say whether that came before the timeout."""
+    if not any(event.is_set() for event in events):
+        waits = [asyncio.ensure_future(event.wait()) for event in events]
+        try:
+            await asyncio.wait(waits, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for wait in waits:
+                wait.cancel()
+    return any(event.is_set() for event in events)
+
+
+async def all_of(*events: asyncio.Event, timeout: float | None = None) -> bool:
+    return all(await asyncio.gather(*(any_of(event, timeout=timeout) for event in events)))

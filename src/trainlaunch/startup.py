@@ -1,0 +1,30 @@
+"""The first thing that `train` does. It imports nothing slow."""
+
+import os
+import signal
+import sys
+
+# `python -m` would import from the working directory, which may be the user's code folder.
+SELF = (
+    sys.executable,
+    "-c",
+    "import sys; sys.path[:] = filter(None, sys.path); from trainlaunch.cli import main; main()",
+)
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+
+
+def leave_ascii() -> None:
+    """Start again in Python's UTF-8 mode. That sets no variable, so the script keeps its locale."""
+    if sys.getfilesystemencoding() == "ascii":
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *SELF[1:], *sys.argv[1:]])
+
+
+def hold_signals() -> None:
+    """Keep signals pending until we can act on them. For PID 1, the kernel would drop them."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS + FORWARDED_SIGNALS)
+
+
+def is_under_nohup(number: int) -> bool:
+    return number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
