@@ -1,0 +1,1 @@
+"""What a host has: the instance table, device probes and network settings."""

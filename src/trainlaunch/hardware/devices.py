@@ -1,0 +1,57 @@
+"""The devices that a job can use: those found, else the table's, less what the user has hidden."""
+
+import itertools
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from trainlaunch.hardware.instances import lookup, table
+from trainlaunch.hardware.machine import Machine
+
+
+@dataclass(frozen=True)
+class Devices:
+    gpus: int
+    neuron_cores: int
+    # Rank counts that Neuron's docs allow on one host; empty where they name none.
+    rank_counts: tuple[int, ...]
+    efa: bool
+    rdma: bool
+    origin: str
+
+
+def usable_devices(instance_type: str, machine: Machine, environ: Mapping[str, str]) -> Devices:
+    listed = lookup(instance_type)
+    found = machine.gpus or machine.neuron_cores
+    source = machine if found else listed
+    gpus, cores = source.gpus, source.neuron_cores
+
+    size = source.logical_core_size or listed.logical_core_size
+    wanted_size = environ.get("NEURON_LOGICAL_NC_CONFIG", "").strip()
+    if wanted_size in ("1", "2") and 2 in (size, listed.logical_core_size):
+        cores = cores * size // int(wanted_size)
+    rank_counts = listed.rank_counts if cores == listed.neuron_cores else ()
+
+    visible_gpus = environ.get("CUDA_VISIBLE_DEVICES")
+    if visible_gpus is not None:
+        gpus = min(gpus, len(gpu_ids(visible_gpus)))
+    cores = min(cores, _count_cores(environ.get("NEURON_RT_VISIBLE_CORES", "")) or cores)
+    return Devices(
+        gpus=gpus,
+        neuron_cores=cores,
+        rank_counts=rank_counts,
+        efa=bool(machine.efa or listed.efa),
+        rdma=listed.rdma,
+        origin=f"on {instance_type}" if instance_type in table() else "on this host",
+    )
+
+
+def gpu_ids(visible: str) -> list[str]:
+    """CUDA reads the list up to its first invalid entry, such as -1."""
+    entries = (entry.strip() for entry in visible.split(","))
+    return list(itertools.takewhile(re.compile(r"\d|GPU-|MIG-").match, entries))
+
+
+def _count_cores(ranges: str) -> int:
+    spans = re.findall(r"(\d+)(?:-(\d+))?", ranges)
+    return sum(abs(int(last or first) - int(first)) + 1 for first, last in spans)

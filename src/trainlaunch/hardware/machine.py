@@ -1,0 +1,110 @@
+"""Probes of the machine that we run on. None of them imports torch, and none fails."""
+
+import json
+import re
+import shutil
+import socket
+import subprocess
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+_PROBE_TIMEOUT = 60
+_NEURON_TOOLS = "/opt/aws/neuron/bin"
+_PLUGIN_FOLDERS = (
+    "opt/amazon/ofi-nccl/lib*",
+    "opt/amazon/ofi-nccl/lib/*-linux-gnu",
+    "opt/aws-ofi-nccl/lib*",
+    "opt/aws-ofi-nccl/install/lib",
+    "opt/conda/lib",
+    "usr/local/lib*",
+    "usr/lib64",
+    "usr/lib/*-linux-gnu",
+)
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What was found. The defaults describe a SageMaker container with no devices."""
+
+    gpus: int = 0
+    neuron_cores: int = 0
+    logical_core_size: int | None = None
+    efa: int = 0
+    # None: there is no plugin. Empty: there is one, of unknown version.
+    efa_plugin: tuple[int, ...] | None = None
+    # Name to IPv4 address, the most likely one for a job first.
+    interfaces: Mapping[str, str] = field(default_factory=lambda: {"eth0": "", "lo": "127.0.0.1"})
+    hostname: str | None = None
+
+
+def probe(environ: Mapping[str, str], root: Path = Path("/")) -> Machine:
+    path = environ.get("PATH", "")
+    listing = _output_of("nvidia-smi", "--list-gpus", path)
+    gpus = sum(line.startswith("GPU ") for line in listing.splitlines())
+    cores, size = parse_neuron_ls(_output_of("neuron-ls", "-j", f"{path}:{_NEURON_TOOLS}"))
+    drivers = root.glob("sys/class/infiniband/*/device/driver")
+    return Machine(
+        gpus=gpus,
+        neuron_cores=cores,
+        logical_core_size=size,
+        efa=sum(driver.resolve().name == "efa" for driver in drivers),
+        efa_plugin=_efa_plugin(environ, root) if gpus else None,
+        interfaces=_interfaces(),
+        hostname=socket.gethostname(),
+    )
+
+
+def parse_neuron_ls(output: str) -> tuple[int, int | None]:
+    """Return the logical cores and, where it is stated, the physical cores in each."""
+    try:
+        listing = json.loads(output)
+        devices = listing["devices"] if isinstance(listing, dict) else listing
+        size = devices[0].get("logical_neuroncore_config")
+        return sum(int(device.get("nc_count", 0)) for device in devices), int(size or 0) or None
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return 0, None
+
+
+def _output_of(name: str, flag: str, path: str) -> str:
+    if program := shutil.which(name, path=path):
+        with suppress(OSError, subprocess.SubprocessError):
+            done = subprocess.run(
+                [program, flag], capture_output=True, timeout=_PROBE_TIMEOUT, check=True
+            )
+            return done.stdout.decode(errors="replace")
+    return ""
+
+
+def _efa_plugin(environ: Mapping[str, str], root: Path) -> tuple[int, ...] | None:
+    for library in _plugin_libraries(environ, root):
+        with suppress(OSError):
+            # The plugin logs its name and version, so the text is in the library.
+            version = re.search(rb"aws-ofi-nccl (\d+)\.(\d+)", library.read_bytes())
+            return (int(version[1]), int(version[2])) if version else ()
+    return None
+
+
+def _plugin_libraries(environ: Mapping[str, str], root: Path) -> Iterator[Path]:
+    folders = [Path(name) for name in environ.get("LD_LIBRARY_PATH", "").split(":") if name]
+    folders += [folder for pattern in _PLUGIN_FOLDERS for folder in root.glob(pattern)]
+    for folder in folders:
+        yield from sorted(folder.glob("libnccl-net*.so"))
+
+
+def _interfaces() -> dict[str, str]:
+    found = {
+        name: address.address
+        for name, addresses in psutil.net_if_addrs().items()
+        for address in reversed(addresses)
+        if address.family == socket.AF_INET
+    }
+    routes: list[list[str]] = []
+    with suppress(OSError):
+        routes = [line.split() for line in Path("/proc/net/route").read_text().splitlines()]
+    default = {route[0] for route in routes if route[1:2] == ["00000000"]}
+    order = sorted(found, key=lambda name: (name not in default, found[name].startswith("127.")))
+    return {name: found[name] for name in order}

@@ -1,0 +1,1 @@
+"""Config files and settings, read into a frozen Job."""

@@ -1,0 +1,150 @@
+"""Everything that is known of a job before its code arrives."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from trainlaunch.errors import JobError
+from trainlaunch.hardware.devices import Devices, usable_devices
+from trainlaunch.hardware.machine import Machine
+from trainlaunch.job import placement
+from trainlaunch.job.arguments import script_arguments
+from trainlaunch.job.config import RESOURCES, Config, decode_hyperparameters
+from trainlaunch.job.paths import Paths
+from trainlaunch.job.placement import Placement
+from trainlaunch.job.settings import Settings, read_settings
+from trainlaunch.job.toolkit import read_contract
+from trainlaunch.source.packages import installed_version
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    paths: Paths
+    settings: Settings
+    placement: Placement
+    # The container's own environment: the image's and the job's variables.
+    environ: Mapping[str, str]
+    # The script's hyperparameters, and the platform's without their "sagemaker_" prefix.
+    hyperparameters: Mapping[str, Any]
+    platform: Mapping[str, Any]
+
+    host: str
+    hosts: tuple[str, ...]
+    # The hosts on this host's control channel, in rank order. The first leads them.
+    peers: tuple[str, ...]
+    master: str
+    in_distribution: bool
+
+    instance_type: str
+    machine: Machine
+    devices: Devices
+    interface: str
+
+    program: str | None
+    source: str
+    arguments: tuple[str, ...]
+    variables: Mapping[str, str]
+    torch_version: str | None
+    warnings: tuple[str, ...]
+
+    @property
+    def log_level(self) -> int:
+        return int(self.platform.get("container_log_level") or logging.INFO)
+
+    @property
+    def region(self) -> str | None:
+        return self.environ.get("AWS_REGION") or self.variables["SAGEMAKER_REGION"] or None
+
+    @property
+    def in_sdk_local_mode(self) -> bool:
+        ours = self.placement.local_run or self.placement.compose_run
+        return self.instance_type.startswith("local") and not ours
+
+
+def build_job(config: Config, paths: Paths, environ: Mapping[str, str], machine: Machine) -> Job:
+    hyperparameters = decode_hyperparameters(config.hyperparameters)
+    if source := environ.get("SAGEMAKER_SUBMIT_DIRECTORY"):
+        hyperparameters.setdefault("sagemaker_submit_directory", source)
+    platform = {
+        name.removeprefix("sagemaker_"): value
+        for name, value in hyperparameters.items()
+        if name.startswith("sagemaker_")
+    }
+    settings = read_settings(hyperparameters, environ)
+    resources = config.resources
+    host, hosts = resources["current_host"], tuple(resources["hosts"])
+    instance_type = str(
+        resources.get("current_instance_type") or platform.get("instance_type") or "local"
+    )
+    devices = usable_devices(instance_type, machine, environ)
+    contract = read_contract(
+        paths,
+        {name: value for name, value in hyperparameters.items() if _is_given(name, value)},
+        resources,
+        config.channels,
+        environ,
+        # Scripts choose their device by these, so they count what is really there.
+        gpus=machine.gpus,
+        neuron_cores=devices.neuron_cores if "trn2" in instance_type else machine.neuron_cores,
+        distribute=settings.runner not in (None, "process"),
+    )
+    distributed = contract.distribution_hosts
+    _check_groups(config, platform, paths)
+    if contract.in_distribution and host not in distributed:
+        raise JobError(
+            f'{paths.config / RESOURCES}: {host} is not among the "hosts" of its instance group. '
+            'Add it there, or correct "current_group_name".'
+        )
+    wanted = platform.get("network_interface_name") or resources.get("network_interface_name")
+    interface = wanted if wanted in machine.interfaces else next(iter(machine.interfaces), "lo")
+    replaced = f"There is no network interface {wanted} here. Using {interface}."
+    arguments = script_arguments(contract.hyperparameters, settings.args_style, contract.arguments)
+    return Job(
+        name=environ.get("TRAINING_JOB_NAME") or platform.get("job_name") or "",
+        paths=paths,
+        settings=settings,
+        placement=Placement.from_environ(environ),
+        environ={name: value for name, value in environ.items() if name != placement.VARIABLE},
+        hyperparameters=contract.hyperparameters,
+        platform=platform,
+        host=host,
+        hosts=hosts,
+        peers=distributed if host in distributed else _without(hosts, distributed),
+        master=contract.master,
+        in_distribution=contract.in_distribution,
+        instance_type=instance_type,
+        machine=machine,
+        devices=devices,
+        interface=str(interface),
+        program=contract.program,
+        source=platform.get("submit_directory") or str(paths.code),
+        arguments=(*arguments, *settings.args),
+        variables=contract.variables,
+        torch_version=installed_version("torch"),
+        warnings=(replaced,) if wanted and wanted != interface else (),
+    )
+
+
+def _is_given(name: str, value: object) -> bool:
+    # The toolkit cannot take null for these; it means the same as leaving them out.
+    typed = ("sagemaker_job_name", "sagemaker_distribution_instance_groups")
+    return value is not None or name not in typed
+
+
+def _without(hosts: tuple[str, ...], others: tuple[str, ...]) -> tuple[str, ...]:
+    excluded = set(others)
+    return tuple(host for host in hosts if host not in excluded)
+
+
+def _check_groups(config: Config, platform: Mapping[str, Any], paths: Paths) -> None:
+    known = [
+        group["instance_group_name"] for group in config.resources.get("instance_groups") or []
+    ]
+    for name in platform.get("distribution_instance_groups") or []:
+        if known and name not in known:
+            raise JobError(
+                f"The hyperparameter sagemaker_distribution_instance_groups names {name!r}, which "
+                f"is not a group in {paths.config / RESOURCES}. Choose from: {', '.join(known)}."
+            )

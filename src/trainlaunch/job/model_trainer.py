@@ -1,0 +1,68 @@
+"""Reads a job of SDK v3's ModelTrainer, which describes its code in files, not hyperparameters."""
+
+import json
+import shlex
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from trainlaunch.errors import JobError
+from trainlaunch.job.config import Config
+from trainlaunch.job.documents import read_object
+from trainlaunch.job.paths import Paths
+from trainlaunch.job.settings import HYPERPARAMETER_PREFIX, VARIABLE_PREFIX
+
+
+def with_model_trainer(config: Config, paths: Paths, environ: Mapping[str, str]) -> Config:
+    """Say the same in hyperparameters. Those that the job has, and its variables, win."""
+    drivers = paths.channels / "sm_drivers"
+    if not (drivers / "sourcecode.json").is_file():
+        return config
+    source = read_object(drivers / "sourcecode.json")
+    platform, settings = _distribution(drivers / "distributed.json")
+    platform["program"] = source.get("entry_script")
+    if source.get("source_dir"):
+        platform["submit_directory"] = str(paths.channels / "code")
+    # By now, the SDK's own script has installed `requirements`.
+    settings.update(args_style="json", install="none", args=_words(source, "args", drivers))
+    defaults = {f"sagemaker_{name}": value for name, value in platform.items()} | {
+        HYPERPARAMETER_PREFIX + name: value
+        for name, value in settings.items()
+        if VARIABLE_PREFIX + name.upper() not in environ
+    }
+    encoded = {name: json.dumps(value) for name, value in defaults.items() if value}
+    # SM_MASTER_ADDR and SM_CURRENT_HOST_RANK follow the sorted names, so the ranks must too.
+    groups = [
+        {**group, "hosts": sorted(group["hosts"])}
+        for group in config.resources.get("instance_groups") or []
+    ]
+    return replace(
+        config,
+        hyperparameters={**encoded, **config.hyperparameters},
+        resources={**config.resources, "instance_groups": groups},
+    )
+
+
+def _distribution(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The file names no class. Torchrun and MPI each have a field that the other lacks."""
+    given = read_object(path) if path.exists() else {}
+    settings = {"processes_per_host": given.get("process_count_per_node")}
+    if "mpi_additional_options" in given:
+        options = shlex.join(_words(given, "mpi_additional_options", path.parent))
+        return {"mpi_enabled": True, "mpi_custom_mpi_options": options}, settings
+    if "smp" in given:
+        return {"torch_distributed_enabled": True}, settings
+    if given:
+        raise JobError(
+            f"{path} is from a DistributedConfig that trainlaunch does not know. Use Torchrun or "
+            "MPI, or leave `distributed` out and set sagemaker_trainlaunch_runner."
+        )
+    return {}, settings
+
+
+def _words(given: Mapping[str, Any], field: str, folder: Path) -> list[str]:
+    words = given.get(field) or []
+    if not isinstance(words, list):
+        raise JobError(f"The SDK's files in {folder} give {field} as {words!r}. Make it a list.")
+    return [str(word) for word in words]

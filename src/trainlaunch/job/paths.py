@@ -1,0 +1,60 @@
+"""Where things are under ``/opt/ml``."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+PLATFORM_BASE = Path("/opt/ml")
+
+
+@dataclass(frozen=True)
+class Paths:
+    base: Path = PLATFORM_BASE
+
+    @classmethod
+    def from_environ(cls, environ: Mapping[str, str]) -> "Paths":
+        return cls(Path(environ.get("SAGEMAKER_BASE_DIR") or PLATFORM_BASE).absolute())
+
+    @property
+    def code(self) -> Path:
+        return self.base / "code"
+
+    @property
+    def model(self) -> Path:
+        return self.base / "model"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.base / "checkpoints"
+
+    @property
+    def input(self) -> Path:
+        return self.base / "input"
+
+    @property
+    def config(self) -> Path:
+        return self.input / "config"
+
+    @property
+    def channels(self) -> Path:
+        return self.input / "data"
+
+    @property
+    def output(self) -> Path:
+        return self.base / "output"
+
+    @property
+    def output_data(self) -> Path:
+        return self.output / "data"
+
+    @property
+    def intermediate(self) -> Path:
+        return self.output / "intermediate"
+
+    @property
+    def failure(self) -> Path:
+        return self.output / "failure"
+
+    @property
+    def success(self) -> Path:
+        return self.output / "success"

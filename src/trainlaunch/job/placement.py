@@ -1,0 +1,28 @@
+"""Where a job's supervisors find each other. Only `trainlaunch run` departs from the defaults."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+
+VARIABLE = "_TRAINLAUNCH_PLACEMENT"
+
+
+@dataclass(frozen=True)
+class Placement:
+    control_port: int = 27183
+    # Set when all hosts are processes on this machine. It tells their sockets from another run's.
+    local_run: str | None = None
+    # The `run` process. Should it be killed, the job stops.
+    parent: int | None = None
+    # Set by `run --image`. Unlike the SDK's local mode, it lets each host end on its own.
+    compose_run: bool = False
+
+    @classmethod
+    def from_environ(cls, environ: Mapping[str, str]) -> "Placement":
+        return cls(**json.loads(environ.get(VARIABLE, "{}")))
+
+    def to_environ(self) -> dict[str, str]:
+        return {VARIABLE: json.dumps(asdict(self))}
+
+    def address_of(self, host: str) -> str:
+        return "127.0.0.1" if self.local_run else host

@@ -1,0 +1,171 @@
+"""Every setting, declared once. Parsing, errors and the reference page come from here."""
+
+import contextlib
+import difflib
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, TypeVar
+
+from trainlaunch.errors import JobError
+from trainlaunch.job import values
+
+HYPERPARAMETER_PREFIX = "sagemaker_trainlaunch_"
+VARIABLE_PREFIX = "TRAINLAUNCH_"
+RUNNERS = ("process", "torchrun", "neuron", "mpi", "smddp", "xla")
+_EXPLAIN_AFTER = 300.0
+
+T = TypeVar("T")
+
+
+def _setting(default: T, parse: Callable[[object], T], meaning: str) -> T:
+    return field(default=default, metadata={"parse": parse, "meaning": meaning})
+
+
+def _preflight_level(value: object) -> str:
+    if str(value).strip().lower() == "compile":
+        return "compile"
+    try:
+        return "true" if values.boolean(value) else "false"
+    except ValueError:
+        raise ValueError("true, false or compile") from None
+
+
+@dataclass(frozen=True)
+class Settings:
+    runner: str | None = _setting(
+        None,
+        values.choice(*RUNNERS),
+        "`process`, `torchrun`, `neuron`, `mpi`, `smddp` or `xla`. Unset: from the SDK's "
+        "distribution switches, and `process` without one.",
+    )
+    processes_per_host: int | None = _setting(
+        None,
+        values.whole_number(1, 4096),
+        "Ranks on each host, for all runners but `process`. Unset: "
+        "`sagemaker_mpi_num_of_processes_per_host`, else GPUs, else NeuronCores, else 1.",
+    )
+    install: str = _setting(
+        "default",
+        values.choice("default", "all", "none"),
+        "`default` installs `setup.py` and `requirements.txt` for a Python entry point. `all` also "
+        "installs a `pyproject.toml` project, and does so for any entry point. `none` installs "
+        "nothing.",
+    )
+    module: str | None = _setting(
+        None, values.text, "Run `python -m NAME` in place of `sagemaker_program`."
+    )
+    args_style: str = _setting(
+        "sagemaker",
+        values.choice("sagemaker", "flags", "json", "hydra"),
+        "How hyperparameters are spelled as arguments: `sagemaker`, `flags`, `json` or `hydra`.",
+    )
+    args: tuple[str, ...] = _setting(
+        (),
+        values.arguments,
+        "Literal arguments, appended in their order: a JSON list, or shell-quoted text.",
+    )
+    log_prefix: bool = _setting(
+        False,
+        values.boolean,
+        "Put host and rank before each line. This breaks `^` in metric patterns.",
+    )
+    stop_grace: float = _setting(
+        110.0, values.duration, "Time from SIGTERM to SIGKILL. The platform allows 120 s."
+    )
+    linger: float = _setting(
+        300.0,
+        values.duration,
+        "After success, how long to wait for background children that still hold the script's "
+        "output.",
+    )
+    join_timeout: float = _setting(
+        3600.0,
+        values.positive_duration,
+        "Time for all hosts to resolve and appear. Download and install do not count.",
+    )
+    host_timeout: float = _setting(
+        120.0,
+        values.positive_duration,
+        "Silence after which a host counts as lost, unless collectives still complete.",
+    )
+    hang_timeout: float | None = _setting(
+        None,
+        values.positive_duration,
+        "No progress for this long fails the attempt. Unset: explain in the log after 300 s, and "
+        "end nothing.",
+    )
+    check_order: bool = _setting(
+        False, values.boolean, "Fail at the first collective on which ranks disagree."
+    )
+    max_restarts: int = _setting(
+        0,
+        values.whole_number(0),
+        "Restarts of the whole job after a crash or a hang, inside the running containers.",
+    )
+    preflight: str = _setting(
+        "false",
+        _preflight_level,
+        "`true` tests the network, the devices and the collectives on all ranks before the script "
+        "starts. `compile` also tests `torch.compile`.",
+    )
+    preflight_timeout: float = _setting(
+        600.0, values.positive_duration, "Time for the preflight's ranks to pass their tests."
+    )
+    neuron_precompile: bool = _setting(
+        False, values.boolean, "Compile with `neuron_parallel_compile`, then train."
+    )
+    neuron_precompile_args: tuple[str, ...] = _setting(
+        (), values.arguments, "Arguments appended for the trial run alone, to keep it short."
+    )
+    compile_cache: str = _setting(
+        "auto",
+        values.cache_place,
+        "Where the caches of Inductor, Triton and Neuron outlive the job: `auto` (the warm pool, "
+        "if there is one), `checkpoints`, an `s3://` prefix, or `none`.",
+    )
+    warm_start: bool = _setting(
+        False, values.boolean, "Import torch once on each host, and fork the ranks from it."
+    )
+
+    @property
+    def patience(self) -> float:
+        """How long a job may make no progress before we explain it."""
+        return self.hang_timeout or _EXPLAIN_AFTER
+
+
+DECLARED = {declared.name: declared for declared in fields(Settings)}
+
+
+def read_settings(hyperparameters: Mapping[str, object], environ: Mapping[str, str]) -> Settings:
+    """A hyperparameter wins over the variable of the same setting."""
+    found: dict[str, Any] = {}
+    for kind, source, prefix in (
+        ("variable", environ, VARIABLE_PREFIX),
+        ("hyperparameter", hyperparameters, HYPERPARAMETER_PREFIX),
+    ):
+        for key, value in source.items():
+            if key.startswith(prefix):
+                name = key.removeprefix(prefix).lower().replace("-", "_")
+                found[name] = parse_setting(name, value, f"the {kind} {key}")
+    return Settings(**found)
+
+
+def parse_setting(name: str, value: object, origin: str) -> object:
+    if name not in DECLARED:
+        nearest = difflib.get_close_matches(name, DECLARED, n=1, cutoff=0)[0]
+        raise JobError(
+            f"Unknown setting {name!r} in {origin}. Did you mean {nearest!r}? "
+            f"The settings are: {', '.join(DECLARED)}."
+        )
+    declared = DECLARED[name]
+    if isinstance(value, str) and value.startswith('"'):
+        with contextlib.suppress(ValueError):  # The SDK's tuner encodes values twice.
+            value = json.loads(value)
+    blank = str(value).strip().lower()
+    if value is None or blank == "" or (declared.default is None and blank in ("none", "null")):
+        return declared.default
+    try:
+        return declared.metadata["parse"](value)
+    except ValueError as wanted:
+        raise JobError(f"Bad value {value!r} in {origin}. Set {name} to {wanted}.") from None

@@ -1,0 +1,146 @@
+"""The one adapter to sagemaker-training, which defines what a script is given.
+
+Its `environment` module makes folders on import, probes devices, and reads and changes
+`os.environ`. All of that is contained here.
+"""
+
+import os
+import shutil
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from types import ModuleType, SimpleNamespace
+from typing import Any, cast
+
+from trainlaunch.job.paths import Paths
+
+_READS = ("SAGEMAKER_PROGRAM", "SAGEMAKER_TRAINING_MODULE", "TRAINING_JOB_NAME")
+_WRITES = ("SAGEMAKER_JOB_NAME", "CURRENT_HOST", "SAGEMAKER_REGION")
+
+
+@dataclass(frozen=True)
+class Contract:
+    variables: Mapping[str, str]
+    arguments: tuple[str, ...]
+    hyperparameters: Mapping[str, Any]
+    program: str | None
+    # In rank order. The current host is among them unless another group is distributed.
+    distribution_hosts: tuple[str, ...]
+    in_distribution: bool
+    master: str
+
+
+class _Given(dict[str, Any]):
+    """Handed an empty dict, the toolkit would read the file again, less tolerantly."""
+
+    def __bool__(self) -> bool:
+        return True
+
+
+def read_contract(
+    paths: Paths,
+    hyperparameters: Mapping[str, Any],
+    resources: Mapping[str, Any],
+    channels: Mapping[str, Any],
+    environ: Mapping[str, str],
+    *,
+    gpus: int,
+    neuron_cores: int,
+    distribute: bool,
+) -> Contract:
+    """`distribute` stands in for the SDK's distribution switches."""
+    toolkit = environment_module(paths)
+    path = environ.get("PATH")
+    session = SimpleNamespace(
+        region_name=hyperparameters.get("sagemaker_region") or _default_region(environ)
+    )
+    vars(toolkit).update(
+        boto3=SimpleNamespace(session=SimpleNamespace(Session=lambda: session)),
+        num_gpus=lambda: gpus,
+        num_neurons=lambda _: neuron_cores,
+        # Its own way is the `which` program, which small images lack.
+        validate_smddprun=lambda: bool(shutil.which("smddprun", path=path)),
+        validate_smddpmprun=lambda: bool(shutil.which("smddpmprun", path=path)),
+    )
+
+    class Environment(toolkit.Environment):  # type: ignore[misc, name-defined]
+        def get_distribution_instance_groups_from_resource_config(self) -> Any:
+            if distribute:
+                return [self.current_instance_group]
+            return super().get_distribution_instance_groups_from_resource_config()
+
+    given = {key: value for key, value in resources.items() if value or key == "topology"}
+    visible: dict[str, str | None] = {name: environ.get(name) or None for name in _READS}
+    with _variables(visible | dict.fromkeys((*_WRITES, "SAGEMAKER_CONTAINER_LOG_LEVEL"))):
+        env = Environment(_Given(given), _Given(channels), _Given(hyperparameters))
+        written = {name: os.environ[name] for name in _WRITES}
+    variables = written | env.to_env_vars()
+    return Contract(
+        # A name with "=" cannot be a variable. The script still has it in SM_HPS and its argv.
+        variables={name: value for name, value in variables.items() if "=" not in name},
+        arguments=tuple(env.to_cmd_args()),
+        hyperparameters=env.hyperparameters,
+        program=env.user_entry_point,
+        distribution_hosts=tuple(env.distribution_hosts),
+        in_distribution=env.current_instance_group in env.distribution_instance_groups,
+        master=env.master_hostname,
+    )
+
+
+def _default_region(environ: Mapping[str, str]) -> str | None:
+    files = environ.get("AWS_CONFIG_FILE") or os.path.expanduser("~/.aws/config")
+    if "AWS_DEFAULT_REGION" in environ or not os.path.exists(files):
+        return environ.get("AWS_DEFAULT_REGION")
+    import boto3
+    from botocore.exceptions import BotoCoreError
+
+    with suppress(BotoCoreError):
+        return cast("str | None", boto3.session.Session().region_name)
+    return None
+
+
+def environment_module(paths: Paths) -> ModuleType:
+    """Import the toolkit's `environment` without its making folders, and point it at `paths`."""
+    # `plan` must leave no trace, and a read-only disk must not fail the import.
+    makedirs, os.makedirs = os.makedirs, lambda *_, **__: None
+    # It uses boto3 only to learn the default region, and that import is half of our start-up.
+    stand_in = ModuleType("boto3")
+    sys.modules.setdefault("boto3", stand_in)
+    try:
+        with _variables({"SAGEMAKER_BASE_DIR": str(paths.base)}):
+            from sagemaker_training import environment
+    finally:
+        os.makedirs = makedirs
+        if sys.modules["boto3"] is stand_in:
+            del sys.modules["boto3"]
+    folders = {
+        "code_dir": paths.code,
+        "model_dir": paths.model,
+        "input_dir": paths.input,
+        "_input_data_dir": paths.channels,
+        "input_config_dir": paths.config,
+        "output_dir": paths.output,
+        "output_data_dir": paths.output_data,
+        "output_intermediate_dir": paths.intermediate,
+    }
+    vars(environment).update({name: str(folder) for name, folder in folders.items()})
+    module: ModuleType = environment
+    return module
+
+
+@contextmanager
+def _variables(changes: Mapping[str, str | None]) -> Iterator[None]:
+    def apply(values: Mapping[str, str | None]) -> None:
+        for name, value in values.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+    before = {name: os.environ.get(name) for name in changes}
+    apply(changes)
+    try:
+        yield
+    finally:
+        apply(before)

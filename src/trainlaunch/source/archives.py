@@ -1,0 +1,155 @@
+"""Reads tar and zip archives to their end, so that damage anywhere is noticed."""
+
+import contextlib
+import os
+import stat
+import tarfile
+import time
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from importlib import import_module
+from pathlib import Path
+from typing import IO, cast
+
+from trainlaunch.errors import JobError
+from trainlaunch.source.progress import progress
+from trainlaunch.source.tree import Tree
+
+_CHUNK = 2**20
+_MAX_READ = 16 * _CHUNK
+_SUFFIXES = (".tar", ".gz", ".tgz", ".bz2", ".xz", ".zip", ".zst", ".7z", ".rar")
+_ZIP_MAGIC = (b"PK\x03\x04", b"PK\x05\x06")
+_DECOMPRESSORS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "lzma"}
+_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError)
+
+
+def is_archive(file: IO[bytes], name: str) -> bool:
+    head = _head(file)
+    return (
+        name.lower().endswith(_SUFFIXES)
+        or head.startswith((*_ZIP_MAGIC, *_DECOMPRESSORS))
+        or head[257:263] in (b"ustar\0", b"ustar ")
+    )
+
+
+def unpack(file: IO[bytes], name: str, folder: Path) -> None:
+    """Fill the empty ``folder``. The content decides the format, not the name."""
+    size = file.seek(0, os.SEEK_END)
+    tree = Tree(folder, name)
+    try:
+        with progress("Unpacking the code") as show:
+            if not size:
+                raise EOFError("the file is empty")
+            read = _read_zip if _head(file).startswith(_ZIP_MAGIC) else _read_tar
+            read(file, tree, lambda: show(file.tell(), size))
+            tree.finish()
+    except Exception as error:
+        if not _is_damage(error):
+            raise
+        raise JobError(
+            f"The code archive {name} is damaged or of an unknown kind: {str(error)[:300]}. "
+            "Pack the code again as .tar.gz, .tar or .zip, without a password, and upload it."
+        ) from None
+
+
+def _is_damage(error: Exception) -> bool:
+    if isinstance(error, OSError):
+        return error.errno is None  # From a decompressor, not from the disk.
+    # lzma is missing from some builds of Python, so its error is not imported.
+    return isinstance(error, _DAMAGE) or type(error).__name__ == "LZMAError"
+
+
+def _head(file: IO[bytes]) -> bytes:
+    file.seek(0)
+    head = file.read(tarfile.BLOCKSIZE)
+    file.seek(0)
+    return head
+
+
+def _chunks(stream: IO[bytes], tick: Callable[[], None]) -> Iterator[bytes]:
+    while chunk := stream.read(_CHUNK):
+        tick()
+        yield chunk
+
+
+class _TarStream:
+    """tarfile takes a bad header for the end of the archive; the last block read tells which."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+        self.seek = stream.seek
+        self.tell = stream.tell
+        self.seekable = stream.seekable
+        self.last_read = b""
+
+    def read(self, size: int) -> bytes:
+        if not 0 <= size <= _MAX_READ:  # tarfile reads a header whole, whatever size it claims.
+            raise tarfile.ReadError("a header has an impossible size")
+        self.last_read = self._stream.read(size)
+        return self.last_read
+
+
+def _read_tar(file: IO[bytes], tree: Tree, tick: Callable[[], None]) -> None:
+    head = _head(file)
+    codec = next((name for magic, name in _DECOMPRESSORS.items() if head.startswith(magic)), None)
+    with import_module(codec).open(file) if codec else contextlib.nullcontext(file) as plain:
+        stream = _TarStream(plain)
+        with tarfile.TarFile(fileobj=cast(IO[bytes], stream), encoding="utf-8") as tar:
+            while member := tar.next():
+                tar.members.clear()  # type: ignore[attr-defined]  # Else it keeps every header.
+                _add_tar_member(tar, member, tree, tick)
+        # A compressed stream has a checksum to vouch for it, with or without an end marker.
+        if stream.last_read != bytes(tarfile.BLOCKSIZE) and (stream.last_read or not codec):
+            raise tarfile.ReadError("it is cut short, or has a bad header")
+        rest = plain.read(_MAX_READ)  # This reaches the checksum, which is at the very end.
+        if len(rest) == _MAX_READ or (not codec and rest.strip(b"\0")):
+            raise tarfile.ReadError("it goes on after its end marker")
+
+
+def _add_tar_member(
+    tar: tarfile.TarFile, member: tarfile.TarInfo, tree: Tree, tick: Callable[[], None]
+) -> None:
+    if member.size < 0:
+        raise tarfile.ReadError("a header has an impossible size")
+    if member.isdir():
+        tree.add_folder(member.name)
+    elif member.issym():
+        tree.add_symlink(member.name, member.linkname)
+    elif member.islnk():
+        tree.add_hard_link(member.name, member.linkname)
+    elif content := tar.extractfile(member):
+        tree.add_file(member.name, member.size, member.mode, member.mtime, _chunks(content, tick))
+    else:
+        tree.skip(member.name, "it is a device or a pipe")
+
+
+def _read_zip(file: IO[bytes], tree: Tree, tick: Callable[[], None]) -> None:
+    with zipfile.ZipFile(file) as archive:
+        members = archive.infolist()
+        tree.check_limits(len(members), sum(member.file_size for member in members))
+        for member in members:
+            name = _zip_name(member)
+            mode = member.external_attr >> 16
+            if member.flag_bits & 1:
+                raise zipfile.BadZipFile(f"{name!r} is encrypted")
+            if member.header_offset < 0:
+                raise zipfile.BadZipFile("a part of it is missing")
+            # Opening a member checks its name against the second copy that a zip file keeps.
+            with archive.open(member) as content:
+                if name.endswith(("/", "\\")) or stat.S_ISDIR(mode):
+                    tree.add_folder(name)
+                elif stat.S_ISLNK(mode):
+                    tree.add_symlink(name, content.read(4096).decode("utf-8", "surrogateescape"))
+                else:
+                    mtime = time.mktime((*member.date_time, 0, 0, -1))
+                    chunks = _chunks(content, tick)
+                    tree.add_file(name, member.file_size, mode & 0o777 or 0o644, mtime, chunks)
+
+
+def _zip_name(member: zipfile.ZipInfo) -> str:
+    """macOS and Info-ZIP write UTF-8 names without the flag that says so."""
+    if not member.flag_bits & 0x800:
+        with contextlib.suppress(UnicodeError):
+            return member.filename.encode("cp437").decode("utf-8")
+    return member.filename

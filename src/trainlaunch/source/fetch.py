@@ -1,0 +1,177 @@
+"""Puts the submitted code where it will run: all of it, or none."""
+
+import contextlib
+import logging
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+from urllib.parse import unquote
+
+from trainlaunch.errors import JobError
+from trainlaunch.job.text import for_os
+
+logger = logging.getLogger("trainlaunch")
+
+_STAGING_PREFIX = ".trainlaunch-unpacking-"
+_REMEDY = (
+    "Set sagemaker_submit_directory (the estimator's source_dir) to an s3:// URL, "
+    "or to an archive, folder or file in the container."
+)
+
+
+def fetch_code(
+    source: str, code: Path, spare: Path, *, region: str | None, endpoint_url: str | None
+) -> Path:
+    """Return the folder to run from: ``code``, or ``spare`` where ``code`` must be left alone."""
+    source = source.strip()
+    local = None if source.lower().startswith("s3://") else _local_path(source or str(code))
+    try:
+        if local and os.path.realpath(local) == os.path.realpath(code):
+            return code if _make_folder(code) else _claim(spare)
+        if local and not local.exists():
+            raise JobError(f"There is no code at {local}: it does not exist. {_REMEDY}")
+        if local and code.exists() and local.samefile(code):  # One folder, mounted twice.
+            return code
+        folder = _choose_folder(code, spare)
+        with _staged(folder) as staging:
+            if local is None:
+                from trainlaunch.source.s3 import download
+
+                logger.info("Downloading the code from %s", source)
+                with tempfile.TemporaryFile(dir=staging) as file:
+                    download(source, file, region, endpoint_url)
+                    _place_file(file, source, staging)
+            elif local.is_dir():
+                _copy_folder(local.resolve(), staging, local.resolve(), folder.resolve())
+            elif local.is_file():
+                with local.open("rb") as file:
+                    _place_file(file, str(local), staging)
+            else:
+                raise JobError(f"There is no code at {local}: it is a device or pipe. {_REMEDY}")
+        return folder
+    except OSError as error:
+        path = re.sub(rf"/{re.escape(_STAGING_PREFIX)}[^/]+", "", str(error.filename or code))
+        raise JobError(
+            f"Cannot fetch the code from {source}: {error.strerror or error} ({path[:300]}). "
+            "Check that path, its permissions and the free space on its disk."
+        ) from None
+
+
+def _local_path(source: str) -> Path:
+    if source.lower().startswith("file://"):
+        path = for_os(re.sub(r"(?i)^file://(localhost(?=/))?", "", source))
+        # The SDK writes file:// before a path as it is; other tools escape it.
+        return Path(path if os.path.exists(path) else for_os(unquote(path)))
+    if scheme := re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", source):
+        # The rest of such a URL often holds a password or a signature.
+        raise JobError(f"Cannot fetch the code from a {scheme[0]} URL. {_REMEDY}")
+    return Path(for_os(source))
+
+
+def _choose_folder(code: Path, spare: Path) -> Path:
+    if not _make_folder(code) or not os.access(code, os.R_OK | os.W_OK | os.X_OK):
+        why = "cannot be written"
+    elif not os.listdir(code):
+        return code
+    elif _is_mounted(code):
+        why = "is mounted and holds files, which are left alone"
+    elif not all(os.access(folder, os.W_OK) for folder, _, _ in os.walk(code)):
+        why = "holds folders that cannot be written"
+    else:
+        logger.info("%s is not empty. The submitted code replaces files of the same name.", code)
+        return code
+    logger.info("%s %s. The submitted code runs from %s.", code, why, spare)
+    return _claim(spare)
+
+
+def _make_folder(folder: Path) -> bool:
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder.is_dir()
+
+
+def _claim(spare: Path) -> Path:
+    spare.mkdir(parents=True, exist_ok=True)
+    if os.listdir(spare):
+        raise JobError(
+            f"There is no place for the code: {spare} holds other files. "
+            "Make /tmp writable, or set TMPDIR to a folder that is."
+        )
+    return spare
+
+
+def _is_mounted(code: Path) -> bool:
+    """Whether the folder, anything in it, or the ``/opt/ml`` around it comes from outside."""
+    if code.is_symlink():
+        return True
+    try:
+        # os.path.ismount misses a bind mount from the same file system.
+        table = Path("/proc/self/mountinfo").read_bytes()
+    except OSError:
+        return True
+    real = code.resolve()
+    for line in table.splitlines():
+        escaped = line.split(b" ")[4]
+        name = re.sub(rb"\\([0-7]{3})", lambda octal: bytes([int(octal[1], 8)]), escaped)
+        point = Path(os.fsdecode(name))
+        if point.is_relative_to(real) or point == real.parent != Path("/"):
+            return True
+    return False
+
+
+@contextlib.contextmanager
+def _staged(folder: Path) -> Iterator[Path]:
+    """Inside ``folder``, because that may be a mount, and a rename cannot cross into one."""
+    staging = Path(tempfile.mkdtemp(prefix=_STAGING_PREFIX, dir=folder))
+    try:
+        yield staging
+        _move_into(staging, folder)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _move_into(staging: Path, folder: Path) -> None:
+    for name in os.listdir(staging):
+        new, old = staging / name, folder / name
+        if _is_real_folder(old) and _is_real_folder(new):
+            _move_into(new, old)
+            continue
+        if _is_real_folder(old):
+            shutil.rmtree(old)
+        elif _is_real_folder(new):
+            old.unlink(missing_ok=True)
+        new.replace(old)
+
+
+def _is_real_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
+
+
+def _place_file(file: IO[bytes], name: str, staging: Path) -> None:
+    from trainlaunch.source.archives import is_archive, unpack
+
+    if is_archive(file, name):
+        unpack(file, name, staging)
+        return
+    target = staging / for_os(os.path.basename(name))
+    with target.open("wb") as copy:
+        shutil.copyfileobj(file, copy)
+    target.chmod(os.fstat(file.fileno()).st_mode & 0o755 | 0o644)
+
+
+def _copy_folder(source: Path, target: Path, root: Path, destination: Path) -> None:
+    for item in source.iterdir():
+        copy = target / item.name
+        if item.is_symlink():
+            # A link out of the folder must still reach its file from the new place.
+            end = Path(os.path.realpath(item))
+            copy.symlink_to(os.path.relpath(end, source) if end.is_relative_to(root) else end)
+        elif item.is_file():
+            shutil.copy2(item, copy)
+        elif item.is_dir() and item != destination:
+            copy.mkdir()
+            _copy_folder(item, copy, root, destination)
