@@ -1,0 +1,1 @@
+"""The little that runs around and inside a rank."""

@@ -1,0 +1,166 @@
+"""Makes torch_xla's own launchers run their function once, in this rank, as part of the job.
+
+Under torchrun, left as they are:
+- `xmp.spawn` starts a process for each device again, in every rank;
+- `torch_xla.launch` calls the function without turning replication on, as does
+  `init_process_group("xla")`, unless it has `init_method="xla://"` and several ranks a host.
+  Each rank then trains alone, and nothing says so.
+
+It is loaded by path, before the script: import nothing but the standard library up here.
+"""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+import re
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from importlib.machinery import ModuleSpec, PathFinder
+from typing import Any
+
+_ESTABLISHED = "01"
+_POLL = 0.1
+# Ranks that end together need no line in the log.
+_QUIET_WAIT = 3.0
+
+
+def attach(grace: str) -> None:
+    # torch_xla 2.2 chooses the GPU by these alone.
+    os.environ["PJRT_LOCAL_PROCESS_RANK"] = os.environ["LOCAL_RANK"]
+    os.environ["PJRT_LOCAL_PROCESS_COUNT"] = os.environ["LOCAL_WORLD_SIZE"]
+    sys.meta_path.insert(0, _AdaptOnImport())
+    if os.environ["RANK"] == "0":
+        port = int(os.environ["XLA_COORDINATOR_PORT"])
+        atexit.register(_outlast_other_ranks, os.getpid(), port, float(grace))
+
+
+def _outlast_other_ranks(pid: int, port: int, grace: float) -> None:
+    """The coordinator ends with rank 0, and every rank that is still running then aborts.
+
+    Up to 2.7, torch_xla has the ranks wait for each other, later in their exit than this.
+    """
+    version = getattr(sys.modules.get("torch_xla"), "__version__", "")
+    release = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    if release < (2, 8) or os.getpid() != pid or hasattr(sys, "last_value"):
+        return
+
+    def others_left_within(seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while (others := _count_clients(port) > 1) and time.monotonic() < deadline:
+            time.sleep(_POLL)
+        return not others
+
+    # Not for ever: after `sys.exit(1)`, the others would be waiting for this rank.
+    if not others_left_within(min(grace, _QUIET_WAIT)):
+        sys.stderr.write(
+            "trainlaunch: Rank 0 has finished. It keeps XLA's coordinator up for the other "
+            f"ranks, for up to {grace:g} s (stop_grace).\n"
+        )
+        others_left_within(grace - _QUIET_WAIT)
+
+
+def _count_clients(port: int) -> int:
+    sockets = []
+    for table in ("/proc/net/tcp", "/proc/net/tcp6"):
+        with suppress(OSError), open(table) as lines:
+            sockets += [line.split() for line in lines]
+    return sum(row[1].endswith(f":{port:04X}") and row[3] == _ESTABLISHED for row in sockets)
+
+
+def _local_place() -> tuple[int, int]:
+    return int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
+
+
+@functools.cache
+def _join() -> None:
+    """Do what torch_xla does in each process that it spawns."""
+    from torch_xla import runtime
+    from torch_xla._internal import pjrt
+    from torch_xla.core import xla_model
+
+    pjrt.initialize_multiprocess(*_local_place())
+    for module in (runtime, xla_model):
+        if hasattr(module, "_init_world_size_ordinal"):
+            # Had the script asked for the world's size by now, 1 would be cached for good.
+            module._WORLD_SIZE = module._ORDINAL = None
+            module._init_world_size_ordinal()
+
+
+def _spawn(_: Any, fn: Callable[..., Any], args: Sequence[Any] = (), *__: Any, **___: Any) -> None:
+    from torch_xla import runtime
+    from torch_xla._internal import pjrt
+
+    _join()
+    if runtime.addressable_device_count() == 1:
+        fn(runtime.global_ordinal(), *args)  # In the main thread, where it can handle signals.
+    else:
+        pjrt._run_thread_per_device(
+            *_local_place(), lambda: fn(runtime.global_ordinal(), *args), lambda *_: None
+        )
+
+
+def _launch(original: Any, fn: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    def joined(*arguments: Any) -> Any:
+        _join()
+        return fn(*arguments)
+
+    return original(joined, *args, **options)
+
+
+def _initialize_singleprocess(original: Any) -> None:
+    from torch_xla import runtime
+
+    if os.environ["WORLD_SIZE"] == "1" or runtime.is_spmd():
+        original()
+    else:
+        _join()
+
+
+def _make_group(original: Any, *args: Any, **options: Any) -> None:
+    _join()
+    original(*args, **options)
+
+
+_ADAPTERS: dict[str, tuple[str, Callable[..., Any]]] = {
+    "torch_xla.distributed.xla_multiprocessing": ("spawn", _spawn),
+    "torch_xla.torch_xla": ("launch", _launch),
+    "torch_xla.distributed.xla_backend": ("ProcessGroupXla.__init__", _make_group),
+    "torch_xla._internal.pjrt": ("initialize_singleprocess", _initialize_singleprocess),
+}
+
+
+class _AdaptOnImport:
+    """Importing torch_xla ahead of the script would come before the variables that it sets."""
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name in _ADAPTERS else None
+        if spec is None:
+            return None
+        loader: Any = spec.loader
+        execute = loader.exec_module
+
+        def execute_and_adapt(module: Any) -> None:
+            execute(module)
+            _adapt(module, *_ADAPTERS[name])
+
+        loader.exec_module = execute_and_adapt
+        return spec
+
+
+def _adapt(owner: Any, path: str, adapter: Callable[..., Any]) -> None:
+    *classes, name = path.split(".")
+    try:
+        owner = functools.reduce(getattr, classes, owner)
+        original = getattr(owner, name)
+    except AttributeError:
+        return  # Older releases lack some of them.
+
+    @functools.wraps(original)
+    def adapted(*args: Any, **options: Any) -> Any:
+        return adapter(original, *args, **options)
+
+    setattr(owner, name, adapted)

@@ -1,0 +1,46 @@
+"""Where Inductor, Triton and the Neuron compiler keep their work, so that a later job finds it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainlaunch.job.job import Job
+
+WARM_POOL = "SAGEMAKER_MANAGED_WARMPOOL_CACHE_DIRECTORY"
+_NAME = "compile-cache"
+
+
+@dataclass(frozen=True)
+class Cache:
+    # What the compilers write to. They record absolute paths, so it is the same in every job.
+    folder: Path
+    why: str
+    # The folder or S3 prefix that holds one archive of `folder` for each host.
+    store: str | None = None
+
+
+def find_cache(job: Job) -> Cache | None:
+    wanted = job.settings.compile_cache
+    # Inductor builds for the CPU and the torch at hand, and not all of its keys say which.
+    build = f"{job.instance_type}-torch-{job.torch_version or 'none'}"
+    if wanted == "none":
+        return None
+    if wanted == "auto":
+        pool = job.environ.get(WARM_POOL)
+        return (
+            Cache(Path(pool, _NAME, build).absolute(), "the warm pool keeps it") if pool else None
+        )
+    store = job.paths.checkpoints / _NAME if wanted == "checkpoints" else wanted
+    return Cache(job.paths.base / _NAME, f"compile_cache is {wanted}", f"{store}/{build}")
+
+
+def cache_variables(job: Job, cache: Cache) -> dict[str, str]:
+    variables = {"TORCHINDUCTOR_CACHE_DIR": str(cache.folder / "inductor")}
+    # With either of these, the user has chosen a place for Triton's kernels as well.
+    if not {"TORCHINDUCTOR_CACHE_DIR", "TRITON_HOME"} & job.environ.keys():
+        variables["TRITON_CACHE_DIR"] = str(cache.folder / "triton")
+    if job.devices.neuron_cores:
+        # Neuron's compiler shares an S3 cache among hosts by itself.
+        wanted = job.settings.compile_cache
+        home = wanted if wanted.startswith("s3://") else cache.folder
+        variables["NEURON_COMPILE_CACHE_URL"] = f"{home}/neuron"
+    return variables

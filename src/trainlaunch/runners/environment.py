@@ -1,0 +1,134 @@
+"""The variables that every runner gives the script, each with its reason."""
+
+import os
+from collections.abc import Mapping
+
+from trainlaunch.errors import JobError
+from trainlaunch.job import values
+from trainlaunch.job.job import Job
+from trainlaunch.runners.caches import cache_variables, find_cache
+from trainlaunch.runners.plan import Request, Variable
+
+CONTRACT = "SageMaker's contract"
+_MASTER_PORT = "7777"
+_RANK_VARIABLES = (
+    "RANK",
+    "LOCAL_RANK",
+    "WORLD_SIZE",
+    "LOCAL_WORLD_SIZE",
+    "GROUP_RANK",
+    "GROUP_WORLD_SIZE",
+    "ROLE_NAME",
+    "ROLE_RANK",
+    "ROLE_WORLD_SIZE",
+    "TORCHELASTIC_USE_AGENT_STORE",
+    "TORCHELASTIC_RUN_ID",
+    "TORCHELASTIC_ERROR_FILE",
+)
+
+
+class Environment:
+    """Collects a plan's variables. A default yields to what the user or the image has set."""
+
+    def __init__(self, inherited: Mapping[str, str]) -> None:
+        self.inherited = inherited
+        self.variables: dict[str, Variable] = {}
+        self.warnings: list[str] = []
+
+    def __getitem__(self, name: str) -> str:
+        return self.variables[name].value
+
+    def set(self, name: str, value: str, why: str) -> None:
+        self.variables[name] = Variable(value, why)
+
+    def default(self, name: str, value: str, why: str) -> None:
+        if name in self.inherited:
+            self.set(name, self.inherited[name], "set by the job or the image")
+        else:
+            self.set(name, value, why)
+
+    def port(self, name: str, default: str, why: str) -> None:
+        self.default(name, default, why)
+        try:
+            port = values.whole_number(1, 65535)(self[name])
+        except ValueError as wanted:
+            raise JobError(
+                f"Bad value {self[name]!r} in the variable {name}. Set it to {wanted}."
+            ) from None
+        self.set(name, str(port), self.variables[name].why)
+
+
+def script_environment(request: Request) -> Environment:
+    job = request.job
+    env = Environment(job.environ)
+    for name, value in job.variables.items():
+        env.set(name, value, CONTRACT)
+    if job.torch_version:
+        env.set("SM_DLC_TORCH_VERSION", job.torch_version, CONTRACT)
+    search_path = filter(None, (str(request.code), job.environ.get("PYTHONPATH")))
+    env.set("PYTHONPATH", os.pathsep.join(search_path), "the code folder leads")
+    env.default("PYTHONUNBUFFERED", "1", "output appears at once, and survives a crash")
+    env.set("MASTER_ADDR", job.placement.address_of(job.master), "the host of rank 0")
+    env.port("MASTER_PORT", _MASTER_PORT, "SageMaker's usual port")
+    env.default("NCCL_DEBUG", "WARN", "NCCL explains its errors")
+    for name in ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"):
+        _interface(env, name, job)
+    if job.machine.hostname not in (None, job.host) and not job.placement.local_run:
+        why = f"NCCL tells hosts apart by name, and this one calls itself {job.machine.hostname}"
+        env.default("NCCL_HOSTID", job.host, why)
+    if cache := find_cache(job):
+        for name, value in cache_variables(job, cache).items():
+            env.default(name, value, cache.why)
+    return env
+
+
+def distributed_environment(request: Request) -> Environment:
+    env = script_environment(request)
+    if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in env.inherited:  # The same variable's older name.
+        env.default("TORCH_FR_BUFFER_SIZE", "2000", "hangs are read from the recorder")
+    if len(request.job.peers) > 1 and request.job.devices.efa:
+        _efa(env, request.job)
+    return env
+
+
+def stale_rank_variables(job: Job) -> tuple[str, ...]:
+    return tuple(
+        name
+        for name in job.environ
+        if name in _RANK_VARIABLES or name.startswith("OMPI_COMM_WORLD_")
+    )
+
+
+def _interface(env: Environment, name: str, job: Job) -> None:
+    env.default(name, job.interface, "the job's network interface")
+    wanted = env[name]
+    # NCCL's names are prefixes, unless they start with "="; "^" lists those to avoid.
+    exact = name.startswith("GLOO") or wanted.startswith("=")
+    exists = wanted.startswith("^") or any(
+        interface == entry if exact else interface.startswith(entry)
+        for entry in wanted.removeprefix("=").split(",")
+        for interface in (job.interface, *job.machine.interfaces)
+    )
+    if not exists:
+        env.set(name, job.interface, f"{wanted} does not exist here")
+        env.warnings.append(f"{name}={wanted} names no interface here. Using {job.interface}.")
+
+
+def _efa(env: Environment, job: Job) -> None:
+    plugin = job.machine.efa_plugin
+    if job.devices.neuron_cores:
+        for name, value in (
+            ("FI_PROVIDER", "efa"),
+            ("FI_EFA_USE_DEVICE_RDMA", "1"),
+            ("FI_EFA_FORK_SAFE", "1"),
+        ):
+            env.default(name, value, "Neuron needs it for EFA")
+    elif plugin is not None:
+        version = ".".join(map(str, plugin)) or "of unknown version"
+        why = f"aws-ofi-nccl {version} does not set it itself"
+        if plugin < (1, 6):
+            env.default("FI_PROVIDER", "efa", why)
+            env.default("NCCL_PROTO", "simple", why)
+        # On an EFA without RDMA, this variable aborts the process.
+        if plugin < (1, 7) and job.devices.rdma:
+            env.default("FI_EFA_USE_DEVICE_RDMA", "1", why)

@@ -1,0 +1,113 @@
+"""The user's mpirun options, sorted into those that we act on and those that mpirun gets."""
+
+import re
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from trainlaunch.errors import JobError
+from trainlaunch.job import values
+
+# mpirun takes any option with one dash or two.
+_SYNONYMS = {
+    **dict.fromkeys(("n", "c"), "np"),
+    **dict.fromkeys(("N", "npernode"), "per-host"),
+    **dict.fromkeys(("gmca", "omca", "gomca", "prtemca"), "mca"),
+    "wd": "wdir",
+    "H": "host",
+}
+_WITH_VALUE = ("np", "per-host", "host", "x", "NCCL_DEBUG", "map-by", "rank-by", "bind-to", "wdir")
+_PLACING = ("hostfile", "machinefile", "default-hostfile", "rankfile", "rf", "app", "nolocal")
+_OUTPUT = ("tag-output", "timestamp-output", "output-filename", "merge-stderr-to-stdout")
+
+_SSH_PARAMETER = re.compile(r"(plm_[rs]sh|[op]rte_[rs]sh)_(agent|args|no_tree_spawn)")
+
+
+@dataclass
+class Options:
+    # The hyperparameter that they came from.
+    source: str
+    # By name, without dashes. An option that takes no value has "".
+    known: dict[str, str] = field(default_factory=dict)
+    mca: list[str] = field(default_factory=list)
+    variables: dict[str, str] = field(default_factory=dict)
+    # Words for mpirun, as they were given.
+    rest: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def fault(self, problem: str) -> JobError:
+        return JobError(f"Bad options in the hyperparameter {self.source}: {problem}")
+
+    def number(self, text: str | None, option: str) -> int | None:
+        try:
+            return None if text is None else values.whole_number(1)(text)
+        except ValueError as wanted:
+            raise self.fault(f"{option} has {text!r}. Set it to {wanted}.") from None
+
+
+def read_options(platform: Mapping[str, object], key: str) -> Options:
+    options = Options(f"sagemaker_{key}")
+    words = _split(platform.get(key), options)
+
+    def take(option: str) -> str:
+        if not words:
+            raise options.fault(f"{option} lacks a value. Add it, or take the option out.")
+        return words.pop(0)
+
+    while words:
+        word = words.pop(0)
+        name, equals, value = word.lstrip("-").partition("=")
+        name = _SYNONYMS.get(name, name) if word.startswith("-") else ""
+        if name in _PLACING or word == ":":
+            raise options.fault(
+                f"{word} takes the choice of hosts or programs from the job. Take it out, and "
+                "place ranks with -np, -N, --host or --map-by."
+            )
+        if name == "mca":
+            parameter = value if equals else take(word)
+            _note_parameter(options, word.partition("=")[0], parameter, take(f"{word} {parameter}"))
+        elif name in _WITH_VALUE:
+            _note(options, name, value if equals else take(word))
+        elif name == "pernode":
+            options.known["per-host"] = "1"
+        elif name in ("oversubscribe", "allow-run-as-root"):
+            options.known[name] = ""
+        else:
+            options.rest.append(word)
+            if name in _OUTPUT:
+                options.warnings.append(
+                    f"{word} has no effect: each rank's output goes to its own host's log, not "
+                    "through mpirun. To name the rank on each line, set log_prefix."
+                )
+    return options
+
+
+def _split(given: object, options: Options) -> list[str]:
+    if isinstance(given, list):
+        return [str(word) for word in given]
+    try:
+        return shlex.split("" if given is None else str(given))
+    except ValueError as error:
+        raise options.fault(f"{str(error).lower()}. Quote them as in a shell.") from None
+
+
+def _note_parameter(options: Options, flag: str, name: str, value: str) -> None:
+    if not _SSH_PARAMETER.fullmatch(name):
+        options.mca.append(name)
+        options.rest += [flag, name, value]
+    elif (name, value) != ("plm_rsh_no_tree_spawn", "1"):
+        options.warnings.append(f"{flag} {name} has no effect: the job makes its own ssh links.")
+
+
+def _note(options: Options, name: str, value: str) -> None:
+    if name == "NCCL_DEBUG":
+        options.variables[name] = value
+    elif name == "x":
+        variable, equals, content = value.partition("=")
+        if not variable or variable.startswith("-"):
+            raise options.fault("-x lacks a variable's name. Write -x NAME=VALUE.")
+        # A bare name needs nothing: every rank has its host's whole environment.
+        if equals:
+            options.variables[variable] = content
+    else:
+        options.known[name] = value

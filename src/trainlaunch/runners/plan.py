@@ -1,0 +1,102 @@
+"""What to start on one host, as data. `plan` prints this object and `train` runs it."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from trainlaunch.job.job import Job
+from trainlaunch.runners.mpi_launch import MpiLaunch
+from trainlaunch.source.entry import Entry
+
+# Variables of this prefix are between our own processes. Scripts do not get them.
+PRIVATE = "_TRAINLAUNCH_"
+KEEPER = (sys.executable, "-I", "-S", str(Path(__file__).parents[1] / "rank" / "keeper.py"))
+
+
+@dataclass(frozen=True)
+class Variable:
+    value: str
+    why: str
+
+
+@dataclass(frozen=True)
+class Releases:
+    """The releases of a package, as (major, minor), that can serve a purpose."""
+
+    first: tuple[int, int]
+    last: tuple[int, int] | None
+    purpose: str
+    remedy: str
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a runner plans from."""
+
+    job: Job
+    entry: Entry
+    code: Path
+    # A private folder, removed when the job ends.
+    scratch: Path
+
+    @property
+    def script(self) -> tuple[str, ...]:
+        return (*self.entry.argv, *self.job.arguments)
+
+
+@dataclass(frozen=True)
+class Plan:
+    runner: str
+    # The hosts that share their fate, in rank order, and how many ranks run here and in all.
+    hosts: tuple[str, ...]
+    local_ranks: int
+    world_size: int
+
+    # Each rank's command. `env` goes on top of the container's environment, less `unset`.
+    script: tuple[str, ...]
+    cwd: Path
+    env: Mapping[str, Variable]
+    unset: tuple[str, ...] = ()
+
+    # What starts the keepers of the ranks; empty where another host's engine does.
+    engine: tuple[str, ...] = KEEPER
+    engine_env: Mapping[str, str] = field(default_factory=dict)
+    # The variable in which the engine tells each keeper its rank.
+    rank_variable: str = "RANK"
+    # The engine has work to do after the ranks, and its exit status counts.
+    await_engine: bool = False
+    mpi: MpiLaunch | None = None
+
+    # The ranks are watched for hangs, and may be restarted.
+    watched: bool = False
+    checks_order: bool = False
+    # The engine and the ranks fork from a process that has imported torch.
+    warm: bool = False
+
+    # Plans that come before the training itself are named for what they do.
+    stage: str = "train"
+    # Seconds after which the launch counts as failed.
+    deadline: float | None = None
+    # Folders that are put back as they were when the launch ends, and the caches in them.
+    shielded: tuple[Path, ...] = ()
+    unshielded: tuple[Path, ...] = ()
+    why: str = ""
+    # Programs and Python packages that must be there, each with how to get it.
+    needs_programs: Mapping[str, str] = field(default_factory=dict)
+    needs_packages: Mapping[str, str] = field(default_factory=dict)
+    needs_releases: Mapping[str, Releases] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+
+    def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
+        kept = {name: value for name, value in inherited.items() if name not in self.unset}
+        return kept | {name: variable.value for name, variable in self.env.items()}
+
+    def rank_environment(
+        self, inherited: Mapping[str, str], from_engine: Mapping[str, str]
+    ) -> dict[str, str]:
+        added = {name: value for name, value in from_engine.items() if not name.startswith(PRIVATE)}
+        if self.mpi:
+            added = self.mpi.rank_variables(added, hidden={*inherited, *self.engine_env})
+        ours = {name: variable.value for name, variable in self.env.items()}
+        return self.environment(inherited) | added | ours

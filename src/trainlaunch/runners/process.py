@@ -1,0 +1,28 @@
+"""The plain runner: the script, once on each host."""
+
+from trainlaunch.runners.environment import script_environment
+from trainlaunch.runners.plan import PRIVATE, Plan, Request
+
+_RANK = f"{PRIVATE}RANK"
+
+
+def plan(request: Request) -> Plan:
+    env = script_environment(request)
+    if (request.job.settings.processes_per_host or 1) > 1:
+        env.warnings.append(
+            "processes_per_host has no effect: the process runner starts one process a host. "
+            "Set runner=torchrun to start more."
+        )
+    return Plan(
+        runner="process",
+        hosts=(request.job.host,),
+        local_ranks=1,
+        world_size=1,
+        script=request.script,
+        cwd=request.code,
+        env=env.variables,
+        # The script gets no rank, but messages call it by its host's place in the job.
+        engine_env={_RANK: str(request.job.hosts.index(request.job.host))},
+        rank_variable=_RANK,
+        warnings=tuple(env.warnings),
+    )
