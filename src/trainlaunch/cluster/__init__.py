@@ -1,0 +1,1 @@
+"""The control channel between the supervisors of a job's hosts."""

@@ -1,0 +1,116 @@
+"""The leader's part: hear every host out, halt them on the first cause, and give one verdict."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from trainlaunch.cluster.messages import (
+    Done,
+    Evidence,
+    Halt,
+    Message,
+    Result,
+    Stalled,
+    Stop,
+    Trouble,
+)
+from trainlaunch.cluster.stalls import Stalls
+from trainlaunch.diagnose.cause import Cause
+from trainlaunch.diagnose.hang import behind_echo
+from trainlaunch.diagnose.verdict import first_cause, judge_failure, judge_stop
+from trainlaunch.job.settings import Settings
+
+# A victim can report before the culprit, which may still be in a `finally`. It gets this long.
+_ECHO_PATIENCE = 2.0
+
+
+class Leader:
+    def __init__(
+        self, hosts: Sequence[str], settings: Settings, announce: Callable[[Message], None]
+    ) -> None:
+        self._hosts = hosts
+        self._settings = settings
+        self._announce = announce
+        self._absent = set(hosts[1:])
+        self._present = {hosts[0]}
+        self._stop = ""
+        self._begin_step()
+
+    @property
+    def absent(self) -> list[str]:
+        return [host for host in self._hosts if host in self._absent]
+
+    def joined(self, host: str) -> None:
+        self._absent.discard(host)
+        self._present.add(host)
+
+    def heard(self, host: str, message: Message) -> None:
+        if isinstance(message, Trouble):
+            self._trouble(message.cause)
+        elif isinstance(message, Stop) and not self._stop:
+            self._stop = message.by
+            self._announce(message)
+        elif isinstance(message, Done):
+            self._done[host] = message
+        elif not (self._causes or self._stop):
+            self._weigh_stall(host, message)
+        self._conclude_if_all_done()
+
+    def lost(self, host: str, cause: Cause | None) -> None:
+        self._present.discard(host)
+        self._done.pop(host, None)
+        if cause:
+            self._trouble(cause)
+        if self._done:
+            self._conclude_if_all_done()
+
+    def _begin_step(self) -> None:
+        self._causes: list[Cause] = []
+        self._done: dict[str, Done] = {}
+        self._halted = False
+        self._stalls = Stalls(self._settings, self._announce)
+        self._patience: asyncio.TimerHandle | None = None
+
+    def _trouble(self, cause: Cause) -> None:
+        self._causes.append(cause)
+        if not cause.echo:
+            self._halt()
+        elif not self._patience:
+            self._patience = asyncio.get_running_loop().call_later(_ECHO_PATIENCE, self._halt)
+
+    def _weigh_stall(self, host: str, message: Message) -> None:
+        if isinstance(message, Stalled):
+            self._stalls.levels[host] = message.stall
+            self._stalls.inquire_if_all_stalled(self._present)
+        elif isinstance(message, Evidence):
+            hang = self._stalls.answered(host, message, self._present)
+            if hang:
+                self._trouble(hang)
+
+    def _halt(self) -> None:
+        cause = first_cause(self._causes)
+        if cause and not self._halted and not self._stop:
+            self._halted = True
+            self._announce(Halt(cause))
+
+    def _conclude_if_all_done(self) -> None:
+        ending = self._causes or self._stop
+        if len(self._done) < len(self._present) or (self._absent and not ending):
+            return
+        done = self._done
+        fuller = {(c.host, c.rank): c for report in done.values() for c in report.causes}
+        causes = [c if c.hung else fuller.get((c.host, c.rank), c) for c in self._causes]
+        exits = [exit for report in done.values() for exit in report.exits]
+        if self._stop and not self._halted:
+            verdict = judge_stop(self._stop, causes, exits)
+        else:
+            if (echo := first_cause(causes)) and echo.echo:
+                states = [state for report in done.values() for state in report.states]
+                causes += filter(None, [behind_echo(echo, states)])
+            verdict = judge_failure(causes, exits, self._stop)
+        if verdict.cause and len(self._present) < len(self._hosts):
+            verdict = replace(verdict, cause=replace(verdict.cause, retry=False))
+        if self._patience:
+            self._patience.cancel()
+        self._begin_step()
+        self._announce(Result(verdict, {host: report.facts for host, report in done.items()}))

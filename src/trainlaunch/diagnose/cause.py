@@ -1,0 +1,61 @@
+"""Why a job failed, and how its ranks ended."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+_HEADLINE = 600
+_PLACE = 200
+_TEXT = 32_000
+
+
+@dataclass(frozen=True)
+class Cause:
+    headline: str
+    host: str
+    rank: int | None = None
+    # "train.py:88 in load_shard"
+    place: str = ""
+    advice: str = ""
+    # The traceback and the last output.
+    detail: str = ""
+    # What the script itself wrote to the failure file.
+    script_reason: str = ""
+    exit_code: int = 1
+    # It looks like the echo of a failure elsewhere, such as "connection closed by peer".
+    echo: bool = False
+    # Another attempt could end differently.
+    retry: bool = False
+    # No rank was making progress.
+    hung: bool = False
+
+    def cleaned(self, redact: Callable[[str], str]) -> "Cause":
+        """Redact first, so that no cut leaves half of a secret."""
+        return replace(
+            self,
+            headline=clip(redact(self.headline), _HEADLINE),
+            place=clip(" ".join(redact(self.place).splitlines()), _PLACE),
+            advice=clip(redact(self.advice), _TEXT),
+            detail=clip(redact(self.detail), _TEXT),
+            script_reason=clip(redact(self.script_reason), _TEXT),
+        )
+
+
+@dataclass(frozen=True)
+class RankExit:
+    rank: int
+    host: str
+    # The exit code, or 128 plus the signal.
+    code: int
+    # It was still running when we sent SIGTERM, and when we sent SIGKILL.
+    terminated: bool = False
+    killed: bool = False
+    echo: bool = False
+
+
+def clip(text: str, limit: int) -> str:
+    """Cut from the middle: a message's start and end both tend to matter."""
+    if len(text) <= limit:
+        return text
+    gap = " [...] "
+    tail = limit // 3
+    return text[: limit - tail - len(gap)] + gap + text[-tail:]

@@ -1,0 +1,42 @@
+"""Words a verdict. The platform shows only the first 1,024 characters, so the cause leads."""
+
+import textwrap
+from collections.abc import Sequence
+
+from trainlaunch.diagnose.cause import Cause, clip
+from trainlaunch.diagnose.verdict import Verdict
+
+
+def summary(verdict: Verdict, attempt: str = "") -> str:
+    """What happened, where, and what to do."""
+    cause = verdict.cause
+    stopped = f"The job was stopped ({verdict.stop})." if verdict.stop else ""
+    if cause is None:
+        return "\n".join(filter(None, (stopped, _indent(verdict.aftermath))))
+    located = where(cause) + (f" ({attempt})" if attempt else "")
+    notes = (located, stopped, cause.advice, verdict.aftermath)
+    return "\n".join((cause.headline, *(_indent(note) for note in notes if note)))
+
+
+def reason(verdict: Verdict, attempt: str = "", earlier: Sequence[Verdict] = ()) -> str:
+    causes = [past.cause for past in (*earlier, verdict) if past.cause] if earlier else []
+    history = "\n".join(
+        f"Attempt {number}: {one_line(cause)}" for number, cause in enumerate(causes, start=1)
+    )
+    detail = verdict.cause.detail if verdict.cause else ""
+    return "\n\n".join(filter(None, (summary(verdict, attempt), history, detail))) + "\n"
+
+
+def one_line(cause: Cause) -> str:
+    headline = cause.headline.partition("\n")[0]
+    return f"{clip(headline, 160)} ({where(cause)})"
+
+
+def where(cause: Cause) -> str:
+    host = f"on {clip(cause.host, 80)}"
+    who = host if cause.rank is None else f"rank {cause.rank} {host}"
+    return f"{who}, {cause.place}" if cause.place else who
+
+
+def _indent(text: str) -> str:
+    return textwrap.indent(text, "  ")

@@ -1,0 +1,46 @@
+"""Ways to speak of many ranks in few words."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from trainlaunch.diagnose.evidence import RankState
+
+_MOST_STACKS = 12
+
+
+def name_ranks(ranks: Sequence[int], most: int = 8) -> str:
+    """Give "rank 3" or "ranks 0-2, 4", short for any number of them."""
+    spans: list[list[int]] = []
+    for rank in sorted(ranks):
+        if spans and spans[-1][1] + 1 >= rank:
+            spans[-1][1] = rank
+        else:
+            spans.append([rank, rank])
+    named = ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in spans[:most])
+    rest = sum(b - a + 1 for a, b in spans[most:])
+    more = f" and {rest} more" if rest else ""
+    return f"{'rank' if len(ranks) == 1 else 'ranks'} {named}{more}"
+
+
+def name_hosts(hosts: Sequence[str], most: int = 10) -> str:
+    return ", ".join(hosts[:most]) + (f" and {len(hosts) - most} more" if hosts[most:] else "")
+
+
+def grouped_stacks(states: Sequence[RankState]) -> str:
+    """Each distinct stack once, the rarest first."""
+    alike: dict[tuple[object, ...], list[RankState]] = defaultdict(list)
+    for state in states:
+        alike[state.state, state.stack, state.workers].append(state)
+    groups = sorted(alike.values(), key=lambda group: (len(group), group[0].rank))
+    blocks = []
+    for group in groups[:_MOST_STACKS]:
+        first = group[0]
+        ranks = name_ranks([state.rank for state in group]).capitalize()
+        hosts = name_hosts(list(dict.fromkeys(state.host for state in group)), most=3)
+        waits = first.state == "running" and (first.awaited or first.inside)
+        condition = "waiting" if waits else first.state
+        lines = [*first.stack, *(f"worker: {worker}" for worker in first.workers)]
+        blocks.append("\n    ".join((f"{ranks} on {hosts} ({condition})", *lines)))
+    if rest := groups[_MOST_STACKS:]:
+        blocks.append(f"And {sum(map(len, rest))} ranks with {len(rest)} other stacks.")
+    return "\n".join(blocks)

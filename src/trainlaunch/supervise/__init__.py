@@ -1,0 +1,1 @@
+"""Runs a Plan: processes, signals, output and attempts."""

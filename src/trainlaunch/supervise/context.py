@@ -1,0 +1,36 @@
+"""What the parts of a running supervisor share."""
+
+import asyncio
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from trainlaunch.cluster.neighbours import Neighbours
+from trainlaunch.cluster.team import Team
+from trainlaunch.diagnose.cause import Cause
+from trainlaunch.job.job import Job
+from trainlaunch.job.secrets import Redactor
+from trainlaunch.supervise.keepers import Keepers
+from trainlaunch.supervise.probes import Probes
+from trainlaunch.supervise.warm import Template
+
+
+@dataclass(frozen=True)
+class Context:
+    job: Job
+    redact: Redactor
+    team: Team
+    neighbours: Neighbours
+    keepers: Keepers
+    probes: Probes
+    template: Template
+    # A private folder, removed when the job ends.
+    scratch: Path
+    # Set by a second Ctrl-C: wait for nothing any longer.
+    hurry: asyncio.Event = field(default_factory=asyncio.Event)
+    # Clears away what a launch leaves behind: before the next one, and at the job's end.
+    leftovers: ExitStack = field(default_factory=ExitStack)
+
+    def report(self, cause: Cause) -> None:
+        self.team.trouble(cause)
+        self.neighbours.share(cause.cleaned(self.redact))

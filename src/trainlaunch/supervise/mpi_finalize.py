@@ -1,0 +1,46 @@
+"""Counts a rank as ended when all that it has left to do is MPI_Finalize (see `rank/mpi_main.py`).
+
+It lives on until all ranks have ended, because it may still hold messages for them.
+"""
+
+import asyncio
+import os
+import signal
+from contextlib import suppress
+
+import psutil
+
+from trainlaunch.background import any_of
+from trainlaunch.supervise import signals
+from trainlaunch.supervise.context import Context
+from trainlaunch.supervise.keepers import peer_pid
+
+# Where all ranks end together, they get this long to exit by themselves.
+_PATIENCE = 2.0
+# From the end of the last rank, for libraries that have work to do after MPI_Finalize.
+_LAST_PATIENCE = 10.0
+
+
+async def watch_finalizing(context: Context, address: str) -> None:
+    team, keepers = context.team, context.keepers
+
+    async def watch(program: psutil.Process, code: int) -> None:
+        step, session = team.step, os.getsid(program.pid)
+        for process in [process for process in keepers.processes if process.pid == session]:
+            if code == 0:
+                await any_of(process.exited, step.halted, timeout=_PATIENCE)
+            if process.status is not None:
+                return
+            keepers.count_as_exited(process, code, program.pid)
+            await step.concluded.wait()
+            await any_of(process.keeper_gone, team.stopped, timeout=_LAST_PATIENCE)
+            signals.send([program], signal.SIGKILL)
+
+    async def serve(reader: asyncio.StreamReader, link: asyncio.StreamWriter) -> None:
+        with suppress(OSError, ValueError, psutil.Error, asyncio.CancelledError):
+            if pid := peer_pid(link):
+                await watch(psutil.Process(pid), int(await reader.read()))
+        link.close()
+
+    server = await asyncio.start_unix_server(serve, f"\0{address}", backlog=4096)
+    context.leftovers.callback(server.close)

@@ -1,0 +1,61 @@
+"""Tells the platform how the job ended. The exit code never depends on a write here."""
+
+import logging
+import os
+import tempfile
+from contextlib import suppress
+from typing import IO
+
+from trainlaunch.diagnose.verdict import Verdict
+from trainlaunch.job.paths import Paths
+
+log = logging.getLogger("trainlaunch")
+
+_RESERVE = 2**17
+_SCRIPT_REASON = 2**16
+
+
+def script_reason(paths: Paths) -> str:
+    with suppress(OSError), paths.failure.open("rb") as file:
+        return file.read(_SCRIPT_REASON).decode(errors="replace").strip()
+    return ""
+
+
+class Outcome:
+    def __init__(self, paths: Paths) -> None:
+        self._paths = paths
+        self._reserve: IO[bytes] | None = None
+        self.clear()
+        # A nameless file holds room for the reason, in case the script fills the disk.
+        with suppress(OSError):
+            self._reserve = tempfile.TemporaryFile(dir=paths.output)  # noqa: SIM115
+            os.posix_fallocate(self._reserve.fileno(), 0, _RESERVE)
+
+    def clear(self) -> None:
+        with suppress(OSError):
+            self._paths.success.unlink(missing_ok=True)
+            self._paths.failure.unlink(missing_ok=True)
+
+    def write(self, verdict: Verdict, reason: str) -> None:
+        """Log the reason, and write the success or the failure file."""
+        if self._reserve:
+            self._reserve.close()
+        path, text = self._paths.success, ""
+        if verdict.exit_code:
+            log.error("%s", reason)
+            # What the script wrote stays first, and goes to the hosts where it wrote nothing.
+            if script_reason(self._paths):
+                lead = "\n\n"
+            else:
+                lead = verdict.cause.script_reason if verdict.cause else ""
+                lead += "\n\n" if lead else ""
+            path, text = self._paths.failure, lead + reason
+        else:
+            log.info("%s", reason if verdict.stop else "The job succeeded.")
+        try:
+            if self._paths.base.is_dir():
+                path.parent.mkdir(exist_ok=True)
+                with path.open("a", encoding="utf-8", errors="replace") as file:
+                    file.write(text)
+        except OSError as error:
+            log.warning("Could not write %s: %s.", path, error.strerror)

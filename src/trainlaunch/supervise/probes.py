@@ -1,0 +1,148 @@
+"""The supervisor's end of the probes inside the ranks."""
+
+import asyncio
+import json
+import logging
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+
+import psutil
+
+from trainlaunch.background import any_of
+from trainlaunch.diagnose.activity import Pulse
+from trainlaunch.diagnose.evidence import Snapshot
+from trainlaunch.diagnose.tracebacks import Crash, Frame, dumped_stack
+from trainlaunch.rank.probe import SITE, STACK_SIGNAL, VARIABLE
+from trainlaunch.records import load
+from trainlaunch.runners.plan import Plan
+from trainlaunch.supervise import signals
+from trainlaunch.supervise.keepers import LINE_LIMIT, peer_pid
+
+log = logging.getLogger("trainlaunch")
+
+_FAULT_SIZE = 2**18
+# faulthandler marks no end, so a dump is over when it has been quiet for this long.
+_DUMP_QUIET = 0.05
+_DUMP_TIMEOUT = 0.5
+
+
+@dataclass(eq=False)
+class Probe:
+    """One Python process of a rank. Behind a shell there may be several."""
+
+    pid: int
+    changed: Callable[[], None]
+    crash: Crash | None = None
+    pulse: Pulse = field(default_factory=Pulse)
+    snapshot: Snapshot | None = None
+    faults: bytearray = field(default_factory=bytearray)
+    link: asyncio.StreamWriter | None = None
+    closed: asyncio.Event = field(default_factory=asyncio.Event)
+    _answered: dict[str, asyncio.Event] = field(default_factory=dict)
+    _dumping: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def aborting(self) -> bool:
+        return b"Fatal Python error: Aborted" in self.faults
+
+    async def take_pulse(self, timeout: float) -> None:
+        if not await self._ask("pulse", b"p", timeout):
+            # It holds the GIL, which a rank that waits in a collective does not.
+            self.pulse = replace(self.pulse, pending="", in_torch_distributed=False)
+
+    async def take_snapshot(self, timeout: float, *, with_lines: bool) -> bool:
+        return await self._ask("snapshot", b"l" if with_lines else b"s", timeout)
+
+    async def stack_by_signal(self, process: psutil.Process) -> tuple[Frame, ...]:
+        """For a process that cannot answer: this one under the GIL, or a fork of it."""
+        if not signals.handles(process, STACK_SIGNAL):
+            return ()
+        start = len(self.faults)
+        self._dumping.clear()
+        signals.send([process], STACK_SIGNAL)
+        if await any_of(self._dumping, timeout=_DUMP_TIMEOUT):
+            await self.dump_ended()
+        return dumped_stack(self.faults[start:].decode(errors="replace"), thread=None)
+
+    async def dump_ended(self) -> None:
+        while await any_of(self._dumping, timeout=_DUMP_QUIET):
+            self._dumping.clear()
+
+    async def _ask(self, kind: str, question: bytes, timeout: float) -> bool:
+        if kind not in self._answered and self.link and not self.link.is_closing():
+            self._answered[kind] = asyncio.Event()
+            self.link.write(question)
+        answered = self._answered.get(kind, asyncio.Event())
+        await any_of(answered, self.closed, timeout=timeout)
+        return answered.is_set()
+
+    async def read_reports(self, reader: asyncio.StreamReader) -> None:
+        try:
+            async for line in reader:
+                self._hear(json.loads(line))
+        finally:
+            self.closed.set()
+
+    async def read_faults(self, reader: asyncio.StreamReader) -> None:
+        while data := await reader.read(_FAULT_SIZE):
+            self.faults += data
+            del self.faults[:-_FAULT_SIZE]
+            self._dumping.set()
+            self.changed()
+
+    def _hear(self, report: dict[str, dict[str, object]]) -> None:
+        if "pulse" in report:
+            self.pulse = load(Pulse, report["pulse"])
+        if "snapshot" in report and not self.crash:
+            self.snapshot = load(Snapshot, report["snapshot"])
+        if "crash" in report:
+            self.crash = load(Crash, report["crash"])
+            self.changed()
+        for kind, answer in report.items():
+            if "blind" in answer:
+                _warn_blind(str(answer["blind"]))
+            self._answered.pop(kind, asyncio.Event()).set()
+
+
+@cache
+def _warn_blind(why: str) -> None:
+    log.warning("Hangs will be explained from stacks alone: no flight recorder (%s).", why)
+
+
+class Probes:
+    def __init__(self, address: str) -> None:
+        self._address = f"{address}/probe"
+        # By rank: gives the Probe for a process id, or a new one.
+        self.owners: dict[int, Callable[[int, bool], Probe]] = {}
+
+    async def open(self) -> None:
+        await asyncio.start_unix_server(
+            self._serve, f"\0{self._address}", limit=LINE_LIMIT, backlog=4096
+        )
+
+    def variables(self, rank: int, python_path: str, plan: Plan) -> dict[str, str]:
+        """What makes a rank's Python load the probe, which then takes both away."""
+        entries = python_path.split(os.pathsep)
+        shadowed = any(Path(entries[0]).glob("sitecustomize*"))
+        entries.insert(0 if shadowed else 1, SITE)
+        parts = ["inspector"] * plan.watched + ["order_check"] * plan.checks_order
+        return {
+            "PYTHONPATH": os.pathsep.join(entries),
+            VARIABLE: " ".join((str(rank), self._address, *parts)),
+        }
+
+    async def _serve(self, reader: asyncio.StreamReader, link: asyncio.StreamWriter) -> None:
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            if pid := peer_pid(link):
+                rank, purpose = (await reader.readline()).split()
+                probe = self.owners[int(rank)](pid, purpose == b"reports")
+                if purpose == b"faults":
+                    await probe.read_faults(reader)
+                else:
+                    probe.link = link
+                    await probe.read_reports(reader)
+        link.close()

@@ -1,0 +1,235 @@
+"""The course of a job on one host: join, prepare, launch, linger, tell."""
+
+import asyncio
+import logging
+import secrets
+import shutil
+import signal
+import time
+from dataclasses import replace
+from pathlib import Path
+from tempfile import mkdtemp
+
+from trainlaunch.background import any_of
+from trainlaunch.cluster.names import resolve_hosts
+from trainlaunch.cluster.neighbours import Neighbours
+from trainlaunch.cluster.team import JobEnded, Team
+from trainlaunch.diagnose.failure import cause_of_error
+from trainlaunch.diagnose.reason import reason, summary
+from trainlaunch.diagnose.stages import in_stage
+from trainlaunch.diagnose.verdict import Verdict, judge_failure
+from trainlaunch.job.job import Job
+from trainlaunch.job.secrets import Redactor
+from trainlaunch.rank.keeper import end_with_parent
+from trainlaunch.runners import choose_runner
+from trainlaunch.runners.plan import Plan
+from trainlaunch.startup import FORWARDED_SIGNALS, STOP_SIGNALS
+from trainlaunch.supervise.banner import announce
+from trainlaunch.supervise.cache import CompileCache
+from trainlaunch.supervise.context import Context
+from trainlaunch.supervise.intermediate import IntermediateSync
+from trainlaunch.supervise.journal import Journal
+from trainlaunch.supervise.keepers import Keepers
+from trainlaunch.supervise.launch import Launch
+from trainlaunch.supervise.linger import linger
+from trainlaunch.supervise.meeting import meet
+from trainlaunch.supervise.outcome import Outcome
+from trainlaunch.supervise.output import Console
+from trainlaunch.supervise.prepare import prepare
+from trainlaunch.supervise.probes import Probes
+from trainlaunch.supervise.shield import shielding
+from trainlaunch.supervise.warm import Template
+
+log = logging.getLogger("trainlaunch")
+
+
+class Supervisor:
+    def __init__(self, job: Job, console: Console, redact: Redactor, outcome: Outcome) -> None:
+        run = job.placement.local_run or secrets.token_hex(8)
+        address = f"trainlaunch-{run}/{job.hosts.index(job.host)}"
+        self._job = job
+        self._outcome = outcome
+        self._team = Team(job, redact)
+        keepers, scratch = Keepers(address, console), _make_scratch()
+        self._context = Context(
+            job=job,
+            redact=redact,
+            team=self._team,
+            neighbours=Neighbours(job),
+            keepers=keepers,
+            template=Template(job, keepers, scratch),
+            probes=Probes(address),
+            scratch=scratch,
+        )
+        self._sync = IntermediateSync(self._context)
+        self._cache = CompileCache(self._context)
+        self._shares_fate = choose_runner(job)[0] != "process"
+        self._launch: Launch | None = None
+        self._stage = "train"
+        self._journal = Journal(job, redact)
+        self._failed_attempts: list[Verdict] = []
+        self._interrupted = False
+
+    async def run(self) -> int:
+        context = self._context
+        try:
+            self._heed_signals()
+            await context.keepers.open()
+            await context.probes.open()
+            verdict = await self._run_job()
+        except JobEnded as end:
+            verdict = end.verdict
+        except Exception as error:
+            cause = cause_of_error(error, self._job.host).cleaned(context.redact)
+            self._team.trouble(cause)
+            verdict = judge_failure([cause], [])
+        verdict = in_stage(self._consult_neighbours(verdict), self._stage)
+        if self._launch:
+            await self._launch.close()
+        await self._team.leave()
+        self._outcome.write(verdict, reason(verdict, self._attempt, self._failed_attempts))
+        self._journal.close(verdict)
+        await self._cache.close(self._time_to_linger())
+        await self._sync.drain(self._time_to_linger())
+        await self._leave_neighbours(verdict)
+        await context.keepers.close()
+        context.leftovers.close()
+        if context.scratch != Path("/"):
+            shutil.rmtree(context.scratch, ignore_errors=True)
+        return verdict.exit_code
+
+    async def _run_job(self) -> Verdict:
+        job, team = self._job, self._team
+        start = time.monotonic()
+        self._journal.begin("join")
+        await self._context.template.start_early()
+        resolving = asyncio.ensure_future(resolve_hosts(job))
+        await team.do(resolving)
+        if len(job.peers) > 1 and self._shares_fate:
+            time_left = job.settings.join_timeout - (time.monotonic() - start)
+            await team.join(resolving.result(), time_left)
+        elif len(job.peers) > 1:
+            self._context.neighbours.meet(resolving.result())
+
+        self._journal.begin("prepare")
+        preparing = asyncio.ensure_future(self._prepare())
+        await team.do(preparing)
+        plans = preparing.result()
+        main = next(plan for plan in reversed(plans) if plan.stage != "compilation")
+        announce(job, main)
+        self._journal.planned(main)
+        for plan in plans:
+            if not (verdict := await self._run_stage(plan)).completed:
+                break
+        return verdict
+
+    async def _prepare(self) -> tuple[Plan, ...]:
+        await self._sync.start()
+        plans = await self._cache.open(await prepare(self._context))
+        await self._context.template.start(plans[-1])
+        return plans
+
+    async def _run_stage(self, plan: Plan) -> Verdict:
+        if plan.stage != self._stage:
+            log.info("Starting the %s.", "script" if plan.stage == "train" else plan.stage)
+        self._stage = plan.stage
+        # Before the script, even hosts under the plain runner wait for each other.
+        self._context.neighbours.heed(None if plan.stage == "train" else self._team.trouble)
+        async with shielding(self._context, plan):
+            verdict = await self._run_plan(plan)
+            if self._launch and plan.shielded:
+                await self._launch.close()
+        return verdict
+
+    async def _run_plan(self, plan: Plan) -> Verdict:
+        while True:
+            launch, verdict = await self._launch_once(plan)
+            worth_it = plan.watched and verdict.cause and verdict.cause.retry and not verdict.stop
+            if not worth_it or len(self._failed_attempts) == self._job.settings.max_restarts:
+                break
+            log.warning("%s\n  Restarting all ranks.", summary(verdict, self._attempt))
+            self._failed_attempts.append(verdict)
+            self._outcome.clear()
+        if verdict.exit_code == 0:
+            self._journal.begin("linger")
+            lingered = (await self._team.attempt(self._linger(launch))).verdict
+            # Once the script has succeeded on every rank, nothing takes that back.
+            if lingered.cause and plan.stage != "train":
+                return lingered
+        return verdict
+
+    async def _launch_once(self, plan: Plan) -> tuple[Launch, Verdict]:
+        if self._launch:
+            await self._launch.close()
+        restarts = len(self._failed_attempts)
+        self._journal.begin(plan.stage, restarts + 1)
+        self._launch = launch = Launch(self._context, plan, restarts)
+        await meet(self._context, plan)
+        verdict = (await self._team.attempt(launch.run())).verdict
+        self._journal.judged(verdict, launch.states if verdict.cause else ())
+        return launch, verdict
+
+    @property
+    def _attempt(self) -> str:
+        most = self._job.settings.max_restarts + 1
+        counts = most > 1 and self._launch and self._stage == "train"
+        return f"attempt {len(self._failed_attempts) + 1} of {most}" if counts else ""
+
+    async def _linger(self, launch: Launch) -> None:
+        lingering = asyncio.ensure_future(linger(launch.ranks, self._time_to_linger()))
+        over = asyncio.Event()
+        lingering.add_done_callback(lambda _: over.set())
+        await any_of(over, self._context.hurry, *([] if self._team.stop else [self._team.stopped]))
+        lingering.cancel()
+
+    def _time_to_linger(self) -> float:
+        settings, team = self._job.settings, self._team
+        grace_left = team.stopped_at + settings.stop_grace - time.monotonic()
+        return max(0, min(settings.linger, grace_left)) if team.stop else settings.linger
+
+    def _consult_neighbours(self, verdict: Verdict) -> Verdict:
+        neighbours = self._context.neighbours
+        if verdict.cause and verdict.cause.echo and neighbours.cause:
+            return replace(verdict, cause=neighbours.cause)
+        if verdict.cause:
+            neighbours.share(verdict.cause)
+        return verdict
+
+    async def _leave_neighbours(self, verdict: Verdict) -> None:
+        job, neighbours = self._job, self._context.neighbours
+        neighbours.finished()
+        among_neighbours = len(job.peers) > 1 and not self._shares_fate
+        if among_neighbours and job.in_sdk_local_mode and verdict.completed:
+            log.info("Waiting for the other hosts, as local mode stops all when one exits.")
+            await any_of(neighbours.all_finished, self._team.stopped, timeout=job.settings.linger)
+        await neighbours.leave()
+
+    def _heed_signals(self) -> None:
+        loop = asyncio.get_running_loop()
+        for number in STOP_SIGNALS:
+            loop.add_signal_handler(number, self._stop, number)
+        for number in FORWARDED_SIGNALS:
+            loop.add_signal_handler(number, self._forward, number)
+        if self._job.placement.parent:
+            end_with_parent(self._job.placement.parent, signal.SIGHUP)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+    def _stop(self, number: signal.Signals) -> None:
+        if number == signal.SIGINT:
+            if self._interrupted:
+                self._context.hurry.set()
+            self._interrupted = True
+        self._team.request_stop(number.name)
+
+    def _forward(self, number: signal.Signals) -> None:
+        if self._launch:
+            self._launch.forward(number)
+
+
+def _make_scratch() -> Path:
+    for parent in (None, "/dev/shm"):
+        try:
+            return Path(mkdtemp(prefix="trainlaunch-", dir=parent))
+        except OSError:
+            continue
+    return Path("/")  # Nothing is writable. The plain runner can do without.
