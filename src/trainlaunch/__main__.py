@@ -1,0 +1,3 @@
+from trainlaunch.cli import main
+
+main()

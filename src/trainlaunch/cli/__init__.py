@@ -1,0 +1,49 @@
+"""The `trainlaunch` command, and the one place where errors become messages and exit codes."""
+
+import argparse
+import importlib
+import sys
+from typing import NoReturn
+
+from trainlaunch import __version__
+from trainlaunch.errors import JobError
+from trainlaunch.startup import hold_signals, leave_ascii
+
+# Each is a module here, with `configure(parser)` and `main(options)`. Only the chosen one is
+# imported, as `train` is on every job's critical path.
+_COMMANDS = {
+    "train": "run the job in /opt/ml (the container's entrypoint)",
+    "run": "run a script on this machine as SageMaker would",
+    "plan": "show what each host would run, and why",
+    "doctor": "check this image or machine, and say how to mend it",
+    "report": "show a finished job, as text or as one page",
+}
+
+
+def main() -> NoReturn:
+    arguments = sys.argv[1:]
+    if arguments[:1] == ["train"]:
+        hold_signals()
+    leave_ascii()
+    split = arguments.index("--") if "--" in arguments else len(arguments)
+    parser = argparse.ArgumentParser(
+        prog="trainlaunch", description="Runs PyTorch training jobs for Amazon SageMaker."
+    )
+    parser.add_argument("--version", action="version", version=f"trainlaunch {__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if arguments[:1] == [name]:
+            module = importlib.import_module(f"{__name__}.{name}")
+            module.configure(command)
+            command.set_defaults(main=module.main, script_args=arguments[split + 1 :])
+    options = parser.parse_args(arguments[:split])
+    try:
+        sys.exit(options.main(options))
+    except JobError as error:
+        parser.exit(2, f"trainlaunch: error: {error}\n")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:
+        sys.stderr.close()  # Python would complain again as it flushes stdout.
+        sys.exit(141)

@@ -1,0 +1,104 @@
+"""`trainlaunch run`: the same job as on SageMaker, on this machine."""
+
+import argparse
+import asyncio
+import logging
+import os
+from pathlib import Path
+
+from trainlaunch.cli.describe import add_job_options, describe
+from trainlaunch.errors import JobError
+from trainlaunch.hardware.devices import usable_devices
+from trainlaunch.hardware.machine import probe
+from trainlaunch.job.settings import VARIABLE_PREFIX
+from trainlaunch.local.description import Description
+from trainlaunch.local.layout import Layout
+from trainlaunch.local.processes import run_hosts
+from trainlaunch.source.entry import find_entry
+from trainlaunch.supervise.output import Console
+
+log = logging.getLogger("trainlaunch")
+
+_DISTRIBUTIONS = {
+    "torchrun": '{"torch_distributed": {"enabled": True}}',
+    "neuron": '{"torch_distributed": {"enabled": True}}',
+    "mpi": '{"mpi": {"enabled": True}}',
+    "smddp": '{"smdistributed": {"dataparallel": {"enabled": True}}}',
+}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_job_options(parser)
+    parser.add_argument(
+        "--output", type=Path, metavar="DIR", help="default: a new folder in trainlaunch-output/"
+    )
+    parser.add_argument("--image", help="run each host in a container, through Docker Compose")
+    parser.add_argument("--gpus", action="store_true", help="give the containers the GPUs")
+
+
+def main(options: argparse.Namespace) -> int:
+    description = describe(options).distributed(os.environ)
+    description = description.with_defaults(sagemaker_job_name="local")
+    _check(description)
+    gpus = _count_gpus(options)
+    containers = None
+    if options.image is not None:
+        from trainlaunch.local.compose import ComposeRun
+
+        containers = ComposeRun(description, options.image, gpus)
+    elif f"{VARIABLE_PREFIX}INSTALL" not in os.environ:
+        # This is the user's own Python environment, not a container's.
+        description = description.with_defaults(sagemaker_trainlaunch_install="none")
+    layout = Layout.create(options.output)
+    console = Console()
+    _show_distribution(description)
+    if containers:
+        code = asyncio.run(containers.run(layout, console))
+    else:
+        code = asyncio.run(run_hosts(description, layout, console, gpus))
+    _show_results(code, description, layout)
+    console.flush()
+    return code
+
+
+def _count_gpus(options: argparse.Namespace) -> int:
+    if options.image is not None and not options.gpus:
+        return 0
+    gpus = usable_devices("local", probe(os.environ), os.environ).gpus
+    if options.gpus and not gpus:
+        raise JobError(
+            "--gpus asks for GPUs, and there are none here. Check `nvidia-smi --list-gpus` and "
+            "CUDA_VISIBLE_DEVICES, or leave --gpus out."
+        )
+    return gpus
+
+
+def _check(description: Description) -> None:
+    """Say once, before anything is made, what every host would say."""
+    find_entry(description.code, description.program, description.settings(os.environ).module)
+    for name, path in description.channels.items():
+        if not path.is_dir():
+            raise JobError(
+                f"The channel {name} is {path}, which is not a folder. Correct --channel."
+            )
+
+
+def _show_distribution(description: Description) -> None:
+    settings = description.settings(os.environ)
+    switched = description.hyperparameters.get("sagemaker_torch_distributed_enabled") == "true"
+    if distribution := _DISTRIBUTIONS.get(settings.runner or ("torchrun" if switched else "")):
+        line = f"instance_count={description.host_count}, distribution={distribution}"
+        if count := settings.processes_per_host:
+            line += f', hyperparameters={{"sagemaker_trainlaunch_processes_per_host": {count}}}'
+        log.info("The same on SageMaker: %s", line)
+
+
+def _show_results(code: int, description: Description, layout: Layout) -> None:
+    places = {"model": layout.model, "outputs": layout.data}
+    if any(layout.checkpoints.iterdir()):
+        places["checkpoints"] = layout.checkpoints
+    failures = (layout.paths(host).failure for host in description.hosts)
+    if failure := next((path for path in failures if code and path.exists()), None):
+        places["reason"] = failure
+    lines = "".join(f"\n  {name + ':':13}{path}" for name, path in places.items())
+    log.info("The job ended with exit code %d.%s", code, lines)

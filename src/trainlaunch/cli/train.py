@@ -1,0 +1,71 @@
+"""`trainlaunch train`: the container's entrypoint."""
+
+import argparse
+import asyncio
+import logging
+import os
+from typing import Any, NoReturn
+
+from trainlaunch.diagnose.failure import cause_of_error
+from trainlaunch.diagnose.verdict import Verdict
+from trainlaunch.hardware.machine import probe
+from trainlaunch.job.config import read_config
+from trainlaunch.job.job import build_job
+from trainlaunch.job.model_trainer import with_model_trainer
+from trainlaunch.job.paths import Paths
+from trainlaunch.job.secrets import Redactor
+from trainlaunch.supervise.outcome import Outcome
+from trainlaunch.supervise.output import Console
+from trainlaunch.supervise.supervisor import Supervisor
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Settings are hyperparameters named sagemaker_trainlaunch_NAME."
+
+
+def main(_: argparse.Namespace) -> NoReturn:
+    code = 1
+    try:
+        redact = Redactor()
+        console = Console(redact)
+        code = _train(console, redact)
+        console.flush()
+    finally:
+        # A download that a stop cut short still has threads, which Python would wait for.
+        os._exit(code)
+
+
+def _train(console: Console, redact: Redactor) -> int:
+    environ = dict(os.environ)
+    paths = Paths.from_environ(environ)
+    outcome = Outcome(paths)
+    try:
+        redact.learn(environ)
+        config = with_model_trainer(read_config(paths.config), paths, environ)
+        redact.learn(config.hyperparameters)
+        job = build_job(config, paths, environ, probe(environ))
+        for source in (job.hyperparameters, job.platform, job.settings.args):
+            redact.learn(source)
+        logging.getLogger("trainlaunch").setLevel(min(job.log_level, logging.ERROR))
+        return _supervise(Supervisor(job, console, redact, outcome))
+    except BaseException as error:
+        cause = cause_of_error(error, "").cleaned(redact)
+        text = "\n".join(filter(None, (cause.headline, cause.advice, cause.detail)))
+        outcome.write(Verdict(cause.exit_code), f"{text}\n")
+        return cause.exit_code
+
+
+def _supervise(supervisor: Supervisor) -> int:
+    # Not `asyncio.run`: closing the loop would let a late signal change the exit code.
+    loop = asyncio.new_event_loop()
+    ended: asyncio.Future[int] = loop.create_future()
+
+    def fail(_: object, event: dict[str, Any]) -> None:
+        # By default asyncio logs a failed callback and goes on, and the job would hang.
+        if "handle" in event and not ended.done():
+            ended.set_exception(event["exception"])
+
+    loop.set_exception_handler(fail)
+    running = loop.create_task(supervisor.run())
+    running.add_done_callback(lambda _: ended.set_result(running.result()))
+    return loop.run_until_complete(ended)

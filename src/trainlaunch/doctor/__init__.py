@@ -1,0 +1,29 @@
+"""Checks of an image or machine. torch and its plugins are imported only in child processes."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+from trainlaunch.doctor import collectives, efa, launcher, mpi, neuron, pytorch, signals
+from trainlaunch.doctor.finding import Finding
+from trainlaunch.doctor.system import System
+from trainlaunch.hardware.machine import probe
+
+_CHECKS: dict[str, Callable[[System], Iterator[Finding]]] = {
+    "launcher": launcher.check,
+    "torch": pytorch.check,
+    "devices": pytorch.check_gpus,
+    "xla": pytorch.check_xla,
+    "neuron": neuron.check,
+    "efa": efa.check,
+    "mpi": mpi.check,
+    "ssh": mpi.check_ssh,
+    "signals": signals.check,
+}
+
+
+def examine(
+    environ: Mapping[str, str], *, preflight: bool = False
+) -> Iterator[tuple[str, Finding]]:
+    system = System(environ, probe(environ))
+    for topic, check in (_CHECKS | ({"ranks": collectives.check} if preflight else {})).items():
+        for finding in check(system):
+            yield topic, finding

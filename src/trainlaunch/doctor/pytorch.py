@@ -1,0 +1,109 @@
+"""torch, the GPUs that it can use, and torch_xla."""
+
+import shutil
+import sysconfig
+from collections.abc import Iterator
+
+from trainlaunch.doctor.finding import Finding, error, ok, warning
+from trainlaunch.doctor.system import System
+from trainlaunch.hardware.devices import usable_devices
+from trainlaunch.source.packages import installed_version
+
+# A device plugin that torch would load by itself has its own check, and may need its device.
+_ALONE = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+_DOCKER_SHM = 64 * 2**20
+_IMPORT = """
+import torch, torch.distributed as dist
+backends = []
+if dist.is_available():
+    import torch.distributed.run
+    backends = [name for name in ("gloo", "nccl", "mpi") if getattr(dist, f"is_{name}_available")()]
+"""
+# Only a kernel shows that the driver is new enough and the build knows this GPU.
+_COMPUTE = """
+import torch, torch.distributed as dist
+if torch.version.cuda:
+    torch.ones(1, device="cuda").add(1).item()
+nccl = dist.is_available() and dist.is_nccl_available()
+"""
+
+
+def check(system: System) -> Iterator[Finding]:
+    result = system.python(_IMPORT, "[torch.__version__, backends]", **_ALONE)
+    if result.problem:
+        yield error(
+            f"torch cannot be imported: {result.problem}",
+            "Install a build for this Python and hardware: pip install --force-reinstall torch",
+        )
+        return
+    version, backends = result.answer
+    if backends:
+        yield ok(f"torch {version}, with torchrun and {', '.join(backends)}")
+    else:
+        yield warning(
+            f"torch {version} was built without torch.distributed, so only plain jobs can run.",
+            "Install an official build, or build with USE_DISTRIBUTED=1.",
+        )
+
+
+def check_gpus(system: System) -> Iterator[Finding]:
+    found = system.machine.gpus
+    gpus = usable_devices("local", system.machine, system.environ).gpus
+    smi = system.find("nvidia-smi")
+    if gpus:
+        yield from _use_gpus(system, gpus)
+    elif found:
+        yield warning(f"CUDA_VISIBLE_DEVICES hides all {found} GPU(s).", "Unset it to use them.")
+    elif smi and (problem := system.run(smi, "--list-gpus").problem):
+        yield warning(
+            f"nvidia-smi fails, so jobs see no GPU: {problem}",
+            "Check the host's NVIDIA driver, and start containers with --gpus all.",
+        )
+    else:
+        yield ok("no GPUs")
+
+
+def _use_gpus(system: System, gpus: int) -> Iterator[Finding]:
+    result = system.python(_COMPUTE, "[torch.version.cuda, nccl]", **_ALONE)
+    if result.problem:
+        yield error(
+            f"torch cannot compute on the {gpus} GPU(s): {result.problem}",
+            "Install a torch built for this GPU and for the CUDA version that nvidia-smi shows.",
+        )
+        return
+    cuda, nccl = result.answer
+    if not cuda:
+        yield warning(
+            f"torch is a build without CUDA, so it cannot use the {gpus} GPU(s).",
+            "Install a CUDA build of torch.",
+        )
+        return
+    yield ok(f"{gpus} GPU(s), CUDA {cuda}")
+    if not nccl:
+        yield warning("torch was built without NCCL.", "Install an official build, or use Gloo.")
+    shm = system.root / "dev/shm"
+    if shm.is_dir() and shutil.disk_usage(shm).total <= _DOCKER_SHM:
+        yield warning(
+            "/dev/shm holds 64 MiB or less, which NCCL and data loaders soon fill.",
+            "Start the container with --shm-size=8g.",
+        )
+
+
+def check_xla(system: System) -> Iterator[Finding]:
+    version = installed_version("torch-xla")
+    # torch-neuronx imports torch_xla, so its check covers both.
+    if not version or installed_version("torch-neuronx"):
+        return
+    if problem := system.python("import torch_xla").problem:
+        yield error(f"torch_xla {version} cannot be imported: {problem}", xla_remedy(problem))
+    else:
+        yield ok(f"torch_xla {version}")
+
+
+def xla_remedy(problem: str) -> str:
+    if "libpython" in problem:
+        return (
+            "Install Python's shared library (Debian: libpython3-dev), or put its folder, "
+            f"{sysconfig.get_config_var('LIBDIR')}, on LD_LIBRARY_PATH."
+        )
+    return f"Install the torch-xla of the same version as torch ({installed_version('torch')})."

@@ -1,0 +1,1 @@
+"""Lays a job out on this machine."""

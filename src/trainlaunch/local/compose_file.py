@@ -1,0 +1,147 @@
+"""The Compose file of a local run, as data."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from trainlaunch.errors import JobError
+from trainlaunch.job.paths import Paths
+from trainlaunch.job.placement import Placement
+from trainlaunch.job.settings import VARIABLE_PREFIX
+from trainlaunch.local.description import Description
+from trainlaunch.local.layout import DEFAULT_PARENT, Layout
+
+# Each host copies the code from here, as it would download it on SageMaker.
+SOURCE = Path("/opt/ml/source")
+LEND, TAKE_BACK = "lend-outputs", "take-outputs-back"
+_OUTPUTS = Path("/outputs")
+
+Service = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Project:
+    name: str
+    image: str
+    # The image's USER, or nothing for root.
+    user: str
+    shared_memory: int
+    # For each host, the GPUs that it gets.
+    gpus: Sequence[Sequence[str]]
+    compose_v1: bool = False
+
+    def container(self, service: str) -> str:
+        return f"{self.name}-{service}"
+
+
+def address_service(host: str) -> str:
+    return f"{host}-address"
+
+
+def compose_file(
+    project: Project, description: Description, layout: Layout, environ: Mapping[str, str]
+) -> str:
+    # With no value, Compose takes each from its own environment, untouched.
+    settings = {name: None for name in environ if name.startswith(VARIABLE_PREFIX)}
+    code = [_bind(description.code, SOURCE, read_only=True), *_left_out(description.code, layout)]
+    services = _ownership_services(project, description, layout)
+    for host, gpus in zip(description.hosts, project.gpus, strict=True):
+        services[host] = {
+            "command": ["train"],
+            "environment": {**settings, **Placement(compose_run=True).to_environ()},
+            "volumes": [*code, *_folders(host, description, layout)],
+            "shm_size": project.shared_memory,
+            "network_mode": f"service:{address_service(host)}",
+        }
+        if gpus:
+            devices = [{"driver": "nvidia", "device_ids": list(gpus), "capabilities": ["gpu"]}]
+            services[host]["deploy"] = {"resources": {"reservations": {"devices": devices}}}
+        # Docker forgets a container's name when it exits, and a slower host would then wait for
+        # that name in vain. So an idle container holds each host's address until all have ended.
+        services[address_service(host)] = {
+            "entrypoint": ["sleep", "infinity"],
+            "hostname": host,
+            "networks": {"default": {"aliases": [host]}},
+            "stop_signal": "SIGKILL",
+        }
+    for name, service in services.items():
+        service.update(image=project.image, container_name=project.container(name))
+        for volume in service.get("volumes", ()):
+            # Else a colon in a path breaks. Version 1 has neither that fault nor this key.
+            if volume["type"] == "bind" and not project.compose_v1:
+                volume["bind"] = {"create_host_path": False}
+    document = {"services": services, "networks": {"default": {"name": project.name}}}
+    return yaml.safe_dump(_literal(document), sort_keys=False)
+
+
+def _folders(host: str, description: Description, layout: Layout) -> list[Service]:
+    inside, outside = Paths(), layout.paths(host)
+    return [
+        _bind(outside.config, inside.config, read_only=True),
+        _bind(outside.output, inside.output),
+        *(
+            _bind(folder, place, read_only=place.parent == inside.channels)
+            for place, folder in layout.shared(inside, description).items()
+            if place != inside.code
+        ),
+    ]
+
+
+def _left_out(code: Path, layout: Layout) -> list[Service]:
+    """Empty folders over the outputs and virtual environments that lie among the code."""
+    root = layout.root.resolve()
+    own = [path.resolve() for path in (layout.model, layout.checkpoints, layout.hosts)]
+    environments = [marker.parent for marker in code.glob("*/pyvenv.cfg")]
+    found = {
+        folder
+        for folder in (code / DEFAULT_PARENT, *(own if root == code else [root]), *environments)
+        if code in folder.parents and folder.is_dir() and not folder.is_symlink()
+    }
+    return [
+        {"type": "tmpfs", "target": str(SOURCE / folder.relative_to(code))}
+        for folder in sorted(found)
+        if found.isdisjoint(folder.parents)
+    ]
+
+
+def _ownership_services(
+    project: Project, description: Description, layout: Layout
+) -> dict[str, Service]:
+    """The job runs as the image's user, as on SageMaker, but its outputs must be the caller's."""
+    shared = (layout.model, layout.data, layout.checkpoints)
+    hosts = _OUTPUTS / layout.hosts.name
+    places = [_OUTPUTS / folder.name for folder in shared] + [hosts / h for h in description.hosts]
+
+    def chown(owner: str) -> Service:
+        return {
+            "entrypoint": ["chown", "-hR", owner, *map(str, places)],
+            "user": "0",
+            "network_mode": "none",
+            "volumes": [_bind(path, _OUTPUTS / path.name) for path in (*shared, layout.hosts)],
+        }
+
+    # Not by number: under rootless Docker, the caller has another one inside a container.
+    services = {TAKE_BACK: chown(f"--reference={hosts}")}
+    return {LEND: chown(project.user), **services} if project.user else services
+
+
+def _bind(source: Path, target: Path, *, read_only: bool = False) -> Service:
+    return {"type": "bind", "source": str(source), "target": str(target), "read_only": read_only}
+
+
+def _literal(data: Any) -> Any:
+    """Keep Compose from reading `$` as the start of a variable."""
+    if isinstance(data, dict):
+        return {key: _literal(value) for key, value in data.items()}
+    if isinstance(data, list):
+        return [_literal(item) for item in data]
+    if not isinstance(data, str):
+        return data
+    try:
+        return os.fsencode(data).decode().replace("$", "$$")
+    except UnicodeError:
+        raise JobError(f"Docker cannot take {data!r}: it is not UTF-8. Rename it.") from None

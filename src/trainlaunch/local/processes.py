@@ -1,0 +1,116 @@
+"""Runs a job on this machine: the real `train`, once for each host, over loopback."""
+
+import asyncio
+import os
+import secrets
+import socket
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from trainlaunch.hardware.devices import gpu_ids
+from trainlaunch.job.placement import Placement
+from trainlaunch.local.description import Description
+from trainlaunch.local.layout import Layout
+from trainlaunch.rank.keeper import adopt_orphans, kill_children
+from trainlaunch.startup import FORWARDED_SIGNALS, SELF, STOP_SIGNALS, is_under_nohup
+from trainlaunch.supervise.output import Console, Relay
+
+_PORT_VARIABLES = ("MASTER_PORT", "XLA_COORDINATOR_PORT")
+# They would name another job's code.
+_FOREIGN = ("SAGEMAKER_PROGRAM", "SAGEMAKER_SUBMIT_DIRECTORY")
+
+
+async def run_hosts(description: Description, layout: Layout, console: Console, gpus: int) -> int:
+    adopt_orphans()
+    hosts = description.hosts
+    processes: list[asyncio.subprocess.Process] = []
+    relays = []
+    early: list[int] = []
+
+    def forward(number: int) -> None:
+        early.append(number)
+        for process in processes:
+            with suppress(ProcessLookupError):
+                process.send_signal(number)
+
+    for number in (*STOP_SIGNALS, *FORWARDED_SIGNALS):
+        if not is_under_nohup(number):
+            asyncio.get_running_loop().add_signal_handler(number, forward, number)
+    with ExitStack() as held:
+        shared = _shared_environment(held)
+        for index, host in enumerate(hosts):
+            paths = layout.paths(host)
+            layout.write_config(host, description.config(host, "local", "lo"))
+            for link, folder in layout.shared(paths, description).items():
+                link.symlink_to(folder)
+            env = {**shared, "SAGEMAKER_BASE_DIR": str(paths.base)}
+            if gpus >= len(hosts) > 1:
+                env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus_of_host(index, len(hosts), gpus))
+            process, own = await start_host((*SELF, "train"), host, hosts, console, env)
+            processes.append(process)
+            relays += own
+            if set(early) & set(STOP_SIGNALS):
+                process.terminate()
+        codes = [await process.wait() for process in processes]
+    while kill_children():
+        os.wait()
+    await console.drain(relays)
+    return first_failure(codes)
+
+
+async def start_host(
+    argv: Sequence[str],
+    host: str,
+    hosts: Sequence[str],
+    console: Console,
+    env: Mapping[str, str] | None = None,
+) -> tuple[asyncio.subprocess.Process, list[Relay]]:
+    (out, out_end), (err, err_end) = os.pipe(), os.pipe()
+    label = f"{host:{len(hosts[-1])}} | " if len(hosts) > 1 else ""
+    relays = [Relay(out, console.stdout, label), Relay(err, console.stderr, label)]
+    # In a session of its own, a host gets Ctrl-C once: from us.
+    process = await asyncio.create_subprocess_exec(
+        *argv,
+        env=env,
+        stdin=None if host == hosts[0] else asyncio.subprocess.DEVNULL,
+        stdout=out_end,
+        stderr=err_end,
+        start_new_session=True,
+    )
+    os.close(out_end)
+    os.close(err_end)
+    return process, relays
+
+
+def first_failure(codes: Sequence[int]) -> int:
+    return next((code if code > 0 else 128 - code for code in codes if code), 0)
+
+
+def _shared_environment(held: ExitStack) -> dict[str, str]:
+    control_port, *ports = (_reserve_port(held) for _ in range(1 + len(_PORT_VARIABLES)))
+    placement = Placement(control_port, secrets.token_hex(8), os.getpid())
+    # A script's `python` and `torchrun` are then those of this environment, active or not.
+    path = os.pathsep.join((str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)))
+    return {
+        **{name: value for name, value in os.environ.items() if name not in _FOREIGN},
+        **dict(zip(_PORT_VARIABLES, map(str, ports), strict=True)),
+        **placement.to_environ(),
+        "PATH": path,
+    }
+
+
+def _reserve_port(held: ExitStack) -> int:
+    """While a socket is bound and not listening, only one who asks for its port can have it."""
+    holder = held.enter_context(socket.socket())
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("", 0))
+    return int(holder.getsockname()[1])
+
+
+def gpus_of_host(index: int, hosts: int, gpus: int) -> list[str]:
+    """Its share, or all of them where there are too few to divide."""
+    visible = gpu_ids(os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))))
+    each = gpus // hosts
+    return visible[index * each : (index + 1) * each] if each else visible[:gpus]

@@ -1,0 +1,207 @@
+"""Puts the hosts' records together into one account of the job."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timezone
+
+from trainlaunch.diagnose.evidence import RankState
+from trainlaunch.diagnose.reason import summary
+from trainlaunch.diagnose.record import Phase, Record
+from trainlaunch.diagnose.verdict import Verdict
+from trainlaunch.diagnose.wording import grouped_stacks, name_hosts
+from trainlaunch.report.words import counted, duration, ending
+
+TIME_COLUMNS = ("Phase", "Shortest", "Longest", "Longest on")
+
+
+@dataclass(frozen=True)
+class Span:
+    """A phase on one host, in seconds since the first host began."""
+
+    host: str
+    label: str
+    start: float
+    end: float
+    # False if the record breaks off in it. Its length is then unknown.
+    closed: bool
+    phase: Phase
+    verdict: Verdict | None
+
+
+@dataclass(frozen=True)
+class Attempt:
+    label: str
+    verdict: Verdict | None
+    seconds: float | None
+    ranks: tuple[RankState, ...]
+
+    @property
+    def title(self) -> str:
+        after = "" if self.seconds is None else f" after {duration(self.seconds)}"
+        return f"{self.label}: {ending(self.verdict)}{after}"
+
+    @property
+    def summary(self) -> str:
+        return summary(self.verdict) if self.verdict else ""
+
+    @property
+    def detail(self) -> str:
+        return _detail(self.verdict)
+
+    @property
+    def stacks(self) -> str:
+        """Empty if the detail has them already, as a hang's does."""
+        stacks = grouped_stacks(self.ranks) if any(state.stack for state in self.ranks) else ""
+        return "" if stacks in self.detail else stacks
+
+
+class Overview:
+    def __init__(self, records: Sequence[Record], problems: Sequence[str]) -> None:
+        self.job, self.hosts = records[0].job, records[0].hosts
+        self._records, self._problems = records, problems
+        self._started = min(record.started for record in records)
+        self.spans = {record.host: self._spans(record) for record in records}
+        self.seconds = max((span.end for row in self.spans.values() for span in row), default=0)
+        by_end = sorted(records, key=lambda r: r.started + (r.phases[-1].end if r.phases else 0))
+        self.verdict = _gravest(self._verdicts_of(by_end))
+        self._phases: dict[str, list[Span]] = defaultdict(list)
+        for span in (span for row in self.spans.values() for span in row):
+            self._phases[span.label].append(span)
+        self.attempts = [_attempt(s) for s in self._phases.values() if s[0].phase.attempt]
+
+    @property
+    def title(self) -> str:
+        code = f" (exit code {self.verdict.exit_code})" if self.verdict else ""
+        return f"{self.job or 'Job'}: {ending(self.verdict)}{code}"
+
+    @property
+    def facts(self) -> str:
+        types = ", ".join(dict.fromkeys(record.instance_type for record in self._records))
+        began = datetime.fromtimestamp(self._started, timezone.utc)
+        least = "" if all(record.verdict for record in self._records) else "at least "
+        return (
+            f"{counted(len(self.hosts), 'host')}{f' ({types})' if types else ''}, from "
+            f"{began:%Y-%m-%d %H:%M:%S} UTC for {least}{duration(self.seconds)}, "
+            f"trainlaunch {self._records[0].version}"
+        )
+
+    @property
+    def summary(self) -> str:
+        if self.verdict is None:
+            return "The records do not say how the job ended."
+        return summary(self.verdict)
+
+    @property
+    def detail(self) -> str:
+        """Empty if an attempt shows it."""
+        detail = _detail(self.verdict)
+        return "" if any(attempt.detail == detail for attempt in self.attempts) else detail
+
+    @property
+    def warnings(self) -> list[str]:
+        """What the records lack, and where they differ."""
+        lines = []
+        if missing := [host for host in self.hosts if host not in self.spans]:
+            lines.append(
+                f"No record from {name_hosts(missing)}: never started, lost with its files, or "
+                "its output is elsewhere."
+            )
+        broken_off, codes = defaultdict(list), defaultdict(list)
+        for record in self._records:
+            if record.verdict:
+                codes[record.verdict.exit_code].append(record.host)
+            else:
+                last = f" in {_label(record.phases[-1])}" if record.phases else ""
+                broken_off[last].append(record.host)
+        lines += [
+            f"Unfinished record from {name_hosts(hosts)}: killed or still running{last}."
+            for last, hosts in broken_off.items()
+        ]
+        if len(codes) > 1:
+            lines += [f"Exit code {code} on {name_hosts(hosts)}." for code, hosts in codes.items()]
+        return lines + [f"Left out: {problem}" for problem in self._problems]
+
+    @property
+    def plans(self) -> list[tuple[str, list[tuple[str, str]]]]:
+        """The first host's plan of each kind. Those of the others differ only in their place."""
+        kinds = defaultdict(list)
+        for record in self._records:
+            if plan := record.plan:
+                kind = plan.runner, plan.local_ranks, plan.world_size, plan.command
+                kinds[kind].append((record.host, plan))
+        plans = []
+        for (host, plan), *alike in kinds.values():
+            rows = [
+                ("runner", f"{plan.runner} ({plan.why})"),
+                ("ranks", f"{plan.local_ranks:,} on this host, {plan.world_size:,} in all"),
+                ("command", shlex.join(plan.command)),
+                ("engine", shlex.join(plan.engine)),
+                ("variables", "\n".join(f"{k}={shlex.quote(v)}" for k, v in plan.env.items())),
+            ]
+            others = f" ({counted(len(alike), 'more host')} alike)" if alike else ""
+            plans.append((f"Plan of {host}{others}", [row for row in rows if row[1]]))
+        return plans
+
+    @property
+    def times(self) -> list[tuple[str, ...]]:
+        rows: list[tuple[str, ...]] = []
+        for label, spans in self._phases.items():
+            if lengths := sorted((s.end - s.start, s.host) for s in spans if s.closed):
+                (shortest, _), (longest, host) = lengths[0], lengths[-1]
+                rows.append((label, duration(shortest), duration(longest), host))
+            else:
+                rows.append((label, "unknown", "unknown", ""))
+        return rows
+
+    def _verdicts_of(self, records: Sequence[Record]) -> list[Verdict | None]:
+        missing = [None] if len(records) < len(self.hosts) else []
+        return [*(record.verdict for record in records), *missing]
+
+    def _spans(self, record: Record) -> list[Span]:
+        offset = record.started - self._started
+        spans = []
+        for phase in record.phases:
+            last = phase is record.phases[-1]
+            # A launch that the job's end cut short has no verdict of its own.
+            verdict = phase.verdict or (record.verdict if last else None)
+            start, end = offset + phase.start, offset + phase.end
+            closed = not last or record.verdict is not None
+            spans.append(Span(record.host, _label(phase), start, end, closed, phase, verdict))
+        return spans
+
+
+def _label(phase: Phase) -> str:
+    numbered = phase.attempt > 1 or (phase.attempt and phase.name == "train")
+    return f"{phase.name}, attempt {phase.attempt}" if numbered else phase.name
+
+
+def _attempt(spans: Sequence[Span]) -> Attempt:
+    return Attempt(
+        spans[0].label,
+        _gravest(span.verdict for span in sorted(spans, key=lambda span: span.end)),
+        max((span.end - span.start for span in spans if span.closed), default=None),
+        tuple(state for span in spans for state in span.phase.ranks),
+    )
+
+
+def _gravest(verdicts: Iterable[Verdict | None]) -> Verdict | None:
+    """The first failure that is no echo. Success needs every host's word."""
+
+    def mildness(verdict: Verdict | None) -> int:
+        if verdict is None:
+            return 4
+        if verdict.cause:
+            return int(verdict.cause.echo)
+        return 5 if verdict.completed else 2 if verdict.exit_code else 3
+
+    return min(verdicts, key=mildness)
+
+
+def _detail(verdict: Verdict | None) -> str:
+    if not (verdict and verdict.cause):
+        return ""
+    own = verdict.cause.script_reason
+    parts = (f"The script's own reason: {own}" if own else "", verdict.cause.detail)
+    return "\n\n".join(part.rstrip() for part in parts if part)

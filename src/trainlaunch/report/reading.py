@@ -1,0 +1,107 @@
+"""Finds a job's records in a folder or an archive. A bad one costs only itself."""
+
+import json
+import tarfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from trainlaunch import __version__
+from trainlaunch.diagnose.record import FOLDER, FORMAT, Record
+from trainlaunch.errors import JobError
+from trainlaunch.records import load
+from trainlaunch.report.words import printable
+
+_PLACES = (f"output/data/{FOLDER}", f"data/{FOLDER}", FOLDER)
+_LARGEST = 64 * 2**20
+_LATEST = 2**33  # In seconds. Beyond it, dates cannot be shown.
+_MOST_PROBLEMS = 5
+
+# A file's name, and its record or what is wrong with it.
+_Found = Iterator[tuple[str, Record | str]]
+
+
+def read_records(source: Path) -> tuple[list[Record], list[str]]:
+    """The latest job's records in the order of its hosts, and why other files were left out."""
+    try:
+        found = list(_in_folder(source) if source.is_dir() else _in_archive(source))
+    except OSError as error:
+        raise JobError(
+            f"Cannot read {source}: {error.strerror or error}. Give the job's output folder or "
+            "its output.tar.gz, downloaded to this machine."
+        ) from None
+    problems = [f"{name} {what}" for name, what in found if isinstance(what, str)]
+    readable = [(name, what) for name, what in found if isinstance(what, Record)]
+    if not readable:
+        listed = "".join(f"\n  {printable(problem)}" for problem in problems[:_MOST_PROBLEMS])
+        raise JobError(
+            f"{source} has no job record that can be read. Each host writes one to "
+            f"output/data/{FOLDER}/, which SageMaker packs into output.tar.gz.{listed}"
+        )
+    # An output folder that is used again may keep the records of hosts that are no more.
+    readable.sort(key=lambda pair: -pair[1].started)
+    latest = readable[0][1]
+    by_host: dict[str, Record] = {}
+    for name, record in readable:
+        if (record.job, record.hosts) != (latest.job, latest.hosts):
+            problems.append(f"{name} is from an earlier job ({record.job}).")
+        elif by_host.setdefault(record.host, record) is not record:
+            problems.append(f"{name} is a second record of {record.host}.")
+    return [by_host[host] for host in latest.hosts if host in by_host], problems
+
+
+def _in_folder(source: Path) -> _Found:
+    listings = (sorted((source / place).glob("*.json")) for place in (*_PLACES, "."))
+    for path in next(filter(None, listings), []):
+        try:
+            if path.is_file():
+                with path.open("rb") as file:
+                    yield path.name, _parse(file)
+        except OSError as error:
+            yield path.name, f"cannot be read: {error.strerror}."
+
+
+def _in_archive(source: Path) -> _Found:
+    with source.open("rb") as packed:
+        try:
+            with tarfile.open(fileobj=packed) as archive:
+                for member in archive:
+                    path = PurePosixPath(member.name)
+                    wanted = str(path.parent) in _PLACES and path.suffix == ".json"
+                    if wanted and member.isfile() and (file := archive.extractfile(member)):
+                        yield path.name, _parse(file)
+        except (tarfile.TarError, EOFError, zlib.error, OSError):
+            yield source.name, "is not a whole tar archive. Download it again, or give a folder."
+
+
+def _parse(file: IO[bytes]) -> Record | str:
+    content = file.read(_LARGEST + 1)
+    if len(content) > _LARGEST:
+        return "is too large to be a job record."
+    try:
+        data = json.loads(content)
+    except (ValueError, RecursionError):
+        return "is damaged: it is not whole JSON."
+    if not (isinstance(data, dict) and type(data.get("format")) is int and "version" in data):
+        return "is not a job record."
+    if data["format"] > FORMAT:
+        return (
+            f"has format {data['format']}, from trainlaunch {data['version']!s:.40}, and "
+            f"trainlaunch {__version__} reads up to format {FORMAT}. Upgrade trainlaunch."
+        )
+    try:
+        return _checked(load(Record, data))
+    except ValueError as error:
+        return f"is damaged: {error}."
+
+
+def _checked(record: Record) -> Record:
+    if record.format < 1:
+        raise ValueError(f"there is no format {record.format}")
+    if record.host not in record.hosts:
+        raise ValueError("its host is not one of the job's")
+    spans = ((0, record.started), *((phase.start, phase.end) for phase in record.phases))
+    if not all(0 <= start <= end < _LATEST for start, end in spans):
+        raise ValueError("its times are impossible")
+    return record
