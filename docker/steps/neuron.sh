@@ -1,0 +1,17 @@
+#!/bin/bash
+# Usage: neuron.sh PACKAGE=VERSION... Installs from Neuron's apt repository.
+set -euo pipefail
+export DEBIAN_FRONTEND=noninteractive
+repository=https://apt.repos.neuron.amazonaws.com
+key=/usr/share/keyrings/neuron.asc
+
+apt-get update
+apt-get install --yes --no-install-recommends curl
+curl --fail --silent --show-error --location --retry 3 --output "$key" \
+    "$repository/GPG-PUB-KEY-AMAZON-AWS-NEURON.PUB"
+# AWS's own Ubuntu 24.04 image takes these packages from the jammy suite.
+echo "deb [signed-by=$key] $repository jammy main" > /etc/apt/sources.list.d/neuron.list
+apt-get update
+apt-get install --yes --no-install-recommends "$@"
+apt-get clean
+rm -rf /var/lib/apt/lists/*
