@@ -1,0 +1,209 @@
+"""Trains on 3 hosts under one seeded fault a run, and counts all that goes wrong."""
+
+import argparse
+import random
+import shutil
+import tempfile
+from collections import Counter
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.cgroup import memory_limit
+from harness.cluster import ENTRYPOINT, Cluster
+from harness.waiting import wait_until
+
+MODES = ("cold", "warm", "mpi")
+# Faults that a restart must mend, with what their reason must say.
+MENDABLE = {
+    "exception": "ValueError: injected",
+    "sigkill": "SIGKILL",
+    "segfault": "SIGSEGV",
+    "oom": "Out of memory: the kernel",
+    "hang": "did not arrive",
+    "misorder": "Ranks disagree",
+    "full disk": "No space left",
+}
+FAULTS = (*MENDABLE, "stop", "cut link", "killed supervisor", "none")
+COUNTS = (
+    *("false success", "false failure", "wrong culprit"),
+    *("past its deadline", "leaked processes", "different weights"),
+)
+HOSTS, STEPS, DEADLINE = 3, 40, 180
+# PID 1 stays when the supervisor has gone, so that what it leaks can be seen.
+INIT = ["sh", "-c", '"$@"; echo $? > $HOME/exit; mv $HOME/exit $HOME/code; exec tail -f /dev/null']
+SCRIPT = f"""
+    import ctypes, os, signal, time, marks, torch, torch.distributed as dist
+
+    def strike(fault):
+        if fault == "exception":
+            raise ValueError("injected")
+        if fault == "sigkill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if fault == "segfault":
+            ctypes.string_at(0)
+        if fault == "oom":
+            hoard = [b"x" * 2**26 for _ in range(64)]
+        if fault == "hang":
+            time.sleep(999)
+        if fault == "misorder":
+            dist.broadcast(torch.zeros(8), 0 if marks.RANK else 1)
+        if fault == "full disk":
+            open("/opt/ml/output/filler", "wb").write(bytes(2**22))
+        marks.mark("moment")
+        marks.await_marks("struck")
+
+    stop = []
+    signal.signal(signal.SIGTERM, lambda *_: stop.append(1))
+    dist.init_process_group("gloo")
+    path = marks.SHARED / "checkpoint.pt"
+    first, weights = torch.load(path) if path.exists() else (0, torch.zeros(8))
+    dist.barrier()
+    for step in range(first, {STEPS}):
+        restarts = os.environ["TORCHELASTIC_RESTART_COUNT"]
+        if f"{{marks.RANK}} {{step}} {{restarts}}" == os.environ["AT"]:
+            strike(os.environ["FAULT"])
+        data = torch.randn(7, generator=torch.Generator().manual_seed(step * 10 + marks.RANK))
+        update = torch.cat([(data - weights[:7]) / 10, torch.tensor([float(len(stop))])])
+        dist.all_reduce(update)
+        weights[:7] += update[:7]
+        if marks.RANK == 0 and (update[7] or step % 5 == 0):
+            torch.save((step + 1, weights), path.with_suffix(".part"))
+            path.with_suffix(".part").replace(path)
+        if update[7]:
+            break
+    else:
+        marks.mark("weights", weights.tolist())
+    dist.barrier()
+    dist.destroy_process_group()
+"""
+
+
+@dataclass(frozen=True)
+class Trial:
+    mode: str
+    fault: str
+    rank: int = 0
+    step: int = 0
+
+    @classmethod
+    def of(cls, seed):
+        dice = random.Random(seed)
+        mode, fault = dice.choice(MODES), dice.choice(FAULTS)
+        return cls(mode, fault, dice.randrange(HOSTS), dice.randrange(STEPS - 1))
+
+
+def prepare(cluster, trial):
+    settings = {"warm_start": trial.mode == "warm", "max_restarts": 1, "host_timeout": 8}
+    return cluster.prepare(
+        SCRIPT,
+        hosts=HOSTS,
+        runner="mpi" if trial.mode == "mpi" else "torchrun",
+        settings={**settings, "hang_timeout": 3},
+        env={"FAULT": trial.fault, "AT": f"{trial.rank} {trial.step} 0" * (trial.fault != "none")},
+        command=[*INIT, "-", *ENTRYPOINT],
+    )
+
+
+def outcome(job):
+    """Wait for the job, and return its exit codes and the processes that it left."""
+    files = [host.root / "code" for host in job.hosts]
+    wait_until(lambda: all(file.exists() for file in files), job.logs, DEADLINE)
+    try:
+        wait_until(lambda: all(len(host.processes()) == 1 for host in job.hosts), timeout=10)
+    except AssertionError:
+        return [int(file.read_text()) for file in files], True
+    return [int(file.read_text()) for file in files], False
+
+
+def play(cluster, trial, expected_weights=None):
+    """Return the counts that this trial raises, and the weights that it ends with."""
+    job = prepare(cluster, trial)
+    target = job[trial.rank]
+    with ExitStack() as stack:
+        if trial.fault == "oom":
+            target.setup.append(stack.enter_context(memory_limit("1G")))
+            stack.callback(job.close)
+        if trial.fault == "full disk":
+            target.setup.append("mount -t tmpfs -o size=1m tmpfs /opt/ml/output")
+        job.start()
+        try:
+            if trial.fault in ("stop", "cut link", "killed supervisor"):
+                job.wait_for_marks("moment")
+                strike_from_outside(job, target, trial.fault)
+            codes, leaked = outcome(job)
+        except AssertionError:
+            return ["past its deadline"], None
+    found = ["leaked processes"] * leaked
+    if trial.fault in ("cut link", "killed supervisor"):
+        witnesses = [host for host in job.hosts if host is not target]
+        found += ["false success"] * (0 in codes)
+        named = all(f"error: Lost the host {target.name}" in host.log for host in witnesses)
+        return found + ["wrong culprit"] * (not named), None
+
+    found += ["false failure"] * any(codes)
+    for host in job.hosts:
+        warning, restarted, _ = host.log.partition("Restarting all ranks")
+        reason = warning.rpartition("trainlaunch: warning:")[2]
+        if trial.fault not in MENDABLE:
+            found += ["false failure"] * bool(restarted)
+        elif not restarted:
+            found += ["false success"] * (not any(codes))
+        elif (
+            MENDABLE[trial.fault] not in reason
+            or f"rank {trial.rank} on {target.name}" not in reason
+        ):
+            found += ["wrong culprit"]
+    if trial.fault == "stop" and not job.marks("weights"):
+        stopped, job = job, prepare(cluster, Trial(trial.mode, "none"))
+        shutil.copy(stopped.shared / "checkpoint.pt", job.shared)
+        found += ["false failure"] * any(outcome(job.start())[0])
+    weights = job.marks("weights")
+    found += ["different weights"] * bool(expected_weights and weights != expected_weights)
+    return sorted(set(found)), weights
+
+
+def strike_from_outside(job, target, fault):
+    supervisor = target.processes()[0].children()[0]
+    if fault == "cut link":
+        job.network.cut(target.name)
+    elif fault == "stop":
+        supervisor.terminate()
+        target.wait_for_log("Stopping")
+    else:
+        supervisor.kill()
+    job.mark("struck")
+
+
+def undisturbed_weights(folder):
+    with closing(Cluster(folder)) as cluster:
+        found, weights = play(cluster, Trial("warm", "none"))
+    assert not found
+    assert len(weights) == HOSTS
+    return weights
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="scripts/chaos", description=__doc__)
+    parser.add_argument("--runs", type=int, default=20)
+    parser.add_argument("--seed", type=int, default=0, help="of the first run; each next adds 1")
+    options = parser.parse_args()
+    root = Path(tempfile.mkdtemp(prefix="trainlaunch-chaos-"))
+    expected = undisturbed_weights(root / "undisturbed")
+    counts = Counter()
+    for seed in range(options.seed, options.seed + options.runs):
+        trial, folder = Trial.of(seed), root / str(seed)
+        with closing(Cluster(folder)) as cluster:
+            found, _ = play(cluster, trial, expected)
+        counts.update(found)
+        print(seed, trial, f"{found}: see {folder}" if found else "ok", flush=True)
+        if not found:
+            shutil.rmtree(folder)
+    print("\n".join(f"{name}: {counts[name]}" for name in COUNTS))
+    if counts:
+        raise SystemExit(1)
+    shutil.rmtree(root)
+
+
+if __name__ == "__main__":
+    main()

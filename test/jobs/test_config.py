@@ -1,0 +1,95 @@
+"""Odd and bad config, under `trainlaunch train`."""
+
+import json
+
+import pytest
+
+SHOW = "import marks, os\nmarks.mark('env', dict(os.environ))"
+
+
+def assert_refused(job, *words):
+    host = job.start().expect(1)[0]
+    for word in words:
+        assert word in host.reason
+    assert host.log.count(host.failure.splitlines()[0]) == 1
+    assert "Traceback" not in host.log + host.failure
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("resourceconfig.json", None, []),
+        ("hyperparameters.json", None, []),
+        ("hyperparameters.json", '{"a": ', ["line 1"]),
+        ("inputdataconfig.json", "[]", ["holds a list"]),
+        ("resourceconfig.json", '{"current_host": "algo-1"}', ['"hosts"', "Make it a list"]),
+        ("resourceconfig.json", '{"current_host": "algo-9", "hosts": ["algo-1"]}', ["algo-9"]),
+    ],
+)
+def test_a_bad_file_is_named(cluster, name, content, words):
+    job = cluster.prepare(SHOW)
+    path = job[0].base / "input/config" / name
+    path.unlink() if content is None else path.write_text(content)
+    assert_refused(job, f"/opt/ml/input/config/{name}", *words)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"settings": {"stop_grase": 5}}, ["sagemaker_trainlaunch_stop_grase", "'stop_grace'?"]),
+        ({"settings": {"linger": "soon"}}, ["sagemaker_trainlaunch_linger", "such as 90"]),
+        ({"env": {"TRAINLAUNCH_RUNNER": "slurm"}}, ["TRAINLAUNCH_RUNNER", "one of process"]),
+        ({"env": {"MASTER_PORT": "http"}}, ["MASTER_PORT", "65535"]),
+        ({"hyperparameters": {"sagemaker_mpi_enabled": "maybe"}}, ["sagemaker_mpi_enabled"]),
+        ({"hyperparameters": {"sagemaker_program": "trian.py"}}, ["trian.py", "train.py"]),
+        ({"hyperparameters": {"sagemaker_s3_output": "ftp://x"}}, ["sagemaker_s3_output"]),
+        ({"resources": {"instance_groups": [{"hosts": 3}]}}, ['"instance_groups"']),
+    ],
+)
+def test_a_bad_value_is_named(cluster, options, words):
+    assert_refused(cluster.prepare(SHOW, **options), *words)
+
+
+def test_an_interface_that_does_not_exist_is_replaced(cluster):
+    resources = {"network_interface_name": "ethwe", "current_instance_type": "local"}
+    job = cluster.run(SHOW, hosts=["algo-1-x7k2p", "algo-2-x7k2p"], resources=resources).expect(0)
+    assert job.marks("env")[1]["GLOO_SOCKET_IFNAME"] == "eth0"
+    assert "warning: There is no network interface ethwe here. Using eth0." in job[0].log
+
+
+def test_studio_does_not_wait_for_names(cluster):
+    job = cluster.prepare(SHOW, hosts=["sagemaker-local"], env={"SM_STUDIO_LOCAL_MODE": "True"})
+    job.publish_names([])
+    job.start().expect(0)
+
+
+def test_the_code_may_be_named_by_variables(cluster):
+    env = {"SAGEMAKER_PROGRAM": "main.py", "SAGEMAKER_SUBMIT_DIRECTORY": "/opt/ml/input/data/code"}
+    job = cluster.prepare(program=None, env=env)
+    (job[0].base / "input/data/code").mkdir()
+    (job[0].base / "input/data/code/main.py").write_text("print('from the channel')")
+    assert job.start().expect(0)[0].stdout == b"from the channel\n"
+
+
+def trainium(cluster, script=SHOW, **options):
+    files = {"bin/neuron-ls": f"#!/bin/sh\necho '{json.dumps([{'nc_count': 2}])}'"}
+    resources = {"current_instance_type": "ml.trn9.future"}
+    job = cluster.prepare(script, runner="torchrun", files=files, resources=resources, **options)
+    job[0].env["PATH"] += ":/opt/ml/code/bin"
+    return job
+
+
+def test_neuron_starts_a_rank_for_each_core_that_it_finds(cluster):
+    job = trainium(cluster).start().expect(0)
+    assert [env["SM_NUM_NEURONS"] for env in job.marks("env").values()] == ["2", "2"]
+    assert "runner:  neuron" in job[0].log
+
+
+def test_neuron_refuses_more_ranks_than_cores(cluster):
+    assert_refused(trainium(cluster, ranks=3), "3 ranks a host do not fit the 2 NeuronCores")
+
+
+def test_neuron_restarts_too(cluster):
+    script = "import os\nassert os.environ['TORCHELASTIC_RESTART_COUNT'] == '1'"
+    job = trainium(cluster, script, settings={"max_restarts": 1}).start().expect(0)
+    assert job[0].log.count("Restarting all ranks") == 1

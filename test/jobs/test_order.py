@@ -1,0 +1,105 @@
+"""Ranks that disagree on a collective."""
+
+import pytest
+
+SCRIPT = """
+    import marks, torch, torch.distributed as dist
+    import torch.distributed._functional_collectives as functional
+    dist.init_process_group("gloo")
+    size, rank = dist.get_world_size(), marks.RANK
+    uneven = [n + 1 for n in range(size)]
+    received = torch.empty(size * (rank + 1))
+    dist.all_to_all_single(received, torch.ones(sum(uneven)), [rank + 1] * size, uneven)
+    if rank == 1:
+        {odd}
+    else:
+        dist.all_reduce(torch.ones(4))
+    marks.mark("past")
+    dist.barrier() if rank == 1 else dist.all_reduce(torch.ones(4))
+"""
+BROADCAST = "dist.broadcast(torch.ones(4), 0)"
+
+
+def disagree(cluster, odd, hosts=2, **settings):
+    job = cluster.run(SCRIPT.format(odd=odd), runner="torchrun", hosts=hosts, settings=settings)
+    assert len({(host.code, host.failure) for host in job.hosts}) == 1
+    assert job[0].code != 0
+    return job
+
+
+@pytest.mark.parametrize(
+    ("settings", "dtype"),
+    [({"hang_timeout": 3}, "float"), ({"check_order": True}, "float32")],
+    ids=str,
+)
+def test_another_operation(cluster, settings, dtype):
+    job = disagree(cluster, BROADCAST, hosts=3, **settings)
+    assert job[0].reason.startswith(
+        f"Ranks disagree on collective #2: rank 1 called broadcast({dtype}[4]) at train.py:9 in "
+        f"<module>, but ranks 0, 2 called all_reduce({dtype}[4]) at train.py:11 in <module>.\n"
+        "  rank 1 on algo-2, train.py:9"
+    )
+
+
+@pytest.mark.parametrize(
+    ("odd", "named"),
+    [
+        ("functional.all_reduce(torch.ones(400), 'sum', dist.group.WORLD).wait()", "float[400]"),
+        # The same number of bytes, so Gloo lets it pass and the ranks hang only later.
+        ("dist.all_reduce(torch.ones(4, dtype=torch.int32))", "int[4]"),
+    ],
+    ids=["shape", "dtype"],
+)
+def test_other_tensors(cluster, odd, named):
+    reason = disagree(cluster, odd, hang_timeout=3)[0].reason
+    assert f"collective #2: rank 1 called all_reduce({named}) at train.py:9" in reason
+    assert "but rank 0 called all_reduce(float[4]) at train.py:11" in reason
+
+
+def test_check_order_lets_no_rank_past(cluster):
+    job = disagree(cluster, "dist.all_reduce(torch.ones(4, dtype=torch.int32))", check_order=True)
+    assert "rank 1 called all_reduce(int32[4]) at train.py:9" in job[0].reason
+    assert not job.marks("past")
+
+
+def test_check_order_passes_all_that_is_legal_and_sees_compiled_calls(cluster):
+    script = """
+        import marks, torch, torch.distributed as dist
+        import torch.distributed._functional_collectives as functional
+        dist.init_process_group("gloo")
+        (dist.recv if marks.RANK else dist.send)(torch.ones(1), 1 - marks.RANK)
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+        for _ in range(3):
+            model(torch.full((2,), float(marks.RANK))).sum().backward()
+        dist.all_gather_object([None, None], "x" * 99 * marks.RANK)
+        dist.gather(torch.ones(1), None if marks.RANK else [torch.ones(1), torch.ones(1)])
+        dist.reduce_scatter_tensor(torch.ones(1), torch.ones(2))
+        with torch.inference_mode():
+            dist.all_reduce(torch.ones(1), async_op=True).wait()
+        dist.barrier()
+        marks.mark("gradient", model.module.weight.grad[0, 0].item())
+        @torch.compile(backend="aot_eager", fullgraph=True)
+        def total(values):
+            return functional.all_reduce(values, "sum", dist.group.WORLD) + 1
+        total(torch.ones(3 + marks.RANK))
+    """
+    job = cluster.run(script, runner="torchrun", hosts=2, settings={"check_order": True}).expect(1)
+    assert job.marks("gradient") == {0: 1.5, 1: 1.5}
+    assert "rank 1 called all_reduce(float32[4]) at train.py:1" in job[0].reason
+
+
+def test_check_order_waits_as_long_as_the_group_would(cluster):
+    script = """
+        import datetime, marks, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        group = dist.new_group(timeout=datetime.timedelta(seconds=5))
+        dist.barrier()
+        if marks.RANK:
+            marks.forever()
+        dist.all_reduce(torch.ones(1), group=group)
+    """
+    job = cluster.run(script, runner="torchrun", hosts=2, settings={"check_order": True}).expect(1)
+    assert job[0].reason.startswith(
+        "torch's own timeout ran out: rank 1 did not arrive, and rank 0 waits in all_reduce at "
+        "train.py:7"
+    )

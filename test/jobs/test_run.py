@@ -1,0 +1,159 @@
+"""`trainlaunch run`, and the package as users install it."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+from harness import wait_until
+from harness.cluster import BIN, write_files
+from harness.network import Namespace
+
+ROOT = Path(__file__).parents[2]
+ALL_REDUCE = """
+    import os, torch, torch.distributed as dist
+    dist.init_process_group("gloo")
+    total = torch.ones(1)
+    dist.all_reduce(total)
+    print("sum", int(total), "as", os.getuid())
+    dist.destroy_process_group()
+"""
+WAIT = "import time\nprint('up')\ntime.sleep(999)"
+
+
+def start(folder, *arguments, command=(BIN / "trainlaunch",)):
+    return subprocess.Popen(
+        [*command, "run", *arguments],
+        cwd=folder,
+        env={"PATH": "/usr/bin:/bin", "HOME": str(folder)},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def own_lines(out):
+    """torch 2.9 prints a banner as the script joins its group."""
+    return [line for line in out.splitlines() if "[Gloo] Rank" not in line]
+
+
+def test_two_runs_side_by_side_as_an_ordinary_user_with_loopback_alone():
+    namespace = Namespace()
+    namespace.ip("link set lo up")
+    # It may read all that root can, as Python may be installed in root's home.
+    user = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
+    user += ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        write_files(folder, {"train.py": ALL_REDUCE})
+        shutil.chown(folder, 65534)
+        command = [*namespace.enter, *user, BIN / "trainlaunch"]
+        runs = [start(folder, "train.py", "--hosts", "2", command=command) for _ in range(2)]
+        for run in runs:
+            out, err = run.communicate()
+            assert run.returncode == 0, err
+            assert sorted(own_lines(out)) == [f"algo-{n} | sum 2 as 65534" for n in (1, 2)]
+    namespace.close()
+
+
+def test_channels_settings_arguments_and_outputs(tmp_path):
+    script = '#!/bin/sh\ncp "$SM_CHANNEL_TRAIN/a" "$SM_MODEL_DIR"; which python; echo "$@"; exit 3'
+    write_files(tmp_path, {"code/run.sh": script, "data/a": "rows"})
+    options = ["--channel", "train=data", "--set", "log_prefix=yes", "--output", "out"]
+    run = start(tmp_path, "code/run.sh", *options, "--", "--hosts", "--")
+    out, err = run.communicate()
+    assert run.returncode == 3
+    assert out == f"[algo-1 rank 0] {BIN}/python\n[algo-1 rank 0] --hosts --\n"
+    assert (tmp_path / "out/model/a").read_text() == "rows"
+    assert Path(err.rpartition("reason:")[2].strip()).read_text().startswith("The script exited")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "killed"])
+def test_no_process_is_left_behind(tmp_path, number):
+    write_files(tmp_path, {"train.py": WAIT})
+    run = start(tmp_path, "train.py", "--hosts", "2")
+    assert [run.stdout.readline()[-3:] for _ in range(2)] == ["up\n", "up\n"]
+    family = psutil.Process(run.pid).children(recursive=True)
+    os.killpg(run.pid, number)
+    run.communicate()
+    assert run.returncode == (143 if number == signal.SIGINT else -9)
+
+    def alive(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    wait_until(lambda: not any(map(alive, family)))
+
+
+def test_under_nohup_a_hang_up_stops_nothing(tmp_path):
+    script = "import signal\nsignal.signal(signal.SIGUSR1, lambda *_: exit())\n" + WAIT
+    write_files(tmp_path, {"train.py": script})
+    run = start(tmp_path, "train.py", command=["nohup", BIN / "trainlaunch"])
+    assert run.stdout.readline() == "up\n"
+    run.send_signal(signal.SIGHUP)
+    run.send_signal(signal.SIGUSR1)
+    assert "Stopping" not in run.communicate()[1]
+    assert run.returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["trian.py"], "train.py"),
+        (["train.py", "--set", "lingr=1"], "Did you mean 'linger'?"),
+        (["train.py", "--channel", "train=nowhere"], "nowhere, which is not a folder"),
+        (["train.py", "--hosts", "0"], "not a whole number from 1"),
+        ([], "There is nothing to run"),
+    ],
+)
+def test_bad_input_makes_nothing(tmp_path, arguments, words):
+    write_files(tmp_path, {"train.py": ""})
+    run = start(tmp_path, *arguments)
+    err = run.communicate()[1]
+    assert (run.returncode, os.listdir(tmp_path)) == (2, ["train.py"])
+    assert words in err
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_installed_package_trains(tmp_path, source):
+    def run(*command, **options):
+        subprocess.run(command, check=True, capture_output=True, **options)
+
+    checkout, env = tmp_path / "checkout", tmp_path / "env"
+    shutil.copytree(ROOT / "src", checkout / "src", ignore=shutil.ignore_patterns("*.egg-info"))
+    for name in ("pyproject.toml", "setup.py", "README.rst"):
+        shutil.copy(ROOT / name, checkout)
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--no-isolation", cwd=checkout)
+        (target,) = checkout.glob("dist/*-py3-none-any.whl")
+    else:
+        git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com"]
+        for step in (["init"], ["add", "."], ["commit", "-m", "All"]):
+            run(*git, *step, cwd=checkout)
+        target = f"git+file://{checkout}"
+    # The new environment borrows its dependencies, and puts its own packages first.
+    run(sys.executable, "-m", "venv", "--without-pip", env)
+    packages = Path(sysconfig.get_path("purelib", vars={"base": env}))
+    borrowed = [entry for entry in sys.path if entry.endswith("site-packages")]
+    (packages / "borrowed.pth").write_text("\n".join(borrowed))
+    pip = [env / "bin/python", "-m", "pip", "install", "--no-index", "--no-build-isolation"]
+    run(*pip, "--no-deps", "--ignore-installed", target)
+    shutil.rmtree(checkout)
+
+    write_files(
+        tmp_path, {"code/train.py": ALL_REDUCE + "    import trainlaunch; print(trainlaunch)"}
+    )
+    job = start(tmp_path, "code/train.py", "--runner=torchrun", command=[env / "bin/trainlaunch"])
+    out, err = job.communicate()
+    assert job.returncode == 0, err
+    assert own_lines(out)[0].startswith("sum 1")
+    assert str(packages) in out

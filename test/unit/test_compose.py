@@ -1,0 +1,89 @@
+"""What `run --image` decides before it calls Docker. test/docker runs the rest."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from trainlaunch.errors import JobError
+from trainlaunch.local.compose_file import SOURCE, Project, compose_file
+from trainlaunch.local.description import Description
+from trainlaunch.local.layout import Layout
+from trainlaunch.local.processes import gpus_of_host
+
+
+def services(code, output, environ=(), channels=(), gpus=((),)):
+    project = Project("job", "image", "", 2**30, gpus)
+    description = Description(code, len(gpus), {}, dict(channels))
+    text = compose_file(project, description, Layout.create(output), dict(environ))
+    return yaml.safe_load(text)["services"]
+
+
+def test_only_settings_are_passed_on_and_no_value_is_written_down(tmp_path):
+    environ = {"TRAINLAUNCH_ARGS": "--token hunter2", "AWS_SECRET_ACCESS_KEY": "hunter2"}
+    found = services(tmp_path, tmp_path / "out", environ)
+    assert "TRAINLAUNCH_ARGS" in found["algo-1"]["environment"]
+    assert "AWS_SECRET_ACCESS_KEY" not in found["algo-1"]["environment"]
+    assert "hunter2" not in str(found)
+
+
+@pytest.mark.parametrize(
+    ("output", "hidden"),
+    [
+        ("code/trainlaunch-output/new", ["trainlaunch-output", "venv"]),
+        ("code/runs/new", ["runs/new", "venv"]),
+        ("code", ["checkpoints", "hosts", "model", "venv"]),
+        (".", ["venv"]),
+    ],
+)
+def test_outputs_and_environments_are_not_part_of_the_code(tmp_path, output, hidden):
+    (tmp_path / "code/venv").mkdir(parents=True)
+    (tmp_path / "code/venv/pyvenv.cfg").touch()
+    volumes = services(tmp_path / "code", tmp_path / output)["algo-1"]["volumes"]
+    empty = [Path(volume["target"]) for volume in volumes if volume["type"] == "tmpfs"]
+    assert empty == [SOURCE / name for name in hidden]
+
+
+def test_a_path_that_is_not_utf8_is_refused(tmp_path):
+    with pytest.raises(JobError, match="not UTF-8"):
+        services(tmp_path, tmp_path / "out", channels={"train": Path(os.fsdecode(b"/caf\xe9"))})
+
+
+@pytest.mark.parametrize(
+    ("visible", "shares"),
+    [("4,5,6,7", [["4", "5"], ["6", "7"]]), ("4,5,6", [["4"], ["5"]]), ("4", [["4"], ["4"]])],
+)
+def test_hosts_divide_the_visible_gpus(tmp_path, monkeypatch, visible, shares):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    gpus = [gpus_of_host(index, 2, len(visible.split(","))) for index in range(2)]
+    found = services(tmp_path, tmp_path / "out", gpus=gpus)
+    asked = [found[f"algo-{n}"]["deploy"]["resources"]["reservations"]["devices"] for n in (1, 2)]
+    assert [devices[0]["device_ids"] for devices in asked] == shares
+
+
+@pytest.mark.parametrize(
+    ("docker", "options", "message"),
+    [
+        (None, [], "no `docker` on PATH"),
+        ('[ "$1" != compose ]', [], "needs Docker Compose"),
+        (None, ["--gpus"], "there are none here"),
+    ],
+)
+def test_a_missing_part_is_named(tmp_path, docker, options, message):
+    (tmp_path / "train.py").touch()
+    if docker:
+        (tmp_path / "docker").write_text(f"#!/bin/sh\n{docker}\n")
+        (tmp_path / "docker").chmod(0o755)
+    done = subprocess.run(
+        [sys.executable, "-m", "trainlaunch", "run", "train.py", "--image=any", *options],
+        cwd=tmp_path,
+        env={"PATH": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 2
+    assert message in done.stderr
+    assert not (tmp_path / "trainlaunch-output").exists()

@@ -1,0 +1,124 @@
+"""Diagnosis on evidence that a machine without GPUs cannot produce."""
+
+from dataclasses import replace
+
+import pytest
+
+from trainlaunch.diagnose.activity import Pulse, Sample, Stall, judge_activity
+from trainlaunch.diagnose.cause import Cause
+from trainlaunch.diagnose.evidence import RankState, Recorded, Snapshot, rank_state
+from trainlaunch.diagnose.hang import behind_echo, explain_hang
+from trainlaunch.diagnose.order import find_misorder
+from trainlaunch.diagnose.reason import reason
+from trainlaunch.diagnose.tracebacks import Frame
+from trainlaunch.diagnose.verdict import Verdict
+from trainlaunch.hardware.activity import Usage
+
+
+def state(rank, *calls, line=1):
+    reached = {f"{call.backend} {call.group}": call.number for call in calls if not call.p2p}
+    snapshot = Snapshot((Frame("/code/train.py", line, "step"),), calls, reached, ("0", "1", "2"))
+    return rank_state(RankState(rank, f"algo-{rank // 8 + 1}"), snapshot, None, "/code", str)
+
+
+def nccl(number, operation="all_reduce", shape=(4,), group="0", **fields):
+    fields = {"outputs": (shape,), "dtype": "Float", **fields}
+    return Recorded("nccl", group, number, operation, (shape,), **fields)
+
+
+def test_a_hang_reads_well_at_1000_ranks():
+    waiting = (nccl(6), nccl(7, pending=True), nccl(8, pending=True))
+    states = [state(n, *waiting) if n != 777 else state(n, nccl(6), line=50) for n in range(1000)]
+    assert reason(Verdict(1, explain_hang(states, "No progress"))) == (
+        "No progress: rank 777 did not arrive, and ranks 0-776, 778-999 wait in all_reduce #7 at "
+        "train.py:1 in step.\n  rank 777 on algo-98, train.py:50 in step\n\n"
+        "Rank 777 on algo-98 (running)\n    train.py:50 in step\n"
+        "Ranks 0-776, 778-999 on algo-1, algo-2, algo-3 and 122 more (waiting)\n"
+        "    train.py:1 in step\n"
+    )
+
+
+def test_groups_entered_in_opposite_orders():
+    states = [
+        state(0, nccl(1, group="1", pending=True)),
+        state(1, nccl(1, group="2", pending=True)),
+    ]
+    cause = explain_hang(states, "No progress")
+    assert "rank 1 did not arrive, and rank 0 waits in all_reduce #1 of group 1" in cause.headline
+    assert cause.advice == "Rank 1 is in all_reduce #1 of group 2."
+
+
+def test_when_all_have_arrived_nobody_is_said_to_be_absent():
+    cause = explain_hang([state(n, nccl(1, pending=True)) for n in range(2)], "No progress")
+    assert "every rank is waiting" in cause.headline
+    assert "network" in cause.advice
+
+
+@pytest.mark.parametrize(
+    ("numbers", "finding"),
+    [
+        ((1, 1, 1), "rank 1 is stopped, and ranks 0, 2 wait in all_reduce #1 at"),
+        ((1, 1, 2), "rank 1 is stopped, and rank 0 waits in all_reduce #1 at"),
+        ((1, 2, 1), "rank 1 is stopped, and ranks 0, 2 wait in all_reduce #1 at"),
+        ((2, 1, 2), "rank 1 is stopped, and ranks 0, 2 wait in all_reduce #2 at"),
+        ((0, 0, 0), "rank 1 is stopped."),
+    ],
+    ids=["all in one call", "one got through", "it ran on when asked", "it is behind", "no calls"],
+)
+def test_a_stopped_rank_is_at_fault_wherever_it_stands(numbers, finding):
+    states = [state(r, *[nccl(n, pending=True)] * bool(n)) for r, n in enumerate(numbers)]
+    states[1] = replace(states[1], state="stopped")
+    timeout = Cause("RuntimeError: Timed out waiting 1000ms for recv", "algo-1", 0)
+    for cause in (explain_hang(states, "No progress"), behind_echo(timeout, states)):
+        assert cause.rank == 1
+        assert f": {finding}" in cause.headline
+        assert cause.advice.startswith("Its process is stopped")
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        (nccl(1, "all_to_all", (3,)), nccl(1, "all_to_all", (9,))),
+        (
+            nccl(1, "all_gather", (1,), outputs=((4,),)),
+            nccl(1, "all_gather", (3,), outputs=((4,),)),
+        ),
+        (nccl(1, shape=(2, 3)), nccl(1, shape=(6,))),
+        (nccl(1, "send 0->1", p2p=True), nccl(1, "recv 1<-0", p2p=True)),
+        (nccl(1, group="1"), nccl(1, "broadcast", group="2")),
+        (nccl(1), Recorded("gloo", "0", 1, "barrier")),
+    ],
+)
+def test_legal_differences(one, other):
+    assert find_misorder([state(0, one), state(1, other)]) is None
+
+
+def test_the_first_difference_is_named_and_the_minority_blamed():
+    rest = (nccl(1), nccl(2), nccl(3))
+    odd = (nccl(1), nccl(2, dtype="Half"), nccl(3, "broadcast"))
+    cause = find_misorder([state(0, *odd), state(1, *rest), state(2, *rest)])
+    assert cause.headline.startswith(
+        "Ranks disagree on collective #2: rank 0 called all_reduce(half"
+    )
+
+
+@pytest.mark.parametrize(
+    ("usage", "pulse", "expected"),
+    [
+        ({"cpu": 1}, {"pending": "nccl"}, Stall.STUCK),
+        ({"cpu": 1}, {"pending": "nccl", "position": "on"}, Stall.MOVING),
+        ({}, {"pending": "nccl", "completed": 1}, Stall.MOVING),
+        ({"io": 80}, {"pending": "gloo"}, Stall.STUCK),
+        ({"cpu": 1}, {"pending": "gloo"}, Stall.MOVING),
+        ({"io": 10**6}, {"pending": "nccl"}, Stall.STUCK),
+        ({"io": 10**6, "naps": 9}, {"pending": "nccl"}, Stall.MOVING),
+        ({"cpu": 1, "children_cpu": 1}, {"pending": "nccl"}, Stall.MOVING),
+        ({"cpu": 1}, {}, Stall.UNSURE),
+        ({"cpu": 0.5}, {"own_cpu": 0.5}, Stall.STUCK),
+        ({"in_disk_wait": True}, {}, Stall.MOVING),
+        ({"io": 1}, {}, Stall.MOVING),
+    ],
+)
+def test_what_counts_as_progress(usage, pulse, expected):
+    after = Sample(1, Usage(**usage), Pulse(**pulse))
+    assert judge_activity(Sample(0, Usage(), Pulse()), after) == expected

@@ -1,0 +1,157 @@
+"""The doctor's checks, against stand-in programs and packages that behave as broken ones do."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from harness.cluster import write_files
+
+from trainlaunch.doctor import efa, launcher, mpi, neuron, pytorch
+from trainlaunch.doctor.system import System
+from trainlaunch.hardware.machine import Machine
+
+STUB_TEXT = "WRONG PACKAGE. Please install the package from Neuron Repository"
+NO_LIBRARY = "echo 'error while loading shared libraries: libhwloc.so.15' >&2; exit 127"
+NO_LIBPYTHON = "raise ImportError('libpython3.11.so.1.0: cannot open shared object file')"
+
+
+@pytest.fixture
+def examine(tmp_path, monkeypatch):
+    """Run one check on a system of just `files`. Returns the worst level, and all the text."""
+
+    def examine(check, files=None, env=None, timeout=60, **machine):
+        write_files(tmp_path, files or {})
+        monkeypatch.syspath_prepend(tmp_path / "site")
+        environ = {"PATH": str(tmp_path / "bin"), "PYTHONPATH": str(tmp_path / "site")}
+        findings = list(check(System(environ | (env or {}), Machine(**machine), tmp_path, timeout)))
+        assert all(finding.remedy for finding in findings if finding.level != "ok")
+        worst = max((f.level for f in findings), key=["ok", "warning", "error"].index)
+        return worst, "\n".join(f"{finding.what} {finding.remedy}" for finding in findings)
+
+    return examine
+
+
+def program(name, body="", folder="bin"):
+    return {f"{folder}/{name}": f"#!/bin/sh\n{body}\n"}
+
+
+def package(name, version, code="", description=""):
+    module = name.replace("-", "_")
+    return {
+        f"site/{module}/__init__.py": code,
+        f"site/{module}-{version}.dist-info/METADATA": (
+            f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n\n{description}\n"
+        ),
+    }
+
+
+def torch(cuda=None, nccl=False, distributed=True, kernel="return Mock()"):
+    return {
+        "site/torch/__init__.py": f"""
+            from unittest.mock import Mock
+            __version__, version = "2.9.0", Mock(cuda={cuda!r})
+            def ones(size, device): {kernel}
+        """,
+        "site/torch/distributed/__init__.py": f"""
+            is_available = is_gloo_available = lambda: {distributed}
+            is_nccl_available, is_mpi_available = lambda: {nccl}, lambda: False
+        """,
+        "site/torch/distributed/run.py": "",
+    }
+
+
+def broken_torch(code):
+    return {"site/torch/__init__.py": code}
+
+
+def stub(name):
+    return package(name, "1.0", f"raise ImportError({STUB_TEXT!r})", STUB_TEXT)
+
+
+def mpirun(version):
+    return program("mpirun", f"echo '{version}'")
+
+
+NEURON_LS = program("neuron-ls", "echo 'driver mismatch'; exit 1", "opt/aws/neuron/bin")
+NEURONX = package("torch-neuronx", "2.9.0.2") | NEURON_LS
+BROKEN_NEURONX = package("torch-neuronx", "2.9.0.2", "raise OSError('no libnrt')") | NEURON_LS
+OPEN_MPI = mpirun("mpirun (Open MPI) 5.0.3")
+SSH_CLIENT = program("ssh", "exit 255") | program("ssh-keygen", "exit 1")
+OLD_DRIVER = torch("13.0", kernel=r"raise RuntimeError('driver too old\nCompile with DSA')")
+CASES = [
+    (launcher.check, {}, {"env": {"TRAINLAUNCH_RUNER": "mpi"}}, "error", "TRAINLAUNCH_RUNER"),
+    (pytorch.check, torch("13.0", nccl=True), {}, "ok", "2.9.0, with torchrun and gloo, nccl"),
+    (pytorch.check, torch(distributed=False), {}, "warning", "USE_DISTRIBUTED"),
+    (pytorch.check, broken_torch("import libcudnn"), {}, "error", "No module named 'libcudnn'"),
+    (pytorch.check, broken_torch("import os; os.kill(os.getpid(), 9)"), {}, "error", "signal 9"),
+    (pytorch.check, broken_torch("raise SystemExit"), {}, "error", "ended the interpreter"),
+    (pytorch.check, broken_torch("while True: pass"), {"timeout": 0.1}, "error", "no answer"),
+    (pytorch.check_gpus, torch("13.0"), {}, "ok", "no GPUs"),
+    (pytorch.check_gpus, torch("13.0", nccl=True), {"gpus": 8}, "ok", "8 GPU(s), CUDA 13.0"),
+    (pytorch.check_gpus, torch("13.0"), {"gpus": 8}, "warning", "without NCCL"),
+    (pytorch.check_gpus, torch(), {"gpus": 1}, "warning", "without CUDA"),
+    (pytorch.check_gpus, OLD_DRIVER, {"gpus": 1}, "error", "RuntimeError: driver too old"),
+    (pytorch.check_gpus, {}, {"gpus": 2, "env": {"CUDA_VISIBLE_DEVICES": ""}}, "warning", "hides"),
+    (pytorch.check_gpus, program("nvidia-smi", "echo No NVML; exit 9"), {}, "warning", "No NVML"),
+    (pytorch.check_xla, package("torch-xla", "2.9.0"), {}, "ok", "torch_xla 2.9.0"),
+    (pytorch.check_xla, package("torch-xla", "2.9.0", NO_LIBPYTHON), {}, "error", "LD_LIBRARY"),
+    (pytorch.check_xla, package("torch-xla", "2.1", "import _XLAC"), {}, "error", "same version"),
+    (neuron.check, {}, {}, "ok", "no NeuronCores"),
+    (neuron.check, stub("torch-neuronx"), {}, "error", "torch-neuronx is PyPI's placeholder"),
+    (neuron.check, NEURONX | stub("neuronx-cc"), {}, "error", "'neuronx-cc>=2'"),
+    (neuron.check, NEURONX, {}, "ok", "torch-neuronx 2.9.0.2"),
+    (neuron.check, NEURONX, {"neuron_cores": 32}, "ok", "32 NeuronCores"),
+    (neuron.check, {}, {"neuron_cores": 2}, "error", "not installed"),
+    (neuron.check, BROKEN_NEURONX, {}, "warning", "no libnrt"),
+    (neuron.check, BROKEN_NEURONX, {"neuron_cores": 2}, "error", "no libnrt"),
+    (neuron.check, package("torch-neuronx", "2.9"), {}, "warning", "aws-neuronx-tools"),
+    (neuron.check, NEURONX | {"dev/neuron0": ""}, {}, "error", "driver mismatch"),
+    (efa.check, program("fi_info", "exit 61"), {}, "ok", "no EFA devices"),
+    (efa.check, {}, {"efa": 4}, "warning", "libfabric is missing"),
+    (efa.check, program("fi_info", "echo No data; exit 61"), {"efa": 4}, "warning", "No data"),
+    (efa.check, program("fi_info"), {"efa": 4, "gpus": 8}, "warning", "aws-ofi-nccl"),
+    (efa.check, {}, {"env": {"FI_EFA_USE_DEVICE_RDMA": "1"}}, "warning", "g4dn"),
+    (efa.check, {}, {"env": {"RDMAV_FORK_SAFE": "1"}}, "warning", "RDMAV_FORK_SAFE"),
+    (mpi.check, {}, {}, "warning", "openmpi-bin"),
+    (mpi.check, OPEN_MPI | package("mpi4py", "4"), {}, "warning", "mpi4py cannot load MPI"),
+    (mpi.check, mpirun("HYDRA build details:"), {}, "warning", "HYDRA"),
+    (mpi.check, mpirun("mpirun (Open MPI) 2.1.1"), {}, "warning", "2.1.1"),
+    (mpi.check, program("mpirun", NO_LIBRARY), {}, "error", "libhwloc"),
+    (mpi.check, {"bin/mpirun": "#!/no/such/shell"}, {}, "error", "No such file"),
+    (mpi.check_ssh, SSH_CLIENT | program("sshd", "exit 1", "usr/sbin"), {}, "ok", "sshd"),
+    (mpi.check_ssh, SSH_CLIENT, {}, "warning", "openssh-server"),
+    (mpi.check_ssh, SSH_CLIENT | program("sshd", NO_LIBRARY), {}, "error", "libhwloc"),
+]
+
+
+@pytest.mark.parametrize(
+    ("check", "files", "system", "level", "words"), CASES, ids=[case[-1] for case in CASES]
+)
+def test_finding(examine, check, files, system, level, words):
+    worst, text = examine(check, files, **system)
+    assert worst == level, text
+    assert words in text
+
+
+def doctor(folder, files):
+    write_files(folder, files)
+    env = {"PATH": str(folder / "bin"), "PYTHONPATH": str(folder / "site"), "HOME": str(folder)}
+    command = [sys.executable, "-X", "importtime", "-m", "trainlaunch", "doctor"]
+    return subprocess.run(command, env=env, cwd=folder, capture_output=True, text=True)
+
+
+def test_a_laptop_without_mpi_passes_and_is_left_as_it_was(tmp_path):
+    done = doctor(tmp_path, torch() | {"torch/__init__.py": "raise ImportError('a checkout')"})
+    assert done.returncode == 0, done.stdout
+    assert "warning  mpi " in done.stdout
+    assert "torch" not in {line.split()[-1] for line in done.stderr.splitlines()}
+    assert sorted(os.listdir(tmp_path)) == ["site", "torch"]
+
+
+def test_every_error_is_reported_and_fails_the_command(tmp_path):
+    toolkit = package("sagemaker-training", "5.1", "import google.protobuf.gone")
+    done = doctor(tmp_path, broken_torch("1 / 0") | stub("torch-neuronx") | toolkit)
+    assert done.returncode == 1
+    errors = [line.split()[1] for line in done.stdout.splitlines() if line.startswith("error ")]
+    assert errors == ["launcher", "torch", "neuron"]

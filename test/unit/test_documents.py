@@ -1,0 +1,177 @@
+import codecs
+import json
+
+import pytest
+
+from trainlaunch.errors import JobError
+from trainlaunch.job import documents
+from trainlaunch.job.documents import decode_value, read_object
+
+CLEAN = {"épochs": 3, "lr": 0.001, "note": "a\nb"}
+TEXTS = {
+    ".json": '{\n  "épochs": 3,\n  "lr": 1e-3,\n  "note": "a\\nb"\n}\n',
+    ".yaml": "épochs: 3\nlr: 1e-3\nnote: |-\n  a\n  b\n",
+}
+
+
+def saved(tmp_path, name, content):
+    path = tmp_path / name
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+@pytest.mark.parametrize("suffix", TEXTS)
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("mark", "encoding"),
+    [
+        (b"", "utf-8"),
+        (codecs.BOM_UTF8, "utf-8"),
+        (codecs.BOM_UTF8 * 2, "utf-8"),
+        (codecs.BOM_UTF16_LE, "utf-16-le"),
+        (codecs.BOM_UTF16_BE, "utf-16-be"),
+        (b"", "utf-16-le"),
+        (b"", "utf-32"),
+    ],
+)
+def test_how_a_file_was_saved_makes_no_difference(tmp_path, suffix, line_end, mark, encoding):
+    content = mark + TEXTS[suffix].replace("\n", line_end).encode(encoding)
+    assert read_object(saved(tmp_path, f"h{suffix}", content)) == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("written", "value"),
+    [
+        ("1e-3", 0.001),
+        ("-2", -2),
+        ("5.", 5.0),
+        ("010", "010"),
+        ("1_000", "1_000"),
+        ("0x10", "0x10"),
+        ("1:30", "1:30"),
+        ("2024-01-02", "2024-01-02"),
+        ("no", "no"),
+        ("TRUE", True),
+        ("'true'", "true"),
+        ("!!str 5", "5"),
+        ("", None),
+        ("~", None),
+        (".inf", float("inf")),
+        ("[1, a, {2: b}]", [1, "a", {"2": "b"}]),
+    ],
+)
+def test_yaml_values_have_the_types_of_json(tmp_path, written, value):
+    found = read_object(saved(tmp_path, "h.YML", f"x: {written}\n"))["x"]
+    assert (found, type(found)) == (value, type(value))
+
+
+def test_yaml_merges_let_own_keys_win(tmp_path):
+    text = "a: &a {x: 1, y: 1}\nb: &b {x: 2, z: 2}\nc: {y: 3, <<: [*a, *b]}\n"
+    assert read_object(saved(tmp_path, "h.yaml", text))["c"] == {"x": 1, "y": 3, "z": 2}
+
+
+LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
+BROKEN = {
+    "empty.json": ("", "is empty"),
+    "blank.json": ("\ufeff \r\n", "is empty"),
+    "comments.yaml": ("# nothing\n", "is empty"),
+    "comma.json": ('{\n"a": 1,\n\n}', "line 2: there is a trailing comma"),
+    "list-comma.json": ('{"a":\n[1, ]}', "line 2: there is a trailing comma"),
+    "twice.json": ('{"a": {"b": "{"},\n"b": 1,\n"\\u0061": 2}', "line 3: the key 'a' appears"),
+    "twice.yaml": ("a: 1\nb: 2\na: 3\n", "line 3: the key 'a' appears twice"),
+    "nul.json": ('{\n"a": "x\0"}', "line 2: there is a NUL"),
+    "latin.json": (b'{\n"a": "\xe9"}', "line 2: this is not valid UTF-8"),
+    "list.json": ("[1]", "holds a list"),
+    "text.yaml": ("epochs=3", "holds a single value"),
+    "cut.json": ('{"a": 1', "line 1, column 8: the JSON stops"),
+    "comment.json": ('{\n// why\n"a": 1}', "line 2, column 1: JSON has no comments"),
+    "quotes.json": ("{'a': 1}", "straight double quotes"),
+    "python.json": ('{"a": True}', "Write true, false or null"),
+    "path.json": ('{"a": "C:\\data"}', "a backslash"),
+    "fence.json": ("```json\n{}\n```", "line 1, column 1: this is a Markdown fence"),
+    "fence.yaml": ("```yaml\na: 1\n```", "line 1: this is a Markdown fence"),
+    "space.json": ('{"a":\xa01}', "line 1, column 6: there is a no-break space"),
+    "space.yaml": ("a:\xa01\nb: 2\n", "line 1: there is a no-break space"),
+    "indent.yaml": ("a:\n\xa0\xa0b: 2\n", "line 2: there is a no-break space"),
+    "two.json": ("{}\n{}", "line 2, column 1: this is not valid JSON"),
+    "digits.json": ('{\n"a": ' + "9" * 5000 + "}", "line 2: a number has more than"),
+    "deep.json": ('{"a":' + "[" * 100 + "]" * 100 + "}", "more than 100 levels"),
+    "deeper.json": ("[" * 200_000, "more than 100 levels"),
+    "deep.yaml": ("a:\n" + "- " * 2000 + "x", "more than 100 levels"),
+    "loop.yaml": ("a: &a [*a]", "more than 100 levels"),
+    "laughs.yaml": (LAUGHS, "expands to too many values"),
+    "tab.yaml": ("a:\n\tb: 1\n", "line 2: this is not valid YAML"),
+    "two.yaml": ("a: 1\n---\na: 2\n", "line 2: this is not valid YAML"),
+    "control.yaml": ("a: 1\nb: \x1a", "line 2: YAML forbids"),
+    "tag.yaml": ("a: !!python/tuple [1]", "line 1: the tag"),
+    "key.yaml": ("[a]: 1", "line 1: a key must be text"),
+    "merge.yaml": ("<<: 1", "line 1: << merges mappings"),
+    "escape.yaml": ('a: "\\UFFFFFFFF"', "no character"),
+    "large.json": (" " * documents.MAX_BYTES + "{}", "larger than the limit of 8 MiB"),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_broken_file_is_named_with_its_fault(tmp_path, name):
+    content, message = BROKEN[name]
+    path = saved(tmp_path, name, content)
+    with pytest.raises(JobError) as error:
+        read_object(path)
+    assert str(error.value).startswith(str(path))
+    assert message in str(error.value)
+
+
+def test_a_missing_file_and_a_folder_are_named(tmp_path):
+    with pytest.raises(JobError, match=r"h\.json does not exist"):
+        read_object(tmp_path / "h.json")
+    with pytest.raises(JobError, match="Is a directory"):
+        read_object(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["h.json", "h.yaml"])
+def test_a_syntax_error_does_not_quote_the_file(tmp_path, name):
+    with pytest.raises(JobError) as error:
+        read_object(saved(tmp_path, name, '{"hf_token": "s3cret" "a": 1}'))
+    assert "s3cret" not in str(error.value)
+
+
+def test_nesting_up_to_the_limit_is_read(tmp_path):
+    text = '{"a":' + "[" * 99 + "]" * 99 + "}"
+    assert read_object(saved(tmp_path, "h.json", text)) == json.loads(text)
+
+
+@pytest.mark.parametrize(
+    ("sent", "value"),
+    [
+        ("3", 3),
+        ('"3"', "3"),
+        ("true", True),
+        ("True", "True"),
+        ("", ""),
+        ("010", "010"),
+        ('{"a": 1, "a": [2]}', {"a": [2]}),
+        ("[unclosed", "[unclosed"),
+        ("\ufeff1", "\ufeff1"),
+        pytest.param("9" * 5000, "9" * 5000, id="huge"),
+        (3, 3),
+        (None, None),
+    ],
+)
+def test_a_value_is_json_if_it_can_be(sent, value):
+    found = decode_value("x", sent)
+    assert (found, type(found)) == (value, type(value))
+
+
+@pytest.mark.parametrize(
+    ("sent", "message"),
+    [
+        ("a\0", "NUL"),
+        ('"\\u0000"', "NUL"),
+        ('"\\ud83d"', "surrogate"),
+        pytest.param("[" * 101 + "]" * 101, "nested", id="deep"),
+        pytest.param("[" * 200_000, "nested", id="deeper"),
+    ],
+)
+def test_a_value_that_no_program_can_take_is_refused_by_name(sent, message):
+    with pytest.raises(JobError, match=f"'prompt' .*{message}"):
+        decode_value("prompt", sent)

@@ -1,0 +1,70 @@
+"""Device probes, against stand-in programs and folders."""
+
+import json
+
+import pytest
+from harness.cluster import write_files
+
+from trainlaunch.hardware.machine import parse_neuron_ls, probe
+from trainlaunch.hardware.memory import oom_kills
+
+TRN1 = {"neuron_device": 0, "nc_count": 2, "connected_to": None, "numa_node": "-1"}
+TRN2 = {"neuron_device": 0, "nc_count": 4, "logical_neuroncore_config": 2, "neuroncore_ids": [0]}
+
+
+@pytest.mark.parametrize(
+    ("listing", "expected"),
+    [
+        ([TRN1], (2, None)),
+        ([{"nc_count": 2, "neuron_processes": [{"pid": 1}]}] * 16, (32, None)),
+        ([TRN2] * 16, (64, 2)),
+        ({"instance_info": {}, "devices": [TRN2]}, (4, 2)),
+        ([], (0, None)),
+        ({"error": "no driver"}, (0, None)),
+        ([3], (0, None)),
+        (None, (0, None)),
+    ],
+)
+def test_every_shape_of_neuron_ls(listing, expected):
+    assert parse_neuron_ls(json.dumps(listing)) == expected
+
+
+@pytest.mark.parametrize(("text", "version"), [(b"\0aws-ofi-nccl 1.7.4-aws\0", (1, 7)), (b"?", ())])
+def test_gpus_efa_and_its_plugin_are_found(tmp_path, text, version):
+    listing = "GPU 0: A100\\n  MIG 1g.5gb Device 0\\nGPU 1: A100\\n"
+    write_files(
+        tmp_path,
+        {
+            "nvidia-smi": f"#!/bin/sh\nprintf '{listing}'",
+            "opt/amazon/ofi-nccl/lib64/libnccl-net-ofi.so": text,
+        },
+    )
+    for device, driver in (("rdmap0", "efa"), ("mlx5_0", "mlx5_core")):
+        folder = tmp_path / "sys/class/infiniband" / device / "device"
+        folder.mkdir(parents=True)
+        (tmp_path / driver).mkdir()
+        (folder / "driver").symlink_to(tmp_path / driver)
+    machine = probe({"PATH": str(tmp_path)}, tmp_path)
+    assert (machine.gpus, machine.efa, machine.efa_plugin) == (2, 1, version)
+
+
+def test_tools_that_fail_mean_no_devices(tmp_path):
+    write_files(tmp_path, {"nvidia-smi": "#!/bin/sh\necho GPU x; exit 9", "neuron-ls": "#!/gone"})
+    machine = probe({"PATH": str(tmp_path)}, tmp_path)
+    assert (machine.gpus, machine.neuron_cores) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "file", "expected"),
+    [
+        ("0::/", "memory.events", 3),
+        ("0::/job/a", "job/a/memory.events", 3),
+        ("4:memory:/docker/abc\n0::/", "memory/memory.oom_control", 3),
+        ("4:memory:/job", "memory/job/memory.oom_control", 3),
+        ("0::/", "cpu.stat", None),
+    ],
+)
+def test_oom_kills_in_cgroup_v1_and_v2(tmp_path, cgroup, file, expected):
+    counters = "oom_kill_disable 0\noom 5\noom_kill 3\noom_group_kill 0\n"
+    write_files(tmp_path, {"proc/self/cgroup": cgroup, f"sys/fs/cgroup/{file}": counters})
+    assert oom_kills(tmp_path) == expected

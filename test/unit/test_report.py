@@ -1,0 +1,380 @@
+"""`trainlaunch report`. The samples in records/ are from real jobs. Never change or remove one."""
+
+import json
+import random
+import shutil
+import sys
+import tarfile
+from dataclasses import asdict, replace
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+
+from trainlaunch.cli import main
+from trainlaunch.diagnose.cause import Cause
+from trainlaunch.diagnose.evidence import Call, RankState
+from trainlaunch.diagnose.record import FORMAT, Phase, PlanSummary, Record
+from trainlaunch.diagnose.verdict import Verdict
+from trainlaunch.report.collectives import compare
+from trainlaunch.report.overview import Overview
+from trainlaunch.report.page import as_page
+from trainlaunch.report.reading import read_records
+
+SAMPLES = Path(__file__).parent / "records"
+RESTARTS = SAMPLES / "format-1/restarts"
+HOSTS = ("algo-1", "algo-2", "algo-3")
+SUCCESS = Verdict()
+
+
+@pytest.fixture
+def report(monkeypatch, capsys, tmp_path):
+    """Gives what the command printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, code=0):
+        monkeypatch.setattr(sys, "argv", ["trainlaunch", "report", *map(str, arguments)])
+        with pytest.raises(SystemExit) as end:
+            main()
+        printed = capsys.readouterr()
+        assert end.value.code == code, printed
+        return printed.err if code else printed.out
+
+    return run
+
+
+class Page(HTMLParser):
+    def __init__(self, path="trainlaunch-report.html"):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(Path(path).read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+    def having(self, css):
+        return [found for _, found in self.tags if css in found.get("class", "").split()]
+
+
+def record(host="algo-1", verdict=SUCCESS, ranks=(), hosts=HOSTS, end=10.0, **changes):
+    train = Phase("train", 1.0, end if verdict else 1.0, 1, verdict, tuple(ranks))
+    phases = (Phase("prepare", 0.0, 1.0), train)
+    whole = Record(
+        FORMAT, "0.1.0", "job", host, hosts, "ml.c5.xlarge", 1.8e9, None, phases, verdict
+    )
+    return replace(whole, **changes)
+
+
+def store(folder, *records):
+    folder.mkdir(parents=True, exist_ok=True)
+    for one in records:
+        (folder / f"{one.host}.json").write_text(json.dumps(asdict(one)))
+    return folder
+
+
+def pack(path, folder, name):
+    with tarfile.open(path, "w:gz") as archive:
+        archive.add(folder, name)
+    return path
+
+
+def call(number, operation="all_reduce", group="0", **changes):
+    made = Call(f"nccl {group}", number, operation, "float[4]", operation, place="train.py:9 in f")
+    return replace(made, **changes)
+
+
+def rank(number, calls, groups=("0",), **changes):
+    reached = {one.stream: one.number for one in calls}
+    state = RankState(number, f"algo-{number // 8 + 1}", calls=tuple(calls), groups=groups)
+    return replace(state, reached=reached, **changes)
+
+
+def sides(comparison):
+    return [[state.rank for state in column.ranks] for column in comparison.columns]
+
+
+def assert_holds(loaded, stored):
+    """Later releases may add fields, but lose none."""
+    if isinstance(stored, dict):
+        for key, value in stored.items():
+            assert_holds(loaded[key], value)
+    elif isinstance(stored, list):
+        for one, other in zip(loaded, stored, strict=True):
+            assert_holds(one, other)
+    else:
+        assert loaded == stored
+
+
+@pytest.mark.parametrize("folder", sorted(SAMPLES.glob("*/*")), ids=lambda folder: folder.name)
+def test_stored_records_open_whole(folder, report):
+    records, problems = read_records(folder)
+    assert not problems
+    for loaded, path in zip(records, sorted(folder.iterdir()), strict=True):
+        assert_holds(asdict(loaded), json.loads(path.read_text()))
+    text = report(folder)
+    report(folder, "--html")
+    causes = [p.verdict.cause for p in records[0].phases if p.verdict and p.verdict.cause]
+    assert causes
+    for cause in causes:
+        assert cause.headline in text
+        assert cause.headline in Page().text
+
+
+def test_every_format_has_samples():
+    assert {path.name for path in SAMPLES.iterdir()} == {f"format-{n + 1}" for n in range(FORMAT)}
+
+
+def test_the_text_has_the_plan_times_attempts_and_stacks(report):
+    text = report(RESTARTS)
+    assert text.startswith("test-job: succeeded (exit code 0)\n2 hosts (ml.c5.xlarge), from ")
+    lines = [" ".join(line.split()) for line in text.splitlines()]
+    for line in (
+        "runner mpi (sagemaker_mpi_enabled is on)",
+        "command /usr/local/bin/python train.py",
+        "join 0.1 s 1.1 s algo-2",
+        "train, attempt 1: failed after 28.3 s",
+        "Rank 1 on algo-2 (failed)",
+        "train, attempt 2: hung after 27.5 s",
+        "Rank 1 on algo-2 (running)",
+        "train, attempt 3: succeeded after 25.8 s",
+    ):
+        assert lines.count(line) == 1, line
+
+
+def test_the_timeline_places_each_host_by_its_start(report, tmp_path):
+    store(tmp_path, record(), record("algo-2", started=1.8e9 + 10))
+    assert report(tmp_path, "--html", "page.html") == "Wrote page.html\n"
+    page = Page("page.html")
+    bars = {bar["title"]: bar["style"] for bar in page.having("bar")}
+    assert bars["algo-1, train, attempt 1: 9.0 s"] == "left:5.000%;width:45.000%"
+    assert bars["algo-2, train, attempt 1: 9.0 s"] == "left:55.000%;width:45.000%"
+    assert "algo-3no record" in page.text
+
+
+@pytest.mark.parametrize(
+    "given", ["ml", "ml/output", "ml/output/data", "ml/output/data/trainlaunch"]
+)
+def test_records_are_found_from_any_folder_above_them(report, tmp_path, given):
+    shutil.copytree(RESTARTS, tmp_path / "ml/output/data/trainlaunch")
+    (tmp_path / "ml/output/data/metrics.json").write_text("{}")
+    assert report(given) == report(RESTARTS)
+
+
+@pytest.mark.parametrize("name", ["trainlaunch", "./trainlaunch", "data/trainlaunch"])
+def test_an_archive_is_read_without_unpacking(report, tmp_path, name):
+    archive = pack(tmp_path / "output.tar.gz", RESTARTS, name)
+    assert report(archive) == report(RESTARTS)
+    assert list(tmp_path.iterdir()) == [archive]
+
+
+def test_a_cut_archive_gives_what_it_has(report, tmp_path):
+    folder = store(tmp_path / "records", record(), record("algo-2"))
+    (folder / "algo-1.weights").write_bytes(random.Random(0).randbytes(200_000))
+    archive = pack(tmp_path / "output.tar.gz", folder, "trainlaunch")
+    archive.write_bytes(archive.read_bytes()[:100_000])
+    text = report(archive)
+    assert "No record from algo-2, algo-3" in text
+    assert "output.tar.gz is not a whole tar archive" in text
+
+
+def test_a_source_without_records_is_an_error(report, tmp_path):
+    assert "has no job record" in report(tmp_path, code=2)
+    assert "Cannot read absent: No such file" in report("absent", code=2)
+    assert "has no job record" in report(pack(tmp_path / "model.tar.gz", RESTARTS, "m"), code=2)
+    (tmp_path / "notes").write_text("words")
+    assert "notes is not a whole tar archive" in report("notes", code=2)
+
+
+def test_a_page_that_cannot_be_written_is_an_error(report, tmp_path):
+    assert "Cannot write absent/a.html" in report(RESTARTS, "--html", "absent/a.html", code=2)
+    archive = pack(tmp_path / "output.tar.gz", RESTARTS, "trainlaunch")
+    assert "is the report's source" in report(archive, "--html", archive, code=2)
+    assert report(archive) == report(RESTARTS)
+
+
+def changed(**changes):
+    return json.dumps({**asdict(record("algo-2")), **changes}).encode()
+
+
+BAD = {
+    "empty": (b"", "is damaged: it is not whole JSON"),
+    "cut": (changed()[:90], "is damaged: it is not whole JSON"),
+    "binary": (b"\x80\xff\x00", "is damaged: it is not whole JSON"),
+    "deep": (b"[" * 200_000, "is damaged: it is not whole JSON"),
+    "list": (b"[1]", "is not a job record"),
+    "foreign": (b'{"format": "csv", "version": 1}', "is not a job record"),
+    "bare": (b'{"format": 1, "version": "0.1.0"}', "is damaged"),
+    "newer": (changed(format=99, version="9.0", phases=3), "has format 99, from trainlaunch 9.0"),
+    "format-0": (changed(format=0), "is damaged: there is no format 0"),
+    "type": (changed(phases="none"), "is damaged: expected tuple, not str"),
+    "time": (changed(started=1e300), "is damaged: its times are impossible"),
+    "host": (changed(host="other"), "is damaged: its host is not one of the job's"),
+}
+
+
+@pytest.mark.parametrize(("content", "message"), BAD.values(), ids=BAD)
+def test_a_bad_record_is_explained_and_costs_only_itself(report, tmp_path, content, message):
+    (tmp_path / "algo-2.json").write_bytes(content)
+    assert f"algo-2.json {message}" in report(tmp_path, code=2)
+    text = report(store(tmp_path, record()))
+    assert f"Left out: algo-2.json {message}" in text
+    assert "train, attempt 1  9.0 s" in text
+
+
+def test_records_of_an_earlier_job_and_copies_are_left_out(report, tmp_path):
+    old = record("algo-2", Verdict(1, Cause("Old news", "algo-2")), started=1.7e9)
+    store(tmp_path, record(hosts=("algo-1",)), old)
+    shutil.copy(tmp_path / "algo-1.json", tmp_path / "copy.json")
+    text = report(tmp_path)
+    assert text.startswith("job: succeeded")
+    assert "algo-2.json is from an earlier job" in text
+    assert "copy.json is a second record of algo-1" in text
+
+
+def test_success_is_not_claimed_for_missing_or_unfinished_hosts(report, tmp_path):
+    assert report(store(tmp_path, record())).startswith("job: unfinished\n")
+    text = report(store(tmp_path, record("algo-2", None)))
+    assert text.startswith("job: unfinished\n")
+    assert "No record from algo-3" in text
+    assert "Unfinished record from algo-2: killed or still running in train, attempt 1." in text
+
+
+def test_hosts_that_end_apart_give_the_first_failure_that_is_no_echo(report, tmp_path):
+    echo = Verdict(1, Cause("Connection closed", "algo-2", echo=True))
+    real = Verdict(7, Cause("KeyError: 'shard'", "algo-3", exit_code=7))
+    text = report(
+        store(tmp_path, record(), record("algo-2", echo, end=5.0), record("algo-3", real))
+    )
+    assert text.startswith("job: failed (exit code 7)")
+    assert "Verdict\n  KeyError: 'shard'\n" in text
+    assert "Exit code 0 on algo-1.\n  Exit code 1 on algo-2.\n  Exit code 7 on algo-3." in text
+
+
+@pytest.mark.parametrize("phases", [(), (Phase("prepare", 0.0, 0.0),)], ids=["none", "prepare"])
+def test_a_failure_before_any_launch_has_its_detail(report, tmp_path, phases):
+    verdict = Verdict(1, Cause("pip failed", "algo-1", detail="No matching distribution"))
+    store(tmp_path, record(verdict=verdict, phases=phases))
+    assert "No matching distribution" in report(tmp_path)
+    report(tmp_path, "--html")
+    assert "No matching distribution" in Page().text
+
+
+def test_the_scripts_text_stays_text(report, tmp_path):
+    def write(folder, words):
+        cause = Cause(words, words, 0, words, words, words, words)
+        calls = (Call(f"gloo {words}", 1, words, words, words, True, words),)
+        state = RankState(0, words, words, words, (words,), calls=calls, workers=(words,))
+        plan = PlanSummary(words, words, 1, 1, (words,), (words,), {words: words})
+        phases = (Phase(words, 0.0, 1.0, 1, Verdict(1, cause, words, words), (state,)),)
+        made = Record(1, words, words, words, (words,), words, 0.0, plan, phases, Verdict(1, cause))
+        folder.mkdir()
+        (folder / "host.json").write_text(json.dumps(asdict(made)))
+        report(folder, "--html")
+        return Page(), report(folder)
+
+    markup = '"></title></pre><script>f()</script><img src=x> &amp; <module> é'
+    plain, _ = write(tmp_path / "plain", "words")
+    page, text = write(tmp_path / "markup", markup + "\x1b[2J\udcff")
+    assert [(tag, list(found)) for tag, found in page.tags] == [
+        (tag, list(found)) for tag, found in plain.tags
+    ]
+    for shown in (page.text, text):
+        assert markup + r"\x1b[2J\udcff" in shown
+        assert "\x1b" not in shown
+
+
+def test_the_page_has_no_script_and_no_outside_resource(report):
+    report(RESTARTS, "--html")
+    page = Page()
+    assert not {tag for tag, _ in page.tags} & {"script", "link", "img", "iframe", "object"}
+    attributes = {name for _, found in page.tags for name in found}
+    assert not {name for name in attributes if name in ("src", "href") or name.startswith("on")}
+    assert "url(" not in page.text
+    assert "@import" not in page.text
+
+
+@pytest.mark.parametrize(
+    ("sample", "attempt", "parting", "disagree", "columns"),
+    [
+        ("restarts", 1, 2, False, [[0], [1]]),
+        ("check-order", 0, 2, True, [[0, 2], [1]]),
+    ],
+)
+def test_real_ranks_part_where_the_verdict_says(sample, attempt, parting, disagree, columns):
+    found = Overview(*read_records(SAMPLES / "format-1" / sample)).attempts[attempt]
+    assert f"#{parting}" in found.summary
+    (comparison,) = compare(found.ranks)
+    assert (comparison.parting, comparison.disagree) == (parting, disagree)
+    assert sides(comparison) == columns
+
+
+def test_a_thousand_ranks_take_two_columns(tmp_path):
+    common = [call(n) for n in range(1, 40)]
+    odd = [*common[:19], call(20, "broadcast"), *common[20:]]
+    states = [rank(n, odd if n == 617 else common) for n in range(1000)]
+    (comparison,) = compare(states)
+    assert (comparison.parting, comparison.disagree) == (20, True)
+    assert comparison.numbers == tuple(range(16, 26))
+    failed = record(verdict=Verdict(1, Cause("Ranks disagree", "algo-78")), ranks=states)
+    (tmp_path / "page.html").write_text(as_page(Overview([failed], [])))
+    page = Page(tmp_path / "page.html")
+    assert "ranks 0-616, 618-999" in page.text
+    assert "#20ranks disagreeall_reduce(float[4])train.py:9 in fbroadcast(float[4])" in page.text
+    assert len(page.having("parting")) == 1
+    assert len(page.tags) < 200
+
+
+def test_the_odd_ranks_are_shown_among_many_histories():
+    states = [rank(n, [call(1, place=f"train.py:{n}")]) for n in range(50)]
+    states += [rank(n, [call(1, "broadcast")]) for n in (50, 51)]
+    states += [rank(n, [call(1)]) for n in (52, 53, 54)]
+    (comparison,) = compare(states)
+    assert sides(comparison)[:2] == [[52, 53, 54], [50, 51]]
+    assert (len(comparison.columns), len(comparison.hidden)) == (6, 46)
+
+
+def test_each_group_is_compared_among_its_members():
+    def member(number, group, count):
+        return rank(
+            number, [call(1), *(call(n + 1, group=group) for n in range(count))], ("0", group)
+        )
+
+    states = [member(0, "1", 3), member(1, "1", 3), member(2, "2", 1), member(3, "2", 0)]
+    assert [(c.title, c.parting, sides(c)) for c in compare(states)] == [
+        ("Group 2 (nccl)", 1, [[2], [3]]),
+        ("The default group (nccl)", None, [[0, 1, 2, 3]]),
+        ("Group 1 (nccl)", None, [[0, 1]]),
+    ]
+
+
+def test_of_many_groups_those_that_part_are_shown():
+    states = [rank(n, [call(1, group=str(n // 2 + 1))], (str(n // 2 + 1),)) for n in range(99)]
+    states.append(rank(99, [], ("50",)))
+    page = as_page(Overview([record(verdict=Verdict(1), ranks=states)], []))
+    assert page.index("Group 50 (nccl)") < page.index("Group 1 (nccl)")
+    assert "Not shown: 47 more groups. Ranks part in 0 of them." in page
+
+
+def test_uneven_splits_sends_and_short_memories_are_no_parting():
+    def history(size, operation):
+        split = call(2, "all_to_all", tensors=f"float[{size}]")
+        return [call(1), call(1, operation, signature=""), split]
+
+    states = [rank(0, history(3, "send")), rank(1, history(5, "recv"))]
+    states.append(rank(2, history(7, "send")[2:]))
+    collectives, sends = compare(states)
+    assert (collectives.parting, sends.parting) == (None, None)
+    assert sides(collectives) == [[0, 1], [2]]
+    assert collectives.columns[0].calls[2].tensors == "various shapes"
+    assert collectives.columns[1].lacks(1) == "not kept"
+    assert [column.calls[-1].operation for column in sends.columns] == ["send", "recv"]
+
+
+def test_a_rank_that_could_not_answer_parts_where_the_others_wait():
+    silent = RankState(1, "algo-1", "holds the GIL")
+    (comparison,) = compare([rank(0, [call(1), call(2, pending=True)]), silent])
+    assert comparison.parting == 2
+    assert comparison.columns[1].lacks(2) == "nothing recorded"

@@ -1,0 +1,96 @@
+import pytest
+
+from trainlaunch.cluster.leader import Leader
+from trainlaunch.cluster.messages import Done, Trouble
+from trainlaunch.diagnose.cause import Cause, RankExit
+from trainlaunch.diagnose.failure import Remains, explain, is_echo
+from trainlaunch.diagnose.verdict import judge_failure, judge_stop
+from trainlaunch.diagnose.wording import name_ranks
+from trainlaunch.job.settings import Settings
+
+
+def exits(*codes, **flags):
+    return [RankExit(rank, "h", code, terminated=True, **flags) for rank, code in enumerate(codes)]
+
+
+def cause(rank, code=1, **flags):
+    return Cause(f"cause {rank}", "h", rank, exit_code=code, **flags)
+
+
+@pytest.mark.parametrize(
+    ("ended", "causes", "code"),
+    [
+        (exits(0, 0), [], 0),
+        (exits(0, 143), [], 0),
+        (exits(0, 143), [cause(1, echo=True)], 0),
+        (exits(143, 143), [], 143),
+        ([], [], 143),
+        (exits(0) + exits(137, killed=True), [], 137),
+        (exits(0, 9), [cause(1, 9)], 9),
+        ([*exits(143), RankExit(1, "h", 0)], [], 143),
+    ],
+    ids=[
+        "saved",
+        "one-saved",
+        "echo",
+        "unsaved",
+        "not-started",
+        "late",
+        "failed",
+        "finished-earlier",
+    ],
+)
+def test_the_rule_after_a_stop(ended, causes, code):
+    verdict = judge_stop("SIGTERM on h", causes, ended)
+    assert (verdict.exit_code, verdict.stop) == (code, "SIGTERM on h")
+
+
+def test_a_true_cause_beats_an_earlier_echo():
+    verdict = judge_failure([cause(0, echo=True), cause(3, 42), cause(2)], exits(1, 1, echo=True))
+    assert (verdict.cause.rank, verdict.exit_code) == (3, 42)
+    assert verdict.aftermath == "2 other ranks failed afterwards because they lost rank 3."
+
+
+@pytest.mark.parametrize(
+    ("text", "echo"),
+    [
+        ("RuntimeError: [../gloo/transport/tcp/pair.cc:534] Connection closed by peer", True),
+        ("DistBackendError: NCCL error: remote process exited or there was a network error", True),
+        ("DistNetworkError: Failed to recv, got 0 bytes. Connection was likely closed.", True),
+        ("ConnectionResetError: [Errno 104] Connection reset by peer", False),
+        ("ValueError: NCCL needs a GPU", False),
+    ],
+)
+def test_echoes(text, echo):
+    assert is_echo(text) == echo
+
+
+def test_rank_names_stay_short():
+    assert name_ranks([3]) == "rank 3"
+    assert name_ranks([4, 0, 1, 2]) == "ranks 0-2, 4"
+    assert name_ranks(range(0, 1000, 2), most=2) == "ranks 0, 2 and 498 more"
+
+
+@pytest.mark.parametrize(
+    ("status", "stderr", "echo", "retry"),
+    [
+        (1, "GPU Memory Usage: 71%\nRuntimeError: transient", False, True),
+        (2, "usage: train.py [-h]\ntrain.py: error: unrecognized arguments", False, False),
+        (42, "backend=nccl timeout=1800", False, True),
+        (-11, "NCCL WARN connection closed by remote peer", False, True),
+        (-6, "[ProcessGroupNCCL.cpp] Watchdog caught collective operation timeout", True, True),
+    ],
+)
+def test_ordinary_log_text_misleads_nothing(status, stderr, echo, retry):
+    found = explain(Remains("h", 0, "/code", status, stderr=stderr))
+    assert (found.echo, found.retry) == (echo, retry)
+
+
+def test_a_host_that_says_goodbye_in_mid_step_is_not_waited_for():
+    said = []
+    leader = Leader(["a", "b"], Settings(), said.append)
+    leader.joined("b")
+    leader.heard("a", Done())
+    leader.heard("b", Trouble(cause(1, 42)))
+    leader.lost("b", None)
+    assert said[-1].verdict.exit_code == 42
