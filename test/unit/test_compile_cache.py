@@ -12,9 +12,8 @@ from trainlaunch.errors import JobError
 from trainlaunch.hardware.machine import Machine
 from trainlaunch.job.config import Config
 from trainlaunch.job.job import build_job
-from trainlaunch.job.paths import Paths
+from trainlaunch.job.paths import WARM_POOL, Paths
 from trainlaunch.runners import make_plans
-from trainlaunch.runners.caches import WARM_POOL
 from trainlaunch.runners.plan import Request
 from trainlaunch.source.entry import Entry
 from trainlaunch.supervise.cache_files import list_files, remove_unfinished

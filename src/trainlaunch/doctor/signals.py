@@ -12,6 +12,7 @@ import psutil
 
 from trainlaunch.doctor.finding import Finding, error, ok, warning
 from trainlaunch.doctor.system import System
+from trainlaunch.supervise.signals import handles
 
 _SHELLS = ("sh", "bash", "dash", "ash", "ksh", "zsh", "busybox")
 _REMEDY = 'Use ENTRYPOINT ["trainlaunch"], or end the wrapper with: exec trainlaunch "$@"'
@@ -25,7 +26,7 @@ def check(system: System) -> Iterator[Finding]:
         argv = []
     if not argv or Path(argv[0]).name not in _SHELLS or not _wraps(first, argv):
         yield ok("no shell wrapper as PID 1")
-    elif _catches_sigterm():
+    elif handles(first, signal.SIGTERM):
         yield warning(
             f"PID 1 is a shell ({shlex.join(argv)}). It catches SIGTERM, but the job can save "
             "on a stop only if the shell passes it on at once.",
@@ -63,8 +64,3 @@ def _runs(process: psutil.Process, command: str) -> bool:
         "trainlaunch" in Path(word).name and following == command
         for word, following in pairwise(process.cmdline())
     )
-
-
-def _catches_sigterm() -> bool:
-    caught = re.search(r"^SigCgt:\s*(\w+)", Path("/proc/1/status").read_text(), re.MULTILINE)
-    return bool(caught and int(caught[1], 16) >> (signal.SIGTERM - 1) & 1)

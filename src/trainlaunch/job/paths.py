@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 PLATFORM_BASE = Path("/opt/ml")
+# The variable that names the folder which a warm pool keeps between jobs.
+WARM_POOL = "SAGEMAKER_MANAGED_WARMPOOL_CACHE_DIRECTORY"
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from trainlaunch.diagnose.failure import exit_code
 from trainlaunch.hardware.devices import gpu_ids
 from trainlaunch.job.placement import Placement
 from trainlaunch.local.description import Description
@@ -85,7 +86,7 @@ async def start_host(
 
 
 def first_failure(codes: Sequence[int]) -> int:
-    return next((code if code > 0 else 128 - code for code in codes if code), 0)
+    return next((exit_code(code) for code in codes if code), 0)
 
 
 def _shared_environment(held: ExitStack) -> dict[str, str]:

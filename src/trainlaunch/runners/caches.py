@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainlaunch.job.job import Job
+from trainlaunch.job.paths import WARM_POOL
 
-WARM_POOL = "SAGEMAKER_MANAGED_WARMPOOL_CACHE_DIRECTORY"
 _NAME = "compile-cache"
 
 

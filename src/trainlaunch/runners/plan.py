@@ -89,8 +89,10 @@ class Plan:
     warnings: tuple[str, ...] = ()
 
     def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
-        kept = {name: value for name, value in inherited.items() if name not in self.unset}
-        return kept | {name: variable.value for name, variable in self.env.items()}
+        return self._kept(inherited) | {name: variable.value for name, variable in self.env.items()}
+
+    def engine_environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
+        return {**self._kept(inherited), **self.engine_env}
 
     def rank_environment(
         self, inherited: Mapping[str, str], from_engine: Mapping[str, str]
@@ -100,3 +102,6 @@ class Plan:
             added = self.mpi.rank_variables(added, hidden={*inherited, *self.engine_env})
         ours = {name: variable.value for name, variable in self.env.items()}
         return self.environment(inherited) | added | ours
+
+    def _kept(self, inherited: Mapping[str, str]) -> dict[str, str]:
+        return {name: value for name, value in inherited.items() if name not in self.unset}

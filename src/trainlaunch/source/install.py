@@ -10,6 +10,7 @@ from pathlib import Path
 
 from trainlaunch.errors import JobError
 from trainlaunch.job.documents import read_text
+from trainlaunch.job.paths import WARM_POOL
 from trainlaunch.source.entry import Entry
 
 logger = logging.getLogger("trainlaunch")
@@ -95,7 +96,7 @@ def _declares_project(code: Path, *, strict: bool) -> bool:
 
 
 def _warm_pool_cache(environ: Mapping[str, str]) -> dict[str, str]:
-    folder = environ.get("SAGEMAKER_MANAGED_WARMPOOL_CACHE_DIRECTORY")
+    folder = environ.get(WARM_POOL)
     if not folder:
         return {}
     if environ.get("PIP_NO_CACHE_DIR"):

@@ -57,6 +57,9 @@ class Process:
         with suppress(OSError):
             self.link.write_eof()
 
+    async def drain(self, timeout: float) -> None:
+        await all_of(*(relay.drained for relay in self.relays), timeout=timeout)
+
     def output(self) -> str:
         return "\n".join(relay.tail() for relay in self.relays).strip()
 

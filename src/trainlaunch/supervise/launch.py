@@ -55,12 +55,9 @@ class Launch:
         if plan.deadline:
             self._spawn(self._enforce_deadline(plan.deadline))
         if plan.engine and not halted.is_set():
-            env = {
-                name: value for name, value in self._job.environ.items() if name not in plan.unset
-            }
             self._engine = await self._context.keepers.start(
                 plan.engine,
-                env | dict(plan.engine_env),
+                plan.engine_environment(self._job.environ),
                 self._context.scratch,
                 await self._warm_keeper(),
             )
@@ -170,7 +167,7 @@ class Launch:
     async def _watch_engine(self, engine: Process) -> None:
         await engine.exited.wait()
         if not (self._over or self._all_ended.is_set() or self._step.halted.is_set()):
-            await all_of(*(relay.drained for relay in engine.relays), timeout=_LAST_WORDS)
+            await engine.drain(_LAST_WORDS)
             self._context.team.trouble(self._engine_failure(engine))
 
     def _engine_failure(self, engine: Process) -> Cause:

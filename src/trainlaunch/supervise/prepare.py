@@ -4,7 +4,7 @@ import logging
 from contextlib import suppress
 from pathlib import Path
 
-from trainlaunch.background import all_of, in_background
+from trainlaunch.background import in_background
 from trainlaunch.diagnose.cause import Cause
 from trainlaunch.diagnose.failure import ending, exit_code
 from trainlaunch.errors import JobError
@@ -72,7 +72,7 @@ async def _install(context: Context, request: Request, done: Path | None = None)
     context.redact.add(install.secrets)
     pip = await context.keepers.start(install.argv, {**job.environ, **install.env}, request.code)
     await wait_showing_progress("installing", pip.exited)
-    await all_of(*(relay.drained for relay in pip.relays), timeout=_LAST_WORDS)
+    await pip.drain(_LAST_WORDS)
     await context.keepers.end([pip])
     if done and not pip.status:
         done.touch()

@@ -110,13 +110,13 @@ async def _serve(context: Context, plan: Plan, sshd: str, key: Path, leader_key:
 
     async def start_daemon(reader: asyncio.StreamReader, link: asyncio.StreamWriter) -> None:
         server.close()
-        env = {name: value for name, value in job.environ.items() if name not in plan.unset}
+        env = plan.engine_environment(job.environ)
         try:
             # mpirun writes this command for a shell.
             argv = ("/bin/sh", "-c", os.fsdecode((await reader.readuntil(b"\0"))[:-1]))
             link.write(b".")
             what = f"Open MPI's daemon failed on {job.host}"
-            await _run(context, argv, context.scratch, what, env=env | dict(plan.engine_env))
+            await _run(context, argv, context.scratch, what, env=env)
         except (JobError, OSError, EOFError) as error:
             link.write(os.fsencode(str(error)))
         link.close()
@@ -206,7 +206,7 @@ async def _failure(
     process: Process, what: str, advice: str = "", log: Path | None = None
 ) -> JobError:
     """ssh and sshd log to a file, because both complain when a launch ends under them."""
-    await all_of(*(relay.drained for relay in process.relays), timeout=_LAST_WORDS)
+    await process.drain(_LAST_WORDS)
     logged = log.read_text(errors="replace") if log and log.exists() else ""
     said = " ".join(f"{process.output()} {logged}".split()) or f"it {ending(process.status or 0)}"
     return JobError(f"{what}: {said.rstrip('.')}. {advice}".strip())
