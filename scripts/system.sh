@@ -1,0 +1,79 @@
+# Defines `provide`, which installs the system packages that tox environments lack.
+
+# lacking ENV...: print those packages, by Debian's names.
+lacking() {
+    local PATH=$PATH:/usr/sbin:/sbin python=${PYTHON:-python3} name
+    want() { command -v "$1" > /dev/null || echo "${2:-$1}"; }
+    "$python" -c 'import ensurepip' 2> /dev/null || echo python3-venv
+    for name in "$@"; do
+        case $name in lint | type) continue ;; esac
+        # sagemaker-training comes as C source.
+        want gcc "gcc libc6-dev"
+        "$python" -c 'import os, sysconfig as s; os.stat(s.get_path("include") + "/Python.h")' \
+            2> /dev/null || echo python3-dev
+        [ "$name" != quick ] || continue
+        want ip iproute2
+        case $name in
+            docker)
+                want apt-ftparchive apt-utils
+                want debootstrap
+                want dockerd docker.io
+                want iptables
+                [ -e /usr/share/keyrings/debian-archive-keyring.gpg ] || echo debian-archive-keyring
+                docker compose version > /dev/null 2>&1 || want docker-compose
+                ;;
+            examples) want g++ ;;
+            xla) ;;
+            *)
+                want git
+                want nft nftables
+                want ps procps
+                want ssh openssh-client
+                want sshd openssh-server
+                [ "$name" = mpi5 ] || want mpirun.openmpi openmpi-bin
+                ;;
+        esac
+    done
+}
+
+enabled_units() {
+    systemctl --root=/ list-unit-files --state=enabled --no-legend 2> /dev/null | cut -d' ' -f1 || true
+}
+
+# Debian starts each daemon that it installs, and enables it for the next boot. We want neither.
+install_without_daemons() (
+    policy=/usr/sbin/policy-rc.d
+    before=$(enabled_units)
+    put_back() {
+        rm "$policy"
+        [ ! -e "$policy.aside" ] || mv "$policy.aside" "$policy"
+        enabled_units | { grep -vxF "$before" || true; } | xargs -r systemctl --root=/ --quiet disable
+    }
+    # Ours answers only for this install, so it does no harm if a SIGKILL leaves it there.
+    if [ -e "$policy" ] && ! grep -q START_NO_DAEMON "$policy"; then
+        mv "$policy" "$policy.aside"
+    fi
+    trap put_back EXIT
+    printf '%s\n' '#!/bin/sh' '[ -z "$START_NO_DAEMON" ] || exit 101' \
+        "[ ! -x $policy.aside ] || exec $policy.aside \"\$@\"" > "$policy"
+    chmod 755 "$policy"
+    export START_NO_DAEMON=1 NEEDRESTART_SUSPEND=1 DEBIAN_FRONTEND=noninteractive
+    apt-get update -qq
+    apt-get install -qq --no-install-recommends -o DPkg::Lock::Timeout=300 "$@"
+)
+
+# provide ENV...: without root or apt it does nothing, and the tests say what they lack.
+provide() {
+    [ "$EUID" = 0 ] && command -v apt-get > /dev/null || return 0
+    local packages
+    # Debian 12's Compose is the old one, written in Python.
+    if [[ $(lacking "$@") == *docker-compose* ]] && command -v micromamba > /dev/null; then
+        micromamba create --yes --quiet --prefix /opt/docker-compose -c conda-forge docker-compose
+        ln -sf /opt/docker-compose/bin/docker-compose /usr/local/bin/
+    fi
+    packages=$(lacking "$@" | sort -u | xargs)
+    if [ -n "$packages" ]; then
+        echo "Installing $packages. This happens once." >&2
+        install_without_daemons $packages >&2
+    fi
+}
