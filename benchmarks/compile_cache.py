@@ -15,7 +15,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "test"))
 
-from harness import Cluster, examples
+from harness import Cluster, examples, sandbox
 
 PLACES = {
     "Warm pool": {"SAGEMAKER_MANAGED_WARMPOOL_CACHE_DIRECTORY": "/opt/ml/pool"},
@@ -45,6 +45,7 @@ def two_jobs(env: dict[str, str]) -> list[tuple[float, float, float]]:
 
 
 def main() -> None:
+    sandbox.enter()
     count = int(sys.argv[1]) if sys.argv[1:] else 3
     print("| Cache | Job | First step, s | Whole job, s | Whole job, CPU s |")
     print("|---|---|---|---|---|")

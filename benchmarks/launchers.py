@@ -11,7 +11,7 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-from harness import Cluster
+from harness import Cluster, sandbox
 from harness.cluster import BIN
 from incumbent_mpi import bake_in_ssh
 
@@ -272,6 +272,7 @@ if __name__ == "__main__":
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--incumbent", type=lambda path: Path(path).absolute(), required=True)
     OPTIONS = parser.parse_args()
+    sandbox.enter()
     print(f"{os.cpu_count()} cores, Python {sys.version.split()[0]}, {OPTIONS.runs} runs each")
     for name in OPTIONS.names or BENCHMARKS:
         run(*BENCHMARKS[name])

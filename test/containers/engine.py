@@ -1,13 +1,15 @@
-"""The Docker Engine that answers, or else one of our own in a closed network namespace."""
+"""A Docker Engine of our own, in a closed network namespace. The machine's is outside the caps."""
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 from pathlib import Path
 from tempfile import mkdtemp
 
 from harness import wait_until
+from harness.cgroup import Group
 from harness.network import Namespace
 
 
@@ -22,12 +24,11 @@ def run(*argv, check=True, **options):
 class Engine:
     def __init__(self):
         self.environ = dict(os.environ)
-        # Clients that might call AWS run in here too, whichever engine they use.
+        # Clients that might call AWS run in here too.
         self.namespace = Namespace()
         self.namespace.ip("link set lo up")
-        self._daemon = None
-        if not self._answers():
-            self._start()
+        self._group = Group()
+        self._start()
 
     def run(self, *argv, env=(), **options):
         return run(*argv, env={**self.environ, **dict(env)}, **options)
@@ -45,10 +46,10 @@ class Engine:
         return tag
 
     def close(self):
-        if self._daemon:
-            self._daemon.terminate()
-            self._daemon.wait()
-            shutil.rmtree(self._folder)
+        self._daemon.terminate()
+        self._daemon.wait()
+        shutil.rmtree(self._folder)
+        self._group.close()
         self.namespace.close()
 
     def _answers(self):
@@ -57,7 +58,8 @@ class Engine:
     def _start(self):
         # Not under pytest's folder: the path of a socket must be short.
         self._folder = folder = Path(mkdtemp(prefix="engine-", dir="/tmp"))
-        self.environ.pop("DOCKER_CONTEXT", None)
+        for name in ("DOCKER_CONTEXT", "DOCKER_TLS_VERIFY"):
+            self.environ.pop(name, None)
         self.environ["DOCKER_HOST"] = f"unix://{folder}/socket"
         settings = {
             "hosts": [self.environ["DOCKER_HOST"]],
@@ -65,19 +67,28 @@ class Engine:
             "exec-root": f"{folder}/run",
             "pidfile": f"{folder}/pid",
             "dns": ["127.0.0.1"],
+            "exec-opts": ["native.cgroupdriver=cgroupfs"],
         }
         (folder / "daemon.json").write_text(json.dumps(settings))
         log = folder / "log"
         with log.open("w") as file:
-            self._daemon = subprocess.Popen(
-                [
-                    # It ends with the test run, and its mounts with it, however that ends.
-                    *("setpriv", "--pdeathsig", "TERM", "unshare", "--mount"),
-                    *self.namespace.enter,
-                    *("dockerd", "--config-file", folder / "daemon.json"),
-                ],
-                stdout=file,
-                stderr=file,
-            )
+            dockerd = [*self.namespace.enter, "dockerd", "--config-file", folder / "daemon.json"]
+            self._daemon = subprocess.Popen(self._confine(dockerd), stdout=file, stderr=file)
         wait_until(lambda: self._daemon.poll() is not None or self._answers(), log.read_text)
         assert self._daemon.poll() is None, log.read_text()
+
+    def _confine(self, command):
+        """Docker puts containers at the top of the cgroup tree, so show it our group as the top."""
+        # With the machine's /run, it would hand its containers to the machine's containerd.
+        steps = ["mount -t tmpfs -o mode=755 tmpfs /run", "mkdir /run/group"]
+        for mount, folder in self._group.folders.items():
+            steps += [
+                f"mount --bind {shlex.quote(f'{folder}/leaf')} /run/group",
+                f"umount --lazy {mount}",
+                f"mount --move /run/group {mount}",
+            ]
+            if (folder / "cgroup.controllers").exists():  # v2 limits nothing below a process.
+                steps += [f"mkdir {mount}/engine", f"echo 0 > {mount}/engine/cgroup.procs"]
+        inside = ["sh", "-ec", "\n".join([*steps, 'exec "$@"']), "engine", *command]
+        join = f'{self._group.join}\nexec "$@"'
+        return ["sh", "-ec", join, "engine", "unshare", "--mount", "--cgroup", *inside]

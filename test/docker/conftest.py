@@ -5,6 +5,15 @@ import pytest
 from containers import ROOT, images, supplies
 from containers.engine import Engine
 from containers.runs import Runs
+from harness import needs
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _machine():
+    needs.root()
+    needs.programs("apt-ftparchive", "debootstrap", "docker", "dockerd", "iptables")
+    if not needs.works("docker", "compose", "version"):
+        needs.programs("docker-compose")
 
 
 @pytest.fixture(scope="session")

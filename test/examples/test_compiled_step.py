@@ -5,6 +5,7 @@ import pytest
 import torch
 from harness import examples
 
+pytestmark = pytest.mark.needs_programs("g++")
 STEPS = 30
 # Runs the example as it is, and then keeps the compiler's own counts.
 OBSERVER = """

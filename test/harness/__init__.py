@@ -1,4 +1,4 @@
-"""Runs the real entrypoint as PID 1, on hosts made of Linux namespaces. It needs root."""
+"""Runs the real entrypoint as PID 1, on hosts made of Linux namespaces."""
 
 from harness.cluster import Cluster, Host, Job
 from harness.waiting import wait_until

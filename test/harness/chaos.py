@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
+from harness import sandbox
 from harness.cgroup import memory_limit
 from harness.cluster import ENTRYPOINT, Cluster
 from harness.waiting import wait_until
@@ -188,6 +189,7 @@ def main():
     parser.add_argument("--runs", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0, help="of the first run; each next adds 1")
     options = parser.parse_args()
+    sandbox.enter()
     root = Path(tempfile.mkdtemp(prefix="trainlaunch-chaos-"))
     expected = undisturbed_weights(root / "undisturbed")
     counts = Counter()

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from harness import needs
 from harness.network import Network
 from harness.waiting import wait_until
 
@@ -235,9 +236,12 @@ class Cluster:
         command=ENTRYPOINT,
     ):
         """Hyperparameters are JSON-encoded as by SDK v2; pass bytes for a value sent as it is."""
+        names = [f"algo-{n + 1}" for n in range(hosts)] if isinstance(hosts, int) else hosts
+        needs.hosts()
+        if runner in ("mpi", "smddp"):
+            needs.mpi(several_hosts=len(names) > 1)
         job = Job(self.root / f"job-{len(self.jobs)}")
         self.jobs.append(job)
-        names = [f"algo-{n + 1}" for n in range(hosts)] if isinstance(hosts, int) else hosts
         settings = {**self.settings, **(settings or {})}
         if self.warm and runner == "torchrun":
             settings.setdefault("warm_start", True)

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import trainlaunch
+from harness import needs
 from harness.cluster import ENVIRONMENT, write_files
 
 _PREFIX = os.environ.get("OPEN_MPI_5")
@@ -47,6 +48,7 @@ def files_left(job):
 
 def run_as(host, uid, known=True):
     """Run the entrypoint as a user whose account is locked, and has neither shell nor home."""
+    needs.root()
     isolate_files(host)
     others = [line for line in Path("/etc/passwd").read_text().splitlines() if ":x:0:" not in line]
     own = [f"trainer:x:{uid}:{uid}::/nonexistent:/usr/sbin/nologin"] if known else []

@@ -2,19 +2,23 @@
 
 import subprocess
 
+from harness import needs
+
 
 class Namespace:
     def __init__(self):
+        needs.networks()
         # It lasts as long as `cat`, which ends with the test run however that ends.
         self._holder = subprocess.Popen(
             ["unshare", "--net", "cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
         )
         self._holder.stdin.write(b".")
-        assert self._holder.stdout.read(1) == b".", "Making a namespace needs root."
+        assert self._holder.stdout.read(1) == b"."
         self.pid = self._holder.pid
         self.enter = ["nsenter", f"--net=/proc/{self.pid}/ns/net"]
 
     def run(self, *argv, **options):
+        needs.programs(argv[0])
         return subprocess.run([*self.enter, *argv], check=True, text=True, **options)
 
     def ip(self, *commands):

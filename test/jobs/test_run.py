@@ -44,6 +44,7 @@ def own_lines(out):
     return [line for line in out.splitlines() if "[Gloo] Rank" not in line]
 
 
+@pytest.mark.needs_root
 def test_two_runs_side_by_side_as_an_ordinary_user_with_loopback_alone():
     namespace = Namespace()
     namespace.ip("link set lo up")
@@ -123,7 +124,9 @@ def test_bad_input_makes_nothing(tmp_path, arguments, words):
     assert words in err
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize(
+    "source", ["wheel", pytest.param("git", marks=pytest.mark.needs_programs("git"))]
+)
 def test_the_installed_package_trains(tmp_path, source):
     def run(*command, **options):
         subprocess.run(command, check=True, capture_output=True, **options)
