@@ -25,6 +25,7 @@ lacking() {
             examples) want g++ ;;
             xla) ;;
             *)
+                want g++
                 want git
                 want nft nftables
                 want ps procps

@@ -63,13 +63,13 @@ def _no_skip_in_ci(report):
     return report
 
 
-def pytest_terminal_summary(terminalreporter):
+def pytest_terminal_summary(terminalreporter, config):
     """Tell scripts/test what was left out, for it to list at the very end."""
     counts = Counter(map(_reason, terminalreporter.stats.get("skipped", [])))
     lines = [f"{count} test{'s' * (count > 1)}, {why}" for why, count in counts.most_common()]
     if not sandbox.has_namespaces():
         lines.append("the sandbox's own /tmp and PID namespace, for lack of the right to make them")
-    if "LEFT_OUT" in os.environ:
+    if "LEFT_OUT" in os.environ and not hasattr(config, "workerinput"):
         with open(os.environ["LEFT_OUT"], "a") as file:
             file.writelines(f"{os.environ['TOX_ENV_NAME']}: {line}\n" for line in lines)
 

@@ -8,7 +8,7 @@ import subprocess
 from pathlib import Path
 from tempfile import mkdtemp
 
-from harness import wait_until
+from harness import shell, wait_until
 from harness.cgroup import Group
 from harness.network import Namespace
 
@@ -89,6 +89,5 @@ class Engine:
             ]
             if (folder / "cgroup.controllers").exists():  # v2 limits nothing below a process.
                 steps += [f"mkdir {mount}/engine", f"echo 0 > {mount}/engine/cgroup.procs"]
-        inside = ["sh", "-ec", "\n".join([*steps, 'exec "$@"']), "engine", *command]
-        join = f'{self._group.join}\nexec "$@"'
-        return ["sh", "-ec", join, "engine", "unshare", "--mount", "--cgroup", *inside]
+        inside = ["unshare", "--mount", "--cgroup", *shell.after(steps, command)]
+        return shell.after([self._group.join], inside)

@@ -3,6 +3,7 @@ import json
 import pytest
 from harness import examples
 
+pytestmark = pytest.mark.needs_programs("g++")
 # Runs the example as it is, and then keeps Gloo's flight recorder and the compiler's counts.
 OBSERVER = """
     import json, os, runpy, torch

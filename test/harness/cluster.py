@@ -238,7 +238,7 @@ class Cluster:
         """Hyperparameters are JSON-encoded as by SDK v2; pass bytes for a value sent as it is."""
         names = [f"algo-{n + 1}" for n in range(hosts)] if isinstance(hosts, int) else hosts
         needs.hosts()
-        if runner in ("mpi", "smddp"):
+        if runner in ("mpi", "smddp") or "sagemaker_pytorch_ddp_enabled" in (hyperparameters or {}):
             needs.mpi(several_hosts=len(names) > 1)
         job = Job(self.root / f"job-{len(self.jobs)}")
         self.jobs.append(job)

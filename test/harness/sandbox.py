@@ -3,7 +3,7 @@
 front      the process that was started: it passes on signals and the exit code
   warden   outside the caps and the front's session, so that it can clear up after any kill
     unshare
-      sh   PID 1, which reaps orphans and ends with the program
+      init.py
         the program
 """
 
@@ -19,7 +19,7 @@ from pathlib import Path
 
 import psutil
 
-from harness import cgroup, needs, scratch
+from harness import cgroup, needs, scratch, shell
 
 MARK = "TEST_SANDBOX"  # Set inside, to a description.
 _NO_NAMESPACES = "no namespaces"
@@ -97,24 +97,21 @@ def _wrap(command, group, folder, caps):
     unshare = _UNSHARE if os.geteuid() == 0 else (*_UNSHARE, "--map-root-user")
     if needs.works(*unshare, "true"):
         env |= {"TMPDIR": "/tmp", MARK: f"its own namespaces, {caps}"}
-        init = [
+        steps = [
             *folder.mounts(command, env),
             "mount -t tmpfs tmpfs /dev/shm",
             f"cd {shlex.quote(os.getcwd())}",
-            "trap : INT",
-            # Some versions of unshare leave these two ignored.
-            'env --default-signal=INT,TERM "$@"',
         ]
-        command = [*unshare, "sh", "-ec", "\n".join(init), "sandbox", *command]
+        init = [sys.executable, "-I", "-S", Path(__file__).with_name("init.py")]
+        command = [*unshare, *shell.after(steps, [*init, *command])]
     else:
         env |= {"TMPDIR": str(folder.tmp), MARK: f"{_NO_NAMESPACES}, {caps}"}
     steps = [
         group.join,
         # If the whole machine runs short of memory, the kernel takes ours first.
         "echo 500 2> /dev/null > /proc/self/oom_score_adj || :",
-        'exec setpriv --pdeathsig KILL "$@"',
     ]
-    return ["sh", "-ec", "\n".join(steps), "sandbox", *command], env
+    return shell.after(steps, ["setpriv", "--pdeathsig", "KILL", *command]), env
 
 
 def _run(argv, env, lifeline):

@@ -193,6 +193,7 @@ def test_a_stop_during_the_preflight_is_no_success(cluster):
     assert not (host.base / "output/success").exists()
 
 
+@pytest.mark.needs_programs("g++")
 def test_the_compile_level_checks_a_compiled_all_reduce(cluster):
     job = cluster.start(SCRIPT, ranks=2, runner="torchrun", settings={"preflight": "compile"})
     wait_until(lambda: job[0].code is not None, job.logs, timeout=280)  # The caches are cold.
