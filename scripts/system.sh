@@ -1,4 +1,4 @@
-# Defines `provide`, which installs the system packages that tox environments lack.
+# What tox environments need from the system, and how root gets it.
 
 # lacking ENV...: print those packages, by Debian's names.
 lacking() {
@@ -35,6 +35,23 @@ lacking() {
                 ;;
         esac
     done
+}
+
+# obstacle ENV: print what keeps it from even starting. Single tests say what else they lack.
+obstacle() {
+    case $1 in
+        lint | type) lacking "$1" ;;
+        docker)
+            if [ "$EUID" != 0 ]; then
+                echo root
+            elif ! python3.11 -V > /dev/null 2>&1; then
+                echo python3.11
+            else
+                lacking quick
+            fi
+            ;;
+        *) lacking quick ;;
+    esac | xargs
 }
 
 enabled_units() {

@@ -1,10 +1,8 @@
 """Runs this program again in a PID namespace with its own /tmp, and caps on memory and processes.
 
-front      the process that was started: it passes on signals and the exit code
-  warden   outside the caps and the front's session, so that it can clear up after any kill
-    unshare
-      init.py
-        the program
+The process that was started stays as the front, and passes on signals and the exit code. Its child,
+the warden, is outside the caps and the front's session, so it can clear up after any kill. Under
+the warden are unshare, init.py and the program.
 """
 
 import ctypes
