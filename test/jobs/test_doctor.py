@@ -40,6 +40,7 @@ def test_a_shell_as_pid_1_counts_only_as_the_entrypoint(cluster, command, wrappe
     assert ('ENTRYPOINT ["trainlaunch"]' in job[0].log) == (level != "ok")
 
 
+@pytest.mark.needs_root
 def test_a_shell_form_entrypoint_is_found_from_inside_the_running_container(cluster):
     script = "import marks; marks.mark('running'); marks.forever()"
     command = ["sh", "-c", "trainlaunch train; exit"]
