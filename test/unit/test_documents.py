@@ -5,6 +5,7 @@ import pytest
 
 from trainlaunch.errors import JobError
 from trainlaunch.job import documents
+from trainlaunch.job.config import Config
 from trainlaunch.job.documents import decode_value, read_object
 
 CLEAN = {"épochs": 3, "lr": 0.001, "note": "a\nb"}
@@ -71,7 +72,19 @@ def test_yaml_merges_let_own_keys_win(tmp_path):
 
 
 LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
+TOO_MUCH = (
+    "holds more than the limit of 65,536 names and values, or 1,048,576 characters in them. "
+    "Put large values in a file"
+)
 BROKEN = {
+    "long-list.yaml": ("a:\n" + "- 1234567\n" * 760_000, TOO_MUCH),
+    "long-text.yaml": ("a: " + "x" * 2**21, TOO_MUCH),
+    "not-for-libyaml.yaml": ('a: "\\ud83d\\ude00"\nb:\n' + f"- {'x' * 999}\n" * 2000, TOO_MUCH),
+    "aliased.yaml": (f"a: &a [{'1,' * 999}]\nb: [{'*a,' * 99}]", TOO_MUCH),
+    "keys.json": (json.dumps(dict.fromkeys(range(400_000), 1)), TOO_MUCH),
+    "long-list.json": (json.dumps({"a": [1] * 2_000_000}), TOO_MUCH),
+    "long-key.json": (json.dumps({"x" * 2**21: 1}), TOO_MUCH),
+    "deep-flow.yaml": ("a: " + "[" * 200_000, "more than 100 levels"),
     "empty.json": ("", "is empty"),
     "blank.json": ("\ufeff \r\n", "is empty"),
     "comments.yaml": ("# nothing\n", "is empty"),
@@ -99,7 +112,7 @@ BROKEN = {
     "deeper.json": ("[" * 200_000, "more than 100 levels"),
     "deep.yaml": ("a:\n" + "- " * 2000 + "x", "more than 100 levels"),
     "loop.yaml": ("a: &a [*a]", "more than 100 levels"),
-    "laughs.yaml": (LAUGHS, "expands to too many values"),
+    "laughs.yaml": (LAUGHS, "aliases expand the file past the limit of 65,536 names"),
     "tab.yaml": ("a:\n\tb: 1\n", "line 2: this is not valid YAML"),
     "two.yaml": ("a: 1\n---\na: 2\n", "line 2: this is not valid YAML"),
     "control.yaml": ("a: 1\nb: \x1a", "line 2: YAML forbids"),
@@ -135,9 +148,30 @@ def test_a_syntax_error_does_not_quote_the_file(tmp_path, name):
     assert "s3cret" not in str(error.value)
 
 
-def test_nesting_up_to_the_limit_is_read(tmp_path):
-    text = '{"a":' + "[" * 99 + "]" * 99 + "}"
-    assert read_object(saved(tmp_path, "h.json", text)) == json.loads(text)
+@pytest.mark.parametrize("name", ["h.json", "h.yaml"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"a": ' + "[" * 99 + "]" * 99 + "}",
+        json.dumps({"a": [1] * 65_000}),
+        json.dumps({"a": "," * 130_000}),
+        json.dumps({"a": json.dumps([1] * 65_000, indent=4)}),
+    ],
+    ids=["deep", "wide", "commas", "encoded"],
+)
+def test_the_most_that_a_job_can_start_with_is_read(tmp_path, name, text):
+    config = Config(read_object(saved(tmp_path, name, text)), {}, {})
+    assert config.hyperparameters == json.loads(text)
+
+
+def test_comments_do_not_count_towards_a_limit(tmp_path):
+    assert read_object(saved(tmp_path, "h.yaml", "# a, b, c\n" * 200_000 + "a: 1")) == {"a": 1}
+
+
+def test_hyperparameters_that_fit_no_variable_together_are_refused():
+    many = {f"key_{number}": "1" for number in range(20_000)} | {"prompt": "x" * 50}
+    with pytest.raises(JobError, match=r"allows it 131,071\. The largest is 'prompt', with 62\."):
+        Config(many, {}, {})
 
 
 @pytest.mark.parametrize(
@@ -170,6 +204,7 @@ def test_a_value_is_json_if_it_can_be(sent, value):
         ('"\\ud83d"', "surrogate"),
         pytest.param("[" * 101 + "]" * 101, "nested", id="deep"),
         pytest.param("[" * 200_000, "nested", id="deeper"),
+        pytest.param(str([1] * 70_000), "more than the limit of 65,536", id="wide"),
     ],
 )
 def test_a_value_that_no_program_can_take_is_refused_by_name(sent, message):

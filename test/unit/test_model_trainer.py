@@ -68,3 +68,16 @@ def test_the_jobs_own_settings_win(job):
 def test_an_unknown_distribution_is_refused(job):
     with pytest.raises(JobError, match="Use Torchrun or MPI"):
         job({"ray_workers": 2})
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["x"] * 400_000, r"sourcecode\.json holds more than the limit of 65,536"),
+        (["x" * 200_000], "The largest is 'sagemaker_trainlaunch_args'"),
+    ],
+    ids=["many", "long"],
+)
+def test_arguments_past_a_limit_are_refused(job, args, message):
+    with pytest.raises(JobError, match=message):
+        job({}, args=args)

@@ -14,7 +14,7 @@ MAX_STRING = 128 * 1024 - 1  # Linux's MAX_ARG_STRLEN, less the closing NUL.
 _MAX_TOTAL = 6 * 2**20  # Linux's ceiling, however large the stack may grow.
 _LAUNCHER_ROOM = 16 * 1024  # For what torchrun, mpirun and the keeper add.
 _HOLD_ALL_HYPERPARAMETERS = ("SM_HPS", "SM_TRAINING_ENV", "SM_USER_ARGS", "SM_FRAMEWORK_PARAMS")
-_REMEDY = "Put large values in a file, in a channel or beside the code, and pass its path."
+REMEDY = "Put large values in a file, in a channel or beside the code, and pass its path."
 
 _HYDRA_KEY = re.compile(r"(\+{1,2}|~)?[\w$][\w$./@-]*", re.ASCII)
 _HYDRA_DICT_KEY = re.compile(r"[\w/\\+.$%*@?|()\[\]{}:=, \t-]+", re.ASCII)
@@ -119,6 +119,21 @@ _STYLES: dict[str, Callable[[str, Any], list[str]]] = {
 }
 
 
+def check_total(hyperparameters: Mapping[str, Any]) -> None:
+    """Refuse what `check_fits` would, before the work of spelling and masking each value."""
+    sizes = {
+        name: len(json.dumps({name: value}, separators=(",", ":"))) - 1
+        for name, value in hyperparameters.items()
+    }
+    if (total := sum(sizes.values())) > MAX_STRING:
+        name = max(sizes, key=sizes.__getitem__)
+        raise JobError(
+            f"The hyperparameters take {total:,} bytes as JSON. One variable must hold them all, "
+            f"and Linux allows it {MAX_STRING:,}. The largest is {name[:100]!r}, with "
+            f"{sizes[name]:,}. {REMEDY}"
+        )
+
+
 def check_fits(
     argv: Sequence[str], env: Mapping[str, str], hyperparameters: Mapping[str, Any]
 ) -> None:
@@ -141,7 +156,7 @@ def check_fits(
         raise JobError(
             f"Cannot start the script: {origin(*longest)} is too large. It makes "
             f"{longest[0] or 'one argument'} {size:,} bytes long, and Linux allows "
-            f"{MAX_STRING:,}. {_REMEDY}"
+            f"{MAX_STRING:,}. {REMEDY}"
         )
     total = sum(_size(text) + 9 for _, text in strings)  # Each has a NUL and a pointer.
     limit = min(os.sysconf("SC_ARG_MAX"), _MAX_TOTAL) - _LAUNCHER_ROOM
@@ -149,7 +164,7 @@ def check_fits(
         raise JobError(
             f"Cannot start the script: its arguments and variables take {readable_size(total)}, "
             f"and there is room for {readable_size(limit)}. The largest is {origin(*longest)}. "
-            f"{_REMEDY}"
+            f"{REMEDY}"
         )
 
 

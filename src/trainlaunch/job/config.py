@@ -8,6 +8,7 @@ from typing import Any
 
 from trainlaunch.errors import JobError
 from trainlaunch.job import values
+from trainlaunch.job.arguments import check_total
 from trainlaunch.job.documents import decode_value, read_object
 
 HYPERPARAMETERS = "hyperparameters.json"
@@ -24,6 +25,9 @@ class Config:
     hyperparameters: Mapping[str, Any]
     resources: Mapping[str, Any]
     channels: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        _decode_values(self.hyperparameters)  # Too many are refused before any other work on them.
 
 
 def read_config(folder: Path) -> Config:
@@ -60,9 +64,10 @@ def _check_resources(resources: Mapping[str, Any]) -> None:
             '"instance_groups" is malformed. Make it a list of objects, each with an '
             '"instance_group_name" and "hosts".'
         )
+    known = set(hosts)
     for group in groups:
         key = f'"hosts" of the instance group {group["instance_group_name"]}'
-        if strangers := set(_host_names(group.get("hosts"), key)) - set(hosts):
+        if strangers := set(_host_names(group.get("hosts"), key)) - known:
             raise ValueError(
                 f'{key} names {", ".join(sorted(strangers))}, not in the job\'s "hosts". '
                 "List each host in both."
@@ -79,7 +84,7 @@ def _host_names(hosts: object, key: str) -> list[str]:
 
 def decode_hyperparameters(encoded: Mapping[str, Any]) -> dict[str, Any]:
     """Decode every value, and bring the platform's own to the types that they must have."""
-    decoded = {name: decode_value(name, value) for name, value in encoded.items()}
+    decoded = _decode_values(encoded)
     for name, value in decoded.items():
         key = name.removeprefix("sagemaker_")
         if key == name or key.startswith("trainlaunch_") or value is None:
@@ -99,6 +104,12 @@ def decode_hyperparameters(encoded: Mapping[str, Any]) -> dict[str, Any]:
             raise JobError(
                 f"Bad value {value!r} in the hyperparameter {name}. Set it to {wanted}."
             ) from None
+    return decoded
+
+
+def _decode_values(encoded: Mapping[str, Any]) -> dict[str, Any]:
+    decoded = {name: decode_value(name, value) for name, value in encoded.items()}
+    check_total(decoded)
     return decoded
 
 

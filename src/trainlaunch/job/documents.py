@@ -1,23 +1,45 @@
 """Config and hyperparameter files, as people and platforms save them."""
 
+import itertools
 import json
 import re
 from pathlib import Path
 from typing import Any
 
 from trainlaunch.errors import JobError
+from trainlaunch.job.arguments import REMEDY
 from trainlaunch.job.text import decode_text, os_fault, pasting_fault, readable_size
 
 MAX_BYTES = 8 * 2**20
 MAX_DEPTH = 100
+# No job can start with more: all must fit in one variable of 128 KiB, at two bytes or more each.
+MAX_VALUES = 2**16
+MAX_TEXT = 2**20  # Eight times what fits there, as JSON inside a string is longer than its value.
 MAX_DIGITS = 4300  # Python's own default: reading more takes quadratic time.
 
+SIZE_LIMIT = f"the limit of {MAX_VALUES:,} names and values, or {MAX_TEXT:,} characters in them"
 _TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep. Flatten it."
 _STRING_OR_MARK = re.compile(r'("(?:[^"\\]|\\.)*")\s*(:)?|[{}]')
 
 
 class _DuplicateKey(Exception):
     pass
+
+
+class Budget:
+    """Refuses a document as soon as it passes a limit, as every later step pays for each value."""
+
+    def __init__(self, origin: object) -> None:
+        self._origin = origin
+        self._values = self._text = 0
+
+    def spend(self, values: int = 0, text: int = 0, depth: int = 0) -> None:
+        self._values += values
+        self._text += text
+        if depth > MAX_DEPTH:
+            raise JobError(f"{self._origin} {_TOO_DEEP}")
+        if self._values > MAX_VALUES or self._text > MAX_TEXT:
+            raise JobError(f"{self._origin} holds more than {SIZE_LIMIT}. {REMEDY}")
 
 
 def read_object(path: Path) -> dict[str, Any]:
@@ -28,7 +50,7 @@ def read_object(path: Path) -> dict[str, Any]:
         if path.suffix.lower() in (".yaml", ".yml"):
             from trainlaunch.job.yaml_documents import parse_yaml
 
-            document = parse_yaml(text, path, MAX_DEPTH)
+            document = parse_yaml(text, path)
         else:
             document = _parse_json(text, path)
     except RecursionError:
@@ -38,8 +60,7 @@ def read_object(path: Path) -> dict[str, Any]:
         raise JobError(
             f'{path} holds {found}, not names with values. Write it like {{"epochs": 3}}.'
         )
-    if _is_too_deep(document):
-        raise JobError(f"{path} {_TOO_DEEP}")
+    _check_size(document, path)
     return document
 
 
@@ -54,10 +75,7 @@ def read_text(path: Path) -> str:
             f"Cannot read {path}: {error.strerror}. It must be a readable file."
         ) from None
     if len(data) > MAX_BYTES:
-        raise JobError(
-            f"{path} is larger than the limit of {readable_size(MAX_BYTES)}. "
-            "Move large values to a file in a channel."
-        )
+        raise JobError(f"{path} is larger than the limit of {readable_size(MAX_BYTES)}. {REMEDY}")
     return decode_text(data, path)
 
 
@@ -70,8 +88,7 @@ def decode_value(name: str, value: object) -> Any:
         pass
     except RecursionError:
         raise JobError(f"The hyperparameter {name!r} {_TOO_DEEP}") from None
-    if _is_too_deep(value):
-        raise JobError(f"The hyperparameter {name!r} {_TOO_DEEP}")
+    _check_size(value, f"The hyperparameter {name!r}")
     for text in (name, value):
         if isinstance(text, str) and (fault := os_fault(text)):
             raise JobError(
@@ -82,6 +99,8 @@ def decode_value(name: str, value: object) -> Any:
 
 
 def _parse_json(text: str, path: Path) -> Any:
+    # Each comma follows a value or is text, so the widest files need not be parsed.
+    Budget(path).spend(values=text.count(",") - MAX_TEXT)
     try:
         return json.loads(text, object_pairs_hook=_unique_keys, parse_int=_parse_int)
     except json.JSONDecodeError as error:
@@ -152,15 +171,15 @@ def _line(text: str, position: int) -> int:
     return text.count("\n", 0, position) + 1
 
 
-def _is_too_deep(value: object) -> bool:
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
+def _check_size(value: object, origin: object) -> None:
+    budget, level = Budget(origin), [value]
+    for depth in itertools.count(1):
         nested = [item for item in level if isinstance(item, dict | list)]
+        budget.spend(text=sum(len(item) for item in level if isinstance(item, str)))
         if not nested:
-            return False
-        level = [
-            child
-            for item in nested
-            for child in (item.values() if isinstance(item, dict) else item)
-        ]
-    return True
+            return
+        budget.spend(values=sum(map(len, nested)), depth=depth)
+        level = [child for item in nested for child in item]
+        named = [child for item in nested if isinstance(item, dict) for child in item.values()]
+        budget.spend(values=len(named))
+        level += named

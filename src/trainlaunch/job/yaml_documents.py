@@ -2,12 +2,14 @@
 
 import math
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from trainlaunch.errors import JobError
+from trainlaunch.job.documents import MAX_DEPTH, SIZE_LIMIT, Budget
 from trainlaunch.job.text import pasting_fault
 
 MAX_EXPANDED = 16 * 2**20  # Aliases can make a small file stand for a vast one.
@@ -29,8 +31,9 @@ class _Loader(yaml.BaseLoader):
 _Loader.add_implicit_resolver(_UNQUOTED, re.compile(""), None)
 
 
-def parse_yaml(text: str, path: Path, max_depth: int) -> Any:
+def parse_yaml(text: str, path: Path) -> Any:
     try:
+        _measure(text, path)
         root = yaml.compose(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -52,18 +55,30 @@ def parse_yaml(text: str, path: Path, max_depth: int) -> Any:
         raise JobError(f"{path} has a \\U escape that is no character. Correct it.") from None
     if root is None:
         raise JobError(f"{path} is empty but for comments. Write {{}} in it to set nothing.")
-    return _Builder(path, max_depth).build(root, 0)
+    return _Builder(path).build(root, 0)
+
+
+def _measure(text: str, path: Path) -> None:
+    """libyaml is 30 times as fast, but rejects some files that PyYAML reads. So it only counts."""
+    for loader in (getattr(yaml, "CBaseLoader", _Loader), _Loader):
+        budget, depth = Budget(path), 0
+        with suppress(yaml.YAMLError):
+            for event in yaml.parse(text, loader):
+                depth += isinstance(event, yaml.CollectionStartEvent)
+                depth -= isinstance(event, yaml.CollectionEndEvent)
+                if isinstance(event, yaml.NodeEvent):
+                    budget.spend(1, len(getattr(event, "value", "")), depth)
+            return
 
 
 class _Builder:
-    def __init__(self, path: Path, max_depth: int) -> None:
+    def __init__(self, path: Path) -> None:
         self._path = path
-        self._max_depth = max_depth
         self._room = MAX_EXPANDED
 
     def build(self, node: yaml.Node, depth: int) -> Any:
         self._spend(node)
-        if depth > self._max_depth:
+        if depth > MAX_DEPTH:
             raise RecursionError
         if node.tag not in _KNOWN:
             raise self._error(node, f"the tag {node.tag} is not supported. Write a plain value.")
@@ -97,7 +112,7 @@ class _Builder:
     def _spend(self, node: yaml.Node) -> None:
         self._room -= 32 + len(node.value)
         if self._room < 0:
-            raise self._error(node, "the file expands to too many values. Use fewer aliases.")
+            raise self._error(node, f"aliases expand the file past {SIZE_LIMIT}. Use fewer.")
 
     def _error(self, node: yaml.Node, message: str) -> JobError:
         return JobError(f"{self._path}, line {node.start_mark.line + 1}: {message}")
