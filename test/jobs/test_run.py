@@ -15,6 +15,8 @@ from harness import wait_until
 from harness.cluster import BIN, write_files
 from harness.network import Namespace
 
+from trainlaunch.report.reading import read_records
+
 ROOT = Path(__file__).parents[2]
 ALL_REDUCE = """
     import os, torch, torch.distributed as dist
@@ -74,6 +76,57 @@ def test_channels_settings_arguments_and_outputs(tmp_path):
     assert out == f"[algo-1 rank 0] {BIN}/python\n[algo-1 rank 0] --hosts --\n"
     assert (tmp_path / "out/model/a").read_text() == "rows"
     assert Path(err.rpartition("reason:")[2].strip()).read_text().startswith("The script exited")
+
+
+def test_a_second_run_in_one_folder_replaces_only_our_files(tmp_path):
+    script = '#!/bin/sh\necho "$1" > "$SM_OUTPUT_DIR/wrote-$1"; exit "$1"'
+    write_files(tmp_path, {"code/run.sh": script, "rows/a": ""})
+    out = tmp_path / "out"
+
+    def run(code, *options):
+        job = start(
+            tmp_path, "code/run.sh", "--output=out", "--runner=process", *options, "--", code
+        )
+        err = job.communicate()[1]
+        assert job.returncode == int(code), err
+
+    run("3", "--hosts=4", "--channel=old=rows")
+    (out / "hosts/algo-4/output/wrote-3").unlink()
+    foreign = ["hosts/notes", "hosts/algo-1/notes", "hosts/algo-1/input/data/notes"]
+    foreign += ["data/trainlaunch/notes", "data/trainlaunch/algo-9.json"]
+    write_files(out, dict.fromkeys(foreign, "{}"))
+    shutil.copy(out / "data/trainlaunch/algo-2.json", out / "data/trainlaunch/copy.json")
+    run("0")
+
+    assert all((out / name).read_text() == "{}" for name in foreign)
+    assert (tmp_path / "rows/a").exists()
+    listings = {
+        "data/trainlaunch": {"algo-1.json", "algo-9.json", "copy.json", "notes"},
+        "hosts": {".trainlaunch", "algo-1", "algo-2", "algo-3", "notes"},
+        "hosts/algo-1/input/data": {"notes"},
+        "hosts/algo-1/output": {"data", "success", "wrote-0", "wrote-3"},
+        "hosts/algo-2": {"output"},
+        "hosts/algo-2/output": {"wrote-3"},
+    }
+    assert {name: set(os.listdir(out / name)) for name in listings} == listings
+    (record,) = read_records(out)[0]
+    assert (record.hosts, record.verdict.exit_code) == (("algo-1",), 0)
+    run("4")
+    assert not (out / "hosts/algo-1/output/success").exists()
+
+
+def test_a_folder_that_the_script_put_in_place_of_our_link_is_kept(tmp_path):
+    script = (
+        '#!/bin/sh\nrm -rf "$SM_MODEL_DIR"; mkdir "$SM_MODEL_DIR"; echo "$1" > "$SM_MODEL_DIR/w"'
+    )
+    write_files(tmp_path, {"code/run.sh": script})
+    for weights in ("first", "second"):
+        run = start(tmp_path, "code/run.sh", "--output=out", "--", weights)
+        err = run.communicate()[1]
+        assert run.returncode == 0, err
+    (kept,) = tmp_path.glob("out/hosts/algo-1/earlier-*/model")
+    assert (kept / "w").read_text() == "first\n"
+    assert f"What was there is now {kept}." in err
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "killed"])

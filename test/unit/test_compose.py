@@ -47,6 +47,22 @@ def test_outputs_and_environments_are_not_part_of_the_code(tmp_path, output, hid
     assert empty == [SOURCE / name for name in hidden]
 
 
+def test_a_folder_from_a_run_in_containers_can_be_used_again(tmp_path):
+    files = Description(tmp_path, 1, {"sagemaker_s3_output": "s3://b"}, {}).config("algo-1", "", "")
+    layout = Layout.create(tmp_path)
+    layout.write_config("algo-1", files)
+    paths = layout.paths("algo-1")
+    for folder in (paths.output_data, paths.intermediate):  # Docker makes the first, to mount on.
+        folder.mkdir()
+    for file in (layout.compose_file, paths.failure, paths.output / "a", paths.intermediate / "b"):
+        file.touch()
+    Layout.create(tmp_path).write_config("algo-1", files)
+    assert not layout.compose_file.exists()
+    (earlier,) = paths.output.glob("earlier-*")
+    assert set(paths.output.iterdir()) == {paths.output / "a", earlier}
+    assert (earlier / "intermediate/b").exists()
+
+
 def test_a_path_that_is_not_utf8_is_refused(tmp_path):
     with pytest.raises(JobError, match="not UTF-8"):
         services(tmp_path, tmp_path / "out", channels={"train": Path(os.fsdecode(b"/caf\xe9"))})

@@ -70,7 +70,7 @@ class ComposeRun:
         instance_type = "local_gpu" if any(project.gpus) else "local"
         for host in description.hosts:
             layout.write_config(host, description.config(host, instance_type, "eth0"))
-        file = layout.hosts / "compose.yaml"
+        file = layout.compose_file
         file.write_text(compose_file(project, description, layout, os.environ))
         with afterwards(self._tidying()) as complaints:
             await self._create(file)

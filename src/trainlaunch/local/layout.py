@@ -1,8 +1,11 @@
 """The folders of a local run: one shaped like `/opt/ml` for each host, and those they share."""
 
 import json
+import logging
+import re
 import shutil
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import mkdtemp
@@ -10,11 +13,16 @@ from tempfile import mkdtemp
 from trainlaunch.diagnose import record
 from trainlaunch.errors import JobError
 from trainlaunch.job import config
+from trainlaunch.job.documents import read_object
 from trainlaunch.job.paths import Paths
 from trainlaunch.local.description import Description
+from trainlaunch.report.reading import parse_record
+
+log = logging.getLogger("trainlaunch")
 
 DEFAULT_PARENT = Path("trainlaunch-output")
 _MARK = ".trainlaunch"
+_HOST = re.compile(r"algo-[0-9]+")
 
 
 @dataclass(frozen=True)
@@ -23,7 +31,7 @@ class Layout:
 
     @classmethod
     def create(cls, output: Path | None) -> "Layout":
-        """A folder that is used again keeps its model, outputs and checkpoints."""
+        """A folder that is used again keeps all but the files that we made for the last run."""
         try:
             if output is None:
                 DEFAULT_PARENT.mkdir(exist_ok=True)
@@ -31,11 +39,10 @@ class Layout:
             layout = cls(output.absolute())
             if layout.hosts.exists() and not (layout.hosts / _MARK).exists():
                 raise JobError(f"{layout.hosts} is not from a run. Choose another --output.")
-            for last_run in (layout.hosts, layout.data / record.FOLDER):
-                shutil.rmtree(last_run, ignore_errors=True)
             for folder in (layout.model, layout.data, layout.checkpoints, layout.hosts):
                 folder.mkdir(parents=True, exist_ok=True)
             (layout.hosts / _MARK).touch()
+            layout._forget_last_run()
         except OSError as error:
             raise JobError(
                 f"Cannot write to {error.filename}: {error.strerror}. Choose another --output."
@@ -58,13 +65,21 @@ class Layout:
     def hosts(self) -> Path:
         return self.root / "hosts"
 
+    @property
+    def compose_file(self) -> Path:
+        return self.hosts / "compose.yaml"
+
     def paths(self, host: str) -> Paths:
         return Paths(self.hosts / host)
 
     def write_config(self, host: str, files: config.Config) -> None:
         paths = self.paths(host)
         for folder in (paths.config, paths.channels, paths.output):
-            folder.mkdir(parents=True)
+            folder.mkdir(parents=True, exist_ok=True)
+        for name in files.channels:
+            _vacate(paths.channels / name)
+        if "sagemaker_s3_output" in files.hyperparameters:
+            _vacate(paths.intermediate)  # The toolkit syncs only a folder that it has made.
         for name, content in (
             (config.HYPERPARAMETERS, files.hyperparameters),
             (config.RESOURCES, files.resources),
@@ -83,3 +98,45 @@ class Layout:
             paths.checkpoints: self.checkpoints,
             **{paths.channels / name: path for name, path in description.channels.items()},
         }
+
+    def _forget_last_run(self) -> None:
+        self.compose_file.unlink(missing_ok=True)
+        (self.hosts / ".installed").unlink(missing_ok=True)
+        for folder in list(self.hosts.iterdir()):
+            if _HOST.fullmatch(folder.name) and folder.is_dir():
+                _forget_host(Paths(folder))
+        for path in list((self.data / record.FOLDER).glob("*.json")):
+            if _HOST.fullmatch(path.stem) and path.is_file():
+                with path.open("rb") as file:
+                    if isinstance(parse_record(file), record.Record):
+                        path.unlink()
+
+
+def _forget_host(paths: Paths) -> None:
+    with suppress(JobError):
+        channels = read_object(paths.config / config.CHANNELS)
+        for link in list(paths.channels.glob("*")):
+            if link.name in channels:
+                _vacate(link)
+    for link in (paths.code, paths.model, paths.output_data, paths.checkpoints):
+        _vacate(link)
+    configs = (config.HYPERPARAMETERS, config.RESOURCES, config.CHANNELS)
+    for file in (paths.success, paths.failure, *(paths.config / name for name in configs)):
+        file.unlink(missing_ok=True)
+    # A working copy of the stored cache, which may be for another torch by now.
+    shutil.rmtree(paths.base / "compile-cache", ignore_errors=True)
+    for folder in (paths.config, paths.channels, paths.input, paths.output, paths.base):
+        with suppress(OSError):
+            folder.rmdir()
+
+
+def _vacate(place: Path) -> None:
+    """Remove our link, or the empty folder that Docker mounted on. Anything else is moved aside."""
+    if place.is_symlink():
+        place.unlink()
+    elif place.is_dir() and not any(place.iterdir()):
+        place.rmdir()
+    elif place.exists():
+        kept = Path(mkdtemp(prefix="earlier-", dir=place.parent), place.name)
+        place.rename(kept)
+        log.warning("This run needs %s. What was there is now %s.", place, kept)

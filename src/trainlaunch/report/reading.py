@@ -57,7 +57,7 @@ def _in_folder(source: Path) -> _Found:
         try:
             if path.is_file():
                 with path.open("rb") as file:
-                    yield path.name, _parse(file)
+                    yield path.name, parse_record(file)
         except OSError as error:
             yield path.name, f"cannot be read: {error.strerror}."
 
@@ -70,12 +70,12 @@ def _in_archive(source: Path) -> _Found:
                     path = PurePosixPath(member.name)
                     wanted = str(path.parent) in _PLACES and path.suffix == ".json"
                     if wanted and member.isfile() and (file := archive.extractfile(member)):
-                        yield path.name, _parse(file)
+                        yield path.name, parse_record(file)
         except (tarfile.TarError, EOFError, zlib.error, OSError):
             yield source.name, "is not a whole tar archive. Download it again, or give a folder."
 
 
-def _parse(file: IO[bytes]) -> Record | str:
+def parse_record(file: IO[bytes]) -> Record | str:
     content = file.read(_LARGEST + 1)
     if len(content) > _LARGEST:
         return "is too large to be a job record."
