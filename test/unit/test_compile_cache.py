@@ -92,10 +92,11 @@ def test_what_a_killed_compiler_left_is_removed(tmp_path):
 
 @pytest.fixture
 def start(tmp_path):
-    """Start a job's host with an empty cache folder, and restore."""
+    """Start a job's host with `files` in its cache folder, and restore."""
 
-    def start(name, host="algo-1"):
+    def start(name, host="algo-1", files=()):
         (folder := tmp_path / name).mkdir()
+        write_files(folder, dict(files))
         store = Store(job({}, host=host), folder, str(tmp_path / "stored"), tmp_path)
         store.restore()
         return store, folder
@@ -110,6 +111,15 @@ def test_a_new_host_starts_from_the_first_hosts_cache(start):
     second = start("second", "algo-2")[1]
     assert not (second / "inductor").exists()
     assert (second / "triton/a").read_text() == "kernel"
+
+
+def test_restoring_replaces_only_the_files_that_were_stored(start):
+    store, folder = start("first")
+    write_files(folder, {"triton/a": "stored"})
+    store.save()
+    second = start("second", files={"triton/a": "old", "triton/b": "from the image"})[1]
+    assert (second / "triton/a").read_text() == "stored"
+    assert (second / "triton/b").read_text() == "from the image"
 
 
 def test_a_running_job_stores_only_a_cache_that_has_settled(start, tmp_path):

@@ -6,6 +6,7 @@ import os
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryFile
 
 from trainlaunch.background import any_of, in_background
 from trainlaunch.runners.caches import Cache, find_cache
@@ -34,8 +35,8 @@ class CompileCache:
             return plans
         try:
             cache.folder.mkdir(parents=True, exist_ok=True)
-            (draft := cache.folder / f".{job.host}").write_text("writable")
-            draft.unlink()
+            with TemporaryFile(dir=cache.folder) as draft:
+                draft.write(b"writable")
         except OSError as error:
             log.warning(
                 "Cannot write to the compile cache %s: %s. This job compiles without it.",

@@ -73,9 +73,10 @@ class Store:
             # An archive that turns out damaged leaves nothing behind.
             with TemporaryDirectory(dir=self._folder) as draft, zipfile.ZipFile(file) as archive:
                 archive.extractall(draft)
-                for part in list(Path(draft).iterdir()):
-                    shutil.rmtree(self._folder / part.name, ignore_errors=True)
-                    part.replace(self._folder / part.name)
+                # File by file, as the image or a mount may have put others in the folder.
+                for name in list_files(Path(draft)):
+                    (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
+                    Path(draft, name).replace(self._folder / name)
             log.info("Restored the compile cache from %s.", url)
             return True
         return False
