@@ -1,0 +1,441 @@
+"""Composes scripts from ways to end and to clean up, and runs each under plain Python and under us.
+
+Exit code, files and output must agree, but for what DELIBERATE lists.
+"""
+
+import argparse
+import difflib
+import os
+import random
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import textwrap
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from harness.cluster import ENVIRONMENT, Cluster, write_files
+from harness.waiting import PATIENCE
+
+MODES = {
+    "process": {"runner": "process", "settings": {"warm_start": False}},
+    "torchrun": {"runner": "torchrun", "ranks": 2, "settings": {"warm_start": False}},
+    "warm": {"runner": "torchrun", "ranks": 2, "settings": {"warm_start": True}},
+}
+
+# Threads and children act only at a known point of the script, so nothing depends on timing.
+PRELUDE = """\
+import atexit, ctypes, faulthandler, os, queue, resource, signal, subprocess, sys, threading, time
+
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+SCRIPT = os.getpid()
+
+def path(name):
+    return os.path.join(os.environ["SM_MODEL_DIR"], name)
+
+def save(name, seconds=0):
+    with open(path(name), "ab", buffering=0) as file:
+        file.write(b"first half, ")
+        time.sleep(seconds)
+        file.write(b"second half\\n")
+
+def outlive(or_until=lambda: False):
+    while os.getppid() == SCRIPT and not or_until():
+        time.sleep(0.01)
+
+def in_thread(work):
+    go, done = queue.SimpleQueue(), queue.SimpleQueue()
+    threading.Thread(target=lambda: (go.get(), work(), done.put(None))).start()
+    go.put(None)
+    done.get(timeout=5)  # If a fatal signal is held up, the script runs on and shows it.
+
+if __name__ == "__main__":
+    # Rank 1 only waits for rank 0, as a rank that has peers is supervised more closely.
+    first = os.environ["SM_MODEL_DIR"] + ".rank-0"
+    if os.environ.get("RANK") == "1":
+        while os.path.exists(first) or not os.path.islink(first):
+            time.sleep(0.02)
+        os._exit(0)
+    os.symlink(f"/proc/{SCRIPT}", first)
+"""
+ORDERLY = {
+    "return": "pass",
+    "exit": "sys.exit($code)",
+    "exit with text": "sys.exit('no data')",
+    "exit with None": "sys.exit(None)",
+    "exit out of range": "sys.exit($large)",
+    "exception": "raise ValueError('bad shard')",
+    "chained exception": """
+        try:
+            {}["key"]
+        except KeyError as error:
+            raise RuntimeError("training failed") from error
+    """,
+    "KeyboardInterrupt": "raise KeyboardInterrupt",
+}
+ABRUPT = {
+    "abort": "os.abort()",
+    "abort without the GIL": "ctypes.CDLL(None).abort()",
+    "segfault": "ctypes.string_at(0)",
+    "SIGABRT": "signal.raise_signal(signal.SIGABRT)",
+    "SIGBUS": "signal.raise_signal(signal.SIGBUS)",
+    "SIGTERM": "os.kill(os.getpid(), signal.SIGTERM)",
+    "SIGKILL": "os.kill(os.getpid(), signal.SIGKILL)",
+    "os._exit": "os._exit($code)",
+}
+# How a piece of clean-up itself ends, at `$then`.
+THEN = {
+    "": "pass",
+    " that fails": "raise OSError('cannot clean up')",
+    " that exits": "sys.exit($code)",
+    " that calls os._exit": "os._exit($code)",
+    " that aborts": "os.abort()",
+}
+# One of these may come first, before the script has descriptors or children of its own.
+OPENINGS = {
+    "closerange": "os.closerange(3, 999)",
+    "reused descriptors": """
+        os.closerange(3, 999)
+        reused = [os.open(path("reused"), os.O_CREAT | os.O_WRONLY) for _ in range(30)]
+    """,
+    "stderr to a file": "os.dup2(os.open(path('stderr'), os.O_CREAT | os.O_WRONLY), 2)",
+    "setsid": "os.setsid()",
+    "setpgrp": "os.setpgrp()",
+}
+HOOKS = {
+    "atexit": """
+        @atexit.register
+        def at_exit():
+            print("atexit")
+            save("atexit", $seconds)
+            $then
+    """,
+    "excepthook": """
+        def hook(*error):
+            sys.__excepthook__(*error)
+            save("excepthook", $seconds)
+            $then
+        sys.excepthook = hook
+    """,
+    "__del__": """
+        class Writer:
+            def __del__(self, write=os.write, sleep=time.sleep):
+                sleep($seconds)
+                write(1, b"__del__\\n")
+        writer = Writer()
+    """,
+    "unclosed file": """
+        unclosed = open(path("unclosed"), "wb")
+        unclosed.write(b"still in the buffer")
+    """,
+    "signal handlers": """
+        def handler(number, _):
+            print("handling", number)
+            save("handler", $seconds)
+            $then
+        signal.signal(signal.SIGTERM, handler)
+        signal.signal(signal.SIGABRT, handler)
+    """,
+    "faulthandler.enable": "faulthandler.enable()",
+    "faulthandler.disable": "faulthandler.disable()",
+    "faulthandler.register": """
+        faulthandler.register(signal.SIGUSR1)
+        signal.raise_signal(signal.SIGUSR1)
+    """,
+}
+AWAITED_CHILDREN = {
+    "fork": """
+        if not (child := os.fork()):
+            save("fork")
+            $then
+            sys.exit()
+        print("fork", os.waitpid(child, 0)[1])
+    """,
+    "subprocess": """
+        child = subprocess.run([sys.executable, "-c", "import os, sys; print('child'); $then"])
+        print("subprocess", child.returncode)
+    """,
+    "spawned process": """
+        import multiprocessing
+        child = multiprocessing.get_context("spawn").Process(target=save, args=["spawned"])
+        child.start()
+        child.join()
+        print("spawned", child.exitcode)
+    """,
+}
+# What a child does after the script's end is marked "orphan". Only one of them prints.
+LASTING_CHILDREN = {
+    "background fork": """
+        if not os.fork():
+            outlive()
+            save("orphan-fork", $seconds)
+            print("orphan")
+            os._exit(0)
+    """,
+    "background shell": """
+        command = f"read end; sleep $seconds; echo uploaded > {path('orphan-shell')}"
+        subprocess.Popen(command, shell=True, stdin=os.pipe()[0])
+    """,
+    "unjoined process": """
+        import multiprocessing
+        def upload():
+            outlive(or_until=lambda: os.path.exists(path("ending")))
+            save("$orphan-process", $seconds)
+        multiprocessing.get_context("fork").Process(target=upload).start()
+        threading._register_atexit(save, "ending")
+    """,
+    "daemon process": """
+        import multiprocessing
+        own = signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Python ends the child with it.
+        multiprocessing.get_context("fork").Process(target=outlive, daemon=True).start()
+        signal.signal(signal.SIGTERM, own)
+    """,
+}
+THREADS = {
+    "thread": """
+        def checkpoint():
+            threading.main_thread().join()
+            save("thread", $seconds)
+            print("thread")
+            $then
+        threading.Thread(target=checkpoint, name="checkpoint").start()
+    """,
+    "daemon thread": "threading.Thread(target=threading.Event().wait, daemon=True).start()",
+    "executor": """
+        from concurrent.futures import ThreadPoolExecutor
+        pool, ending = ThreadPoolExecutor(1), threading.Event()
+        threading._register_atexit(ending.set)
+        pool.submit(ending.wait)
+        pool.submit(save, "executor", $seconds)
+    """,
+    "threading.excepthook": """
+        def thread_hook(failure):
+            print("thread failed:", failure.exc_value, file=sys.stderr)
+            $then
+        threading.excepthook = thread_hook
+        failing = threading.Thread(target=int, args=["x"], name="failing")
+        failing.start()
+        failing.join()
+    """,
+}
+# Each goes around the ending.
+CLAUSES = {
+    "finally": """
+        finally:
+            print("finally")
+            save("finally", $seconds)
+            $then
+    """,
+    "except that raises again": """
+        except BaseException:
+            save("except", $seconds)
+            raise
+    """,
+    "except": """
+        except Exception as caught:
+            print("caught", repr(caught))
+            $then
+    """,
+}
+SLOW = 2.5
+
+
+@dataclass(frozen=True)
+class Script:
+    parts: tuple[str, ...]
+    text: str
+
+    @classmethod
+    def of(cls, seed):
+        draw, parts = random.Random(seed), []
+
+        def some(table, chance):
+            names = [name for name in table if draw.random() < chance]
+            return [(name, table[name]) for name in draw.sample(names, len(names))]
+
+        def fill(name, text):
+            if "$then" in text:
+                (how,) = draw.choices(list(THEN), weights=(10, 3, 4, 1, 1))
+                name, text = name + how, text.replace("$then", THEN[how])
+            slow = "$seconds" in text and draw.random() < 0.1
+            parts.append(f"slow {name}" if slow else name)
+            text = text.replace("$seconds", str(SLOW if slow else 0))
+            text = text.replace("$code", str(draw.choice((0, 0, 1, 2, 42, 137, 143, 255))))
+            text = text.replace("$large", str(draw.choice((-1, 256, 257, 2**40, 2**70))))
+            return textwrap.dedent(text).strip()
+
+        steps = some(OPENINGS, 0.08)[:1] + some(HOOKS, 0.25)
+        # Children are forked before there are threads, which they would lack.
+        steps += some(AWAITED_CHILDREN, 0.1) + some(LASTING_CHILDREN, 0.1) + some(THREADS, 0.2)
+        body = [fill(*step) for step in steps]
+        abrupt = draw.random() < 0.4
+        name, ending = draw.choice(list((ABRUPT if abrupt else ORDERLY).items()))
+        if abrupt and draw.random() < 0.5:
+            name, ending = f"{name} in a thread", f"in_thread(lambda: {ending})"
+        ending = fill(name, ending)
+        for clause in some(CLAUSES, 0.15):
+            ending = f"try:\n{textwrap.indent(ending, '    ')}\n{fill(*clause)}"
+        body += ["print('training')", "print('a warning', file=sys.stderr)", ending]
+        text = "\n".join((*body, "print('the last line', end='')"))
+        # Python waits for a process that was not joined, unless it ends abruptly.
+        abrupt = abrupt or any(part.endswith(("os._exit", "aborts")) for part in parts)
+        text = text.replace("$orphan", "orphan" if abrupt else "awaited")
+        return cls(tuple(parts), PRELUDE + textwrap.indent(text, "    ") + "\n")
+
+    def __str__(self):
+        return ", ".join(self.parts)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    code: int
+    # What was written, by the name of the file or stream.
+    written: dict[str, str]
+
+    @classmethod
+    def of(cls, code, stdout, stderr, model, folder):
+        files = {f"file {path.name}": path.read_bytes() for path in sorted(model.iterdir())}
+        written = {"stdout": stdout, "stderr": stderr, **files}
+        outcome = cls(code, {name: data.decode("latin-1") for name, data in written.items()})
+        return outcome.edited(lambda text: _steady(text.replace(str(folder), "")))
+
+    def edited(self, edit):
+        """Tracebacks go to stderr, wherever the script has pointed it."""
+        errors = {name: edit(text) for name, text in self.written.items() if "stderr" in name}
+        return replace(self, written=self.written | errors)
+
+
+def _steady(text):
+    """Leave out what differs between two runs of plain Python: addresses, and idle threads."""
+    text = re.sub(r"(?m)^Thread 0x\w+ \(most recent call first\):\n(  .*\n)*\n?", "", text)
+    text = re.sub(r"(?m)^(Current thread .*\n(  .*\n)*)\n*", r"\1", text)
+    return re.sub(r"0x[0-9a-f]+", "0x", text)
+
+
+def _signal_as_code(outcome):
+    return replace(outcome, code=128 - outcome.code) if outcome.code < 0 else outcome
+
+
+def _without_orphans(outcome):
+    if not outcome.code:
+        return outcome
+    written = {name: text for name, text in outcome.written.items() if "orphan" not in name}
+    return replace(
+        outcome, written=written | {"stdout": re.sub("orphan\n?", "", written["stdout"])}
+    )
+
+
+def _without_our_frames(outcome):
+    frame = r'  File ".*(/trainlaunch/|runpy).*", line \d+ in .*'
+    ours = rf"(?m)^({frame}|Extension modules: .*)\n"
+    return outcome.edited(lambda text: re.sub(ours, "", text))
+
+
+def _without_our_log(outcome):
+    return outcome.edited(lambda text: re.sub(r"(?m)^trainlaunch: .*\n", "", text))
+
+
+# What differs on purpose, and why. Each edit is made to both outcomes before they are compared.
+DELIBERATE = {
+    "Death by a signal is exit code 128 + signal: PID 1 cannot die of one": _signal_as_code,
+    "After a failure, background children are killed: only a success lingers": _without_orphans,
+    "A faulthandler dump also shows our thread, and a warm rank's template": _without_our_frames,
+    "Our own log is on stderr too": _without_our_log,
+    # So plain Python is run with that variable too.
+    "PYTHONUNBUFFERED is 1, so that a crash loses no output": lambda outcome: outcome,
+}
+
+
+def under_python(script, folder):
+    write_files(folder, {"train.py": script.text})
+    (model := folder / "model").mkdir()
+    # The pipes close only when the script's background children have ended too.
+    done = subprocess.run(
+        [sys.executable, "train.py"],
+        cwd=folder,
+        env={**ENVIRONMENT, "SM_MODEL_DIR": str(model), "PYTHONUNBUFFERED": "1"},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        timeout=PATIENCE,
+    )
+    return Outcome.of(done.returncode, done.stdout, done.stderr, model, folder.resolve())
+
+
+def under_us(script, folder, mode):
+    # From warnings up, each of our messages is one line, but for the reason.
+    quiet = {"sagemaker_container_log_level": 30}
+    with closing(Cluster(folder)) as cluster:
+        (host,) = cluster.run(script.text, hyperparameters=quiet, **MODES[mode]).hosts
+    assert not re.search("start(s|ing) cold", host.log, re.IGNORECASE), host.log
+    stderr = host.stderr
+    if (host.base / "output/failure").exists():
+        stderr = stderr.replace(f"trainlaunch: error: {host.failure.rstrip()}\n".encode(), b"")
+    return Outcome.of(host.code, host.stdout, stderr, host.base / "model", "/opt/ml/code")
+
+
+def differences(expected, got):
+    for edit in DELIBERATE.values():
+        expected, got = edit(expected), edit(got)
+    found = {}
+    if expected.code != got.code:
+        found["code"] = f"{got.code}, not {expected.code}"
+    for name in expected.written | got.written:
+        sides = [side.written.get(name, "(no file)").split("\n") for side in (expected, got)]
+        if lines := [line for line in difflib.ndiff(*sides) if line[0] in "+-"]:
+            found[name] = " | ".join(lines)
+    return found
+
+
+def disagreements(seed, folder, modes=MODES):
+    """What differs from plain Python, by mode and by exit code, stream or file."""
+    script = Script.of(seed)
+    expected = under_python(script, folder / "python")
+    found = {}
+    for mode in modes:
+        try:
+            differing = differences(expected, under_us(script, folder / mode, mode))
+        except AssertionError as error:  # It never ended, or did not run as asked.
+            differing = {"run": str(error)}
+        found |= {(mode, what): how for what, how in differing.items()}
+    if found:
+        again = under_python(script, folder / "python-again")
+        found |= {("python twice", what): how for what, how in differences(expected, again).items()}
+    return found
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="scripts/differential", description=__doc__)
+    parser.add_argument("--seeds", type=int, default=20, help="how many")
+    parser.add_argument("--seed", type=int, default=0, help="the first; each next adds 1")
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES, help="default: all")
+    # More than the cores, as a slow clean-up needs none.
+    parser.add_argument("--jobs", type=int, default=2 * len(os.sched_getaffinity(0)))
+    options = parser.parse_args()
+    root = Path(tempfile.mkdtemp(prefix="trainlaunch-differential-"))
+    seeds = range(options.seed, options.seed + options.seeds)
+    counts, failed = Counter(), []
+    with ThreadPoolExecutor(options.jobs) as pool:
+        results = pool.map(lambda seed: disagreements(seed, root / str(seed), options.modes), seeds)
+        for seed, found in zip(seeds, results, strict=True):
+            print(seed, "DIFFERS:" if found else "ok:", Script.of(seed), flush=True)
+            for (mode, what), how in found.items():
+                print(f"    {mode}, {what}: {how:.300}", flush=True)
+            counts.update({f"{mode}, {what.partition(' ')[0]}" for mode, what in found})
+            if found:
+                failed.append(seed)
+            else:
+                shutil.rmtree(root / str(seed))
+    print(f"{len(seeds) - len(failed)} of {len(seeds)} seeds agree.")
+    if failed:
+        print("\n".join(f"  {kind}: {count}" for kind, count in sorted(counts.items())))
+        raise SystemExit(f"The scripts and logs of seeds {failed} are in {root}.")
+    shutil.rmtree(root)
+
+
+if __name__ == "__main__":
+    main()

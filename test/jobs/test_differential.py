@@ -1,0 +1,22 @@
+"""A few seeds of `scripts/differential`, chosen to cover much."""
+
+import pytest
+from harness.differential import Script, disagreements
+
+# With a part that each is there for, as a change to the generator gives every seed a new script.
+SEEDS = {
+    450: "signal handlers",
+    1697: "KeyboardInterrupt",
+    1931: "reused descriptors",
+    2752: "setsid",
+    4162: "abort without the GIL in a thread",
+    4232: "excepthook that exits",
+    8065: "slow thread",
+}
+
+
+@pytest.mark.parametrize("seed", SEEDS, ids=SEEDS.values())
+def test_a_script_ends_as_under_plain_python(tmp_path, seed):
+    script = Script.of(seed)
+    assert SEEDS[seed] in script.parts
+    assert not disagreements(seed, tmp_path), script.text
