@@ -168,7 +168,7 @@ AWAITED_CHILDREN = {
         print("spawned", child.exitcode)
     """,
 }
-# What a child does after the script's end is marked "orphan". Only one of them prints.
+# They act after the script's end. Only one of them prints.
 LASTING_CHILDREN = {
     "background fork": """
         if not os.fork():
@@ -185,7 +185,7 @@ LASTING_CHILDREN = {
         import multiprocessing
         def upload():
             outlive(or_until=lambda: os.path.exists(path("ending")))
-            save("$orphan-process", $seconds)
+            save("orphan-process", $seconds)
         multiprocessing.get_context("fork").Process(target=upload).start()
         threading._register_atexit(save, "ending")
     """,
@@ -282,9 +282,6 @@ class Script:
             ending = f"try:\n{textwrap.indent(ending, '    ')}\n{fill(*clause)}"
         body += ["print('training')", "print('a warning', file=sys.stderr)", ending]
         text = "\n".join((*body, "print('the last line', end='')"))
-        # Python waits for a process that was not joined, unless it ends abruptly.
-        abrupt = abrupt or any(part.endswith(("os._exit", "aborts")) for part in parts)
-        text = text.replace("$orphan", "orphan" if abrupt else "awaited")
         return cls(tuple(parts), PRELUDE + textwrap.indent(text, "    ") + "\n")
 
     def __str__(self):
@@ -321,15 +318,6 @@ def _signal_as_code(outcome):
     return replace(outcome, code=128 - outcome.code) if outcome.code < 0 else outcome
 
 
-def _without_orphans(outcome):
-    if not outcome.code:
-        return outcome
-    written = {name: text for name, text in outcome.written.items() if "orphan" not in name}
-    return replace(
-        outcome, written=written | {"stdout": re.sub("orphan\n?", "", written["stdout"])}
-    )
-
-
 def _without_our_frames(outcome):
     frame = r'  File ".*(/trainlaunch/|runpy).*", line \d+ in .*'
     ours = rf"(?m)^({frame}|Extension modules: .*)\n"
@@ -343,7 +331,6 @@ def _without_our_log(outcome):
 # What differs on purpose, and why. Each edit is made to both outcomes before they are compared.
 DELIBERATE = {
     "Death by a signal is exit code 128 + signal: PID 1 cannot die of one": _signal_as_code,
-    "After a failure, background children are killed: only a success lingers": _without_orphans,
     "A faulthandler dump also shows our thread, and a warm rank's template": _without_our_frames,
     "Our own log is on stderr too": _without_our_log,
     # So plain Python is run with that variable too.

@@ -51,7 +51,8 @@ def test_a_sleeping_rank_is_named_though_the_others_log(cluster, runner):
         threading.Thread(target=chatter, daemon=True).start()
         step()
     """
-    reason = reason_everywhere(run(cluster, body, ranks=2, runner=runner))
+    settings = {"hang_timeout": 3, "stop_grace": 2}
+    reason = reason_everywhere(run(cluster, body, ranks=2, runner=runner, settings=settings))
     assert reason.startswith(
         "No progress for 3 s: rank 2 did not arrive, and ranks 0-1, 3 wait in all_reduce #2 at "
         f"train.py:7 in step.\n  rank 2 on algo-2, {line(2)} in read_batch"

@@ -42,18 +42,23 @@ def test_another_operation(cluster, settings, dtype):
 
 
 @pytest.mark.parametrize(
-    ("odd", "named"),
+    ("odd", "named", "other"),
     [
-        ("functional.all_reduce(torch.ones(400), 'sum', dist.group.WORLD).wait()", "float[400]"),
+        # Gloo aborts rank 0, whose recorder goes with it.
+        (
+            "functional.all_reduce(torch.ones(400), 'sum', dist.group.WORLD).wait()",
+            "float[400]",
+            " with smaller tensors",
+        ),
         # The same number of bytes, so Gloo lets it pass and the ranks hang only later.
-        ("dist.all_reduce(torch.ones(4, dtype=torch.int32))", "int[4]"),
+        ("dist.all_reduce(torch.ones(4, dtype=torch.int32))", "int[4]", "(float[4])"),
     ],
     ids=["shape", "dtype"],
 )
-def test_other_tensors(cluster, odd, named):
+def test_other_tensors(cluster, odd, named, other):
     reason = disagree(cluster, odd, hang_timeout=3)[0].reason
     assert f"collective #2: rank 1 called all_reduce({named}) at train.py:9" in reason
-    assert "but rank 0 called all_reduce(float[4]) at train.py:11" in reason
+    assert f"but rank 0 called all_reduce{other} at train.py:11" in reason
 
 
 def test_check_order_lets_no_rank_past(cluster):

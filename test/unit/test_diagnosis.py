@@ -68,7 +68,7 @@ def test_when_all_have_arrived_nobody_is_said_to_be_absent():
 def test_a_stopped_rank_is_at_fault_wherever_it_stands(numbers, finding):
     states = [state(r, *[nccl(n, pending=True)] * bool(n)) for r, n in enumerate(numbers)]
     states[1] = replace(states[1], state="stopped")
-    timeout = Cause("RuntimeError: Timed out waiting 1000ms for recv", "algo-1", 0)
+    timeout = Cause("RuntimeError: Timed out waiting 1000ms for recv", "algo-1", 0, timed_out=True)
     for cause in (explain_hang(states, "No progress"), behind_echo(timeout, states)):
         assert cause.rank == 1
         assert f": {finding}" in cause.headline

@@ -3,7 +3,8 @@ import pytest
 from trainlaunch.cluster.leader import Leader
 from trainlaunch.cluster.messages import Done, Trouble
 from trainlaunch.diagnose.cause import Cause, RankExit
-from trainlaunch.diagnose.failure import Remains, explain, is_echo
+from trainlaunch.diagnose.failure import Remains, explain
+from trainlaunch.diagnose.native import complaint_in
 from trainlaunch.diagnose.verdict import judge_failure, judge_stop
 from trainlaunch.diagnose.wording import name_ranks
 from trainlaunch.job.settings import Settings
@@ -62,7 +63,7 @@ def test_a_true_cause_beats_an_earlier_echo():
     ],
 )
 def test_echoes(text, echo):
-    assert is_echo(text) == echo
+    assert bool(complaint_in(text)) == echo
 
 
 def test_rank_names_stay_short():

@@ -9,7 +9,7 @@ import pytest
 from harness.cluster import write_files
 
 import trainlaunch
-from trainlaunch.diagnose.failure import is_echo
+from trainlaunch.diagnose.native import complaint_in
 from trainlaunch.errors import JobError
 from trainlaunch.hardware.machine import Machine
 from trainlaunch.job.config import Config
@@ -137,7 +137,7 @@ def test_mp_fn_is_called_only_for_a_script_that_does_not(plan, script, called_fo
 
 
 def test_a_rank_that_lost_the_coordinator_is_not_the_cause():
-    assert is_echo(
+    assert complaint_in(
         "while calling /tensorflow.CoordinationService/PollForError:\n"
         ':UNKNOWN:Error received from peer  {grpc_status:14, grpc_message:"Socket closed"}'
     )

@@ -57,7 +57,7 @@ def main(options: argparse.Namespace) -> int:
     else:
         code = asyncio.run(run_hosts(description, layout, console, gpus))
     _show_results(code, description, layout)
-    console.flush()
+    console.deliver(description.settings(os.environ).stop_grace)
     return code
 
 

@@ -14,7 +14,9 @@ from trainlaunch.job.job import build_job
 from trainlaunch.job.model_trainer import with_model_trainer
 from trainlaunch.job.paths import Paths
 from trainlaunch.job.secrets import Redactor
-from trainlaunch.supervise.outcome import Outcome
+from trainlaunch.job.settings import Settings
+from trainlaunch.supervise.inherited import outlast_log_readers
+from trainlaunch.supervise.outcome import Outcome, log_outcome
 from trainlaunch.supervise.output import Console
 from trainlaunch.supervise.supervisor import Supervisor
 
@@ -29,7 +31,6 @@ def main(_: argparse.Namespace) -> NoReturn:
         redact = Redactor()
         console = Console(redact)
         code = _train(console, redact)
-        console.flush()
     finally:
         # A download that a stop cut short still has threads, which Python would wait for.
         os._exit(code)
@@ -52,6 +53,9 @@ def _train(console: Console, redact: Redactor) -> int:
         cause = cause_of_error(error, "").cleaned(redact)
         text = "\n".join(filter(None, (cause.headline, cause.advice, cause.detail)))
         outcome.write(Verdict(cause.exit_code), f"{text}\n")
+        log_outcome(Verdict(cause.exit_code), text)
+        console.deliver(Settings().stop_grace)
+        outlast_log_readers(Settings().stop_grace)
         return cause.exit_code
 
 

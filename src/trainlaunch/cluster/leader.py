@@ -7,6 +7,7 @@ from dataclasses import replace
 from trainlaunch.cluster.messages import (
     Done,
     Evidence,
+    Gone,
     Halt,
     Message,
     Result,
@@ -16,12 +17,16 @@ from trainlaunch.cluster.messages import (
 )
 from trainlaunch.cluster.stalls import Stalls
 from trainlaunch.diagnose.cause import Cause
-from trainlaunch.diagnose.hang import behind_echo
+from trainlaunch.diagnose.hang import behind_echo, with_cleanup
 from trainlaunch.diagnose.verdict import first_cause, judge_failure, judge_stop
 from trainlaunch.job.settings import Settings
 
-# A victim can report before the culprit, which may still be in a `finally`. It gets this long.
+# A rank that has just left its group gets this long to show why, before it is sent SIGTERM. One
+# that is cleaning up is never sent it, so its exception does not depend on this.
 _ECHO_PATIENCE = 2.0
+# News of ranks that are gone is collected for this long, so that it costs each host few messages.
+_GONE_INTERVAL = 0.5
+_MOST_KILLED = 100
 
 
 class Leader:
@@ -52,6 +57,9 @@ class Leader:
             self._announce(message)
         elif isinstance(message, Done):
             self._done[host] = message
+        elif isinstance(message, Gone):
+            self._gone |= message
+            self._pass_on_gone_soon()
         elif not (self._causes or self._stop):
             self._weigh_stall(host, message)
         self._conclude_if_all_done()
@@ -61,6 +69,7 @@ class Leader:
         self._done.pop(host, None)
         if cause:
             self._trouble(cause)
+            self._announce(Gone(host_lost=True))
         if self._done:
             self._conclude_if_all_done()
 
@@ -70,6 +79,8 @@ class Leader:
         self._halted = False
         self._stalls = Stalls(self._settings, self._announce)
         self._patience: asyncio.TimerHandle | None = None
+        self._gone = Gone()
+        self._gone_timer: asyncio.TimerHandle | None = None
 
     def _trouble(self, cause: Cause) -> None:
         self._causes.append(cause)
@@ -92,6 +103,15 @@ class Leader:
         if cause and not self._halted and not self._stop:
             self._halted = True
             self._announce(Halt(cause))
+            self._pass_on_gone_soon()
+
+    def _pass_on_gone_soon(self) -> None:
+        def pass_on() -> None:
+            gone, self._gone, self._gone_timer = self._gone, Gone(), None
+            self._announce(gone)
+
+        if self._halted and self._gone != Gone() and not self._gone_timer:
+            self._gone_timer = asyncio.get_running_loop().call_later(_GONE_INTERVAL, pass_on)
 
     def _conclude_if_all_done(self) -> None:
         ending = self._causes or self._stop
@@ -102,15 +122,22 @@ class Leader:
         causes = [c if c.hung else fuller.get((c.host, c.rank), c) for c in self._causes]
         exits = [exit for report in done.values() for exit in report.exits]
         if self._stop and not self._halted:
-            verdict = judge_stop(self._stop, causes, exits)
+            wrote = any(report.wrote for report in done.values())
+            verdict = judge_stop(self._stop, causes, exits, wrote=wrote)
         else:
+            states = [state for report in done.values() for state in report.states]
+            inferred = None
             if (echo := first_cause(causes)) and echo.echo:
-                states = [state for report in done.values() for state in report.states]
-                causes += filter(None, [behind_echo(echo, states)])
-            verdict = judge_failure(causes, exits, self._stop)
+                inferred = behind_echo(echo, states)
+            verdict = judge_failure([*causes, inferred] if inferred else causes, exits, self._stop)
+            if cause := verdict.cause:
+                cause = with_cleanup(cause, states, inferred=cause.hung or cause is inferred)
+                verdict = replace(verdict, cause=cause)
+        killed = [process for report in done.values() for process in report.killed]
+        verdict = replace(verdict, killed=tuple(killed[:_MOST_KILLED]))
         if verdict.cause and len(self._present) < len(self._hosts):
             verdict = replace(verdict, cause=replace(verdict.cause, retry=False))
-        if self._patience:
-            self._patience.cancel()
+        for timer in filter(None, (self._patience, self._gone_timer)):
+            timer.cancel()
         self._begin_step()
         self._announce(Result(verdict, {host: report.facts for host, report in done.items()}))

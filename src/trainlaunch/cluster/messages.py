@@ -61,6 +61,23 @@ class Done:
     causes: tuple[Cause, ...] = ()
     # Where its ranks stood before they were ended.
     states: tuple[RankState, ...] = ()
+    # What it killed. And after a stop, whether its model or checkpoint folder has changed.
+    killed: tuple[str, ...] = ()
+    wrote: bool = False
+
+
+@dataclass(frozen=True)
+class Gone:
+    """Ranks that will enter no more collectives. The leader passes it on once it has halted."""
+
+    ended: tuple[int, ...] = ()
+    # The rank at fault, once it is itself blocked in a collective.
+    blocked: tuple[int, ...] = ()
+    host_lost: bool = False
+
+    def __or__(self, other: "Gone") -> "Gone":
+        lost = self.host_lost or other.host_lost
+        return Gone(self.ended + other.ended, self.blocked + other.blocked, lost)
 
 
 @dataclass(frozen=True)
@@ -104,6 +121,7 @@ Message = (
     | Trouble
     | Halt
     | Done
+    | Gone
     | Result
     | Stalled
     | Inquiry

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from trainlaunch.cluster.channel import Connection, Hub, dial
-from trainlaunch.cluster.messages import Done, Message, Trouble
+from trainlaunch.cluster.messages import Done, Inquiry, Message, Trouble
 from trainlaunch.cluster.names import Addresses
 from trainlaunch.diagnose.cause import Cause
 from trainlaunch.diagnose.reason import one_line
 from trainlaunch.errors import JobError
 from trainlaunch.job.job import Job
+from trainlaunch.job.secrets import MASKED
 
 log = logging.getLogger("trainlaunch")
 
@@ -20,6 +21,9 @@ class Neighbours:
     def __init__(self, job: Job) -> None:
         # The first failure on any of these hosts that is not an echo.
         self.cause: Cause | None = None
+        self.has_cause = asyncio.Event()
+        # A host has failed with an echo, and wants to know of exceptions that are still unwinding.
+        self.inquired = asyncio.Event()
         self.all_finished = asyncio.Event()
         self._job = job
         self._listener: Callable[[Cause], None] | None = None
@@ -39,7 +43,7 @@ class Neighbours:
             listener(self.cause)
 
     def share(self, cause: Cause) -> None:
-        self._say(Trouble(cause))
+        self._say(Inquiry() if cause.echo else Trouble(cause))
 
     def finished(self) -> None:
         self._say(Done())
@@ -65,22 +69,27 @@ class Neighbours:
     def _hear(self, message: Message) -> None:
         if isinstance(message, Done):
             self.all_finished.set()
+        elif isinstance(message, Inquiry):
+            self.inquired.set()
         elif isinstance(message, Trouble) and not self.cause:
             self.cause = message.cause
+            self.has_cause.set()
             if self.cause.host == self._job.host:
                 return
             if self._listener:
                 self._listener(self.cause)
             else:
-                log.warning("Another host has failed: %s", one_line(self.cause))
+                log.warning("Another host has failed: %s", one_line(self.cause), extra=MASKED)
 
     def _relay(self, host: str, message: Message) -> None:
         assert self._hub
         if isinstance(message, Done):
             self._running.discard(host)
             news = not self._running
+        elif isinstance(message, Inquiry):
+            news = not (self.cause or self.inquired.is_set())
         else:
-            news = isinstance(message, Trouble) and not (self.cause or message.cause.echo)
+            news = isinstance(message, Trouble) and not self.cause
         if news:
             self._hub.broadcast(message)
             self._hear(message)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from trainlaunch.cluster.messages import Evidence, Inquiry, Message, Notice
 from trainlaunch.diagnose.activity import Stall
 from trainlaunch.diagnose.cause import Cause, clip
-from trainlaunch.diagnose.hang import explain_hang
+from trainlaunch.diagnose.hang import explain_hang, with_cleanup
 from trainlaunch.diagnose.reason import reason
 from trainlaunch.diagnose.verdict import Verdict
 from trainlaunch.job.settings import Settings
@@ -52,5 +52,6 @@ class Stalls:
             cause = explain_hang(states, f"No visible {quiet}")
             ending = "The job runs on: a rank spins or uses a device, and may be working."
         self._explained = level
+        cause = with_cleanup(cause, states, inferred=True)
         self._announce(Notice(clip(reason(Verdict(cause=cause)), _NOTICE_SIZE) + ending))
         return None

@@ -13,18 +13,31 @@ from dataclasses import dataclass, field, replace
 
 from trainlaunch.cluster.channel import Connection, Hub, dial
 from trainlaunch.cluster.leader import Leader
-from trainlaunch.cluster.messages import Done, Halt, Inquiry, Message, Notice, Result, Stop, Trouble
+from trainlaunch.cluster.messages import (
+    Done,
+    Gone,
+    Halt,
+    Inquiry,
+    Message,
+    Notice,
+    Result,
+    Stop,
+    Trouble,
+)
 from trainlaunch.cluster.names import PATIENCE, Addresses
 from trainlaunch.diagnose.cause import Cause
 from trainlaunch.diagnose.failure import cause_of_error
+from trainlaunch.diagnose.reason import one_line
 from trainlaunch.diagnose.verdict import Verdict
 from trainlaunch.diagnose.wording import name_hosts
 from trainlaunch.errors import JobError
 from trainlaunch.job.job import Job
-from trainlaunch.job.secrets import Redactor
+from trainlaunch.job.secrets import MASKED, Redactor
 
 log = logging.getLogger("trainlaunch")
 
+# The clock of files' times, which is up to a tick behind `time.time`.
+_CLOCK_REALTIME_COARSE = 5
 _NETWORK_ADVICE = (
     "Look in that host's log, and check that the job's security group lets its hosts reach each "
     "other."
@@ -42,6 +55,7 @@ class Step:
     inquired: asyncio.Event = field(default_factory=asyncio.Event)
     concluded: asyncio.Event = field(default_factory=asyncio.Event)
     result: Result = field(default_factory=lambda: Result(Verdict()))
+    gone: Gone = field(default_factory=Gone)
     # What we know and have said, to go on from should the leader be lost.
     halt: Halt | None = None
     sent: list[Message] = field(default_factory=list)
@@ -53,6 +67,7 @@ class Team:
         self.stop = ""
         self.stopped = asyncio.Event()
         self.stopped_at = 0.0
+        self.stopped_at_file_time = 0
         self.step = Step()
         # Whether collectives have completed lately, which proves that all hosts are there.
         self.still_trains: Callable[[], bool] = lambda: False
@@ -126,15 +141,22 @@ class Team:
     def _hear(self, message: Message) -> None:
         if isinstance(message, Stop) and not self.stop:
             self.stop, self.stopped_at = message.by, time.monotonic()
+            self.stopped_at_file_time = time.clock_gettime_ns(_CLOCK_REALTIME_COARSE)
             self.stopped.set()
             log.info("Stopping (%s).", message.by)
         elif isinstance(message, Halt):
             self.step.halt = message
             self.step.halted.set()
+            cause = message.cause
+            heard = self._hub or self._uplink
+            if heard and cause.host != self._job.host and not (cause.echo or cause.hung):
+                log.warning("Another host has failed: %s", one_line(cause), extra=MASKED)
+        elif isinstance(message, Gone):
+            self.step.gone |= message
         elif isinstance(message, Inquiry):
             self.step.inquired.set()
         elif isinstance(message, Notice):
-            log.warning("%s", message.text)
+            log.warning("%s", message.text, extra=MASKED)
         elif isinstance(message, Result):
             self.step.result = message
             self.step.concluded.set()
@@ -207,6 +229,7 @@ class Team:
         )
         self._uplink = None
         step = self.step
+        step.gone |= Gone(host_lost=True)
         known = [Trouble(step.halt.cause)] if step.halt else []
         known += [Trouble(_lost(job.peers[0], loss or "it left before the job's end"))]
         self._leader = Leader([job.host], job.settings, self._hear)

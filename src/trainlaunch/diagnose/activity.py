@@ -24,8 +24,6 @@ class Pulse:
     """A probe's cheap answer."""
 
     position: str = ""
-    in_torch_distributed: bool = False
-    in_handler: bool = False
     own_cpu: float = 0.0
     completed: int = 0
     # The back end of an unfinished collective.

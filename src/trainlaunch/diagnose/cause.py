@@ -2,6 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import groupby
+
+from trainlaunch.diagnose.tracebacks import is_frame_line
 
 _HEADLINE = 600
 _PLACE = 200
@@ -27,15 +30,21 @@ class Cause:
     retry: bool = False
     # No rank was making progress.
     hung: bool = False
+    # An echo that says a peer took too long, not that it left.
+    timed_out: bool = False
+    # The rank had raised this before the attempt was halted, and was still cleaning up.
+    unwinding: bool = False
+    # Nothing but an exit code: the script gave up by itself, perhaps because it had lost a peer.
+    gave_up: bool = False
 
     def cleaned(self, redact: Callable[[str], str]) -> "Cause":
-        """Redact first, so that no cut leaves half of a secret."""
+        """Redact first, so that no cut leaves half of a secret. Places are code, and stay."""
         return replace(
             self,
             headline=clip(redact(self.headline), _HEADLINE),
-            place=clip(" ".join(redact(self.place).splitlines()), _PLACE),
+            place=clip(" ".join(self.place.splitlines()), _PLACE),
             advice=clip(redact(self.advice), _TEXT),
-            detail=clip(redact(self.detail), _TEXT),
+            detail=clip(_redact_around_frames(self.detail, redact), _TEXT),
             script_reason=clip(redact(self.script_reason), _TEXT),
         )
 
@@ -50,6 +59,11 @@ class RankExit:
     terminated: bool = False
     killed: bool = False
     echo: bool = False
+
+
+def _redact_around_frames(text: str, redact: Callable[[str], str]) -> str:
+    runs = groupby(text.split("\n"), is_frame_line)
+    return "\n".join((str if frames else redact)("\n".join(lines)) for frames, lines in runs)
 
 
 def clip(text: str, limit: int) -> str:

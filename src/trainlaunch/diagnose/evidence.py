@@ -5,10 +5,16 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
+from trainlaunch.diagnose import chains
+from trainlaunch.diagnose.cause import clip
+from trainlaunch.diagnose.native import Complaint, complaint_in, complaint_of, timed_out_operation
 from trainlaunch.diagnose.tracebacks import Crash, Frame, describe, place, user_frames
 
 DEFAULT_GROUP = "0"
 _STACK = 12
+_MESSAGE = 200
+# Others in torch.distributed write checkpoints.
+_WAITING_FILES = ("/distributed_c10d.py", "/rendezvous.py", "/_functional_collectives.py")
 _ORDER_CHECK = "rank/order_check.py"
 # As `rank.order_check` words it.
 _REFUSAL = re.compile(r"check_order: .*? #(\d+) of group (\S+)\. .*? (\w+)\((.*)\) <(.*)>")
@@ -38,6 +44,19 @@ class Snapshot:
     calls: tuple[Recorded, ...] = ()
     reached: dict[str, int] = field(default_factory=dict)
     groups: tuple[str, ...] = ()
+    # The ranks in the group of its oldest unfinished call. Empty for the whole world.
+    peers: tuple[int, ...] = ()
+    # Its main thread is in the script's handler of SIGTERM, or has this exception in hand.
+    in_handler: bool = False
+    handling: Crash | None = None
+
+    @property
+    def unwinding(self) -> Crash | None:
+        return chains.unwinding(self.handling, self.stack) if self.handling else None
+
+    def has_trained_in(self, block: Frame | None) -> bool:
+        """Collectives have finished inside this block, as in `except NoCheckpoint: train()`."""
+        return any(block in call.frames and not call.pending for call in self.calls)
 
 
 @dataclass(frozen=True)
@@ -77,6 +96,10 @@ class RankState:
     workers: tuple[str, ...] = ()
     # The call at which check_order stopped it.
     refused: Call | None = None
+    # The exception that it is cleaning up after, with its place.
+    handling: str = ""
+    # It died in a collective whose tensors were larger on another rank, and its recorder with it.
+    overrun: bool = False
 
     @property
     def awaited(self) -> Call | None:
@@ -90,14 +113,19 @@ def rank_state(
     code: str,
     redact: Callable[[str], str],
 ) -> RankState:
+    handling = _handling(crash or snapshot.handling, snapshot, code, redact)
+    if not crash and (victim := snapshot.unwinding) and complaint_of(chains.trigger(victim)):
+        crash = victim
+    # A victim stands where it lost its peer, whatever it has done since.
+    lost = [link for link in chains.links(crash) if complaint_of(link)][-1:] if crash else []
+    crash = lost[0] if lost else crash
     frames = crash.frames if crash else snapshot.stack
     # Under check_order, a rank can fail in the wait before its call, which is not recorded yet.
     before_call = bool(frames) and frames[-1].file.endswith(_ORDER_CHECK)
     frames = tuple(frame for frame in frames if not frame.file.endswith(_ORDER_CHECK))
-    here = redact(place(frames, code))
+    here = place(frames, code)
     calls = [_call(recorded, code, here) for recorded in snapshot.calls]
-    failed_in_call = base.state == "failed" and not before_call
-    if failed_in_call and calls and not any(call.pending for call in calls):
+    if lost and not before_call and calls and not any(call.pending for call in calls):
         # The recorder counts a collective that failed as finished.
         calls[-1] = replace(calls[-1], pending=True, place=calls[-1].place or here)
     own = user_frames(frames)
@@ -105,13 +133,32 @@ def rank_state(
     return replace(
         base,
         place=here,
-        stack=tuple(redact(describe(frame, code)) for frame in shown),
+        stack=tuple(describe(frame, code) for frame in shown),
         inside=_inside(frames),
         calls=tuple(calls),
         reached=snapshot.reached,
         groups=snapshot.groups,
         refused=_refused(crash.message, here) if crash else None,
+        handling=handling,
     )
+
+
+def aborted_state(state: RankState, dying_words: str) -> RankState:
+    """A rank that aborts takes its recorder along. Its last message may say where it waited."""
+    if operation := timed_out_operation(dying_words):
+        return replace(state, inside=state.inside or operation)
+    return replace(state, overrun=complaint_in(dying_words) is Complaint.MISMATCH)
+
+
+def _handling(
+    crash: Crash | None, snapshot: Snapshot, code: str, redact: Callable[[str], str]
+) -> str:
+    own = [link for link in chains.links(crash) if not complaint_of(link)] if crash else []
+    for link in own:
+        if link.handler and not (link.swallowed and snapshot.has_trained_in(link.handler)):
+            message = clip(redact(chains.name(link)).partition("\n")[0], _MESSAGE)
+            return f"{message} ({place(link.frames, code)})"
+    return ""
 
 
 def _call(recorded: Recorded, code: str, here: str) -> Call:
@@ -142,6 +189,11 @@ def _refused(message: str, here: str) -> Call | None:
         return None
     number, group, operation, tensors, signature = found.groups()
     return Call(f"checked {group}", int(number), operation, tensors, signature, True, here)
+
+
+def awaited_function(frames: Sequence[Frame]) -> str:
+    """The function of torch.distributed in which a stack waits for other ranks, if any."""
+    return _inside(frames) if frames and frames[-1].file.endswith(_WAITING_FILES) else ""
 
 
 def _inside(frames: Sequence[Frame]) -> str:

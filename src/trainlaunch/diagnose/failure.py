@@ -3,24 +3,20 @@
 import re
 import signal
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from trainlaunch.diagnose import chains
 from trainlaunch.diagnose.cause import Cause
+from trainlaunch.diagnose.last_words import (
+    dying_words,
+    python_dump,
+    telling_lines,
+    without_afterthoughts,
+)
+from trainlaunch.diagnose.native import Complaint, complaint_in, complaint_of
 from trainlaunch.diagnose.tracebacks import Crash, dumped_stack, last_traceback, place
 from trainlaunch.errors import JobError
 
-TIMED_OUT = "timed out|(operation|socket|wait) timeout"
-_TRANSPORT = re.compile(
-    r"(?i)gloo|nccl|c10d|monitored ?barrier|Dist\w*Error|TCPStore|\bMPI[_.]|\bpmix|"
-    r"xla.*coordinat|CoordinationService"
-)
-_LOST_PEER = re.compile(
-    r"(?i)connection (was likely )?(closed|reset|refused)|broken pipe|remote process exit|"
-    rf"socket (closed|unexpectedly closed)|Read error|failed to recv|{TIMED_OUT}|"
-    r"communicator was aborted|ncclRemoteError|connectFullMesh failed|no route to host|"
-    r"failed to pass monitoredBarrier|received errors while waiting"
-)
-_MISMATCH = re.compile("check_order: ranks disagree|gloo::EnforceNotMet")
 _REPEATS = re.compile(r"(Syntax|Indentation|Tab|Import|ModuleNotFound)Error")
 # argparse and click, which exit with 2; then transformers and Hydra.
 _USAGE_ERROR = re.compile(r"(?ms)^[Uu]sage: .*^(\S+( \S+)*: error|Error): ")
@@ -39,7 +35,7 @@ class Remains:
     code_folder: str
     # The exit code, or minus the signal.
     status: int
-    # From the probe: the uncaught exception, and faulthandler's dump.
+    # From the probe: the exception that it ended on, and faulthandler's dump.
     crash: Crash | None = None
     fault: str = ""
     stdout: str = ""
@@ -63,24 +59,19 @@ def ending(status: int) -> str:
 
 def explain(remains: Remains) -> Cause:
     status = remains.status
-    crash = remains.crash if status == 1 or status < 0 else None
-    if not crash and status == 1 and not remains.fault:
+    # A script that turns faulthandler on itself has the dump in its own stderr.
+    fault = remains.fault or (python_dump(remains.stderr) if exit_code(status) > 128 else "")
+    crash = remains.crash
+    if not crash and status == 1 and not fault:
         crash = _final_traceback(remains.stderr)
 
     if crash:
-        # A data loader and multiprocessing both quote their worker's traceback in their own.
-        inner = last_traceback(crash.message) or crash
-        headline = f"{inner.kind}: {inner.message}".strip().removesuffix(":")
-        frames, trace, complaints = (*crash.frames, *inner.frames), crash.text, [headline]
+        (headline, frames), trace = chains.summarize(crash), crash.text
+        complaint = complaint_of(chains.trigger(crash))
     else:
-        headline = f"The script {ending(status)}"
-        frames, trace = dumped_stack(remains.fault), remains.fault
-        complaints = remains.stderr.splitlines()[-_LAST_LINES:]
-        said = _last_line(remains.stderr) or (_last_line(remains.stdout) if status > 0 else "")
-        if fatal := _fatal_error(remains.stderr):
-            headline += f". {fatal}"
-        elif said and status not in (-signal.SIGKILL, -signal.SIGSEGV):
-            headline += f". Its last line: {said}"
+        said, complaint = _last_words(remains)
+        headline = f"The script {ending(status)}{said}"
+        frames, trace = dumped_stack(fault), fault
 
     killed = exit_code(status) == 128 + signal.SIGKILL
     if remains.oom_killed and (killed or re.search("signal:? (Killed|SIGKILL)", headline)):
@@ -91,17 +82,18 @@ def explain(remains: Remains) -> Cause:
         or (status == 2 and _USAGE_ERROR.search(stderr))
         or _BAD_ARGUMENTS.search(f"{headline}\n{stderr}")
     )
-    echo = exit_code(status) - 128 not in _FAULTS and any(map(is_echo, complaints))
     return Cause(
         headline=headline,
         host=remains.host,
         rank=remains.rank,
         place=place(frames, remains.code_folder),
-        advice=_advice(headline, killed, remains),
+        advice=_advice(headline, killed, remains.oom_killed, fault),
         detail=_detail(trace, remains),
         script_reason=remains.script_reason,
         exit_code=exit_code(status),
-        echo=echo,
+        echo=complaint is not None,
+        timed_out=complaint is Complaint.TIMEOUT,
+        gave_up=not crash and exit_code(status) <= 128,
         retry=not (repeats or (crash and _REPEATS.fullmatch(crash.kind))),
     )
 
@@ -110,13 +102,14 @@ def explain_engine(
     runner: str, host: str, status: int, output: str, *, ranks_were_running: bool
 ) -> Cause:
     crash = last_traceback(output)
-    said = f"{crash.kind}: {crash.message}" if crash else _complaint(output)
+    said = f"{crash.kind}: {crash.message}" if crash else _mpirun_message(output)
+    complaint = complaint_of(chains.trigger(crash)) if crash else complaint_in(output)
     return Cause(
         f"The {runner} launcher {ending(status)}. {said}".strip(),
         host,
         detail=output,
         exit_code=exit_code(status) or 1,
-        echo=ranks_were_running or (is_echo(output) and "EADDRINUSE" not in output),
+        echo=ranks_were_running or (complaint is not None and "EADDRINUSE" not in output),
         retry=True,
     )
 
@@ -132,28 +125,43 @@ def cause_of_error(error: BaseException, host: str) -> Cause:
     )
 
 
-def is_echo(text: str) -> bool:
-    return bool(_MISMATCH.search(text) or (_TRANSPORT.search(text) and _LOST_PEER.search(text)))
+def _last_words(remains: Remains) -> tuple[str, Complaint | None]:
+    """What to add to the headline, and whether it only blames a peer."""
+    number = exit_code(remains.status) - 128
+    if remains.status in (-signal.SIGKILL, -signal.SIGSEGV):
+        return "", None
+    if remains.status < 0 or number == signal.SIGABRT:
+        words = dying_words(remains.stderr)
+        line = "".join(re.findall(r"what\(\): +(.+)", words)[:1] or words.splitlines()[:1])
+        label = "Its last line: " if line == words and not line.startswith("Fatal Python") else ""
+        complaint = None if number in _FAULTS else complaint_in(words)
+        return f". {label}{line}" if line else "", complaint
+    error, last = telling_lines(remains.stderr, remains.stdout)
+    said = (f". It said: {error}" if error else "") + (f". Its last line: {last}" if last else "")
+    return said.replace(".. ", ". "), None if number in _FAULTS else complaint_in(last or error)
 
 
 def _final_traceback(stderr: str) -> Crash | None:
     """An exception that much output follows was handled, and is not the cause."""
     crash = last_traceback(stderr)
-    if crash and "ChildFailedError" in stderr:
-        return Crash(crash.kind, crash.message.partition("\n")[0], crash.frames, crash.text)
-    return crash if crash and crash.message.count("\n") < 10 else None
+    if not crash:
+        return None
+    if "ChildFailedError" in stderr:
+        return replace(crash, message=crash.message.partition("\n")[0])
+    message = without_afterthoughts(crash.message)
+    return replace(crash, message=message) if message.count("\n") < 10 else None
 
 
-def _advice(headline: str, killed: bool, remains: Remains) -> str:
+def _advice(headline: str, killed: bool, oom_killed: bool | None, fault: str) -> str:
     less_memory = "Lower the batch size or the data-loader workers, or choose a larger instance."
     if headline.startswith("Out of memory"):
         return f"The container's memory cgroup confirms it. {less_memory}"
     if killed:
-        check = "could not be read" if remains.oom_killed is None else "counted no such kill"
+        check = "could not be read" if oom_killed is None else "counted no such kill"
         return f"Out of memory is the likely cause, though the cgroup {check}."
     if _DEVICE_MEMORY.search(headline):
         return "The GPU is out of memory. Lower the batch size, or shard the model."
-    if "<no Python frame>" in remains.fault and 'File "' not in remains.fault:
+    if "<no Python frame>" in fault and 'File "' not in fault:
         return (
             "The script had ended, and Python was shutting down. A thread may still have been at "
             "work: join your threads, and wait for asynchronous collectives, before the end."
@@ -171,20 +179,10 @@ def _detail(trace: str, remains: Remains) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def _complaint(output: str) -> str:
+def _mpirun_message(output: str) -> str:
     """mpirun says what is wrong first, mostly in a box, and then goes on at length."""
     found = re.search(r"(?ms)^-{20,}\n(.+?)\n(?:-{20,}|\n(?! ))|^(mpirun: [^\n]+)", output)
-    return " ".join((found[1] or found[2]).split()) if found else _last_line(output)
-
-
-def _fatal_error(stderr: str) -> str:
-    """Python's own dump starts with what went wrong, and ends with a list of modules."""
-    ends_in_dump = _last_line(stderr).startswith("Extension modules:")
-    return "".join(re.findall(r"(?m)^Fatal Python error: .+", stderr)[-1:]) if ends_in_dump else ""
-
-
-def _last_line(output: str) -> str:
-    return "".join(output.strip().splitlines()[-1:]).strip()
+    return " ".join((found[1] or found[2]).split()) if found else dying_words(output)
 
 
 def _signal_name(number: int) -> str:

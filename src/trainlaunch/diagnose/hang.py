@@ -1,13 +1,11 @@
 """Names the rank that the others wait for."""
 
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
 from trainlaunch.diagnose.cause import Cause
 from trainlaunch.diagnose.evidence import DEFAULT_GROUP, Call, RankState
-from trainlaunch.diagnose.failure import TIMED_OUT
 from trainlaunch.diagnose.order import find_misorder, name_group
 from trainlaunch.diagnose.wording import grouped_stacks, name_ranks
 
@@ -40,7 +38,7 @@ def explain_hang(states: Sequence[RankState], lead: str) -> Cause:
 def behind_echo(echo: Cause, states: Sequence[RankState]) -> Cause | None:
     """Find the cause when ranks have only complained of each other."""
     states = sorted(states, key=lambda state: state.rank)
-    if re.search(TIMED_OUT, f"{echo.headline} {echo.detail}", re.IGNORECASE):
+    if echo.timed_out:
         found = _find_culprit(states, "torch's own timeout ran out")
     else:
         # When a connection just broke, a rank that had not arrived yet is not at fault.
@@ -49,6 +47,21 @@ def behind_echo(echo: Cause, states: Sequence[RankState]) -> Cause | None:
         return None
     seen = f"What rank {echo.rank} saw: {echo.headline}"
     return replace(found, detail=f"{found.detail}\n\n{seen}", exit_code=echo.exit_code).cleaned(str)
+
+
+def with_cleanup(cause: Cause, states: Sequence[RankState], *, inferred: bool) -> Cause:
+    """Say what a rank was cleaning up after. An `inferred` cause rests on all ranks' states."""
+    busy = [state for state in states if state.handling and (inferred or state.rank == cause.rank)]
+    if not (busy and (inferred or cause.unwinding or cause.gave_up)):
+        return cause
+    state = min(busy, key=lambda state: (state.rank != cause.rank, state.rank))
+    if not cause.unwinding:
+        note = f"Rank {state.rank} was handling {state.handling}."
+    elif call := _awaited(state):
+        note = f"Its clean-up then blocked in {_name(call)} at {state.place}."
+    else:
+        note = f"It was still cleaning up, at {state.place}, when the attempt ended."
+    return replace(cause, advice=f"{note} {cause.advice}".strip())
 
 
 def _find_culprit(states: Sequence[RankState], lead: str) -> Cause | None:

@@ -30,7 +30,7 @@ def find_misorder(states: Sequence[RankState]) -> Cause | None:
                 if first.setdefault(slot, call.signature) != call.signature:
                     disputed.add(slot)
     if not disputed:
-        return None
+        return _describe_overrun(states)
     stream = next(slot[0] for slot in first if slot in disputed)
     number = min(slot[1] for slot in disputed if slot[0] == stream)
     parties = defaultdict(list)
@@ -46,22 +46,55 @@ def name_group(call: Call) -> str:
     return "" if call.group in (DEFAULT_GROUP, "") else f" of group {call.group}"
 
 
+def _describe_overrun(states: Sequence[RankState]) -> Cause | None:
+    """The ranks with the smaller tensors have aborted, so only their peers' calls are known."""
+    aborted = [state for state in states if state.overrun]
+    callers = [(state, call) for state in states if (call := state.awaited) and call.signature]
+    # The recorder counts an asynchronous call that failed as finished, before the script hears.
+    callers = callers or [(s, s.calls[-1]) for s in states if s.calls and s.calls[-1].signature]
+    if not (aborted and callers):
+        return None
+    state, call = callers[0]
+    odd = aborted[0] if len(aborted) < len(callers) else state
+    theirs = (
+        f"{name_ranks([state.rank for state in aborted], most=4)} called "
+        f"{aborted[0].inside or 'it'} with smaller tensors{_at(aborted[0].place)}, and aborted"
+    )
+    return _disagreement(call, [_account(callers), theirs], odd, odd.place, states)
+
+
+def _account(party: Sequence[tuple[RankState, Call]]) -> str:
+    call = party[0][1]
+    ranks = name_ranks([state.rank for state, _ in party], most=4)
+    return f"{ranks} called {call.operation}({call.tensors}){_at(call.place)}"
+
+
+def _at(place: str) -> str:
+    return f" at {place}" if place else ""
+
+
 def _describe(parties: _Parties, states: Sequence[RankState]) -> Cause:
     # The odd ones are the fewest. Of two alike, they are not rank 0's.
-    ordered = sorted(parties.values(), key=lambda p: (len(p), -min(s.rank for s, _ in p)))
+    # Ranks that aborted on too much data have no recorder, and side with the smallest tensors.
+    smallest = min(parties, key=lambda signature: (len(signature), signature))
+    sizes = {signature: len(party) for signature, party in parties.items()}
+    sizes[smallest] += sum(state.overrun for state in states)
+    order = sorted(parties, key=lambda key: (sizes[key], -min(s.rank for s, _ in parties[key])))
+    ordered = [parties[signature] for signature in order]
     odd, call = min(ordered[0], key=lambda member: member[0].rank)
-    accounts = []
-    for party in (*ordered[:-1][: _MOST_PARTIES - 1], ordered[-1]):
-        theirs = party[0][1]
-        at = f" at {theirs.place}" if theirs.place else ""
-        ranks = name_ranks([state.rank for state, _ in party], most=4)
-        accounts.append(f"{ranks} called {theirs.operation}({theirs.tensors}){at}")
+    accounts = [_account(party) for party in (*ordered[:-1][: _MOST_PARTIES - 1], ordered[-1])]
+    return _disagreement(call, accounts, odd, call.place or odd.place, states)
+
+
+def _disagreement(
+    call: Call, accounts: Sequence[str], odd: RankState, place: str, states: Sequence[RankState]
+) -> Cause:
     return Cause(
         f"Ranks disagree on collective #{call.number}{name_group(call)}: "
         f"{'; '.join(accounts[:-1])}, but {accounts[-1]}.",
         odd.host,
         odd.rank,
-        call.place or odd.place,
+        place,
         advice=_ADVICE,
         detail=grouped_stacks(states),
         retry=True,

@@ -6,15 +6,21 @@ from collections.abc import Sequence
 from trainlaunch.diagnose.cause import Cause, clip
 from trainlaunch.diagnose.verdict import Verdict
 
+_MOST_KILLED = 8
+
 
 def summary(verdict: Verdict, attempt: str = "") -> str:
     """What happened, where, and what to do."""
     cause = verdict.cause
     stopped = f"The job was stopped ({verdict.stop})." if verdict.stop else ""
+    killed = [f"Killed {process}." for process in verdict.killed[:_MOST_KILLED]]
+    if verdict.killed[_MOST_KILLED:]:
+        killed.append("Killed more, which their hosts' logs name.")
     if cause is None:
-        return "\n".join(filter(None, (stopped, _indent(verdict.aftermath))))
+        lead = stopped or ("The script succeeded, but left processes behind." if killed else "")
+        return "\n".join(filter(None, (lead, *map(_indent, (verdict.aftermath, *killed)))))
     located = where(cause) + (f" ({attempt})" if attempt else "")
-    notes = (located, stopped, cause.advice, verdict.aftermath)
+    notes = (located, stopped, cause.advice, verdict.aftermath, *killed)
     return "\n".join((cause.headline, *(_indent(note) for note in notes if note)))
 
 

@@ -2,9 +2,13 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 _START = "Traceback (most recent call last):"
+_LINK = re.compile(
+    r"(?m)^(The above exception was the|During handling of the) .* exception.*:\s*\Z"
+)
+_MOST_BLOCKS = 16
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)
 _FRAME = re.compile(r'\s*File "(.+)", line (\d+)(?:,? in (.+))?')
 _EXCEPTION = re.compile(r"([A-Za-z_][\w.<>]*)(?:: ?(.*))?", re.DOTALL)
@@ -20,25 +24,53 @@ class Frame:
 
 @dataclass(frozen=True)
 class Crash:
+    """An exception."""
+
     kind: str
     message: str
     # Outermost first.
     frames: tuple[Frame, ...]
+    # The traceback of the whole chain.
     text: str
+    # Of its class. Empty when it was read from a traceback, where `kind` has it.
+    module: str = ""
+    # The exception that led to this one.
+    origin: "Crash | None" = None
+    # The line of the `except`, `finally` or `with` block that was handling it. None if there was
+    # none, or if the block went on to `raise ... from` it.
+    handler: Frame | None = None
+    # That block does not raise it again. And a later `raise ... from None` hid it.
+    swallowed: bool = False
+    hidden: bool = False
 
 
 def last_traceback(output: str) -> Crash | None:
     """Return the last exception in some output, looking through a nested torchrun's summary."""
     blocks = _RANK_PREFIX.sub("", output).split(_START)[1:]
-    for block in reversed(blocks):
-        lines = block.splitlines()[1:]
-        depth = next((i for i, line in enumerate(lines) if line[:1].strip()), len(lines))
-        raised = _EXCEPTION.fullmatch("\n".join(lines[depth:]).strip()) or _EXCEPTION.fullmatch(
-            "".join(lines[depth : depth + 1])
-        )
-        if raised and not (raised[1].endswith("ChildFailedError") and block is not blocks[0]):
-            return Crash(raised[1], raised[2] or "", _frames(lines[:depth]), _START + block)
-    return None
+    crashes: list[Crash] = []
+    origin = None
+    for block in blocks[-_MOST_BLOCKS:]:
+        own, *link = _LINK.split(block)
+        crash = _parse(own, origin)
+        origin = crash if link else None
+        # Python only says that it was being handled, so it may have been dealt with.
+        if origin and link[0].startswith("During"):
+            origin = replace(origin, handler=Frame("", 0), swallowed=True)
+        if crash and not (crash.kind.endswith("ChildFailedError") and block is not blocks[0]):
+            crashes.append(crash)
+    return crashes[-1] if crashes else None
+
+
+def _parse(block: str, origin: Crash | None) -> Crash | None:
+    lines = block.splitlines()[1:]
+    depth = next((i for i, line in enumerate(lines) if line[:1].strip()), len(lines))
+    raised = _EXCEPTION.fullmatch("\n".join(lines[depth:]).strip()) or _EXCEPTION.fullmatch(
+        "".join(lines[depth : depth + 1])
+    )
+    if not raised:
+        return None
+    text = f"{origin.text if origin else ''}{_START}{block}"
+    return Crash(raised[1], raised[2] or "", _frames(lines[:depth]), text, origin=origin)
 
 
 def dumped_stack(dump: str, thread: str | None = "Current thread") -> tuple[Frame, ...]:
@@ -51,6 +83,11 @@ def dumped_stack(dump: str, thread: str | None = "Current thread") -> tuple[Fram
 def _frames(lines: Sequence[str]) -> tuple[Frame, ...]:
     found = filter(None, map(_FRAME.fullmatch, lines))
     return tuple(Frame(match[1], int(match[2]), match[3] or "") for match in found)
+
+
+def is_frame_line(line: str) -> bool:
+    found = _FRAME.fullmatch(line := _RANK_PREFIX.sub("", line))
+    return bool(found and line.startswith("  ") and "://" not in found[1])
 
 
 def user_frames(frames: Sequence[Frame]) -> list[Frame]:

@@ -9,6 +9,10 @@ from trainlaunch.diagnose.wording import name_ranks
 
 TERMINATED = 128 + signal.SIGTERM
 KILLED = 128 + signal.SIGKILL
+_NOTHING_SAVED = (
+    "Warning: no file in the model or checkpoint folder changed after the stop. If the script "
+    "meant to save, check where it writes."
+)
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,8 @@ class Verdict:
     # Who asked the job to stop, as "SIGTERM on algo-1"; and how the stop went.
     stop: str = ""
     aftermath: str = ""
+    # The processes that we killed, each with the files that it had open for writing.
+    killed: tuple[str, ...] = ()
 
     @property
     def completed(self) -> bool:
@@ -26,12 +32,19 @@ class Verdict:
 
 def first_cause(causes: Sequence[Cause]) -> Cause | None:
     """Causes come in the order that the leader heard them, so no clock is trusted."""
-    return min(causes, key=lambda cause: cause.echo, default=None)
+    first = min(causes, key=lambda cause: cause.echo, default=None)
+    if first and (first.hung or first.gave_up):
+        # An exception that was unwinding all the while is heard last, and explains both.
+        return next((cause for cause in causes if cause.unwinding and not cause.echo), first)
+    return first
 
 
 def judge_failure(causes: Sequence[Cause], exits: Sequence[RankExit], stop: str = "") -> Verdict:
     cause = first_cause(causes)
-    if cause is None:
+    # A rank can exit with 0 after an uncaught exception. That counts, if no rank was cut short.
+    clean = {exit.rank for exit in exits if exit.code == 0 and not exit.terminated}
+    retracted = len(clean) == len(exits) and all(c.rank in clean and not c.hung for c in causes)
+    if cause is None or retracted:
         return Verdict()
     victims = sum(exit.echo and exit.rank != cause.rank for exit in exits)
     culprit = cause.host if cause.rank is None else f"rank {cause.rank}"
@@ -42,8 +55,13 @@ def judge_failure(causes: Sequence[Cause], exits: Sequence[RankExit], stop: str 
     return Verdict(cause.exit_code or 1, cause, stop, aftermath)
 
 
-def judge_stop(stop: str, causes: Sequence[Cause], exits: Sequence[RankExit]) -> Verdict:
-    """Judge a job that was asked to stop before anything had failed."""
+def judge_stop(
+    stop: str, causes: Sequence[Cause], exits: Sequence[RankExit], *, wrote: bool = True
+) -> Verdict:
+    """Judge a job that was asked to stop before anything had failed.
+
+    `wrote` says whether any host's model or checkpoint folder has changed since.
+    """
     # A rank that had finished before the request has saved nothing for it.
     running = [exit for exit in exits if exit.terminated or exit.code]
     if late := [exit for exit in running if exit.killed]:
@@ -59,6 +77,7 @@ def judge_stop(stop: str, causes: Sequence[Cause], exits: Sequence[RankExit]) ->
     if exits and not running:
         return Verdict()
     if saved := [exit.rank for exit in running if exit.code == 0]:
-        return Verdict(0, None, stop, f"{name_ranks(saved).capitalize()} ended cleanly.")
+        aftermath = f"{name_ranks(saved).capitalize()} ended cleanly."
+        return Verdict(0, None, stop, aftermath if wrote else f"{aftermath}\n{_NOTHING_SAVED}")
     aftermath = "No rank handled SIGTERM. To save, handle it and then exit with code 0."
     return Verdict(TERMINATED, None, stop, aftermath if exits else "The script was not running.")

@@ -10,8 +10,12 @@ from urllib.parse import quote
 from trainlaunch.job.arguments import hydra_escaped
 
 MASK = "***"
-# Masking every "1" or "yes" would ruin a message, so such values are masked only after their name.
+# Pass as `extra` to log a text whose messages are masked already. Its places then stay readable.
+MASKED = {"masked": True}
+# A shorter value is masked after its name, and as a whole word. Masking every "1" or "yes" would
+# ruin a message.
 _SHORTEST = 5
+_SHORT_WORD = re.compile(r"(?i)(?!\d+$|(yes|off|true|none|null|auto)$)\S{3,4}")
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _SECRET = re.compile(
     r" (\w*(password|passwd|passphrase|secret|token|credential|apikey)|secrets|credentials"
@@ -21,7 +25,9 @@ _SECRET = re.compile(
     r"|\w+ (pwd|pat)) "
 )
 _HARMLESS = re.compile(
-    r" (bos|eos|pad|unk|sep|cls|mask|max|min|num|per) token | token ids? | (file|path|sock|uri) $"
+    r" (bos|eos|pad|unk|sep|cls|mask|max|min|num|per) token | token ids? "
+    r"| (file|path|dir|folder|sock|uri|arn|names?|type|mode|method|format|version|column|field"
+    r"|length|len|size|count|limit|budget) $"
 )
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s\"']+(?=@)")
 _URL_PARAMETER = re.compile(
@@ -61,6 +67,8 @@ class Redactor:
             if secret and text:
                 self.add([text, *text.splitlines()])
                 self._named.add(rf"({re.escape(name)}\W{{1,6}}){re.escape(text)}(?!\w)")
+                if _SHORT_WORD.fullmatch(text):
+                    self._named.add(rf"()(?<!\w)(?-i:{re.escape(text)})(?!\w)")
 
     def add(self, secrets: Iterable[str]) -> None:
         for secret in secrets:

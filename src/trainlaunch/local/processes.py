@@ -9,13 +9,15 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import psutil
+
 from trainlaunch.diagnose.failure import exit_code
 from trainlaunch.hardware.devices import gpu_ids
 from trainlaunch.job.placement import Placement
 from trainlaunch.local.description import Description
 from trainlaunch.local.layout import Layout
-from trainlaunch.rank.keeper import adopt_orphans, kill_children
 from trainlaunch.startup import FORWARDED_SIGNALS, SELF, STOP_SIGNALS, is_under_nohup
+from trainlaunch.supervise.inherited import Orphans
 from trainlaunch.supervise.output import Console, Relay
 
 _PORT_VARIABLES = ("MASTER_PORT", "XLA_COORDINATOR_PORT")
@@ -24,7 +26,7 @@ _FOREIGN = ("SAGEMAKER_PROGRAM", "SAGEMAKER_SUBMIT_DIRECTORY")
 
 
 async def run_hosts(description: Description, layout: Layout, console: Console, gpus: int) -> int:
-    adopt_orphans()
+    orphans = Orphans()
     hosts = description.hosts
     processes: list[asyncio.subprocess.Process] = []
     relays = []
@@ -55,8 +57,9 @@ async def run_hosts(description: Description, layout: Layout, console: Console, 
             if set(early) & set(STOP_SIGNALS):
                 process.terminate()
         codes = [await process.wait() for process in processes]
-    while kill_children():
-        os.wait()
+    # A host that was not killed has ended all that it started.
+    while min(codes) < 0 and (left := orphans.kill()):
+        psutil.wait_procs(left)
     await console.drain(relays)
     return first_failure(codes)
 

@@ -2,6 +2,7 @@
 
 import builtins
 import copy
+import ctypes
 import importlib
 import os
 import runpy
@@ -70,6 +71,7 @@ def _run_main(module: str | None, path: str) -> None:
     _template.append(sys.modules["__main__"])
     sys.modules["__main__"] = main = ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
+    code = 0
     try:
         if module:
             sys.modules.pop(module, None)  # Else runpy warns that torchrun is already loaded.
@@ -81,10 +83,34 @@ def _run_main(module: str | None, path: str) -> None:
     except SystemExit:
         raise
     except BaseException as error:
-        trace = error.__traceback__.tb_next if error.__traceback__ else None
+        trace = _below_our_frame(error).__traceback__
         vars(sys).update(last_type=type(error), last_value=error, last_traceback=trace)
-        sys.excepthook(type(error), error.with_traceback(trace), trace)
-        sys.exit(128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1)
+        code = 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
+    if code:
+        _call_excepthook()
+    if not module:
+        vars(main).pop("__file__", None)
+        vars(main).pop("__cached__", None)
+    sys.exit(code)
+
+
+def _call_excepthook() -> None:
+    uncaught = sys.last_type, sys.last_value, sys.last_traceback
+    try:
+        sys.excepthook(*uncaught)  # type: ignore[arg-type]
+    except SystemExit:
+        # Python exits from inside the call, and so never frees what the traceback holds.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(uncaught))
+        raise
+    except BaseException as error:
+        sys.stderr.write("Error in sys.excepthook:\n")
+        sys.__excepthook__(type(error), error, _below_our_frame(error).__traceback__)
+        sys.stderr.write("\nOriginal exception was:\n")
+        sys.__excepthook__(*uncaught)  # type: ignore[arg-type]
+
+
+def _below_our_frame(error: BaseException) -> BaseException:
+    return error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
 
 
 def _import_time(environ: Mapping[str, str]) -> dict[str, str]:

@@ -7,7 +7,6 @@ private to torch, so anything here may raise, and the probe then goes on without
 from __future__ import annotations
 
 import json
-import pickle
 import signal
 import sys
 import threading
@@ -37,17 +36,17 @@ def stack() -> list[dict[str, object]]:
     ]
 
 
+def in_handler() -> bool:
+    """Whether the main thread is running the script's handler of SIGTERM."""
+    handler = signal.getsignal(signal.SIGTERM)
+    code = getattr(getattr(handler, "func", handler), "__code__", None)
+    return any(frame.f_code is code for frame in _main_frames())
+
+
 def pulse() -> dict[str, object]:
     """What is cheap enough to ask for all through a job."""
-    frames = _main_frames()
-    handler = signal.getsignal(signal.SIGTERM)
-    handler_code = getattr(getattr(handler, "func", handler), "__code__", None)
     return {
-        "position": " ".join(f"{id(frame.f_code)}:{frame.f_lasti}" for frame in frames),
-        "in_torch_distributed": any(
-            "torch/distributed/" in f.f_code.co_filename for f in frames[:1]
-        ),
-        "in_handler": any(frame.f_code is handler_code for frame in frames),
+        "position": " ".join(f"{id(frame.f_code)}:{frame.f_lasti}" for frame in _main_frames()),
         "own_cpu": time.thread_time(),
     }
 
@@ -80,11 +79,19 @@ def history(with_lines: bool) -> dict[str, object]:
     calls = [_call(entry) for entry in entries]
     oldest = next((index for index, call in enumerate(calls) if call["pending"]), len(calls))
     module = sys.modules.get("torch.distributed.distributed_c10d")
+    names = dict(module._world.pg_names) if module else {}
+    awaited = [group for group, name in names.items() if name == _group(calls[oldest:])]
     return {
         "calls": calls[max(0, oldest - _WINDOW) : oldest + _WINDOW],
         "reached": {f"{c['backend']} {c['group']}": c["number"] for c in calls if not c["p2p"]},
-        "groups": list(module._world.pg_names.values()) if module else [],
+        "groups": list(names.values()),
+        "peers": list(module._world.pg_group_ranks[awaited[0]]) if module and awaited else [],
     }
+
+
+def _group(calls: list[dict[str, Any]]) -> str | None:
+    """That of the first call, unless it is the whole world's."""
+    return calls[0]["group"] if calls and calls[0]["group"] != "0" else None
 
 
 def _call(entry: dict[str, Any]) -> dict[str, Any]:
@@ -107,6 +114,8 @@ def _call(entry: dict[str, Any]) -> dict[str, Any]:
 
 
 def _dump_with_stacks(name: str) -> Any:
+    import pickle
+
     # To name lines, torch looks for `torch._inductor`, and so imports it. From this thread that
     # takes seconds, and can break an import that the script is in the middle of.
     attributes, absent = vars(sys.modules["torch"]), object()

@@ -46,7 +46,7 @@ def reap() -> list[tuple[int, int]]:
     return ended
 
 
-def kill_children() -> bool:
+def _kill_children() -> bool:
     """Kill this process's children, and say whether there were any. Theirs are adopted next."""
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
@@ -61,6 +61,17 @@ def kill_children() -> bool:
     return killed
 
 
+def _new_group() -> int:
+    """Make a process group for a child to join. It lasts until its founder is reaped.
+
+    In our own group, the child would get an engine's signals. As the leader of one, it could not
+    call `setsid`.
+    """
+    founder = os.posix_spawn(sys.executable, [sys.executable, "-ISc", ""], {}, setpgroup=0)
+    os.kill(founder, signal.SIGKILL)
+    return founder
+
+
 def spawn(argv: list[str], env: dict[str, str], streams: list[int]) -> int:
     os.environ["PATH"] = env.get("PATH", os.defpath)
     return os.posix_spawnp(
@@ -68,7 +79,7 @@ def spawn(argv: list[str], env: dict[str, str], streams: list[int]) -> int:
         argv,
         env,
         file_actions=[(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(streams)],
-        setsid=True,
+        setpgroup=_new_group(),
         setsigmask=(),
         setsigdef=_SIGNALS,
     )
@@ -99,7 +110,7 @@ def keep(address: str, start: Spawn = spawn) -> None:
             os.chdir(order["cwd"])
             pid = start(order["argv"], order["env"], streams)
         except OSError as error:
-            tell(error=error.strerror)
+            tell(error=error.strerror, folder_is_at_fault=error.filename == order["cwd"])
         else:
             tell(pid=pid)
         for fd in streams:
@@ -108,7 +119,7 @@ def keep(address: str, start: Spawn = spawn) -> None:
             os.read(woken, 4096)
             for pid, status in reap():
                 tell(reaped=pid, status=status)
-    while kill_children():
+    while _kill_children():
         os.wait()
         reap()
 

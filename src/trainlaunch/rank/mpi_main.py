@@ -52,19 +52,22 @@ class _Ending:
         code = error.code if isinstance(error, SystemExit) else 1
         self.code = code & 0xFF if isinstance(code, int) else int(code is not None)
         if not isinstance(error, SystemExit):
-            _hide_our_frame()
+            self._hook, sys.excepthook = sys.excepthook, self._show
 
-
-def _hide_our_frame() -> None:
-    hook = sys.excepthook
-
-    def show(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        sys.excepthook = hook
+    def _show(
+        self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
+        """Call the script's excepthook, without our frame. It may choose another exit code."""
+        sys.excepthook = self._hook
         while trace and trace.tb_frame.f_globals is globals():
             trace = trace.tb_next
-        hook(kind, error.with_traceback(trace), trace)
-
-    sys.excepthook = show
+        try:
+            sys.excepthook(kind, error.with_traceback(trace), trace)
+        except SystemExit as choice:
+            self.note(choice)
+            raise
+        # As Python does for a script. The probe learns from it that the hook has returned.
+        vars(sys.modules["__main__"]).pop("__file__", None)
 
 
 def _load(script: str, main: ModuleType) -> CodeType:

@@ -1,7 +1,7 @@
-"""Runs inside a rank's Python. It tells the supervisor how the rank failed, and where it stands.
+"""Runs inside a rank's Python. It tells the supervisor how the rank ends, and where it stands.
 
-It replaces no hook and wraps no function, so the script cannot tell. It is loaded by path, into
-whichever Python the entry point starts: keep it to the standard library.
+It replaces no hook and holds up no signal. It is loaded by path, into whichever Python the entry
+point starts: keep it to the standard library.
 """
 
 from __future__ import annotations
@@ -16,100 +16,161 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
-from types import TracebackType
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 VARIABLE = "_TRAINLAUNCH_PROBE"
 SITE = os.path.join(os.path.dirname(__file__), "site")
 # Makes faulthandler dump every stack, even while the GIL is held.
 STACK_SIGNAL = signal.SIGRTMAX - 3
-_MESSAGE = 16_000
-_TRACEBACK = 64_000
-_FRAMES = 200
+# The questions: a pulse; the stack and the exception; those and the recorder; that with its lines.
+PULSE, STACK, HISTORY, HISTORY_WITH_LINES = b"p", b"s", b"h", b"l"
+_HIGHEST_DESCRIPTOR = 2**14
 _GLOO_PATIENCE = 2
-_MAIN_FRAMES = ("<module>", "_run_module_as_main")
+_ANSWER_PATIENCE = 5
 
 
 def attach(order: str, load: Callable[[str], Any]) -> None:
     rank, address, *parts = order.split(" ")
-    Probe(int(rank), address, load("inspector") if "inspector" in parts else None)
+    Probe(int(rank), address, load)
     if "order_check" in parts:
         load("order_check").attach()
 
 
-class Probe:
-    def __init__(self, rank: int, address: str, inspector: Any) -> None:
-        self._pid = os.getpid()
-        self._inspector = inspector
-        self._link = _connect(address, f"{rank} reports")
-        self._identity = os.fstat(self._link).st_ino
-        self._speaking = threading.Lock()
-        faults = _connect(address, f"{rank} faults")
-        # What a forked child dumps would be taken for its parent's.
-        os.register_at_fork(after_in_child=faulthandler.disable)
-        if inspector:
-            _linger_on_abort()
-            faulthandler.register(STACK_SIGNAL, faults)
-        faulthandler.enable(faults)
-        # Unlike atexit, this runs before Python waits for other threads, which can be for ever.
-        getattr(threading, "_register_atexit", atexit.register)(self._report_crash)
-        atexit.register(self._retire)
-        if inspector:
-            # The thread inherits this mask, so the script's signals never land in it.
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-            _thread.start_new_thread(self._answer_questions, ())
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+class _Link:
+    """A socket to the supervisor.
 
-    def _socket(self) -> socket.socket:
-        # The script may have closed our descriptor, and opened a file of its own under its number.
-        if os.getpid() != self._pid or os.fstat(self._link).st_ino != self._identity:
-            raise OSError("the link is gone")
-        link = socket.socket(fileno=os.dup(self._link))
-        link.settimeout(None)
-        return link
+    The script may close any descriptor, and open a file of its own under the same number. So the
+    link takes a number far above those that files get, and checks that it still has it.
+    """
+
+    def __init__(self, address: str, greeting: str, *, blocking: bool) -> None:
+        with socket.socket(socket.AF_UNIX) as link:
+            link.settimeout(None)
+            link.connect(f"\0{address}")
+            link.sendall(f"{greeting}\n".encode())
+            link.setblocking(blocking)
+            numbers = reversed(range(min(os.sysconf("SC_OPEN_MAX"), _HIGHEST_DESCRIPTOR)))
+            free = next(number for number in numbers if _identity(number) is None)
+            self.fd = os.dup2(link.fileno(), free, inheritable=False)
+        self._identity = _identity(self.fd)
+
+    def is_ours(self) -> bool:
+        return _identity(self.fd) == self._identity
+
+    @contextmanager
+    def borrow(self) -> Iterator[socket.socket]:
+        """Unlike `os.read` and `os.write`, a socket's calls do not count as the rank's own I/O."""
+        if not self.is_ours():
+            raise OSError("the script has closed the link")
+        link = socket.socket(fileno=self.fd)
+        try:
+            link.settimeout(None)
+            yield link
+        finally:
+            link.detach()
+
+
+class _FirstToRun(list):  # type: ignore[type-arg]
+    """For exit functions, which run from last to first. Ours stays last."""
+
+    def append(self, function: object) -> None:
+        self.insert(-1, function)
+
+
+class Probe:
+    def __init__(self, rank: int, address: str, load: Callable[[str], Any]) -> None:
+        self._pid = os.getpid()
+        self._inspector = load("inspector")
+        self._raised = load("raised")
+        self._speaking = threading.Lock()
+        self._reports = _Link(address, f"{rank} reports", blocking=True)
+        # A supervisor that does not read must not keep a process from dying.
+        self._faults = _Link(address, f"{rank} faults", blocking=False)
+        self._fault_dump = load("fault_dump").FaultDump(self._faults.fd)
+        faulthandler.register(STACK_SIGNAL, self._faults.fd)
+        # These run before Python waits for threads. Those of thread pools wait for their work.
+        earlier = vars(threading).get("_threading_atexits", [])
+        vars(threading)["_threading_atexits"] = _FirstToRun([*earlier, self._leave])
+        atexit.register(self._retire)
+        # The thread inherits this mask, so the script's signals never land in it.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        _thread.start_new_thread(self._answer_questions, ())
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def _send(self, **message: object) -> None:
-        with self._socket() as link:
-            link.sendall(json.dumps(message).encode() + b"\n", socket.MSG_NOSIGNAL)
+        line = json.dumps(message).encode() + b"\n"
+        with self._reports.borrow() as link:
+            link.sendall(line, socket.MSG_NOSIGNAL)
+
+    def _receive(self) -> bytes:
+        with self._reports.borrow() as link:
+            return link.recv(1)
 
     def _answer_questions(self) -> None:
         with suppress(Exception):
-            while True:
-                link = self._socket()
-                question = link.recv(1)
-                link.close()
-                if not question:
-                    return
+            while question := self._receive():
+                if not self._faults.is_ours():
+                    self._fault_dump.end()
                 with self._speaking:
-                    self._send(**self._answer(question))
+                    self._send(question=question.decode(), answer=self._answer(question))
 
     def _answer(self, question: bytes) -> dict[str, object]:
-        inspector = self._inspector
-        asks_pulse = question == b"p"
-        answer = inspector.pulse() if asks_pulse else {"stack": inspector.stack()}
+        inspector, raised = self._inspector, self._raised
+        if question == PULSE:
+            answer: dict[str, object] = inspector.pulse()
+        else:
+            answer = {"stack": inspector.stack(), "in_handler": inspector.in_handler()}
+            with suppress(Exception):
+                if (error := raised.uncaught()) is not None:  # Its excepthook is running.
+                    answer["handling"] = raised.describe(error)
+                elif (error := raised.being_handled()) is not None:
+                    answer["handling"] = raised.describe(error, live=True)
         try:
-            answer |= inspector.progress() if asks_pulse else inspector.history(question == b"l")
+            if question == PULSE:
+                answer |= inspector.progress()
+            elif question != STACK:
+                answer["history"] = inspector.history(question == HISTORY_WITH_LINES)
         except Exception as error:
             answer["blind"] = repr(error)
-        return {"pulse" if asks_pulse else "snapshot": answer}
+        return answer
 
-    def _report_crash(self) -> None:
-        error = getattr(sys, "last_value", None)
+    def _leave(self) -> None:
+        """The script has ended. Its threads and exit functions may take long, or for ever."""
         with suppress(Exception):
-            if os.getpid() == self._pid and error is not None and _ended_the_script(error):
-                with self._speaking:
-                    last = self._answer(b"l") if self._inspector else {}
-                    self._send(crash=_describe(error), **last)
+            if os.getpid() != self._pid:
+                return
+            error = self._raised.uncaught()
+            if self._speaking.acquire(timeout=_ANSWER_PATIENCE):
+                with suppress(Exception):
+                    self._send(**self._last_report(error))
+                self._speaking.release()
+            if error is not None:
                 _leave_mpi_alone()
+
+    def _last_report(self, error: BaseException | None) -> dict[str, object]:
+        if error is None:
+            return {"failing": False}
+        return {
+            "answer": self._answer(HISTORY_WITH_LINES),
+            "crash": self._raised.describe(error),
+            "failing": not self._raised.hook_may_have_exited(),
+        }
 
     def _retire(self) -> None:
         """A thread that is inside torch when Python shuts down would abort the process."""
         if os.getpid() == self._pid:
-            self._speaking.acquire(timeout=5)
+            self._speaking.acquire(timeout=_ANSWER_PATIENCE)
             with suppress(Exception):
                 _let_gloo_finish()
+
+
+def _identity(fd: int) -> tuple[int, int] | None:
+    with suppress(OSError):
+        status = os.fstat(fd)
+        return status.st_dev, status.st_ino
+    return None
 
 
 def _let_gloo_finish() -> None:
@@ -145,62 +206,3 @@ def _leave_mpi_alone() -> None:
         import ctypes
 
         ctypes.c_bool.in_dll(ctypes.CDLL(mpi.__file__), "ompi_async_mpi_finalize").value = True
-
-
-def _connect(address: str, greeting: str) -> int:
-    link = socket.socket(socket.AF_UNIX)
-    link.connect(f"\0{address}")
-    link.sendall(f"{greeting}\n".encode())
-    return link.detach()
-
-
-def _linger_on_abort() -> None:
-    """Gloo aborts on a tensor of the wrong size, and NCCL on a timeout, taking the recorder along.
-
-    With libc's `sleep` as the handler, the process waits for 6 s (SIGABRT's number). The supervisor
-    sees faulthandler's dump, reads the recorder, and ends it.
-    """
-    if os.getsid(0) == os.getpid():
-        import ctypes
-
-        libc = ctypes.CDLL(None)
-        libc.signal(signal.SIGABRT, libc.sleep)
-        os.register_at_fork(after_in_child=lambda: libc.signal(signal.SIGABRT, None))
-
-
-def _ended_the_script(error: BaseException) -> bool:
-    """Debuggers and test runners set `sys.last_value` too, for exceptions that they handled."""
-    trace: TracebackType | None = getattr(sys, "last_traceback", None)
-    if trace is None:
-        return isinstance(error, SyntaxError)
-    frame = trace.tb_frame
-    outermost = frame.f_back is None or frame.f_back.f_code.co_filename.endswith("rank/forked.py")
-    return outermost and frame.f_code.co_name in _MAIN_FRAMES
-
-
-def _describe(error: BaseException) -> dict[str, object]:
-    import traceback
-
-    trace = error.__traceback__
-    frames = [
-        {"file": frame.f_code.co_filename, "line": line or 0, "function": frame.f_code.co_name}
-        for frame, line in traceback.walk_tb(trace)
-    ]
-    try:
-        message = str(error)
-    except Exception:
-        message = "(its message cannot be shown)"
-    if isinstance(error, SyntaxError) and error.filename and error.lineno:
-        frames.append({"file": error.filename, "line": error.lineno})
-        message = error.msg
-    text = "".join(traceback.format_exception(type(error), error, trace))
-    return {
-        "kind": type(error).__name__,
-        "message": _shorten(message, _MESSAGE),
-        "frames": frames[-_FRAMES:],
-        "text": _shorten(text, _TRACEBACK),
-    }
-
-
-def _shorten(text: str, limit: int) -> str:
-    return text if len(text) <= limit else f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"

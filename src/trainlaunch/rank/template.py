@@ -22,9 +22,12 @@ class _Forked(BaseException):
 
 def _fork(taken: int, argv: list[str], env: dict[str, str], streams: list[int]) -> int:
     os.close(taken)
+    # The child gets a process group of its own, which it does not lead: see `keeper._new_group`.
+    home = os.getpgrp()
+    os.setpgrp()
     if pid := os.fork():
+        os.setpgid(0, home)
         return pid
-    os.setsid()
     for number, fd in enumerate(streams):
         os.dup2(fd, number)
         os.close(fd)

@@ -7,6 +7,7 @@ from trainlaunch.background import any_of
 from trainlaunch.errors import JobError
 from trainlaunch.supervise.context import Context
 from trainlaunch.supervise.keepers import Process
+from trainlaunch.supervise.scratch import require_scratch
 
 log = logging.getLogger("trainlaunch")
 
@@ -32,7 +33,9 @@ class IntermediateSync:
             )
         argv = (sys.executable, "-m", "trainlaunch.job.sync", str(job.paths.base), destination)
         self._process = await self._context.keepers.start(
-            (*argv, job.region or "", str(self._end_mark)), job.environ, self._context.scratch
+            (*argv, job.region or "", str(self._end_mark)),
+            job.environ,
+            require_scratch(self._context.scratch, "The sync of intermediate outputs"),
         )
         await self._process.relays[0].drained.wait()
 

@@ -11,16 +11,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import psutil
+
 from trainlaunch.background import all_of, any_of
 from trainlaunch.errors import JobError
-from trainlaunch.rank.keeper import (
-    ADDRESS_VARIABLE,
-    WARM_VARIABLE,
-    adopt_orphans,
-    kill_children,
-    reap,
-)
+from trainlaunch.rank.keeper import ADDRESS_VARIABLE, WARM_VARIABLE, reap
 from trainlaunch.runners.plan import KEEPER
+from trainlaunch.supervise import signals
+from trainlaunch.supervise.inherited import Orphans
 from trainlaunch.supervise.output import Console, Relay
 
 LINE_LIMIT = 2**24
@@ -32,15 +30,18 @@ KILL_TIMEOUT = 30.0
 class Process:
     """A keeper, and the process that it is told to start."""
 
-    keeper_pid: int
+    keeper: psutil.Process
     keeper_env: dict[str, str]
     link: asyncio.StreamWriter
     pid: int = 0
+    # None if it had ended by the time that we heard of it.
+    handle: psutil.Process | None = None
     error: str = "its keeper died"
+    folder_is_at_fault: bool = False
     # The exit code, or minus the signal.
     status: int | None = None
-    # A pid that counts as ended, though it still waits in MPI_Finalize.
-    finalizing: int = 0
+    # A program that counts as ended, though it still waits in MPI_Finalize, and its wrappers.
+    finalizing: list[psutil.Process] = field(default_factory=list)
     # Stdout, then stderr.
     relays: list[Relay] = field(default_factory=list)
     started: asyncio.Event = field(default_factory=asyncio.Event)
@@ -48,9 +49,8 @@ class Process:
     keeper_gone: asyncio.Event = field(default_factory=asyncio.Event)
 
     def signal(self, number: int) -> None:
-        if self.pid and self.status is None:
-            with suppress(ProcessLookupError, PermissionError):
-                os.kill(self.pid, number)
+        if self.handle:
+            signals.send([self.handle], number)
 
     def release(self) -> None:
         """Let the keeper go. It kills whatever is left below it."""
@@ -64,13 +64,13 @@ class Process:
         return "\n".join(relay.tail() for relay in self.relays).strip()
 
 
-def peer_pid(link: asyncio.StreamWriter) -> int | None:
-    """Anyone can connect to an abstract socket. Give the pid only of our own user's processes."""
+def peer(link: asyncio.StreamWriter) -> psutil.Process | None:
+    """Anyone can connect to an abstract socket. Give only our own user's processes."""
     credentials = link.get_extra_info("socket").getsockopt(
         socket.SOL_SOCKET, socket.SO_PEERCRED, 12
     )
     pid, user, _ = struct.unpack("iII", credentials)
-    return int(pid) if user == os.geteuid() else None
+    return signals.find(pid) if user == os.geteuid() else None
 
 
 class Keepers:
@@ -84,10 +84,12 @@ class Keepers:
         self._expected: dict[int, asyncio.Future[Process | None]] = {}
         self._running: dict[int, Process] = {}
         self._reaped = asyncio.Event()
+        self._own_keepers: set[int] = set()
+        self._lost_a_keeper = False
+        self._orphans = Orphans()
         self.processes: list[Process] = []
 
     async def open(self) -> None:
-        adopt_orphans()
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
         await asyncio.start_unix_server(
             self._serve, f"\0{self.address}", limit=LINE_LIMIT, backlog=4096
@@ -109,6 +111,7 @@ class Keepers:
             file_actions=[(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)],
             setsid=True,
         )
+        self._own_keepers.add(pid)
         self._expected[pid] = asyncio.Future()
         process = await self._expected[pid]
         if process is None:
@@ -139,6 +142,11 @@ class Keepers:
         for fd in streams[1:]:
             os.close(fd)
         await any_of(process.started, process.keeper_gone)
+        if process.folder_is_at_fault:
+            raise JobError(
+                f"Could not enter {cwd} to start {argv[0]}: {process.error}. Check that it "
+                "exists, and that the script does not delete it."
+            )
         if not process.pid:
             raise JobError(
                 f"Could not start {argv[0]} in {cwd}: {process.error}. Check that it exists, is "
@@ -155,16 +163,22 @@ class Keepers:
         self.processes = [process for process in self.processes if process not in ended]
 
     async def close(self) -> None:
-        """End everything, also what no keeper holds."""
+        """End everything, also what a keeper that was killed has left to us."""
         for process in self.processes:
             process.release()
-        while kill_children():
+        for pid in self._expected:  # Not reaped yet, so still ours.
+            os.kill(pid, signal.SIGKILL)
+        await all_of(*(process.keeper_gone for process in self.processes), timeout=KILL_TIMEOUT)
+        self._reap()
+        while self._lost_a_keeper and self._orphans.kill():
             self._reaped.clear()
             if not await any_of(self._reaped, timeout=KILL_TIMEOUT):
                 break
         await self.end(self.processes)
 
-    def count_as_exited(self, process: Process, status: int, finalizing: int) -> None:
+    def count_as_exited(
+        self, process: Process, status: int, finalizing: list[psutil.Process]
+    ) -> None:
         process.finalizing = finalizing
         self._exited(process.pid, status)
 
@@ -172,6 +186,7 @@ class Keepers:
         for pid, status in reap():
             self._exited(pid, status)
             self._arrived(pid, None)
+            self._lost_a_keeper |= pid in self._own_keepers and status != 0
         self._reaped.set()
 
     def _exited(self, pid: int, status: int) -> None:
@@ -189,8 +204,8 @@ class Keepers:
     async def _serve(self, reader: asyncio.StreamReader, link: asyncio.StreamWriter) -> None:
         process = None
         with suppress(OSError, ValueError, KeyError, TypeError):
-            if pid := peer_pid(link):
-                process = Process(pid, json.loads(await reader.readline())["env"], link)
+            if keeper := peer(link):
+                process = Process(keeper, json.loads(await reader.readline())["env"], link)
                 self._receive(process)
                 async for line in reader:
                     self._note(process, json.loads(line))
@@ -203,7 +218,7 @@ class Keepers:
             self.spares.put_nowait(process)
             return
         self.processes.append(process)
-        if not self._arrived(process.keeper_pid, process):
+        if not self._arrived(process.keeper.pid, process):
             self.arrivals.put_nowait(process)
 
     def _note(self, process: Process, news: dict[str, int]) -> None:
@@ -212,7 +227,9 @@ class Keepers:
             return
         if "pid" in news:
             process.pid = news["pid"]
+            process.handle = signals.find(process.pid, parent=process.keeper.pid)
             self._running[process.pid] = process
         else:
             process.error = str(news["error"])
+            process.folder_is_at_fault = bool(news["folder_is_at_fault"])
         process.started.set()

@@ -7,24 +7,28 @@ from collections.abc import Coroutine
 from dataclasses import replace
 from typing import Any
 
-from trainlaunch.background import all_of, any_of
-from trainlaunch.cluster.messages import Done
+from trainlaunch.background import all_of, any_of, in_background
+from trainlaunch.cluster.messages import Done, Gone
 from trainlaunch.diagnose.cause import Cause
 from trainlaunch.diagnose.evidence import RankState
 from trainlaunch.diagnose.failure import cause_of_error, explain_engine
-from trainlaunch.runners.plan import Plan
+from trainlaunch.runners.plan import KEEPER, Plan
 from trainlaunch.supervise import signals
 from trainlaunch.supervise.context import Context
 from trainlaunch.supervise.failures import Failures
 from trainlaunch.supervise.keepers import KILL_TIMEOUT, Process
-from trainlaunch.supervise.linger import linger
+from trainlaunch.supervise.linger import Linger
 from trainlaunch.supervise.rank import Rank
+from trainlaunch.supervise.scratch import require_scratch
 from trainlaunch.supervise.watch import Watch
+from trainlaunch.supervise.wind_down import WindDown
+from trainlaunch.supervise.writing import any_changed
 
 log = logging.getLogger("trainlaunch")
 
-# While others wait, a rank has this long to exit after its uncaught exception.
-_EXIT_PATIENCE = 2.0
+_OUT_OF_GRACE = "it was still running after stop_grace"
+# A folder that takes longer to search is given the benefit of the doubt.
+_SEARCH_TIMEOUT = 3.0
 _LAST_WORDS = 0.5
 
 
@@ -43,6 +47,7 @@ class Launch:
         self._over = False
         self._failures = Failures(context, plan)
         self._watch = Watch(context, plan, self.ranks)
+        self._wind_down = WindDown(context, plan, self.ranks, self._watch)
         self.states: tuple[RankState, ...] = ()
 
     async def run(self) -> Done:
@@ -54,11 +59,13 @@ class Launch:
             self._context.team.still_trains = self._watch.still_trains
         if plan.deadline:
             self._spawn(self._enforce_deadline(plan.deadline))
+        self._spawn(self._failures.answer_neighbours(self.ranks))
         if plan.engine and not halted.is_set():
+            scratch = self._context.scratch
             self._engine = await self._context.keepers.start(
                 plan.engine,
                 plan.engine_environment(self._job.environ),
-                self._context.scratch,
+                plan.cwd if plan.engine == KEEPER else require_scratch(scratch, plan.runner),
                 await self._warm_keeper(),
             )
             self._spawn(self._watch_engine(self._engine))
@@ -69,7 +76,9 @@ class Launch:
         if not self._all_ended.is_set():
             await self._halt()
         elif plan.await_engine and self._engine and not self._failures.causes:
-            await linger(self.ranks, self._job.settings.linger)
+            self._wind_down.kills.notes += await Linger(
+                self._context, self.ranks, failed=False
+            ).run()
             for rank in self.ranks:
                 rank.process.release()
             await any_of(self._engine.exited, halted)
@@ -78,11 +87,16 @@ class Launch:
         self._over = True
         if plan.watched and not self.states:
             self.states = await self._watch.states(with_lines=True)
-        return replace(self._failures.summary(self.ranks), states=self.states)
+        return replace(
+            self._failures.summary(self.ranks),
+            states=self._surviving_states(),
+            killed=tuple(self._wind_down.kills.notes),
+            wrote=await self._wrote_since_stop(),
+        )
 
     def forward(self, number: signal.Signals) -> None:
-        running = [rank for rank in self.ranks if rank.running]
-        count = sum(signals.forward(rank.process.pid, number) for rank in running)
+        running = filter(None, (rank.process.handle for rank in self.ranks if rank.running))
+        count = sum(signals.forward(process, number) for process in running)
         log.info("Passed %s on to the %d process(es) that handle it.", number.name, count)
 
     async def close(self) -> None:
@@ -136,25 +150,27 @@ class Launch:
             await context.keepers.run(
                 process, self._plan.script, env, self._plan.cwd, prefix=prefix
             )
-            if self._step.halted.is_set():
-                rank.terminate()
             await any_of(process.exited, rank.crashed)
-            await rank.finish_abort()
             if rank.running and not rank.terminated:
-                self._failures.note(rank, 1)
-                alone = self._plan.world_size == 1
-                patience = self._job.settings.stop_grace if alone else _EXIT_PATIENCE
-                if not await any_of(process.exited, timeout=patience):
-                    rank.terminate()
+                await self._follow_crash(rank)
             await process.exited.wait()
             await rank.outlast_shell()
             if rank.status:
                 await rank.last_words()
-                self._failures.note(rank, rank.status)
+                self._failures.note(rank)
         finally:
             rank.ended.set()
+            if self._plan.watched and not self._over:
+                context.team.send(Gone(ended=(rank.number,)))
             if sum(other.ended.is_set() for other in self.ranks) == self._plan.local_ranks:
                 self._all_ended.set()
+
+    async def _follow_crash(self, rank: Rank) -> None:
+        """Tell the others at once, unless an excepthook may have chosen to exit with 0."""
+        if rank.probes[rank.process.pid].failing:
+            self._failures.note(rank)
+        if not await any_of(rank.process.exited, timeout=self._job.settings.stop_grace):
+            self._wind_down.kill(rank, _OUT_OF_GRACE)
 
     async def _enforce_deadline(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
@@ -180,18 +196,33 @@ class Launch:
         )
 
     async def _halt(self) -> None:
-        failure = self._step.halt
+        failure, context = self._step.halt, self._context
         if failure and self._plan.watched:
             self.states = await self._watch.last_states(hung=failure.cause.hung)
-            self._spawn(self._watch.end_blocked_ranks(hung=failure.cause.hung))
+            self._spawn(self._wind_down.kill_blocked_ranks())
         for rank in self.ranks:
-            if not rank.crashed.is_set():
-                rank.terminate()
+            self._spawn(self._wind_down.terminate(rank, failure=bool(failure)))
         ending = asyncio.ensure_future(all_of(*(rank.ended for rank in self.ranks)))
-        hurry = asyncio.ensure_future(self._context.hurry.wait())
+        hurry = asyncio.ensure_future(context.hurry.wait())
         grace = self._job.settings.stop_grace
         await asyncio.wait([ending, hurry], timeout=grace, return_when=asyncio.FIRST_COMPLETED)
         hurry.cancel()
         for rank in self.ranks:
-            rank.kill()
+            self._wind_down.kill(
+                rank, "a second SIGINT came" if context.hurry.is_set() else _OUT_OF_GRACE
+            )
         await asyncio.wait([ending], timeout=KILL_TIMEOUT)
+
+    def _surviving_states(self) -> tuple[RankState, ...]:
+        """An exception that its rank has outlived is nobody's business."""
+        fine = {rank.number for rank in self.ranks if rank.terminated or not rank.status}
+        return tuple(replace(s, handling="") if s.rank in fine else s for s in self.states)
+
+    async def _wrote_since_stop(self) -> bool:
+        team, paths = self._context.team, self._job.paths
+        if not team.stop or self._step.halt:
+            return False
+        folders = (paths.model, paths.checkpoints)
+        search = in_background(lambda: any_changed(folders, team.stopped_at_file_time))
+        await asyncio.wait([search], timeout=_SEARCH_TIMEOUT)
+        return not search.done() or search.result()

@@ -9,11 +9,13 @@ from trainlaunch.runners.mpi_launch import SHARED_MEMORY
 from trainlaunch.runners.plan import Plan
 from trainlaunch.supervise.context import Context
 from trainlaunch.supervise.mpi_finalize import watch_finalizing
+from trainlaunch.supervise.scratch import restore_scratch
 
 
 async def meet(context: Context, plan: Plan) -> None:
     """Processes that are started here end with the launch."""
     context.leftovers.close()
+    restore_scratch(context.scratch)
     if plan.mpi is None:
         # No host may still hold the last launch's port or store.
         await context.team.exchange()

@@ -4,7 +4,6 @@ It lives on until all ranks have ended, because it may still hold messages for t
 """
 
 import asyncio
-import os
 import signal
 from contextlib import suppress
 
@@ -13,7 +12,7 @@ import psutil
 from trainlaunch.background import any_of
 from trainlaunch.supervise import signals
 from trainlaunch.supervise.context import Context
-from trainlaunch.supervise.keepers import peer_pid
+from trainlaunch.supervise.keepers import peer
 
 # Where all ranks end together, they get this long to exit by themselves.
 _PATIENCE = 2.0
@@ -25,21 +24,24 @@ async def watch_finalizing(context: Context, address: str) -> None:
     team, keepers = context.team, context.keepers
 
     async def watch(program: psutil.Process, code: int) -> None:
-        step, session = team.step, os.getsid(program.pid)
-        for process in [process for process in keepers.processes if process.pid == session]:
+        step, line = team.step, [program, *program.parents()]
+        keeping = {process.keeper: process for process in keepers.processes}
+        # The nearest keeper is the rank's. The engine's is above it.
+        for keeper in [ancestor for ancestor in line if ancestor in keeping][:1]:
+            process = keeping[keeper]
             if code == 0:
                 await any_of(process.exited, step.halted, timeout=_PATIENCE)
             if process.status is not None:
                 return
-            keepers.count_as_exited(process, code, program.pid)
+            keepers.count_as_exited(process, code, line[: line.index(keeper)])
             await step.concluded.wait()
             await any_of(process.keeper_gone, team.stopped, timeout=_LAST_PATIENCE)
             signals.send([program], signal.SIGKILL)
 
     async def serve(reader: asyncio.StreamReader, link: asyncio.StreamWriter) -> None:
         with suppress(OSError, ValueError, psutil.Error, asyncio.CancelledError):
-            if pid := peer_pid(link):
-                await watch(psutil.Process(pid), int(await reader.read()))
+            if program := peer(link):
+                await watch(program, int(await reader.read()))
         link.close()
 
     server = await asyncio.start_unix_server(serve, f"\0{address}", backlog=4096)

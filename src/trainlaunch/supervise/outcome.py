@@ -4,10 +4,12 @@ import logging
 import os
 import tempfile
 from contextlib import suppress
+from pathlib import Path
 from typing import IO
 
 from trainlaunch.diagnose.verdict import Verdict
 from trainlaunch.job.paths import Paths
+from trainlaunch.job.secrets import MASKED
 
 log = logging.getLogger("trainlaunch")
 
@@ -37,21 +39,25 @@ class Outcome:
             self._paths.failure.unlink(missing_ok=True)
 
     def write(self, verdict: Verdict, reason: str) -> None:
-        """Log the reason, and write the success or the failure file."""
+        """Write the success or the failure file."""
         if self._reserve:
             self._reserve.close()
-        path, text = self._paths.success, ""
-        if verdict.exit_code:
-            log.error("%s", reason)
-            # What the script wrote stays first, and goes to the hosts where it wrote nothing.
-            if script_reason(self._paths):
-                lead = "\n\n"
-            else:
-                lead = verdict.cause.script_reason if verdict.cause else ""
-                lead += "\n\n" if lead else ""
-            path, text = self._paths.failure, lead + reason
+        if not verdict.exit_code:
+            self._append(self._paths.success, "")
+            return
+        # What the script wrote stays first, and goes to the hosts where it wrote nothing.
+        if script_reason(self._paths):
+            lead = "\n\n"
         else:
-            log.info("%s", reason if verdict.stop else "The job succeeded.")
+            lead = verdict.cause.script_reason if verdict.cause else ""
+            lead += "\n\n" if lead else ""
+        self._append(self._paths.failure, lead + reason)
+
+    def add(self, verdict: Verdict, note: str) -> None:
+        if verdict.exit_code:
+            self._append(self._paths.failure, f"\n{note}\n")
+
+    def _append(self, path: Path, text: str) -> None:
         try:
             if self._paths.base.is_dir():
                 path.parent.mkdir(exist_ok=True)
@@ -59,3 +65,10 @@ class Outcome:
                     file.write(text)
         except OSError as error:
             log.warning("Could not write %s: %s.", path, error.strerror)
+
+
+def log_outcome(verdict: Verdict, reason: str) -> None:
+    if verdict.exit_code:
+        log.error("%s", reason, extra=MASKED)
+    else:
+        log.info("%s", reason.strip() or "The job succeeded.", extra=MASKED)

@@ -5,10 +5,13 @@ flat, and leaves the event loop free for heartbeats and signals.
 """
 
 import asyncio
+import fcntl
 import logging
 import os
 import queue
 import select
+import sys
+import termios
 import threading
 import time
 from collections import deque
@@ -20,8 +23,10 @@ _TAIL = 2**16
 # How long a writer may keep others waiting with half a line, unless it writes in bulk.
 _PATIENCE = 1.0
 _BULK = 4096
-# When the job ends, a log that takes nothing for this long is given up.
+# A log that takes nothing for this long no longer holds a restart or the verdict up.
 _STALLED = 10.0
+_MOMENT = 1.0
+_INTERVAL = 0.002
 
 
 class Sink:
@@ -29,6 +34,10 @@ class Sink:
 
     def __init__(self, fd: int) -> None:
         self.written = 0
+        # Bytes that the stream refused, and by source those that it has not taken yet.
+        self.dropped = 0
+        self.waiting: dict[object, int] = {}
+        self.relays: list[Relay] = []
         self._fd = fd
         self._turn = threading.Condition()
         self._queue: deque[object] = deque()
@@ -36,6 +45,7 @@ class Sink:
         self._protected_until = 0.0
 
     def write(self, source: object, data: bytes, prefix: bytes = b"") -> None:
+        self.waiting[source] = len(data)
         with self._turn:
             if self._open_line is source and self._queue and (end := data.rfind(b"\n") + 1):
                 self._emit(source, data[:end], prefix)
@@ -46,6 +56,7 @@ class Sink:
                 self._emit(source, data, prefix)
             if self._queue:
                 self._turn.notify_all()
+        del self.waiting[source]
 
     def retire(self, source: object) -> None:
         with self._turn:
@@ -64,16 +75,16 @@ class Sink:
                 break
         self._queue.popleft()
         if self._open_line:
-            self._put(b"\n")
+            self._put(source, b"\n")
             self._open_line = None
 
     def _emit(self, source: object, data: bytes, prefix: bytes) -> None:
         continues = self._open_line is source
         if prefix:
             head = b"" if continues else prefix
-            self._put(head + data[:-1].replace(b"\n", b"\n" + prefix) + data[-1:])
+            self._put(source, head + data[:-1].replace(b"\n", b"\n" + prefix) + data[-1:])
         else:
-            self._put(data)
+            self._put(source, data)
         last_line = data[data.rfind(b"\n") + 1 :]
         self._open_line = source if last_line else None
         if last_line.startswith(b"\r"):  # A progress bar redraws itself anyway.
@@ -81,18 +92,21 @@ class Sink:
         elif not continues or len(last_line) < len(data) or len(data) >= _BULK:
             self._protected_until = time.monotonic() + _PATIENCE
 
-    def _put(self, data: bytes) -> None:
+    def _put(self, source: object, data: bytes) -> None:
         rest = memoryview(data)
         # A closed or full log must not fail the job, so then the output is dropped.
         with suppress(OSError):
             while rest:
                 try:
-                    count = os.write(self._fd, rest[:_CHUNK])
+                    # In small pieces, so that a slow reader is seen to make headway.
+                    count = os.write(self._fd, rest[: select.PIPE_BUF])
                 except BlockingIOError:
                     select.select([], [self._fd], [])
                 else:
                     rest = rest[count:]
                     self.written += count
+                    self.waiting[source] = max(0, self.waiting[source] - count)
+        self.dropped += len(rest)
 
 
 class Relay:
@@ -103,9 +117,13 @@ class Relay:
     ) -> None:
         self.inode = os.fstat(pipe).st_ino
         self.drained = asyncio.Event()
+        self._pipe = pipe
         self._tail = bytearray()
+        self._ahead = b""
+        self._reading = threading.Lock()
         self._loop = asyncio.get_running_loop()
-        chunks = _redacted_lines(pipe, redact) if redact else _chunks(pipe)
+        sink.relays.append(self)
+        chunks = _redacted_lines(self._chunks(), redact) if redact else self._chunks()
         threading.Thread(
             target=self._copy, args=(chunks, sink, prefix.encode()), daemon=True
         ).start()
@@ -115,27 +133,55 @@ class Relay:
         # Where the start was cut off, it might be the end of a secret.
         return (text.partition("\n")[2] or text[1024:]) if len(self._tail) > _TAIL else text
 
+    def read_ahead(self) -> None:
+        """Get the last words of a process that has ended, though a slow log is far from them."""
+        if self._reading.acquire(blocking=False):  # Else they are being read anyway.
+            if count := self._in_pipe():
+                self._ahead += self._remember(os.read(self._pipe, count))
+            self._reading.release()
+
+    def unread(self) -> int:
+        return len(self._ahead) + self._in_pipe()
+
+    def _in_pipe(self) -> int:
+        with suppress(OSError, ValueError):
+            return int.from_bytes(
+                fcntl.ioctl(self._pipe, termios.FIONREAD, bytes(4)), sys.byteorder
+            )
+        return 0
+
+    def _remember(self, data: bytes) -> bytes:
+        self._tail += data
+        if len(self._tail) > 4 * _TAIL:
+            del self._tail[: -2 * _TAIL]
+        return data
+
+    def _chunks(self) -> Iterator[bytes]:
+        while self._pipe >= 0:
+            with self._reading:
+                data, self._ahead = self._ahead or self._remember(os.read(self._pipe, _CHUNK)), b""
+                if not data:
+                    pipe, self._pipe = self._pipe, -1
+                    os.close(pipe)
+            yield data
+
     def _copy(self, chunks: Iterator[bytes], sink: Sink, prefix: bytes) -> None:
-        for data in chunks:
-            self._tail += data
-            if len(self._tail) > 4 * _TAIL:
-                del self._tail[: -2 * _TAIL]
+        for data in filter(None, chunks):
             sink.write(self, data, prefix)
         sink.retire(self)
+        sink.relays.remove(self)
         with suppress(RuntimeError):  # The loop may have closed.
             self._loop.call_soon_threadsafe(self.drained.set)
 
 
-def _chunks(pipe: int) -> Iterator[bytes]:
-    while data := os.read(pipe, _CHUNK):
-        yield data
-    os.close(pipe)
-
-
-def _redacted_lines(pipe: int, redact: Callable[[str], str]) -> Iterator[bytes]:
-    with open(pipe, "rb") as lines:
-        while line := lines.readline(16 * _CHUNK):
-            yield os.fsencode(redact(os.fsdecode(line)))
+def _redacted_lines(chunks: Iterator[bytes], redact: Callable[[str], str]) -> Iterator[bytes]:
+    """Whole lines, so that no secret is split. An empty chunk is the last."""
+    rest = b""
+    for data in chunks:
+        rest += data
+        end = rest.rfind(b"\n") + 1 if data and len(rest) < 16 * _CHUNK else len(rest)
+        yield os.fsencode(redact(os.fsdecode(rest[:end])))
+        rest = rest[end:]
 
 
 class Console(logging.Handler):
@@ -147,7 +193,7 @@ class Console(logging.Handler):
         self.stdout = Sink(1)
         self.stderr = self.stdout if os.path.sameopenfile(1, 2) else Sink(2)
         self.redact = redact
-        self._lines: queue.SimpleQueue[bytes | threading.Event] = queue.SimpleQueue()
+        self._lines: queue.Queue[bytes] = queue.Queue()
         threading.Thread(target=self._write_lines, daemon=True).start()
         log = logging.getLogger("trainlaunch")
         log.addHandler(self)
@@ -156,16 +202,40 @@ class Console(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         level = "" if record.levelno == logging.INFO else f"{record.levelname.lower()}: "
-        line = f"trainlaunch: {level}{self.redact(record.getMessage().rstrip())}\n"
+        redact = str if getattr(record, "masked", False) else self.redact
+        line = f"trainlaunch: {level}{redact(record.getMessage().rstrip())}\n"
         self._lines.put(line.encode(errors="backslashreplace"))
 
-    def flush(self) -> None:
-        flushed = threading.Event()
-        self._lines.put(flushed)
-        written = -1
-        while written < self.stderr.written and not flushed.is_set():
-            written = self.stderr.written
-            flushed.wait(_STALLED)
+    def deliver(self, patience: float, out_of_time: Callable[[], bool] = bool) -> str:
+        """Wait for all output, unless the log takes none for `patience`. Say what was lost."""
+        self._await_delivery(max(patience, _STALLED), out_of_time)
+        dropped = sum(sink.dropped for sink in {self.stdout, self.stderr})
+        if not (lost := dropped + self._undelivered()):
+            return ""
+        why = "the log is closed or full" if dropped else "the log's reader did not take them"
+        loss = f"{lost:,} bytes of output were lost: {why}."
+        logging.getLogger("trainlaunch").error("%s", loss)
+        self._await_delivery(_MOMENT, bool)
+        return loss
+
+    def _await_delivery(self, patience: float, out_of_time: Callable[[], bool]) -> None:
+        start = since = time.monotonic()
+        written = 0
+        while self.stdout.relays or self.stderr.relays or self._lines.unfinished_tasks:
+            now = time.monotonic()
+            if written < (written := self.stdout.written + self.stderr.written):
+                since = now
+            # With nothing to deliver, we wait only for a writer that not even SIGKILL could end.
+            stalled = now - since > (patience if self._undelivered() else _MOMENT)
+            if stalled or (now - start > _MOMENT and out_of_time()):
+                return
+            time.sleep(_INTERVAL if now - start < _MOMENT else 50 * _INTERVAL)
+
+    def _undelivered(self) -> int:
+        count = sum(map(len, self._lines.queue.copy()))
+        for sink in {self.stdout, self.stderr}:
+            count += sum(sink.waiting.copy().values()) + sum(r.unread() for r in sink.relays.copy())
+        return count
 
     async def drain(self, relays: list[Relay]) -> None:
         """Wait for relays whose writers are gone, for as long as the log keeps taking output."""
@@ -177,11 +247,8 @@ class Console(logging.Handler):
 
     def _write_lines(self) -> None:
         while True:
-            line = self._lines.get()
-            if isinstance(line, bytes):
-                self.stderr.write(self, line)
-            else:
-                line.set()
+            self.stderr.write(self, self._lines.get())
+            self._lines.task_done()
 
 
 def _fill_closed_streams() -> None:

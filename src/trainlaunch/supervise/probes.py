@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -16,11 +17,12 @@ from trainlaunch.background import any_of
 from trainlaunch.diagnose.activity import Pulse
 from trainlaunch.diagnose.evidence import Snapshot
 from trainlaunch.diagnose.tracebacks import Crash, Frame, dumped_stack
-from trainlaunch.rank.probe import SITE, STACK_SIGNAL, VARIABLE
+from trainlaunch.rank.probe import PULSE, SITE, STACK_SIGNAL, VARIABLE
 from trainlaunch.records import load
 from trainlaunch.runners.plan import Plan
 from trainlaunch.supervise import signals
-from trainlaunch.supervise.keepers import LINE_LIMIT, peer_pid
+from trainlaunch.supervise.blocks import with_fates
+from trainlaunch.supervise.keepers import LINE_LIMIT, peer
 
 log = logging.getLogger("trainlaunch")
 
@@ -34,32 +36,33 @@ _DUMP_TIMEOUT = 0.5
 class Probe:
     """One Python process of a rank. Behind a shell there may be several."""
 
-    pid: int
+    process: psutil.Process
     changed: Callable[[], None]
     crash: Crash | None = None
+    # The script has ended. With `failing`, no excepthook can turn its exception into success.
+    leaving: bool = False
+    failing: bool = False
     pulse: Pulse = field(default_factory=Pulse)
-    snapshot: Snapshot | None = None
+    # The latest, and the one from the moment of a crash.
+    snapshot: Snapshot = field(default_factory=Snapshot)
+    crash_snapshot: Snapshot = field(default_factory=Snapshot)
     faults: bytearray = field(default_factory=bytearray)
     link: asyncio.StreamWriter | None = None
     closed: asyncio.Event = field(default_factory=asyncio.Event)
-    _answered: dict[str, asyncio.Event] = field(default_factory=dict)
+    # The script has closed the descriptor to which stacks are dumped.
+    _deaf: bool = False
+    _history: dict[str, object] = field(default_factory=dict)
+    _answered: dict[bytes, asyncio.Event] = field(default_factory=dict)
     _dumping: asyncio.Event = field(default_factory=asyncio.Event)
 
-    @property
-    def aborting(self) -> bool:
-        return b"Fatal Python error: Aborted" in self.faults
-
     async def take_pulse(self, timeout: float) -> None:
-        if not await self._ask("pulse", b"p", timeout):
+        if not await self.ask(PULSE, timeout):
             # It holds the GIL, which a rank that waits in a collective does not.
-            self.pulse = replace(self.pulse, pending="", in_torch_distributed=False)
-
-    async def take_snapshot(self, timeout: float, *, with_lines: bool) -> bool:
-        return await self._ask("snapshot", b"l" if with_lines else b"s", timeout)
+            self.pulse = replace(self.pulse, pending="")
 
     async def stack_by_signal(self, process: psutil.Process) -> tuple[Frame, ...]:
         """For a process that cannot answer: this one under the GIL, or a fork of it."""
-        if not signals.handles(process, STACK_SIGNAL):
+        if self._deaf or not signals.handles(process, STACK_SIGNAL):
             return ()
         start = len(self.faults)
         self._dumping.clear()
@@ -72,11 +75,11 @@ class Probe:
         while await any_of(self._dumping, timeout=_DUMP_QUIET):
             self._dumping.clear()
 
-    async def _ask(self, kind: str, question: bytes, timeout: float) -> bool:
-        if kind not in self._answered and self.link and not self.link.is_closing():
-            self._answered[kind] = asyncio.Event()
+    async def ask(self, question: bytes, timeout: float) -> bool:
+        if question not in self._answered and self.link and not self.link.is_closing():
+            self._answered[question] = asyncio.Event()
             self.link.write(question)
-        answered = self._answered.get(kind, asyncio.Event())
+        answered = self._answered.get(question, asyncio.Event())
         await any_of(answered, self.closed, timeout=timeout)
         return answered.is_set()
 
@@ -92,20 +95,27 @@ class Probe:
             self.faults += data
             del self.faults[:-_FAULT_SIZE]
             self._dumping.set()
-            self.changed()
+        self._deaf = True
+        await self.ask(PULSE, 0)  # Any question makes the probe look at its descriptors.
 
-    def _hear(self, report: dict[str, dict[str, object]]) -> None:
-        if "pulse" in report:
-            self.pulse = load(Pulse, report["pulse"])
-        if "snapshot" in report and not self.crash:
-            self.snapshot = load(Snapshot, report["snapshot"])
+    def _hear(self, report: dict[str, Any]) -> None:
+        answer = report.get("answer", {})
+        if report.get("question") == PULSE.decode():
+            self.pulse = load(Pulse, answer)
+        elif answer:
+            self._history = answer.get("history", self._history)
+            snapshot = load(Snapshot, self._history | answer)
+            handling = snapshot.handling and with_fates(snapshot.handling)
+            self.snapshot = replace(snapshot, handling=handling)
+        if "blind" in answer:
+            _warn_blind(str(answer["blind"]))
         if "crash" in report:
-            self.crash = load(Crash, report["crash"])
+            self.crash = with_fates(load(Crash, report["crash"]))
+            self.crash_snapshot = self.snapshot
+        if "failing" in report:
+            self.leaving, self.failing = True, bool(report["failing"])
             self.changed()
-        for kind, answer in report.items():
-            if "blind" in answer:
-                _warn_blind(str(answer["blind"]))
-            self._answered.pop(kind, asyncio.Event()).set()
+        self._answered.pop(str(report.get("question")).encode(), asyncio.Event()).set()
 
 
 @cache
@@ -116,8 +126,8 @@ def _warn_blind(why: str) -> None:
 class Probes:
     def __init__(self, address: str) -> None:
         self._address = f"{address}/probe"
-        # By rank: gives the Probe for a process id, or a new one.
-        self.owners: dict[int, Callable[[int, bool], Probe]] = {}
+        # By rank: gives the Probe for a process, or a new one.
+        self.owners: dict[int, Callable[[psutil.Process, bool], Probe]] = {}
 
     async def open(self) -> None:
         await asyncio.start_unix_server(
@@ -129,7 +139,7 @@ class Probes:
         entries = python_path.split(os.pathsep)
         shadowed = any(Path(entries[0]).glob("sitecustomize*"))
         entries.insert(0 if shadowed else 1, SITE)
-        parts = ["inspector"] * plan.watched + ["order_check"] * plan.checks_order
+        parts = ["order_check"] * plan.checks_order
         return {
             "PYTHONPATH": os.pathsep.join(entries),
             VARIABLE: " ".join((str(rank), self._address, *parts)),
@@ -137,9 +147,9 @@ class Probes:
 
     async def _serve(self, reader: asyncio.StreamReader, link: asyncio.StreamWriter) -> None:
         with suppress(OSError, ValueError, KeyError, TypeError):
-            if pid := peer_pid(link):
+            if process := peer(link):
                 rank, purpose = (await reader.readline()).split()
-                probe = self.owners[int(rank)](pid, purpose == b"reports")
+                probe = self.owners[int(rank)](process, purpose == b"reports")
                 if purpose == b"faults":
                     await probe.read_faults(reader)
                 else:

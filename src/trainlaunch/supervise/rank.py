@@ -15,7 +15,6 @@ from trainlaunch.supervise.probes import Probe
 
 # A rank's children can keep its pipes open, so its last words are awaited only this long.
 _LAST_WORDS = 0.3
-_ABORT_PATIENCE = 1.0
 _AFTER_A_CRASH = 10
 _SURVIVOR_CHECK = 0.05
 
@@ -25,23 +24,26 @@ class Rank:
     number: int
     process: Process
     probes: dict[int, Probe] = field(default_factory=dict)
-    # Its own process has an uncaught exception or is aborting, and may yet take long to exit.
+    # Its own process has an uncaught exception, and may yet take long to exit.
     crashed: asyncio.Event = field(default_factory=asyncio.Event)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
+    # We held SIGTERM back, as it was cleaning up; we sent it; we sent SIGKILL.
+    held: bool = False
     terminated: bool = False
     killed: bool = False
-    aborted: bool = False
+    # It had an exception in hand when it was to be ended. And the one that it has not dealt with.
+    raised_before_halt: bool = False
+    unwinding: Crash | None = None
     _targets: signals.Targets = field(default_factory=signals.Targets)
 
-    def probe(self, pid: int, new: bool) -> Probe:
+    def probe(self, process: psutil.Process, new: bool) -> Probe:
         def changed() -> None:
-            probe = self.probes[pid]
-            if pid == self.process.pid and (probe.crash or probe.aborting):
+            if process.pid == self.process.pid and self.probes[process.pid].crash:
                 self.crashed.set()
 
         if new:  # The same pid comes again after an exec.
-            self.probes[pid] = Probe(pid, changed)
-        return self.probes[pid]
+            self.probes[process.pid] = Probe(process, changed)
+        return self.probes[process.pid]
 
     @property
     def live_probes(self) -> list[Probe]:
@@ -65,7 +67,7 @@ class Rank:
         # A shell may have handled it and gone on.
         last_lines = self.process.relays[1].tail().splitlines()[-_AFTER_A_CRASH:]
         final = self.process.status == 1 and probe.crash.kind in "".join(last_lines)
-        return probe.crash if final or probe.pid == self.process.pid else None
+        return probe.crash if final or probe.process.pid == self.process.pid else None
 
     @property
     def fault(self) -> str:
@@ -84,41 +86,30 @@ class Rank:
     @property
     def status(self) -> int:
         """The exit code, or minus the signal."""
-        if self.aborted:
-            return -signal.SIGABRT
         return -signal.SIGKILL if self.process.status is None else self.process.status
 
-    async def finish_abort(self) -> None:
-        """The probe holds an aborting process up, so that its recorder can be read."""
-        probe = self.probes.get(self.process.pid)
-        if probe and probe.aborting and self.running:
-            self.aborted = True
-            await probe.take_snapshot(_ABORT_PATIENCE, with_lines=True)
-            await probe.dump_ended()
-            self.process.signal(signal.SIGKILL)
-            await self.process.exited.wait()
+    def processes(self) -> list[psutil.Process]:
+        # Should its keeper have been killed, the rank is no longer below it.
+        own = signals.family(self.process.handle) if self.process.handle else []
+        return list(dict.fromkeys((*own, *signals.descendants(self.process.keeper))))
 
-    def terminate(self) -> None:
-        if self.running and not self.terminated:
+    def terminate(self, targets: signals.Targets) -> None:
+        if self.running and targets.direct and not self.terminated:
             self.terminated = True
-            self._targets = signals.stop_targets(self.process.pid)
+            self._targets = targets
             # SIGCONT, because a stopped process would not act on the first.
-            signals.send(self._targets.direct, signal.SIGTERM, signal.SIGCONT)
-
-    def kill(self) -> None:
-        if not self.ended.is_set():
-            self.killed = True
-            self.process.signal(signal.SIGKILL)
-            signals.send(signals.descendants(self.process.keeper_pid), signal.SIGKILL)
+            signals.send(targets.direct, signal.SIGTERM, signal.SIGCONT)
 
     async def last_words(self) -> None:
         closing = [probe.closed for probe in self.probes.values()]
         drained = [relay.drained for relay in self.process.relays]
         await all_of(*closing, *drained, timeout=_LAST_WORDS)
+        for relay in self.process.relays:
+            relay.read_ahead()
 
     async def outlast_shell(self) -> None:
         """A shell may leave before the program behind it has saved, or has even been told."""
         signals.send(self._targets.delegated, signal.SIGTERM)
         survivors: list[psutil.Process] = self._targets.direct + self._targets.delegated
-        while any(signals.is_alive(p) and p.pid != self.process.finalizing for p in survivors):
+        while any(signals.is_alive(p) and p not in self.process.finalizing for p in survivors):
             await asyncio.sleep(_SURVIVOR_CHECK)

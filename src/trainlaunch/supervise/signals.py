@@ -1,7 +1,11 @@
-"""Chooses who gets a signal, so that it reaches a rank's program once and spares its workers."""
+"""Chooses who gets a signal, so that it reaches a rank's program once and spares its workers.
+
+Processes are held as `psutil.Process`, which knows when its pid has passed to another.
+"""
 
 import os
 import signal
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,9 +23,10 @@ class Targets:
     delegated: list[psutil.Process] = field(default_factory=list)
 
 
-def stop_targets(pid: int) -> Targets:
+def stop_targets(process: psutil.Process | None) -> Targets:
     with suppress(psutil.Error):
-        return _stop_targets(psutil.Process(pid))
+        if process and process.is_running():
+            return _stop_targets(process)
     return Targets()
 
 
@@ -29,12 +34,17 @@ def _stop_targets(process: psutil.Process) -> Targets:
     children = process.children() if _is_shell(process) else []
     traps = handles(process, signal.SIGTERM)
     below = Targets()
+    # A shell starts its background jobs with SIGQUIT ignored.
+    background = [child for child in children if _has(child, "SigIgn", signal.SIGQUIT)]
     for child in children:
         with suppress(psutil.Error):
             found = _stop_targets(child)
-            # A shell starts its background jobs with SIGQUIT ignored.
-            in_background = _has(child, "SigIgn", signal.SIGQUIT)
-            (below.delegated if traps and in_background else below.direct).extend(found.direct)
+            listens = any(handles(target, signal.SIGTERM) for target in found.direct)
+            if child in background and len(background) < len(children) and not listens:
+                continue  # It is not the program, and may be uploading. It gets the grace.
+            (below.delegated if traps and child in background else below.direct).extend(
+                found.direct
+            )
             below.delegated.extend(found.delegated)
     if not any(handles(target, signal.SIGTERM) for target in below.direct):
         return Targets([process, *below.direct], below.delegated)
@@ -49,17 +59,16 @@ def _stop_targets(process: psutil.Process) -> Targets:
     return Targets([process, *saving] if has_term_trap else saving, below.delegated)
 
 
-def forward(pid: int, number: int) -> int:
+def forward(process: psutil.Process, number: int) -> int:
     """Pass a signal to the first handlers of it, and count them. It would kill any other."""
     with suppress(psutil.Error):
-        process = psutil.Process(pid)
         shell = _is_shell(process)
         exit_trap_only = shell and handles(process, signal.SIGVTALRM)
         if handles(process, number) and not exit_trap_only:
             process.send_signal(number)
             return 1
         if shell:
-            return sum(forward(child.pid, number) for child in process.children())
+            return sum(forward(child, number) for child in process.children())
     return 0
 
 
@@ -86,28 +95,30 @@ def handles(process: psutil.Process, number: int) -> bool:
     return _has(process, "SigCgt", number)
 
 
-def family(pid: int) -> list[psutil.Process]:
+def find(pid: int, parent: int | None = None) -> psutil.Process | None:
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        return process if parent in (None, process.ppid()) else None
+    return None
+
+
+def family(process: psutil.Process) -> list[psutil.Process]:
     """A process, and then its descendants."""
+    return [process, *descendants(process)] if process.is_running() else []
+
+
+def descendants(process: psutil.Process) -> list[psutil.Process]:
     with suppress(psutil.Error):
-        return [psutil.Process(pid), *descendants(pid)]
+        return process.children(recursive=True) if process.is_running() else []
     return []
 
 
-def descendants(pid: int) -> list[psutil.Process]:
-    with suppress(psutil.Error):
-        return psutil.Process(pid).children(recursive=True)
-    return []
-
-
-def holders(pid: int, pipe_inodes: set[int]) -> list[str]:
-    """Name the descendants of `pid` that have one of these pipes open."""
-    names = []
-    for process in descendants(pid):
-        with suppress(psutil.Error, OSError):
-            files = {_open_file(process, fd) for fd in os.listdir(f"/proc/{process.pid}/fd")}
-            if files & {f"pipe:[{inode}]" for inode in pipe_inodes}:
-                names.append(f"{' '.join(process.cmdline())} (pid {process.pid})")
-    return names
+def holds_pipe(process: psutil.Process, inodes: set[int], fds: Iterable[str] = ()) -> bool:
+    """Whether it has one of these pipes open: on any descriptor, or on one of `fds`."""
+    with suppress(OSError):
+        files = {_open_file(process, fd) for fd in fds or os.listdir(f"/proc/{process.pid}/fd")}
+        return bool(files & {f"pipe:[{inode}]" for inode in inodes})
+    return False
 
 
 def _is_shell(process: psutil.Process) -> bool:

@@ -3,14 +3,12 @@
 import asyncio
 import logging
 import secrets
-import shutil
 import signal
 import time
 from dataclasses import replace
-from pathlib import Path
-from tempfile import mkdtemp
 
-from trainlaunch.background import any_of
+from trainlaunch.background import any_of, in_background
+from trainlaunch.cluster.messages import Done
 from trainlaunch.cluster.names import resolve_hosts
 from trainlaunch.cluster.neighbours import Neighbours
 from trainlaunch.cluster.team import JobEnded, Team
@@ -19,7 +17,7 @@ from trainlaunch.diagnose.reason import reason, summary
 from trainlaunch.diagnose.stages import in_stage
 from trainlaunch.diagnose.verdict import Verdict, judge_failure
 from trainlaunch.job.job import Job
-from trainlaunch.job.secrets import Redactor
+from trainlaunch.job.secrets import MASKED, Redactor
 from trainlaunch.rank.keeper import end_with_parent
 from trainlaunch.runners import choose_runner
 from trainlaunch.runners.plan import Plan
@@ -27,20 +25,26 @@ from trainlaunch.startup import FORWARDED_SIGNALS, STOP_SIGNALS
 from trainlaunch.supervise.banner import announce
 from trainlaunch.supervise.cache import CompileCache
 from trainlaunch.supervise.context import Context
+from trainlaunch.supervise.inherited import outlast_log_readers
 from trainlaunch.supervise.intermediate import IntermediateSync
 from trainlaunch.supervise.journal import Journal
 from trainlaunch.supervise.keepers import Keepers
 from trainlaunch.supervise.launch import Launch
-from trainlaunch.supervise.linger import linger
+from trainlaunch.supervise.linger import Linger
 from trainlaunch.supervise.meeting import meet
-from trainlaunch.supervise.outcome import Outcome
+from trainlaunch.supervise.outcome import Outcome, log_outcome
 from trainlaunch.supervise.output import Console
 from trainlaunch.supervise.prepare import prepare
 from trainlaunch.supervise.probes import Probes
+from trainlaunch.supervise.scratch import make_scratch, remove_scratch, restore_scratch
 from trainlaunch.supervise.shield import shielding
 from trainlaunch.supervise.warm import Template
 
 log = logging.getLogger("trainlaunch")
+
+_NEIGHBOURS_ANSWER = 2.0
+# For the log, after a stop whose grace has run out.
+_LAST_WORDS = 5.0
 
 
 class Supervisor:
@@ -48,9 +52,10 @@ class Supervisor:
         run = job.placement.local_run or secrets.token_hex(8)
         address = f"trainlaunch-{run}/{job.hosts.index(job.host)}"
         self._job = job
+        self._console = console
         self._outcome = outcome
         self._team = Team(job, redact)
-        keepers, scratch = Keepers(address, console), _make_scratch()
+        keepers, scratch = Keepers(address, console), make_scratch(job.paths.base)
         self._context = Context(
             job=job,
             redact=redact,
@@ -64,6 +69,7 @@ class Supervisor:
         self._sync = IntermediateSync(self._context)
         self._cache = CompileCache(self._context)
         self._shares_fate = choose_runner(job)[0] != "process"
+        self._among_neighbours = len(job.peers) > 1 and not self._shares_fate
         self._launch: Launch | None = None
         self._stage = "train"
         self._journal = Journal(job, redact)
@@ -83,20 +89,37 @@ class Supervisor:
             cause = cause_of_error(error, self._job.host).cleaned(context.redact)
             self._team.trouble(cause)
             verdict = judge_failure([cause], [])
-        verdict = in_stage(self._consult_neighbours(verdict), self._stage)
+        verdict = in_stage(await self._consult_neighbours(verdict), self._stage)
+        why = reason(verdict, self._attempt, self._failed_attempts)
+        # First, as a slow log can hold up all that follows until the platform kills us.
+        self._outcome.write(verdict, why)
+        self._journal.close(verdict)
         if self._launch:
             await self._launch.close()
         await self._team.leave()
-        self._outcome.write(verdict, reason(verdict, self._attempt, self._failed_attempts))
-        self._journal.close(verdict)
+        log_outcome(verdict, why)
+        restore_scratch(context.scratch)
         await self._cache.close(self._time_to_linger())
         await self._sync.drain(self._time_to_linger())
         await self._leave_neighbours(verdict)
         await context.keepers.close()
         context.leftovers.close()
-        if context.scratch != Path("/"):
-            shutil.rmtree(context.scratch, ignore_errors=True)
+        remove_scratch(context.scratch)
+        await self._deliver_output(verdict)
         return verdict.exit_code
+
+    async def _deliver_output(self, verdict: Verdict) -> None:
+        team, grace = self._team, self._job.settings.stop_grace
+
+        def out_of_time() -> bool:
+            late = team.stop and time.monotonic() > team.stopped_at + grace + _LAST_WORDS
+            return bool(late) or self._context.hurry.is_set()
+
+        if loss := await in_background(lambda: self._console.deliver(grace, out_of_time)):
+            # The log may be the very thing that is stuck.
+            self._outcome.add(verdict, loss)
+            self._journal.close(replace(verdict, aftermath=f"{verdict.aftermath} {loss}".strip()))
+        await in_background(lambda: outlast_log_readers(grace, out_of_time))
 
     async def _run_job(self) -> Verdict:
         job, team = self._job, self._team
@@ -108,7 +131,7 @@ class Supervisor:
         if len(job.peers) > 1 and self._shares_fate:
             time_left = job.settings.join_timeout - (time.monotonic() - start)
             await team.join(resolving.result(), time_left)
-        elif len(job.peers) > 1:
+        elif self._among_neighbours:
             self._context.neighbours.meet(resolving.result())
 
         self._journal.begin("prepare")
@@ -144,19 +167,15 @@ class Supervisor:
     async def _run_plan(self, plan: Plan) -> Verdict:
         while True:
             launch, verdict = await self._launch_once(plan)
+            verdict, undisturbed = await self._linger(launch, verdict)
             worth_it = plan.watched and verdict.cause and verdict.cause.retry and not verdict.stop
-            if not worth_it or len(self._failed_attempts) == self._job.settings.max_restarts:
-                break
-            log.warning("%s\n  Restarting all ranks.", summary(verdict, self._attempt))
+            spent = len(self._failed_attempts) == self._job.settings.max_restarts
+            if spent or not (worth_it and undisturbed):
+                return verdict
+            text = summary(verdict, self._attempt)
+            log.warning("%s\n  Restarting all ranks.", text, extra=MASKED)
             self._failed_attempts.append(verdict)
             self._outcome.clear()
-        if verdict.exit_code == 0:
-            self._journal.begin("linger")
-            lingered = (await self._team.attempt(self._linger(launch))).verdict
-            # Once the script has succeeded on every rank, nothing takes that back.
-            if lingered.cause and plan.stage != "train":
-                return lingered
-        return verdict
 
     async def _launch_once(self, plan: Plan) -> tuple[Launch, Verdict]:
         if self._launch:
@@ -175,20 +194,33 @@ class Supervisor:
         counts = most > 1 and self._launch and self._stage == "train"
         return f"attempt {len(self._failed_attempts) + 1} of {most}" if counts else ""
 
-    async def _linger(self, launch: Launch) -> None:
-        lingering = asyncio.ensure_future(linger(launch.ranks, self._time_to_linger()))
-        over = asyncio.Event()
-        lingering.add_done_callback(lambda _: over.set())
-        await any_of(over, self._context.hurry, *([] if self._team.stop else [self._team.stopped]))
-        lingering.cancel()
+    async def _linger(self, launch: Launch, verdict: Verdict) -> tuple[Verdict, bool]:
+        """Wait for background children. Also say whether that passed with no stop or lost host."""
+
+        async def wait() -> Done:
+            linger = Linger(self._context, launch.ranks, failed=verdict.cause is not None)
+            return Done(killed=await linger.run())
+
+        if verdict.exit_code == 0:
+            self._journal.begin("linger")
+        lingered = (await self._team.attempt(wait())).verdict
+        # Once the script has succeeded on every rank, nothing takes that back.
+        if lingered.cause and self._stage != "train" and not verdict.cause:
+            return lingered, False
+        if lingered.killed or verdict.cause:
+            stop = verdict.stop or (lingered.stop if self._stage == "train" else "")
+            verdict = replace(verdict, stop=stop, killed=verdict.killed + lingered.killed)
+        return verdict, lingered.completed
 
     def _time_to_linger(self) -> float:
         settings, team = self._job.settings, self._team
         grace_left = team.stopped_at + settings.stop_grace - time.monotonic()
         return max(0, min(settings.linger, grace_left)) if team.stop else settings.linger
 
-    def _consult_neighbours(self, verdict: Verdict) -> Verdict:
+    async def _consult_neighbours(self, verdict: Verdict) -> Verdict:
         neighbours = self._context.neighbours
+        if verdict.cause and verdict.cause.echo and self._among_neighbours:
+            await any_of(neighbours.has_cause, timeout=_NEIGHBOURS_ANSWER)
         if verdict.cause and verdict.cause.echo and neighbours.cause:
             return replace(verdict, cause=neighbours.cause)
         if verdict.cause:
@@ -198,8 +230,7 @@ class Supervisor:
     async def _leave_neighbours(self, verdict: Verdict) -> None:
         job, neighbours = self._job, self._context.neighbours
         neighbours.finished()
-        among_neighbours = len(job.peers) > 1 and not self._shares_fate
-        if among_neighbours and job.in_sdk_local_mode and verdict.completed:
+        if self._among_neighbours and job.in_sdk_local_mode and verdict.completed:
             log.info("Waiting for the other hosts, as local mode stops all when one exits.")
             await any_of(neighbours.all_finished, self._team.stopped, timeout=job.settings.linger)
         await neighbours.leave()
@@ -224,12 +255,3 @@ class Supervisor:
     def _forward(self, number: signal.Signals) -> None:
         if self._launch:
             self._launch.forward(number)
-
-
-def _make_scratch() -> Path:
-    for parent in (None, "/dev/shm"):
-        try:
-            return Path(mkdtemp(prefix="trainlaunch-", dir=parent))
-        except OSError:
-            continue
-    return Path("/")  # Nothing is writable. The plain runner can do without.

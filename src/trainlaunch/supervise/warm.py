@@ -13,6 +13,7 @@ from trainlaunch.runners import make_plans
 from trainlaunch.runners.plan import Plan, Request
 from trainlaunch.source.entry import Entry
 from trainlaunch.supervise.keepers import Keepers, Process
+from trainlaunch.supervise.scratch import require_scratch
 
 log = logging.getLogger("trainlaunch")
 
@@ -41,7 +42,7 @@ class Template:
             self._process = await self._keepers.start(
                 (sys.executable, "-m", "trainlaunch.rank.template"),
                 replace(plan, env=env).environment(self._job.environ),
-                self._scratch,
+                require_scratch(self._scratch, "warm_start"),
             )
 
     async def end(self) -> None:

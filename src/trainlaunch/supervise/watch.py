@@ -9,9 +9,11 @@ from dataclasses import replace
 from trainlaunch.background import any_of, in_background
 from trainlaunch.cluster.messages import Evidence, Stalled
 from trainlaunch.diagnose.activity import Pulse, Sample, Stall, judge_activity
-from trainlaunch.diagnose.evidence import RankState, Snapshot, rank_state
-from trainlaunch.diagnose.tracebacks import place
+from trainlaunch.diagnose.evidence import RankState, Snapshot, aborted_state, rank_state
+from trainlaunch.diagnose.last_words import dying_words, python_dump
+from trainlaunch.diagnose.tracebacks import dumped_stack, place
 from trainlaunch.hardware.activity import Census, busy_gpus
+from trainlaunch.rank.probe import HISTORY, HISTORY_WITH_LINES
 from trainlaunch.runners.plan import Plan
 from trainlaunch.supervise import signals
 from trainlaunch.supervise.context import Context
@@ -21,8 +23,6 @@ from trainlaunch.supervise.rank import Rank
 _PULSE_TIMEOUT = 0.25
 _SNAPSHOT_TIMEOUT = 1.0
 _MOST_WORKERS = 4
-# After a failure, a rank that stands still for this many looks will never run its handler.
-_BLOCKED_LOOKS, _BLOCKED_INTERVAL = 3, 0.5
 
 
 class Watch:
@@ -67,24 +67,8 @@ class Watch:
     async def states(self, *, with_lines: bool) -> tuple[RankState, ...]:
         return tuple(await asyncio.gather(*(self._state(r, with_lines) for r in self._ranks)))
 
-    async def end_blocked_ranks(self, *, hung: bool) -> None:
-        """Python runs a handler only between instructions, so never in a dead collective."""
-        still = dict.fromkeys(self._ranks, 0)
-        await self._look()
-        while any(rank.running for rank in self._ranks):
-            await asyncio.sleep(_BLOCKED_INTERVAL)
-            for rank, stall in (await self._look()).items():
-                pulse = self._samples[rank].pulse
-                # MPI has no recorder. A rank that waits in it spins.
-                spins = self._plan.mpi and stall == Stall.UNSURE
-                waits = pulse.pending or pulse.in_torch_distributed or spins
-                blocked = stall != Stall.MOVING and (hung or waits) and not pulse.in_handler
-                still[rank] = still[rank] + 1 if blocked and rank.terminated else 0
-                if still[rank] >= _BLOCKED_LOOKS:
-                    rank.kill()
-
     async def _update(self) -> Stall:
-        stalls = await self._look()
+        stalls = await self.look()
         now = time.monotonic()
         least = min(stalls.values(), default=Stall.STUCK)
         if len(self._ranks) < self._plan.local_ranks:
@@ -101,7 +85,7 @@ class Watch:
         unsure = least == Stall.UNSURE and now - self._moved >= self._settings.patience
         return Stall.UNSURE if unsure or (self._stall and least) else Stall.MOVING
 
-    async def _look(self) -> dict[Rank, Stall]:
+    async def look(self) -> dict[Rank, Stall]:
         running = [rank for rank in self._ranks if rank.running]
         probes = [probe for rank in running for probe in rank.live_probes]
         await asyncio.gather(*(probe.take_pulse(_PULSE_TIMEOUT) for probe in probes))
@@ -110,8 +94,8 @@ class Watch:
         stalls = {}
         for rank in running:
             probe = rank.main_probe
-            pulse, main = (probe.pulse, probe.pid) if probe else (Pulse(), rank.process.pid)
-            sample = Sample(time.monotonic(), census.usage(rank.process.keeper_pid, main), pulse)
+            pulse, main = (probe.pulse, probe.process.pid) if probe else (Pulse(), rank.process.pid)
+            sample = Sample(time.monotonic(), census.usage(rank.process.keeper.pid, main), pulse)
             before = self._samples.get(rank)
             stalls[rank] = judge_activity(before, sample) if before else Stall.MOVING
             if pulse.completed > (before.pulse.completed if before else 0):
@@ -141,23 +125,32 @@ class Watch:
         # It may have ended while it was being asked.
         if rank.crashed.is_set() or (not rank.running and rank.exit_code):
             base = replace(base, state="failed")
-            snapshot = (probe and probe.snapshot) or Snapshot()
-            crash = probe.crash if probe else None
+            if probe and probe.crash:
+                snapshot, crash = probe.crash_snapshot, probe.crash
+            elif rank.exit_code == 128 + signal.SIGABRT:
+                return self._aborted_state(rank, base, code)
         elif not rank.running:
             base, snapshot = replace(base, state="exited"), Snapshot()
         return rank_state(base, snapshot, crash, code, self._context.redact)
+
+    def _aborted_state(self, rank: Rank, base: RankState, code: str) -> RankState:
+        stderr = rank.process.relays[1].tail()
+        # The main thread's. The one that aborts is the transport's own.
+        stack = dumped_stack(rank.fault or python_dump(stderr), thread=None)
+        state = rank_state(base, Snapshot(stack), None, code, self._context.redact)
+        return aborted_state(state, dying_words(stderr))
 
 
 async def _question(
     base: RankState, probe: Probe, code: str, with_lines: bool
 ) -> tuple[RankState, Snapshot]:
-    family = signals.family(probe.pid)
+    family = signals.family(probe.process)
     stopped = any(map(signals.is_stopped, family[:1]))
     if stopped and with_lines:  # It is about to be ended anyway.
         signals.send(family[:1], signal.SIGCONT)
     state, snapshot = "stopped" if stopped else "running", Snapshot()
-    if await probe.take_snapshot(_SNAPSHOT_TIMEOUT, with_lines=with_lines):
-        snapshot = probe.snapshot or snapshot
+    if await probe.ask(HISTORY_WITH_LINES if with_lines else HISTORY, _SNAPSHOT_TIMEOUT):
+        snapshot = probe.snapshot
     elif family and not stopped:
         state, snapshot = "holds the GIL", Snapshot(await probe.stack_by_signal(family[0]))
     workers: dict[str, None] = {}

@@ -1,0 +1,63 @@
+"""Finds what a program said about its end, when it left no exception."""
+
+import re
+
+_LINES = 40
+# An error this close to the end is shown beside the last line.
+_NEAR = 5
+_PYTHON_DUMP = re.compile(r"(?m)^Fatal Python error: .*")
+_CRASH_NOTICE = re.compile(r"Fatal Python error: (Aborted|Segmentation fault|Bus error)")
+_UNCAUGHT = "terminate called after throwing"
+# What programs and libraries add after the message: hints, warnings and progress bars.
+_AFTERTHOUGHT = re.compile(
+    r"(?i)\s*$|(set the environment variable|see|try|for more|(re-?)?run with|hint:|note:) "
+    r"|(\[rank\d+\]: ?)?\[W\d*[ :]|\S+:\d+: \w*Warning: |\s+warnings\.warn\(|.*\d+%\|"
+)
+_ERROR = re.compile(r"(?i)\b(\w*error|fatal|critical|could not|cannot|failed|invalid|not found)\b")
+
+
+def python_dump(stderr: str) -> str:
+    """faulthandler's dump, if the output ends in one."""
+    starts = [found.start() for found in _PYTHON_DUMP.finditer(stderr)]
+    if not starts:
+        return ""
+    dump = stderr[starts[-1] :].strip()
+    last = dump.splitlines()[-1]
+    ends_there = last.startswith(("Extension modules:", "  File ", "  <", "  ..."))
+    return dump if ends_there else ""
+
+
+def dying_words(stderr: str) -> str:
+    """The message of a fatal error: Python's, an uncaught C++ exception's, or the last line."""
+    dump = python_dump(stderr)
+    if dump and not _CRASH_NOTICE.match(dump):
+        return dump.partition("\n")[0]
+    before = stderr.rstrip().removesuffix(dump)
+    _, uncaught, rest = before.rpartition(_UNCAUGHT)
+    return (uncaught + rest).strip() if uncaught else "".join(before.strip().splitlines()[-1:])
+
+
+def telling_lines(stderr: str, stdout: str = "") -> tuple[str, str]:
+    """The error that a program printed before it exited, and its last line if that is another."""
+    found = [_telling(output) for output in (stderr, stdout)]
+    return next((lines for lines in found if lines[0]), found[0] if found[0][1] else found[1])
+
+
+def without_afterthoughts(message: str) -> str:
+    first, *lines = message.split("\n")
+    while lines and _AFTERTHOUGHT.match(lines[-1]):
+        lines.pop()
+    return "\n".join((first, *lines))
+
+
+def _telling(output: str) -> tuple[str, str]:
+    lines = output.splitlines()[-_LINES:]
+    said = [line for line in lines if not _AFTERTHOUGHT.match(line)]
+    if not said:
+        return "", ""
+    # A message of several lines puts its details, indented, below its point.
+    in_details = said[-1][:1].isspace()
+    points = [line.strip() for line in said if not (in_details and line[:1].isspace())] or said
+    errors = [line for line in points[-_NEAR:] if _ERROR.search(line)]
+    error, last = "".join(errors[-1:]), points[-1].strip()
+    return error, "" if last == error or (error and in_details) else last

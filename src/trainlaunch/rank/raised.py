@@ -1,0 +1,114 @@
+"""Describes the exception that ended the script, or that its main thread is handling.
+
+It is loaded by path, with the probe: keep it to the standard library.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from types import FrameType, TracebackType
+from typing import Any
+
+_MESSAGE = 16_000
+_TRACEBACK = 64_000
+_FRAMES = 200
+# Of a longer chain, this many exceptions are kept from each end.
+_CHAIN_END = 4
+_MAIN_FRAMES = ("<module>", "_run_module_as_main")
+
+
+def uncaught() -> BaseException | None:
+    """Debuggers and test runners set `sys.last_value` too, for exceptions that they handled."""
+    error: BaseException | None = getattr(sys, "last_value", None)
+    trace: TracebackType | None = getattr(sys, "last_traceback", None)
+    if trace is None:
+        return error if isinstance(error, SyntaxError) else None
+    frame = trace.tb_frame
+    outermost = frame.f_back is None or frame.f_back.f_code.co_filename.endswith("rank/forked.py")
+    return error if outermost and frame.f_code.co_name in _MAIN_FRAMES else None
+
+
+def being_handled() -> BaseException | None:
+    found: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
+    error: BaseException | None = found[1] if isinstance(found, tuple) else found  # Before 3.12.
+    return error
+
+
+def hook_may_have_exited() -> bool:
+    """After an uncaught exception: whether the script's excepthook may have chosen the exit code.
+
+    Python takes `__file__` from a script, though not from a module, once the hook has returned.
+    """
+    hook: Any = sys.excepthook
+    while getattr(hook, "__name__", "") == "_distributed_excepthook":  # torch's, around another.
+        hook = hook.__closure__[hook.__code__.co_freevars.index("old_hook")].cell_contents
+    return hook is not sys.__excepthook__ and "__file__" in vars(sys.modules["__main__"])
+
+
+def describe(error: BaseException, *, live: bool = False) -> dict[str, object]:
+    """Give the fields of a `diagnose.tracebacks.Crash`. A `live` one is still being handled."""
+    import traceback
+
+    chain = [error]
+    while (origin := _origin(chain[-1])) is not None and not any(origin is e for e in chain):
+        chain.append(origin)
+    links = []
+    for later, link in zip([None, *chain], chain):  # noqa: B905 (A shell may start Python 3.9.)
+        handler = _handler(link, later) if later is not None or live else None
+        hidden = later is not None and later.__cause__ is None and later.__suppress_context__
+        links.append({**_describe_link(link), "handler": handler, "hidden": hidden})
+    del links[_CHAIN_END:-_CHAIN_END]
+    for outer, inner in zip(links, links[1:]):  # noqa: B905, RUF007
+        outer["origin"] = inner
+    text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
+    return {**links[0], "text": _shorten(text, _TRACEBACK)}
+
+
+def _origin(error: BaseException) -> BaseException | None:
+    if type(error).__name__.endswith("ExceptionGroup"):
+        return next(iter(getattr(error, "exceptions", ())), None)
+    return error.__context__ if error.__cause__ is None else error.__cause__
+
+
+def _handler(error: BaseException, later: BaseException | None) -> dict[str, object] | None:
+    """The line of the block that caught `error`: where it is now, or where it led to `later`."""
+    if error.__traceback__ is None or (later is not None and later.__context__ is not error):
+        return None
+    if later is not None and later.__cause__ is error:
+        return None
+    catcher = error.__traceback__.tb_frame
+    lines = [line for frame, line in _walk(later) if frame is catcher]
+    return _frame(catcher, lines[-1] if lines else catcher.f_lineno)
+
+
+def _describe_link(error: BaseException) -> dict[str, object]:
+    frames = [_frame(frame, line) for frame, line in _walk(error)]
+    try:
+        message = str(error)
+    except Exception:
+        message = "(its message cannot be shown)"
+    if isinstance(error, SyntaxError) and error.filename and error.lineno:
+        frames.append({"file": error.filename, "line": error.lineno})
+        message = error.msg
+    return {
+        "kind": type(error).__name__,
+        "module": str(type(error).__module__),
+        "message": _shorten(message, _MESSAGE),
+        "frames": frames[-_FRAMES:],
+        "text": "",
+    }
+
+
+def _walk(error: BaseException | None) -> list[tuple[FrameType, int]]:
+    import traceback
+
+    return [] if error is None else list(traceback.walk_tb(error.__traceback__))
+
+
+def _frame(frame: FrameType, line: int | None) -> dict[str, object]:
+    return {"file": frame.f_code.co_filename, "line": line or 0, "function": frame.f_code.co_name}
+
+
+def _shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"

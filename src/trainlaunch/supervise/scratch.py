@@ -1,0 +1,51 @@
+"""The job's private folder. It is made again when needed, as a script may empty `/tmp`."""
+
+import os
+import secrets
+import shutil
+import stat
+from contextlib import suppress
+from pathlib import Path
+
+from trainlaunch.errors import JobError
+
+
+def make_scratch(last_resort: Path) -> Path:
+    """Where nothing is writable, the folder does not exist. The plain runner can do without."""
+    name = f"trainlaunch-{secrets.token_hex(4)}"
+    chosen = (os.environ.get(variable) for variable in ("TMPDIR", "TEMP", "TMP"))
+    for parent in filter(None, (*chosen, "/tmp", "/var/tmp", "/dev/shm", last_resort)):
+        with suppress(OSError):
+            folder = Path(parent, name).absolute()
+            folder.mkdir(mode=0o700)
+            return folder
+    return Path("/tmp", name)
+
+
+def restore_scratch(folder: Path) -> bool:
+    """Say whether it is there now."""
+    with suppress(OSError):
+        folder.mkdir(mode=0o700, parents=True)
+    return _is_ours(folder)
+
+
+def require_scratch(folder: Path, user: str) -> Path:
+    if not restore_scratch(folder):
+        raise JobError(
+            f"{user} needs a folder for temporary files, and cannot write in {folder.parent}. "
+            "Make /tmp writable, or set TMPDIR to a folder that is."
+        )
+    return folder
+
+
+def remove_scratch(folder: Path) -> None:
+    if _is_ours(folder):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _is_ours(folder: Path) -> bool:
+    """Once it has been deleted, anyone can take its name."""
+    with suppress(OSError):
+        status = folder.lstat()
+        return stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid()
+    return False

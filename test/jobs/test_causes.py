@@ -1,0 +1,203 @@
+"""The real cause is found behind clean-up, victims, wrappers and masks."""
+
+import textwrap
+
+import pytest
+
+START = """\
+import datetime, marks, os, signal, sys, time, torch, torch.distributed as dist
+def load():
+    if marks.RANK == 1:
+        raise ValueError("shard 17 is corrupt")
+def step(**options):
+    dist.all_reduce(torch.ones(4), **options)
+dist.init_process_group("gloo")
+dist.barrier()
+"""
+CAUSE = "ValueError: shard 17 is corrupt\n  rank 1 on algo-2, train.py:4 in load\n"
+
+
+def start(cluster, body, runner="torchrun", **settings):
+    script = START + textwrap.dedent(body).lstrip()
+    if runner == "process":
+        script = script.replace('"gloo"', '"gloo", rank=marks.RANK, world_size=2')
+    return cluster.start(script, runner=runner, hosts=2, settings=settings)
+
+
+SLOW_FINALLY = """
+    try:
+        load(), step()
+    finally:
+        dist.destroy_process_group()
+        if marks.RANK:
+            marks.await_marks("go")
+"""
+
+
+@pytest.mark.parametrize("runner", ["torchrun", "mpi", "process"])
+def test_an_exception_in_a_slow_finally_beats_its_victim(cluster, runner):
+    job = start(cluster, SLOW_FINALLY, runner)
+    if runner == "process":
+        job[0].wait()
+    else:
+        job[1].wait_for_log("It has raised ValueError: shard 17 is corrupt")
+    job.mark("go")
+    for host in job.expect(1).hosts:
+        assert host.reason.startswith(CAUSE)
+
+
+def test_an_exception_whose_finally_never_ends_is_reported_with_its_traceback(cluster):
+    job = start(cluster, SLOW_FINALLY, stop_grace=1).expect(1)
+    assert job[0].reason.startswith(f"{CAUSE}  It was still cleaning up, at marks.py")
+    assert '  File "/opt/ml/code/train.py", line 10, in <module>\n    load(), step()' in job[0].log
+
+
+def test_a_victim_that_only_exits_is_not_the_cause(cluster):
+    body = SLOW_FINALLY.replace(
+        "finally:", "except RuntimeError:\n        sys.exit(3)\n    finally:"
+    )
+    assert start(cluster, body, stop_grace=1).expect(1)[0].reason.startswith(CAUSE)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "try:\n    load(), step()\nfinally:\n    dist.barrier()",
+        # As Lightning does with `save_on_exception`.
+        """
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        try: load(), step()
+        except BaseException:
+            dist.barrier()
+            raise
+        """,
+    ],
+    ids=["finally", "except-and-handler"],
+)
+def test_an_exception_whose_clean_up_blocks_beats_the_hang(cluster, body):
+    job = start(cluster, body, hang_timeout=2, stop_grace=999).expect(1)
+    assert job[0].failure == job[1].failure
+    assert job[0].reason.startswith(f"{CAUSE}  Its clean-up then blocked in barrier")
+    assert "at train.py:12 in <module>" in job[0].reason
+
+
+def test_an_exception_whose_clean_up_times_out_beats_the_timeouts(cluster):
+    body = """
+        hasty = dist.new_group(timeout=datetime.timedelta(seconds=5))
+        try:
+            load(), step(group=hasty)
+        finally:
+            dist.barrier(hasty)
+    """
+    assert start(cluster, body).expect(1)[0].reason.startswith(CAUSE)
+
+
+def test_an_exception_that_the_script_survives_is_not_blamed(cluster):
+    body = """
+        try:
+            load()
+        except ValueError:
+            marks.mark("handling"), marks.await_marks("go")
+        if marks.RANK == 0:
+            marks.await_marks("handling")
+            sys.exit(42)
+        marks.forever()
+    """
+    job = start(cluster, body)
+    job[1].wait_for_log("is cleaning up")
+    job.mark("go")
+    assert job.expect(42)[1].reason.startswith("The script exited with code 42\n  rank 0")
+    assert "shard 17" not in job[1].log
+
+
+def test_training_inside_an_except_block_is_not_clean_up(cluster):
+    body = """
+        try:
+            open("checkpoint")
+        except FileNotFoundError:
+            for _ in range(2):
+                step(), time.sleep(999 * marks.RANK)
+    """
+    job = start(cluster, body, hang_timeout=2, stop_grace=999).expect(1)
+    assert job[0].reason.startswith("No progress for 2 s: rank 1 did not arrive")
+    assert "FileNotFoundError" not in job[0].log
+
+
+def test_a_hang_inside_an_except_block_names_what_was_being_handled(cluster):
+    body = "try:\n    load(), step()\nexcept ValueError:\n    marks.forever()"
+    reason = start(cluster, body, hang_timeout=2, stop_grace=1).expect(1)[0].reason
+    assert reason.startswith("No progress for 2 s: rank 1 did not arrive")
+    assert "Rank 1 was handling ValueError: shard 17 is corrupt (train.py:4 in load)" in reason
+
+
+def test_the_words_of_the_scripts_own_exception_decide_nothing(cluster):
+    body = """
+        if marks.RANK:
+            raise TimeoutError("reading s3://data/nccl-bench/shard17 timed out")
+        step()
+    """
+    assert (
+        start(cluster, body)
+        .expect(1)[0]
+        .reason.startswith(
+            "TimeoutError: reading s3://data/nccl-bench/shard17 timed out\n  rank 1 on algo-2"
+        )
+    )
+
+
+@pytest.mark.parametrize("python", ["python", "python -I"], ids=["probed", "unprobed"])
+def test_the_headline_carries_the_root_of_a_chain(cluster, python):
+    script = """
+        def load():
+            raise OSError("the disk is gone")
+        try:
+            load()
+        except OSError as error:
+            raise RuntimeError("training failed") from error
+    """
+    job = cluster.run(
+        f"#!/bin/sh\nexec {python} fit.py", program="run.sh", files={"fit.py": script}
+    )
+    assert job.expect(1)[0].reason.startswith(
+        "RuntimeError: training failed (caused by OSError: the disk is gone)\n"
+        "  rank 0 on algo-1, fit.py:2 in load"
+    )
+
+
+@pytest.mark.parametrize(
+    ("override", "headline"),
+    [
+        ("lrr=1", "The script exited with code 1. It said: Could not override 'lrr'."),
+        ("lr=0", "ZeroDivisionError: division by zero\n  rank 0 on algo-1, train.py:4 in main"),
+    ],
+    ids=["mistyped", "exception"],
+)
+def test_hydras_hint_is_not_the_headline(cluster, override, headline):
+    script = """
+        import hydra
+        @hydra.main(version_base=None, config_path=".", config_name="config")
+        def main(config):
+            1 / config.lr
+        main()
+    """
+    job = cluster.run(script, files={"config.yaml": "lr: 1"}, settings={"args": override})
+    assert job.expect(1)[0].reason.startswith(headline)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("signature_name", "bad training shard"), ("password", "bad ***ing shard")],
+)
+def test_masking_spares_places_and_names_that_are_no_secrets(cluster, name, message):
+    script = """
+        import marks, sys
+        def train():
+            raise ValueError(f"bad {sys.argv[2]}ing shard")
+        train() if marks.RANK else marks.forever()
+    """
+    job = cluster.run(script, runner="mpi", hosts=2, hyperparameters={name: "train"}).expect(1)
+    summary = f"ValueError: {message}\n  rank 1 on algo-2, train.py:3 in train\n"
+    assert job[0].reason.startswith(summary)
+    assert summary in job[0].log
+    assert 'File "/opt/ml/code/train.py", line 3, in train\n' in job[0].failure
+    assert ("training shard" in job[0].log + job[0].failure) == (name == "signature_name")
