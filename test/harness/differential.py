@@ -19,6 +19,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from harness import sandbox
 from harness.cluster import ENVIRONMENT, Cluster, write_files
 from harness.waiting import PATIENCE
 
@@ -403,6 +404,7 @@ def main():
     # More than the cores, as a slow clean-up needs none.
     parser.add_argument("--jobs", type=int, default=2 * len(os.sched_getaffinity(0)))
     options = parser.parse_args()
+    sandbox.enter()
     root = Path(tempfile.mkdtemp(prefix="trainlaunch-differential-"))
     seeds = range(options.seed, options.seed + options.seeds)
     counts, failed = Counter(), []
