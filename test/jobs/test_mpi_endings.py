@@ -49,6 +49,18 @@ def test_an_exception_behind_a_shell_does_not_wait_in_finalize(cluster):
     assert job[0].reason.startswith("KeyError: 'shard'\n  rank 1 on algo-2")
 
 
+def test_a_rank_behind_a_shell_that_waits_in_finalize_is_not_cleaning_up(cluster):
+    script = f"""{PRELUDE}
+import atexit
+atexit.register(marks.mark, "finished")
+if world.rank:
+    marks.await_marks("finished")
+    os._exit(3)
+"""
+    options = {"program": "run.sh", "files": {"train.py": script}, "settings": {"stop_grace": 999}}
+    start(cluster, "#!/bin/sh -e\npython train.py\necho done", hosts=2, **options).expect(3)
+
+
 def test_a_rank_that_ends_early_still_delivers_and_closes_its_files(cluster):
     script = """
         import marks, time

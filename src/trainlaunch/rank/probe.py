@@ -164,6 +164,8 @@ class Probe:
             self._speaking.acquire(timeout=_ANSWER_PATIENCE)
             with suppress(Exception):
                 _let_gloo_finish()
+                if (mpi := sys.modules.get("mpi4py.MPI")) and not mpi.Is_finalized():
+                    self._send(finalizing=True)
 
 
 def _identity(fd: int) -> tuple[int, int] | None:

@@ -48,8 +48,6 @@ def hook_may_have_exited() -> bool:
 
 def describe(error: BaseException, *, live: bool = False) -> dict[str, object]:
     """Give the fields of a `diagnose.tracebacks.Crash`. A `live` one is still being handled."""
-    import traceback
-
     chain = [error]
     while (origin := _origin(chain[-1])) is not None and not any(origin is e for e in chain):
         chain.append(origin)
@@ -61,8 +59,16 @@ def describe(error: BaseException, *, live: bool = False) -> dict[str, object]:
     del links[_CHAIN_END:-_CHAIN_END]
     for outer, inner in zip(links, links[1:]):  # noqa: B905, RUF007
         outer["origin"] = inner
-    text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
-    return {**links[0], "text": _shorten(text, _TRACEBACK)}
+    return {**links[0], "text": _shorten(_format(error), _TRACEBACK)}
+
+
+def _format(error: BaseException) -> str:
+    # Any `eval`, as in these imports, makes Python forget that it is to die of SIGINT.
+    if type(error) is KeyboardInterrupt:
+        return ""
+    import traceback
+
+    return "".join(traceback.format_exception(type(error), error, error.__traceback__))
 
 
 def _origin(error: BaseException) -> BaseException | None:
@@ -101,9 +107,11 @@ def _describe_link(error: BaseException) -> dict[str, object]:
 
 
 def _walk(error: BaseException | None) -> list[tuple[FrameType, int]]:
-    import traceback
-
-    return [] if error is None else list(traceback.walk_tb(error.__traceback__))
+    steps, trace = [], None if error is None else error.__traceback__
+    while trace:
+        steps.append((trace.tb_frame, trace.tb_lineno))
+        trace = trace.tb_next
+    return steps
 
 
 def _frame(frame: FrameType, line: int | None) -> dict[str, object]:

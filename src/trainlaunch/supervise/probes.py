@@ -3,7 +3,9 @@
 import asyncio
 import json
 import logging
+import math
 import os
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -42,6 +44,8 @@ class Probe:
     # The script has ended. With `failing`, no excepthook can turn its exception into success.
     leaving: bool = False
     failing: bool = False
+    # When its exit functions had run, if MPI_Finalize is still to come.
+    finalizing_since: float = math.inf
     pulse: Pulse = field(default_factory=Pulse)
     # The latest, and the one from the moment of a crash.
     snapshot: Snapshot = field(default_factory=Snapshot)
@@ -112,6 +116,8 @@ class Probe:
         if "crash" in report:
             self.crash = with_fates(load(Crash, report["crash"]))
             self.crash_snapshot = self.snapshot
+        if "finalizing" in report:
+            self.finalizing_since = time.monotonic()
         if "failing" in report:
             self.leaving, self.failing = True, bool(report["failing"])
             self.changed()

@@ -30,6 +30,8 @@ _ANSWER_TIMEOUT = 1.0
 _LOOK_INTERVAL = 0.2
 # Any exit takes a moment, and that is not worth a line in the log.
 _QUIET = 2.0
+# MPI_Finalize waits for all ranks, the dead ones too. Before it, Python closes the script's files.
+_FINALIZE_PATIENCE = 2.0
 # A rank that stands still for this many looks is blocked.
 _BLOCKED_LOOKS, _BLOCKED_INTERVAL = 3, 0.5
 
@@ -100,7 +102,7 @@ class WindDown:
         if not rank.held:
             rank.raised_before_halt |= bool(probe.crash or probe.snapshot.handling)
         if probe.leaving:
-            return True
+            return time.monotonic() - probe.finalizing_since < _FINALIZE_PATIENCE
         if probe is rank.main_probe:
             rank.unwinding = probe.snapshot.unwinding
             self._stacks_when_signalled[rank] = probe.snapshot.stack

@@ -1,0 +1,242 @@
+"""Which exception is the cause, which only follows from another rank's, and how it is worded."""
+
+import textwrap
+from dataclasses import replace
+
+import pytest
+
+from trainlaunch.diagnose.cause import Cause, RankExit
+from trainlaunch.diagnose.evidence import RankState, Recorded, Snapshot, aborted_state, rank_state
+from trainlaunch.diagnose.failure import Remains, explain
+from trainlaunch.diagnose.hang import behind_echo
+from trainlaunch.diagnose.tracebacks import Crash, Frame
+from trainlaunch.diagnose.verdict import judge_failure
+from trainlaunch.rank import raised
+from trainlaunch.records import load
+from trainlaunch.supervise.blocks import Block, block_at, with_fates
+
+LOST = "[/pytorch/third_party/gloo/gloo/transport/tcp/pair.cc:553] Connection closed by peer"
+C10D = "/site-packages/torch/distributed/distributed_c10d.py"
+WATCHDOG = (
+    "terminate called after throwing an instance of 'c10::DistBackendError'\n"
+    "  what():  [PG ID 0 PG GUID 0(default_pg) Rank 0] Process group watchdog thread terminated "
+    "with exception: [Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=7, "
+    "OpType=ALLREDUCE, NumelIn=4, NumelOut=4, Timeout(ms)=600000) ran for 600011 milliseconds\n"
+    "frame #4: <unknown function> + 0x94ac3\n"
+)
+OVERRUN = (
+    "terminate called after throwing an instance of 'gloo::EnforceNotMet'\n"
+    "  what():  [enforce fail at /gloo/transport/tcp/pair.cc:456] op.preamble.length <= op.nbytes."
+)
+
+
+def ended(status=1, **remains):
+    return explain(Remains("h", 0, "/code", status, **remains))
+
+
+def cause_of(tmp_path, source):
+    """Run a script here, and explain its exception as a supervisor would."""
+    path = tmp_path / "train.py"
+    path.write_text(textwrap.dedent(source).lstrip())
+    with pytest.raises(Exception) as caught:  # noqa: PT011
+        exec(compile(path.read_text(), str(path), "exec"), {"LOST": LOST})
+    crash = with_fates(load(Crash, raised.describe(caught.value)))
+    return explain(Remains("h", 0, str(tmp_path), 1, crash=crash))
+
+
+def handling(error, clause, *lines):
+    return f"try:\n    raise {error}\n{clause}:\n" + "".join(f"    {line}\n" for line in lines)
+
+
+@pytest.mark.parametrize(
+    ("source", "headline", "line", "echo"),
+    [
+        (
+            handling("OSError('gone')", "except OSError as e", "raise ValueError('bad') from e"),
+            "ValueError: bad (caused by OSError: gone)",
+            2,
+            False,
+        ),
+        (
+            handling("OSError('gone')", "except OSError", "raise ValueError('bad') from None"),
+            "ValueError: bad",
+            4,
+            False,
+        ),
+        (
+            handling("OSError('gone')", "except OSError", "1 / 0"),
+            "ZeroDivisionError: division by zero (while handling OSError: gone)",
+            4,
+            False,
+        ),
+        (
+            handling("OSError('gone')", "finally", "raise RuntimeError(LOST)"),
+            "OSError: gone",
+            2,
+            False,
+        ),
+        (
+            handling("OSError('gone')", "except OSError", "if LOST: raise RuntimeError(LOST)"),
+            f"RuntimeError: {LOST} (while handling OSError: gone)",
+            4,
+            True,
+        ),
+        (
+            handling("RuntimeError(LOST)", "except Exception as e", "raise ValueError('x') from e"),
+            f"ValueError: x (caused by RuntimeError: {LOST})",
+            4,
+            True,
+        ),
+        (
+            handling("RuntimeError(LOST)", "except Exception", "raise ValueError('x') from None"),
+            "ValueError: x",
+            4,
+            True,
+        ),
+        ("e = OSError('loop')\ne.__cause__ = e\nraise e", "OSError: loop", 3, False),
+        (
+            "e = KeyError('root')\nfor n in range(100):\n e, e.__cause__ = OSError(n), e\nraise e",
+            "OSError: 99 (caused by KeyError: 'root')",
+            4,
+            False,
+        ),
+    ],
+    ids=[
+        "from",
+        "from None",
+        "a bug in a handler",
+        "clean-up that meets dead peers",
+        "a victim that had dealt with another error",
+        "a victim's wrapper",
+        "a victim's wrapper that hides it",
+        "a cycle",
+        "a long chain",
+    ],
+)
+def test_chains(tmp_path, source, headline, line, echo):
+    cause = cause_of(tmp_path, source)
+    assert (cause.headline, cause.echo) == (headline, echo)
+    assert cause.place == f"train.py:{line} in <module>"
+
+
+@pytest.mark.parametrize(
+    ("module", "kind", "message", "file", "echo"),
+    [
+        ("builtins", "TimeoutError", "reading s3://nccl-bench timed out", "/code/a.py", False),
+        ("builtins", "RuntimeError", "gloo: connection reset by peer", "/code/a.py", False),
+        ("builtins", "ValueError", LOST, "/code/a.py", False),
+        ("builtins", "RuntimeError", f"the peer said {LOST}", "/code/a.py", False),
+        ("builtins", "ConnectionResetError", "Connection reset by peer", C10D, False),
+        ("builtins", "RuntimeError", "Invalid function argument", C10D, False),
+        ("mine", "DistError", "timed out", "/code/a.py", False),
+        ("builtins", "RuntimeError", LOST, "/code/a.py", True),
+        ("builtins", "RuntimeError", "Ranks 1 failed to pass monitoredBarrier", C10D, True),
+        ("torch.distributed", "DistStoreError", "wait timeout after 5000ms", "/code/a.py", True),
+        ("torch.distributed", "DistBackendError", "NCCL error: invalid usage", C10D, False),
+    ],
+)
+def test_an_echo_is_known_by_its_type_and_origin(module, kind, message, file, echo):
+    assert ended(crash=Crash(kind, message, (Frame(file, 1),), "", module)).echo == echo
+
+
+@pytest.mark.parametrize("status", [3, -6])
+def test_earlier_output_makes_no_echo(status):
+    assert not ended(status, stderr=f"{LOST}\nretrying\nthe data is corrupt\n").echo
+
+
+@pytest.mark.parametrize(
+    ("stderr", "stdout", "said"),
+    [
+        ("no data\n", "step 9\n", "Its last line: no data"),
+        ("x.py:3: UserWarning: slow\n  warnings.warn(\n", "no data\n", "Its last line: no data"),
+        ("no data\n[rank0]:[W1226 10:00:00 Proc.cpp:1] Warning: x\n", "", "Its last line: no data"),
+        ("loading\n", "ERROR: no data\n", "It said: ERROR: no data"),
+        (
+            "ERROR: no data.\nCleaning up\n",
+            "",
+            "It said: ERROR: no data. Its last line: Cleaning up",
+        ),
+        (
+            "Usage: t\nTry 't --help' for help.\n\nError: No such option\n",
+            "",
+            "It said: Error: No such option",
+        ),
+        (
+            "In 'config': Could not find 'db/x'\n\nAvailable options in 'db':\n\tmysql\n"
+            "Config search path:\n\tprovider=hydra\n\n"
+            "Set the environment variable HYDRA_FULL_ERROR=1 for a complete stack trace.\n",
+            "",
+            "It said: In 'config': Could not find 'db/x'",
+        ),
+        (
+            "bad input '='\nSee https://hydra.cc/docs for details\n",
+            "",
+            "Its last line: bad input '='",
+        ),
+    ],
+)
+def test_the_telling_line(stderr, stdout, said):
+    assert ended(stderr=stderr, stdout=stdout).headline == f"The script exited with code 1. {said}"
+
+
+@pytest.mark.parametrize(
+    ("clause", "body", "block"),
+    [
+        ("finally", "save()", Block.FINALLY),
+        ("except OSError", "save(); raise", Block.FAILING),
+        ("except OSError", "save(); sys.exit(1)", Block.FAILING),
+        ("except OSError", "save(); sys.exit(0)", Block.HANDLING),
+        ("except OSError", "save(); exit()", Block.HANDLING),
+        ("except OSError", "if last_try: raise", Block.HANDLING),
+        ("except ImportError", "def fallback(): wait()", Block.NONE),
+    ],
+)
+def test_what_a_block_will_do(tmp_path, clause, body, block):
+    (path := tmp_path / "train.py").write_text(handling("OSError", clause, body))
+    assert [block_at(Frame(str(path), line)) for line in (2, 4)] == [Block.NONE, block]
+
+
+def test_without_its_source_an_exception_is_not_said_to_be_fatal():
+    crash = Crash("OSError", "", (), "", handler=Frame("<string>", 1))
+    assert Snapshot(handling=with_fates(crash)).unwinding is None
+
+
+@pytest.mark.parametrize(
+    ("first", "wins"),
+    [({"hung": True}, False), ({"gave_up": True}, False), ({"echo": True}, False), ({}, True)],
+)
+def test_an_unwinding_exception_beats_only_what_it_can_have_caused(first, wins):
+    causes = [Cause("first", "h", 0, **first), Cause("late", "h", 1, unwinding=True)]
+    assert judge_failure(causes, []).cause.headline == ("first" if wins else "late")
+
+
+@pytest.mark.parametrize("cut_short", [False, True])
+def test_exit_code_0_takes_an_exception_back_unless_others_were_ended_for_it(cut_short):
+    exits = [RankExit(0, "h", 0), RankExit(1, "h", 0, terminated=cut_short)]
+    assert judge_failure([Cause("KeyError", "h", 0)], exits).exit_code == int(cut_short)
+
+
+def state(rank, size=None):
+    calls = [Recorded("gloo", "0", 2, "all_reduce", ((size,),), dtype="Float", pending=True)]
+    snapshot = Snapshot((Frame("/code/train.py", 10 + rank),), tuple(calls * bool(size)))
+    return rank_state(RankState(rank, "h"), snapshot, None, "/code", str)
+
+
+def test_a_rank_that_nccls_watchdog_aborted_counts_as_waiting():
+    echo = ended(-6, stderr=WATCHDOG)
+    assert echo.headline.startswith("The script was killed by SIGABRT. [PG ID 0")
+    cause = behind_echo(
+        echo, [aborted_state(replace(state(0), state="failed"), WATCHDOG), state(1)]
+    )
+    assert cause.headline == (
+        "torch's own timeout ran out: rank 1 did not arrive, and rank 0 waits in allreduce at "
+        "train.py:10."
+    )
+
+
+@pytest.mark.parametrize(("sizes", "odd"), [((400,), 1), ((400, 4), 1), ((400, 400), 0)])
+def test_a_rank_that_gloo_aborted_had_the_smaller_tensors(sizes, odd):
+    others = [state(rank, size) for rank, size in enumerate(sizes, start=1)]
+    cause = behind_echo(ended(-6, stderr=OVERRUN), [aborted_state(state(0), OVERRUN), *others])
+    assert cause.headline.startswith("Ranks disagree on collective #2")
+    assert cause.rank == odd
