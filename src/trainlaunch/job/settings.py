@@ -71,13 +71,14 @@ class Settings:
         "Put host and rank before each line. This breaks `^` in metric patterns.",
     )
     stop_grace: float = _setting(
-        110.0, values.duration, "Time from SIGTERM to SIGKILL. The platform allows 120 s."
+        110.0,
+        values.duration,
+        "Time to save and clean up after a stop or a failure. The platform allows 120 s.",
     )
     linger: float = _setting(
         300.0,
         values.duration,
-        "After success, how long to wait for background children that still hold the script's "
-        "output.",
+        "The longest wait for the script's background children.",
     )
     join_timeout: float = _setting(
         3600.0,
