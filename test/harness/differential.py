@@ -312,7 +312,7 @@ def _steady(text):
     """Leave out what differs between two runs of plain Python: addresses, and idle threads."""
     text = re.sub(r"(?m)^Thread 0x\w+ \(most recent call first\):\n(  .*\n)*\n?", "", text)
     text = re.sub(r"(?m)^(Current thread .*\n(  .*\n)*)\n*", r"\1", text)
-    return re.sub(r"0x[0-9a-f]+", "0x", text)
+    return re.sub(r"0x[0-9a-f]+|(?<=started )\d+", "0x", text)
 
 
 def _signal_as_code(outcome):
@@ -325,6 +325,11 @@ def _without_our_frames(outcome):
     return outcome.edited(lambda text: re.sub(ours, "", text))
 
 
+def _without_the_fork_warning(outcome):
+    warning = r"(?m)^.*DeprecationWarning: This process \(pid=\d+\) is multi-threaded.*\n.*\n"
+    return outcome.edited(lambda text: re.sub(warning, "", text))
+
+
 def _without_our_log(outcome):
     return outcome.edited(lambda text: re.sub(r"(?m)^trainlaunch: .*\n", "", text))
 
@@ -333,6 +338,7 @@ def _without_our_log(outcome):
 DELIBERATE = {
     "Death by a signal is exit code 128 + signal: PID 1 cannot die of one": _signal_as_code,
     "A faulthandler dump also shows our thread, and a warm rank's template": _without_our_frames,
+    "From Python 3.12, os.fork warns of our thread": _without_the_fork_warning,
     "Our own log is on stderr too": _without_our_log,
     # So plain Python is run with that variable too.
     "PYTHONUNBUFFERED is 1, so that a crash loses no output": lambda outcome: outcome,

@@ -69,8 +69,10 @@ def become(argv: list[str], env: dict[str, str]) -> None:
 
 def _run_main(module: str | None, path: str) -> None:
     _template.append(sys.modules["__main__"])
-    sys.modules["__main__"] = main = ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, __annotations__={})
+    # Only `sys.modules` may hold the module, for its objects to go as they would in a new Python.
+    sys.modules["__main__"] = ModuleType("__main__")
+    names = vars(sys.modules["__main__"])
+    names.update(__builtins__=builtins, __annotations__={})
     code = 0
     try:
         if module:
@@ -78,8 +80,8 @@ def _run_main(module: str | None, path: str) -> None:
             runpy._run_module_as_main(module)  # type: ignore[attr-defined]
         else:
             loader = SourceFileLoader("__main__", path)
-            vars(main).update(__file__=path, __cached__=None, __loader__=loader)
-            exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
+            names.update(__file__=path, __cached__=None, __loader__=loader)
+            exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), names)
     except SystemExit:
         raise
     except BaseException as error:
@@ -89,8 +91,8 @@ def _run_main(module: str | None, path: str) -> None:
     if code:
         _call_excepthook()
     if not module:
-        vars(main).pop("__file__", None)
-        vars(main).pop("__cached__", None)
+        names.pop("__file__", None)
+        names.pop("__cached__", None)
     sys.exit(code)
 
 

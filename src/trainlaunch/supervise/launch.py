@@ -76,9 +76,8 @@ class Launch:
         if not self._all_ended.is_set():
             await self._halt()
         elif plan.await_engine and self._engine and not self._failures.causes:
-            self._wind_down.kills.notes += await Linger(
-                self._context, self.ranks, failed=False
-            ).run()
+            linger = Linger(self._context, self.ranks, failed=False)
+            self._wind_down.kills.notes += await linger.run()
             for rank in self.ranks:
                 rank.process.release()
             await any_of(self._engine.exited, halted)
