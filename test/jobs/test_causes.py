@@ -110,6 +110,59 @@ def test_an_exception_that_the_script_survives_is_not_blamed(cluster):
     assert "shard 17" not in job[1].log
 
 
+def test_an_exception_that_would_be_caught_further_out_is_not_blamed(cluster):
+    script = """
+        import marks, sys
+        def fetch():
+            try:
+                raise ConnectionError("flaky mirror")
+            finally:
+                marks.mark("handling"), marks.forever()
+        try:
+            fetch() if marks.RANK else (marks.await_marks("handling"), sys.exit(42))
+        except OSError:
+            pass
+    """
+    job = cluster.run(script, runner="mpi", ranks=2, settings={"stop_grace": 1}).expect(42)
+    assert "flaky mirror" not in job[0].log
+
+
+def test_a_stop_does_not_lose_the_exception_behind_which_a_job_is_stuck(cluster):
+    script = """
+        import marks, signal
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        try:
+            raise ValueError("shard 17 is corrupt")
+        finally:
+            marks.mark("stuck"), marks.forever()
+    """
+    job = cluster.start(script, settings={"stop_grace": 1})
+    job.wait_for_marks("stuck").signal()
+    reason = job.expect(137)[0].reason
+    assert reason.startswith("ValueError: shard 17 is corrupt\n  rank 0 on algo-1, train.py:4")
+    assert "The job was stopped" in reason
+
+
+def test_an_exception_is_the_cause_while_its_shell_cleans_up(cluster):
+    shell = """
+        #!/bin/sh
+        python train.py > /dev/null 2>&1 && exit
+        [ $RANK = 0 ] || python -c "import marks; marks.await_marks('go')"
+        exit 1
+    """
+    files = {"train.py": f"{START}load(), step()"}
+    job = cluster.start(shell, program="run.sh", files=files, runner="torchrun", hosts=2)
+    job[1].wait_for_log("It has raised ValueError")
+    job.mark("go")
+    assert job.expect(1)[0].reason.startswith(CAUSE)
+
+
+def test_an_exception_behind_a_shell_that_redirects_it(cluster):
+    shell = "#!/bin/sh\npython fit.py > /dev/null 2>&1"
+    job = cluster.run(shell, program="run.sh", files={"fit.py": "raise KeyError(3)"})
+    assert job.expect(1)[0].reason.startswith("KeyError: 3\n  rank 0 on algo-1, fit.py:1")
+
+
 def test_training_inside_an_except_block_is_not_clean_up(cluster):
     body = """
         try:

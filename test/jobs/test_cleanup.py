@@ -1,5 +1,7 @@
 """What is cleaning up or saving has `stop_grace`, and what we do kill is named."""
 
+import os
+import subprocess
 import textwrap
 
 import pytest
@@ -94,6 +96,53 @@ def test_a_stop_does_not_end_a_script_that_is_busy_and_has_no_handler(cluster, h
 
 def test_a_script_gets_the_stop_once_it_has_cleaned_up(cluster):
     job = cluster.start(script(BUSY["except"], "\nmarks.forever()"))
+    job.wait_for_marks("saving").signal()
+    job[0].wait_for_log(HELD)
+    let_finish(job, 143)
+
+
+@pytest.mark.parametrize(
+    "training",
+    [
+        "events = open('/opt/ml/model/events.out.tfevents.1.algo-1', 'wb')\n"
+        "marks.mark('up')\nwhile True:\n    events.write(b'x' * 9999), time.sleep(0.1)",
+        "while True:\n    try: 1 / 0\n    except Exception: marks.mark('up'), time.sleep(0.5)",
+        "try: open('checkpoint')\nexcept FileNotFoundError: marks.mark('up'), marks.forever()",
+    ],
+    ids=["event-file", "retry-loop", "no-checkpoint"],
+)
+def test_training_that_looks_like_clean_up_still_gets_the_stop(cluster, training):
+    job = cluster.start(script(training), settings={"stop_grace": 3})
+    job.wait_for_marks("up").signal()
+    job.expect(143)
+
+
+def test_a_handler_that_exits_does_not_cut_an_archive_short_after_a_failure(cluster):
+    body = """
+        import zipfile
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        if marks.RANK:
+            marks.await_marks("saving")
+            sys.exit(42)
+        with zipfile.ZipFile("/opt/ml/model/weights.npz", "w"):
+            marks.mark("saving"), marks.await_marks("go"), marks.mark("whole")
+        marks.forever()
+    """
+    job = cluster.start(script(body), runner="mpi", ranks=2)
+    job[0].wait_for_log(HELD)
+    job.mark("go")
+    assert job.expect(42).marks("whole")
+
+
+def test_a_rank_that_saved_through_a_stop_is_not_blamed_for_missing_its_peers(cluster):
+    body = """
+        try:
+            marks.RANK and marks.forever()
+        finally:
+            save()
+            dist.barrier()
+    """
+    job = cluster.start(script(JOIN, body), runner="torchrun", ranks=2)
     job.wait_for_marks("saving").signal()
     job[0].wait_for_log(HELD)
     let_finish(job, 143)
@@ -198,6 +247,17 @@ def test_a_background_child_has_the_grace_after_a_stop(cluster):
     let_finish(job, 0)
 
 
+def test_a_background_child_that_pauses_with_a_file_open_has_the_grace_after_a_stop(cluster):
+    files = {"upload.py": script("save()").replace('"wb"', '"ab"')}
+    shell = "#!/bin/sh\npython upload.py >/dev/null 2>&1 &\nsleep 999"
+    job = cluster.start(shell, program="run.sh", files=files).wait_for_marks("saving")
+    os.utime(job[0].base / "model/weights.pt", (0, 0))
+    job.signal()
+    with pytest.raises(subprocess.TimeoutExpired):
+        job[0].process.wait(7)  # Longer than an idle child is waited for.
+    let_finish(job, 143)
+
+
 def test_a_background_child_that_outlasts_the_grace_is_named(cluster):
     shell = "#!/bin/sh\npython upload.py &\npython wait.py"
     job = cluster.start(shell, program="run.sh", files=UPLOAD, settings={"stop_grace": 1})
@@ -222,12 +282,13 @@ def test_a_background_child_outlives_a_program_that_does_not_succeed(cluster, pr
     let_finish(job, code)
 
 
-def test_idle_children_and_loader_workers_do_not_hold_a_failure_up(cluster):
+def test_monitors_and_loader_workers_do_not_hold_a_failure_up(cluster):
     body = """
         from torch.utils.data import DataLoader
         batches = iter(DataLoader(range(9), num_workers=2))
         next(batches), next(batches)
         subprocess.Popen(["sleep", "999"])
+        subprocess.Popen("while :; do date >> /opt/ml/model/gpu; sleep 1; done", shell=True)
         os._exit(3)
     """
     host = cluster.run(script(body), settings={"stop_grace": 999}).expect(3)[0]

@@ -40,7 +40,8 @@ def cause_of(tmp_path, source):
     path.write_text(textwrap.dedent(source).lstrip())
     with pytest.raises(Exception) as caught:  # noqa: PT011
         exec(compile(path.read_text(), str(path), "exec"), {"LOST": LOST})
-    crash = with_fates(load(Crash, raised.describe(caught.value)))
+    crash = load(Crash, raised.describe(caught.value))
+    crash = with_fates(crash, crash.frames)
     return explain(Remains("h", 0, str(tmp_path), 1, crash=crash))
 
 
@@ -93,6 +94,13 @@ def handling(error, clause, *lines):
             4,
             True,
         ),
+        (
+            "try:\n try: raise OSError('flaky')\n finally: raise RuntimeError(LOST)\n"
+            "except (KeyError, OSError): pass",
+            f"RuntimeError: {LOST} (while handling OSError: flaky)",
+            3,
+            True,
+        ),
         ("e = OSError('loop')\ne.__cause__ = e\nraise e", "OSError: loop", 3, False),
         (
             "e = KeyError('root')\nfor n in range(100):\n e, e.__cause__ = OSError(n), e\nraise e",
@@ -109,6 +117,7 @@ def handling(error, clause, *lines):
         "a victim that had dealt with another error",
         "a victim's wrapper",
         "a victim's wrapper that hides it",
+        "a victim that would have dealt with it further out",
         "a cycle",
         "a long chain",
     ],
@@ -136,7 +145,14 @@ def test_chains(tmp_path, source, headline, line, echo):
     ],
 )
 def test_an_echo_is_known_by_its_type_and_origin(module, kind, message, file, echo):
-    assert ended(crash=Crash(kind, message, (Frame(file, 1),), "", module)).echo == echo
+    assert ended(crash=Crash(kind, message, (Frame(file, 1),), "", module=module)).echo == echo
+
+
+def test_a_traceback_that_the_script_logged_and_went_on_from_is_not_its_end():
+    logged = f'Traceback (most recent call last):\n  File "t.py", line 1\nRuntimeError: {LOST}\n'
+    assert ended(stderr=logged, left_by_exit=True).echo
+    cause = ended(stderr=f"{logged}no data\n", left_by_exit=True)
+    assert (cause.headline.endswith("Its last line: no data"), cause.echo) == (True, False)
 
 
 @pytest.mark.parametrize("status", [3, -6])
@@ -150,7 +166,9 @@ def test_earlier_output_makes_no_echo(status):
         ("no data\n", "step 9\n", "Its last line: no data"),
         ("x.py:3: UserWarning: slow\n  warnings.warn(\n", "no data\n", "Its last line: no data"),
         ("no data\n[rank0]:[W1226 10:00:00 Proc.cpp:1] Warning: x\n", "", "Its last line: no data"),
-        ("loading\n", "ERROR: no data\n", "It said: ERROR: no data"),
+        ("the loss is NaN\n", "epoch 3: val error 0.12\n", "Its last line: the loss is NaN"),
+        ("╭─ Error ─╮\n│ Missing 'lr' │\n╰───╯\n", "", "Its last line: Missing 'lr'"),
+        ("loading\n", "ERROR: no data\n", "Its last line: ERROR: no data"),
         (
             "ERROR: no data.\nCleaning up\n",
             "",
@@ -159,7 +177,7 @@ def test_earlier_output_makes_no_echo(status):
         (
             "Usage: t\nTry 't --help' for help.\n\nError: No such option\n",
             "",
-            "It said: Error: No such option",
+            "Its last line: Error: No such option",
         ),
         (
             "In 'config': Could not find 'db/x'\n\nAvailable options in 'db':\n\tmysql\n"
@@ -185,9 +203,9 @@ def test_the_telling_line(stderr, stdout, said):
         ("finally", "save()", Block.FINALLY),
         ("except OSError", "save(); raise", Block.FAILING),
         ("except OSError", "save(); sys.exit(1)", Block.FAILING),
-        ("except OSError", "save(); sys.exit(0)", Block.HANDLING),
-        ("except OSError", "save(); exit()", Block.HANDLING),
-        ("except OSError", "if last_try: raise", Block.HANDLING),
+        ("except Exception", "save(); sys.exit(0)", Block.HANDLING),
+        ("except", "save(); exit()", Block.HANDLING),
+        ("except OSError", "if last_try: raise", Block.RECOVERING),
         ("except ImportError", "def fallback(): wait()", Block.NONE),
     ],
 )
@@ -198,7 +216,7 @@ def test_what_a_block_will_do(tmp_path, clause, body, block):
 
 def test_without_its_source_an_exception_is_not_said_to_be_fatal():
     crash = Crash("OSError", "", (), "", handler=Frame("<string>", 1))
-    assert Snapshot(handling=with_fates(crash)).unwinding is None
+    assert Snapshot(handling=with_fates(crash, ())).unwinding is None
 
 
 @pytest.mark.parametrize(
@@ -207,7 +225,9 @@ def test_without_its_source_an_exception_is_not_said_to_be_fatal():
 )
 def test_an_unwinding_exception_beats_only_what_it_can_have_caused(first, wins):
     causes = [Cause("first", "h", 0, **first), Cause("late", "h", 1, unwinding=True)]
-    assert judge_failure(causes, []).cause.headline == ("first" if wins else "late")
+    verdict = judge_failure(causes, [])
+    assert verdict.cause.headline == ("first" if wins else "late")
+    assert ("Rank 1 had also raised late" in verdict.aftermath) == wins
 
 
 @pytest.mark.parametrize("cut_short", [False, True])

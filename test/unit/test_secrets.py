@@ -58,6 +58,7 @@ def test_plain_names(name):
         ({"password": 123456}, "pin 123456", "pin ***"),
         ({"password": "ab"}, "--password ab --mode ab", "--password *** --mode ab"),
         ({"password": "root"}, "root was refused at rooted", "*** was refused at rooted"),
+        ({"password": "1234"}, "bob/1234 after 12345", "bob/*** after 12345"),
         ({"use_auth": "yes"}, "yes or no", "yes or no"),
         ({"db": {"password": "hunter2"}}, "password=hunter2", "password=***"),
         (["--api-key", "hunter2", "--lr", "0.0001"], "hunter2 0.0001", "*** 0.0001"),

@@ -7,6 +7,7 @@ from itertools import groupby
 from trainlaunch.diagnose.tracebacks import is_frame_line
 
 _HEADLINE = 600
+_BRIEF = 160
 _PLACE = 200
 _TEXT = 32_000
 
@@ -36,6 +37,10 @@ class Cause:
     unwinding: bool = False
     # Nothing but an exit code: the script gave up by itself, perhaps because it had lost a peer.
     gave_up: bool = False
+
+    @property
+    def brief(self) -> str:
+        return clip(self.headline.partition("\n")[0], _BRIEF)
 
     def cleaned(self, redact: Callable[[str], str]) -> "Cause":
         """Redact first, so that no cut leaves half of a secret. Places are code, and stay."""

@@ -13,7 +13,8 @@ def links(crash: Crash) -> Iterator[Crash]:
     link: Crash | None = crash
     while link:
         # A data loader and multiprocessing both quote their worker's traceback in their own.
-        if quoted := last_traceback(link.message):
+        quoted = None if user_frames(link.frames[-1:]) else last_traceback(link.message)
+        if quoted:
             link = replace(
                 link,
                 kind=quoted.kind,

@@ -38,6 +38,8 @@ class Remains:
     # From the probe: the exception that it ended on, and faulthandler's dump.
     crash: Crash | None = None
     fault: str = ""
+    # The probe saw the script end without an exception.
+    left_by_exit: bool = False
     stdout: str = ""
     stderr: str = ""
     # Whether the cgroup counted an out-of-memory kill. None where it cannot be read.
@@ -63,7 +65,7 @@ def explain(remains: Remains) -> Cause:
     fault = remains.fault or (python_dump(remains.stderr) if exit_code(status) > 128 else "")
     crash = remains.crash
     if not crash and status == 1 and not fault:
-        crash = _final_traceback(remains.stderr)
+        crash = _final_traceback(remains)
 
     if crash:
         (headline, frames), trace = chains.summarize(crash), crash.text
@@ -141,15 +143,18 @@ def _last_words(remains: Remains) -> tuple[str, Complaint | None]:
     return said.replace(".. ", ". "), None if number in _FAULTS else complaint_in(last or error)
 
 
-def _final_traceback(stderr: str) -> Crash | None:
-    """An exception that much output follows was handled, and is not the cause."""
+def _final_traceback(remains: Remains) -> Crash | None:
+    """An exception that other output follows was handled, and is not the cause."""
+    stderr = remains.stderr
     crash = last_traceback(stderr)
     if not crash:
         return None
     if "ChildFailedError" in stderr:
         return replace(crash, message=crash.message.partition("\n")[0])
     message = without_afterthoughts(crash.message)
-    return replace(crash, message=message) if message.count("\n") < 10 else None
+    # Further lines may be the message's own: surely, if a reporter's hint closes it.
+    went_on = remains.left_by_exit and message == crash.message and re.search(r"\n\S", message)
+    return None if went_on or message.count("\n") >= 10 else replace(crash, message=message)
 
 
 def _advice(headline: str, killed: bool, oom_killed: bool | None, fault: str) -> str:

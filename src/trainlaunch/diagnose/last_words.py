@@ -13,7 +13,12 @@ _AFTERTHOUGHT = re.compile(
     r"(?i)\s*$|(set the environment variable|see|try|for more|(re-?)?run with|hint:|note:) "
     r"|(\[rank\d+\]: ?)?\[W\d*[ :]|\S+:\d+: \w*Warning: |\s+warnings\.warn\(|.*\d+%\|"
 )
-_ERROR = re.compile(r"(?i)\b(\w*error|fatal|critical|could not|cannot|failed|invalid|not found)\b")
+_MARKED_ERROR = re.compile(r"\b(ERROR|FATAL|CRITICAL)\b|(?i:error|fatal):")
+_ERROR = re.compile(
+    rf"{_MARKED_ERROR.pattern}|(?i:\b(could not|cannot|failed|invalid|not found)\b)"
+)
+# Rich draws a box around its messages.
+_BOX = re.compile(r"(?m)^[╭╰].*|^│ *| *│$")
 
 
 def python_dump(stderr: str) -> str:
@@ -38,9 +43,14 @@ def dying_words(stderr: str) -> str:
 
 
 def telling_lines(stderr: str, stdout: str = "") -> tuple[str, str]:
-    """The error that a program printed before it exited, and its last line if that is another."""
-    found = [_telling(output) for output in (stderr, stdout)]
-    return next((lines for lines in found if lines[0]), found[0] if found[0][1] else found[1])
+    """An error that a program printed shortly before its last line, and that line."""
+    on_stderr = _telling(stderr, _ERROR)
+    on_stdout = _telling(stdout, _MARKED_ERROR)
+    if _ERROR.search("".join(on_stderr)) or not any(on_stdout):
+        return on_stderr
+    return (
+        on_stdout if _MARKED_ERROR.search("".join(on_stdout)) or not any(on_stderr) else on_stderr
+    )
 
 
 def without_afterthoughts(message: str) -> str:
@@ -50,14 +60,16 @@ def without_afterthoughts(message: str) -> str:
     return "\n".join((first, *lines))
 
 
-def _telling(output: str) -> tuple[str, str]:
-    lines = output.splitlines()[-_LINES:]
+def _telling(output: str, pattern: re.Pattern[str]) -> tuple[str, str]:
+    lines = _BOX.sub("", output).splitlines()[-_LINES:]
     said = [line for line in lines if not _AFTERTHOUGHT.match(line)]
     if not said:
         return "", ""
     # A message of several lines puts its details, indented, below its point.
     in_details = said[-1][:1].isspace()
     points = [line.strip() for line in said if not (in_details and line[:1].isspace())] or said
-    errors = [line for line in points[-_NEAR:] if _ERROR.search(line)]
+    errors = [line for line in points[-_NEAR:] if pattern.search(line)]
     error, last = "".join(errors[-1:]), points[-1].strip()
-    return error, "" if last == error or (error and in_details) else last
+    if error and in_details:
+        return error, ""
+    return "" if error == last else error, last

@@ -34,8 +34,7 @@ def reason(verdict: Verdict, attempt: str = "", earlier: Sequence[Verdict] = ())
 
 
 def one_line(cause: Cause) -> str:
-    headline = cause.headline.partition("\n")[0]
-    return f"{clip(headline, 160)} ({where(cause)})"
+    return f"{cause.brief} ({where(cause)})"
 
 
 def where(cause: Cause) -> str:

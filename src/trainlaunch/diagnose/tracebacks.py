@@ -34,12 +34,13 @@ class Crash:
     text: str
     # Of its class. Empty when it was read from a traceback, where `kind` has it.
     module: str = ""
+    bases: tuple[str, ...] = ()
     # The exception that led to this one.
     origin: "Crash | None" = None
     # The line of the `except`, `finally` or `with` block that was handling it. None if there was
     # none, or if the block went on to `raise ... from` it.
     handler: Frame | None = None
-    # That block does not raise it again. And a later `raise ... from None` hid it.
+    # The script deals with it, there or further out. And a later `raise ... from None` hid it.
     swallowed: bool = False
     hidden: bool = False
 

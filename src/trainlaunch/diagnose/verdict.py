@@ -52,7 +52,9 @@ def judge_failure(causes: Sequence[Cause], exits: Sequence[RankExit], stop: str 
     if victims and not (cause.echo or cause.hung):
         ranks, they = ("rank", "it") if victims == 1 else ("ranks", "they")
         aftermath = f"{victims} other {ranks} failed afterwards because {they} lost {culprit}."
-    return Verdict(cause.exit_code or 1, cause, stop, aftermath)
+    for other in [c for c in causes if c.unwinding and c.headline != cause.headline][:1]:
+        aftermath = f"Rank {other.rank} had also raised {other.brief} ({other.place}). {aftermath}"
+    return Verdict(cause.exit_code or 1, cause, stop, aftermath.strip())
 
 
 def judge_stop(
@@ -69,9 +71,14 @@ def judge_stop(
             f"{name_ranks([exit.rank for exit in late]).capitalize()} did not end within "
             "stop_grace, and got SIGKILL. Save faster, or less."
         )
-        return Verdict(KILLED, None, stop, aftermath)
+        # It may have been stuck behind an exception since before the request.
+        stuck = next((cause for cause in causes if cause.unwinding), None)
+        return Verdict(KILLED, stuck, stop, aftermath)
     # A rank may see a peer's death in the moment before it dies of the same SIGTERM.
     excused = {exit.rank for exit in running if exit.code == TERMINATED and exit.terminated}
+    # And one that was left to finish a save then finds that the others are gone.
+    if any(exit.terminated for exit in running):
+        excused |= {exit.rank for exit in running if exit.echo and not exit.terminated}
     if faults := [cause for cause in causes if cause.rank not in excused]:
         return judge_failure(faults, exits, stop)
     if exits and not running:

@@ -15,7 +15,7 @@ MASKED = {"masked": True}
 # A shorter value is masked after its name, and as a whole word. Masking every "1" or "yes" would
 # ruin a message.
 _SHORTEST = 5
-_SHORT_WORD = re.compile(r"(?i)(?!\d+$|(yes|off|true|none|null|auto)$)\S{3,4}")
+_SHORT_WORD = re.compile(r"(?i)(?!(\d{3}|yes|off|true|none|null)$)\S{3,4}")
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _SECRET = re.compile(
     r" (\w*(password|passwd|passphrase|secret|token|credential|apikey)|secrets|credentials"

@@ -53,8 +53,9 @@ def describe(error: BaseException, *, live: bool = False) -> dict[str, object]:
         chain.append(origin)
     links = []
     for later, link in zip([None, *chain], chain):  # noqa: B905 (A shell may start Python 3.9.)
-        handler = _handler(link, later) if later is not None or live else None
-        hidden = later is not None and later.__cause__ is None and later.__suppress_context__
+        implicit = later is not None and later.__cause__ is None and not _members(later)
+        handler = _handler(link, later) if implicit or (live and later is None) else None
+        hidden = implicit and later is not None and later.__suppress_context__
         links.append({**_describe_link(link), "handler": handler, "hidden": hidden})
     del links[_CHAIN_END:-_CHAIN_END]
     for outer, inner in zip(links, links[1:]):  # noqa: B905, RUF007
@@ -72,16 +73,19 @@ def _format(error: BaseException) -> str:
 
 
 def _origin(error: BaseException) -> BaseException | None:
-    if type(error).__name__.endswith("ExceptionGroup"):
-        return next(iter(getattr(error, "exceptions", ())), None)
+    if members := _members(error):
+        return members[0]
     return error.__context__ if error.__cause__ is None else error.__cause__
+
+
+def _members(error: BaseException) -> tuple[BaseException, ...]:
+    is_group = any(base.__name__ == "BaseExceptionGroup" for base in type(error).__mro__)
+    return getattr(error, "exceptions", ()) if is_group else ()
 
 
 def _handler(error: BaseException, later: BaseException | None) -> dict[str, object] | None:
     """The line of the block that caught `error`: where it is now, or where it led to `later`."""
-    if error.__traceback__ is None or (later is not None and later.__context__ is not error):
-        return None
-    if later is not None and later.__cause__ is error:
+    if error.__traceback__ is None:
         return None
     catcher = error.__traceback__.tb_frame
     lines = [line for frame, line in _walk(later) if frame is catcher]
@@ -100,6 +104,7 @@ def _describe_link(error: BaseException) -> dict[str, object]:
     return {
         "kind": type(error).__name__,
         "module": str(type(error).__module__),
+        "bases": [base.__name__ for base in type(error).__mro__],
         "message": _shorten(message, _MESSAGE),
         "frames": frames[-_FRAMES:],
         "text": "",

@@ -34,7 +34,8 @@ class Failures:
         crash = rank.crash or rank.unwinding
         status = rank.status
         if rank.running or rank.killed or (rank.terminated and rank.exit_code == TERMINATED):
-            if not crash or (rank.terminated and not known):
+            crash = rank.unwinding if rank.terminated and not known else crash
+            if not crash:
                 return
             status = 1  # Its exception stands, not our signal.
         cause = explain(self._remains(rank, status, crash))
@@ -80,6 +81,7 @@ class Failures:
             status=status,
             crash=crash,
             fault=rank.fault,
+            left_by_exit=rank.left_by_exit,
             stdout=stdout,
             stderr=stderr,
             oom_killed=None if kills is None else kills != self._oom_kills,

@@ -2,10 +2,12 @@
 
 import asyncio
 import json
+import math
 import os
 import signal
 import socket
 import struct
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -40,6 +42,7 @@ class Process:
     folder_is_at_fault: bool = False
     # The exit code, or minus the signal.
     status: int | None = None
+    exited_at: float = math.inf
     # A program that counts as ended, though it still waits in MPI_Finalize, and its wrappers.
     finalizing: list[psutil.Process] = field(default_factory=list)
     # Stdout, then stderr.
@@ -192,7 +195,7 @@ class Keepers:
     def _exited(self, pid: int, status: int) -> None:
         # Should its keeper be killed, a process is reaped by the next keeper up, or by us.
         if process := self._running.pop(pid, None):
-            process.status = status
+            process.status, process.exited_at = status, time.monotonic()
             process.exited.set()
 
     def _arrived(self, pid: int, process: Process | None) -> bool:

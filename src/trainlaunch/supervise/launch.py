@@ -14,6 +14,7 @@ from trainlaunch.diagnose.evidence import RankState
 from trainlaunch.diagnose.failure import cause_of_error, explain_engine
 from trainlaunch.runners.plan import KEEPER, Plan
 from trainlaunch.supervise import signals
+from trainlaunch.supervise.blocked import BlockedRanks
 from trainlaunch.supervise.context import Context
 from trainlaunch.supervise.failures import Failures
 from trainlaunch.supervise.keepers import KILL_TIMEOUT, Process
@@ -22,7 +23,7 @@ from trainlaunch.supervise.rank import Rank
 from trainlaunch.supervise.scratch import require_scratch
 from trainlaunch.supervise.watch import Watch
 from trainlaunch.supervise.wind_down import WindDown
-from trainlaunch.supervise.writing import any_changed
+from trainlaunch.supervise.writing import Kills, any_changed
 
 log = logging.getLogger("trainlaunch")
 
@@ -47,7 +48,7 @@ class Launch:
         self._over = False
         self._failures = Failures(context, plan)
         self._watch = Watch(context, plan, self.ranks)
-        self._wind_down = WindDown(context, plan, self.ranks, self._watch)
+        self._kills = Kills(context.job.host, context.redact)
         self.states: tuple[RankState, ...] = ()
 
     async def run(self) -> Done:
@@ -77,7 +78,7 @@ class Launch:
             await self._halt()
         elif plan.await_engine and self._engine and not self._failures.causes:
             linger = Linger(self._context, self.ranks, failed=False)
-            self._wind_down.kills.notes += await linger.run()
+            self._kills.notes += await linger.run()
             for rank in self.ranks:
                 rank.process.release()
             await any_of(self._engine.exited, halted)
@@ -89,7 +90,7 @@ class Launch:
         return replace(
             self._failures.summary(self.ranks),
             states=self._surviving_states(),
-            killed=tuple(self._wind_down.kills.notes),
+            killed=tuple(self._kills.notes),
             wrote=await self._wrote_since_stop(),
         )
 
@@ -169,7 +170,7 @@ class Launch:
         if rank.probes[rank.process.pid].failing:
             self._failures.note(rank)
         if not await any_of(rank.process.exited, timeout=self._job.settings.stop_grace):
-            self._wind_down.kill(rank, _OUT_OF_GRACE)
+            rank.kill(self._kills, _OUT_OF_GRACE)
 
     async def _enforce_deadline(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
@@ -198,23 +199,24 @@ class Launch:
         failure, context = self._step.halt, self._context
         if failure and self._plan.watched:
             self.states = await self._watch.last_states(hung=failure.cause.hung)
-            self._spawn(self._wind_down.kill_blocked_ranks())
+            blocked = BlockedRanks(context, self._plan, self.ranks, self._watch, self._kills)
+            self._spawn(blocked.kill())
+        wind_down = WindDown(context, self._kills)
         for rank in self.ranks:
-            self._spawn(self._wind_down.terminate(rank, failure=bool(failure)))
+            self._spawn(wind_down.terminate(rank, failure=bool(failure)))
         ending = asyncio.ensure_future(all_of(*(rank.ended for rank in self.ranks)))
         hurry = asyncio.ensure_future(context.hurry.wait())
         grace = self._job.settings.stop_grace
         await asyncio.wait([ending, hurry], timeout=grace, return_when=asyncio.FIRST_COMPLETED)
         hurry.cancel()
+        why = "a second SIGINT came" if context.hurry.is_set() else _OUT_OF_GRACE
         for rank in self.ranks:
-            self._wind_down.kill(
-                rank, "a second SIGINT came" if context.hurry.is_set() else _OUT_OF_GRACE
-            )
+            rank.kill(self._kills, why)
         await asyncio.wait([ending], timeout=KILL_TIMEOUT)
 
     def _surviving_states(self) -> tuple[RankState, ...]:
         """An exception that its rank has outlived is nobody's business."""
-        fine = {rank.number for rank in self.ranks if rank.terminated or not rank.status}
+        fine = {rank.number for rank in self.ranks if rank.has_moved_on}
         return tuple(replace(s, handling="") if s.rank in fine else s for s in self.states)
 
     async def _wrote_since_stop(self) -> bool:

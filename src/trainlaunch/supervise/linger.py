@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import signal
 import time
 from collections.abc import Sequence
@@ -22,9 +23,10 @@ log = logging.getLogger("trainlaunch")
 # Python's own helpers outlive a script by a moment, and are not worth a line in the log.
 _QUIET = 0.5
 _INTERVAL = 0.1
-# Children that have done nothing for this long are taken for servers and monitors.
+# Children that have done no work for this long are taken for servers and monitors.
 _IDLE = 5.0
-_IDLE_CPU = 0.02
+# What a monitor uses stays below this share of a core, and these bytes a second.
+_WORKING_CPU, _WORKING_IO = 0.25, 2**19
 _LOADER_WORKER = "pt_data_worker"
 
 
@@ -89,7 +91,13 @@ class Linger:
         if (self._failed or self._context.team.stop) and children and self._at_work(children):
             return children
         inodes = {relay.inode for relay in self._relays}
-        return [] if self._failed else [c for c in children if signals.holds_pipe(c, inodes)]
+        stopped = self._context.team.stop
+        return [
+            child
+            for child in ([] if self._failed else children)
+            if signals.holds_pipe(child, inodes)
+            or (stopped and is_saving(child, appending=True, within=math.inf))
+        ]
 
     def _at_work(self, children: list[psutil.Process]) -> bool:
         now = time.monotonic()
@@ -97,8 +105,11 @@ class Linger:
             census = Census(ignored_port=0)
             usages = [census.usage(rank.process.keeper.pid, 0) for rank in self._ranks]
             io, cpu = sum(usage.io for usage in usages), sum(usage.cpu for usage in usages)
-            computes = cpu - self._cpu > _IDLE_CPU * (now - self._sampled)
-            if (self._io and (io != self._io or computes)) or any(map(is_saving, children)):
+            seconds = now - self._sampled
+            works = (
+                cpu - self._cpu > _WORKING_CPU * seconds or io - self._io > _WORKING_IO * seconds
+            )
+            if (self._io and works) or any(is_saving(c, appending=True) for c in children):
                 self._worked = now
             self._io, self._cpu, self._sampled = io, cpu, now
         return now - self._worked < _IDLE

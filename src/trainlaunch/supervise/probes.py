@@ -53,11 +53,16 @@ class Probe:
     faults: bytearray = field(default_factory=bytearray)
     link: asyncio.StreamWriter | None = None
     closed: asyncio.Event = field(default_factory=asyncio.Event)
+    closed_at: float = math.inf
     # The script has closed the descriptor to which stacks are dumped.
     _deaf: bool = False
     _history: dict[str, object] = field(default_factory=dict)
     _answered: dict[bytes, asyncio.Event] = field(default_factory=dict)
     _dumping: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def has_trained(self) -> bool:
+        return bool(self.pulse.completed or self.snapshot.reached)
 
     async def take_pulse(self, timeout: float) -> None:
         if not await self.ask(PULSE, timeout):
@@ -92,6 +97,7 @@ class Probe:
             async for line in reader:
                 self._hear(json.loads(line))
         finally:
+            self.closed_at = time.monotonic()
             self.closed.set()
 
     async def read_faults(self, reader: asyncio.StreamReader) -> None:
@@ -109,12 +115,13 @@ class Probe:
         elif answer:
             self._history = answer.get("history", self._history)
             snapshot = load(Snapshot, self._history | answer)
-            handling = snapshot.handling and with_fates(snapshot.handling)
+            handling = snapshot.handling and with_fates(snapshot.handling, snapshot.stack)
             self.snapshot = replace(snapshot, handling=handling)
         if "blind" in answer:
             _warn_blind(str(answer["blind"]))
         if "crash" in report:
-            self.crash = with_fates(load(Crash, report["crash"]))
+            crash = load(Crash, report["crash"])
+            self.crash = with_fates(crash, crash.frames)
             self.crash_snapshot = self.snapshot
         if "finalizing" in report:
             self.finalizing_since = time.monotonic()

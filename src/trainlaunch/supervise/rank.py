@@ -8,14 +8,16 @@ import psutil
 
 from trainlaunch.background import all_of
 from trainlaunch.diagnose.failure import exit_code
-from trainlaunch.diagnose.tracebacks import Crash
+from trainlaunch.diagnose.tracebacks import Crash, Frame, user_frames
 from trainlaunch.supervise import signals
 from trainlaunch.supervise.keepers import Process
 from trainlaunch.supervise.probes import Probe
+from trainlaunch.supervise.writing import Kills, open_for_writing
 
 # A rank's children can keep its pipes open, so its last words are awaited only this long.
 _LAST_WORDS = 0.3
 _AFTER_A_CRASH = 10
+_AT_ONCE = 0.5
 _SURVIVOR_CHECK = 0.05
 
 
@@ -34,6 +36,7 @@ class Rank:
     # It had an exception in hand when it was to be ended. And the one that it has not dealt with.
     raised_before_halt: bool = False
     unwinding: Crash | None = None
+    stack_when_signalled: tuple[Frame, ...] = ()
     _targets: signals.Targets = field(default_factory=signals.Targets)
 
     def probe(self, process: psutil.Process, new: bool) -> Probe:
@@ -61,13 +64,35 @@ class Rank:
 
     @property
     def crash(self) -> Crash | None:
+        if own := self.probes.get(self.process.pid) or self._trainer_behind_shell:
+            return own.crash
         probe = self._last_probe
-        if not (probe and probe.crash):
+        if not (probe and probe.crash and self.process.status == 1):
             return None
-        # A shell may have handled it and gone on.
-        last_lines = self.process.relays[1].tail().splitlines()[-_AFTER_A_CRASH:]
-        final = self.process.status == 1 and probe.crash.kind in "".join(last_lines)
-        return probe.crash if final or probe.process.pid == self.process.pid else None
+        # A shell may have handled it and gone on, unless it is the last that was said or done.
+        kind, tails = probe.crash.kind, [relay.tail() for relay in self.process.relays]
+        said_last = any(kind in "".join(tail.splitlines()[-_AFTER_A_CRASH:]) for tail in tails)
+        done_last = abs(self.process.exited_at - probe.closed_at) < _AT_ONCE
+        is_a_program = user_frames(probe.crash.frames)  # Not a `python -c "import apex"`.
+        return probe.crash if said_last or (done_last and is_a_program) else None
+
+    @property
+    def _trainer_behind_shell(self) -> Probe | None:
+        """Its exception has failed the other ranks, whatever the shell goes on to do."""
+        trainers = [probe for probe in self.probes.values() if probe.has_trained]
+        return trainers[-1] if trainers and trainers[-1].crash else None
+
+    @property
+    def has_moved_on(self) -> bool:
+        """It has succeeded, or had no exception in hand when we signalled it."""
+        probe = self.main_probe
+        return not self.status or (self.terminated and not (probe and probe.snapshot.handling))
+
+    @property
+    def left_by_exit(self) -> bool:
+        """The script has ended with no exception, so any traceback in its output was handled."""
+        own = self.probes.get(self.process.pid)
+        return bool(own and own.leaving and not own.crash)
 
     @property
     def fault(self) -> str:
@@ -99,6 +124,13 @@ class Rank:
             self._targets = targets
             # SIGCONT, because a stopped process would not act on the first.
             signals.send(targets.direct, signal.SIGTERM, signal.SIGCONT)
+
+    def kill(self, kills: Kills, why: str) -> None:
+        if not (self.ended.is_set() or self.killed):
+            self.killed = True
+            processes = self.processes()
+            kills.note(f"rank {self.number}", why, open_for_writing(processes))
+            signals.send(processes, signal.SIGKILL)
 
     async def last_words(self) -> None:
         closing = [probe.closed for probe in self.probes.values()]

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import shlex
 import time
 from collections.abc import Iterable
@@ -19,19 +20,24 @@ log = logging.getLogger("trainlaunch")
 # A file that has not changed for this long is only being kept open.
 _RECENT = 10.0
 # Scripts keep these open from start to end.
-_LOGS = (".log", ".txt", ".out", ".err", ".csv", ".tsv", ".jsonl", ".lock", ".wandb")
+_ENDLESS = re.compile(
+    r"(?i)(?<![a-z])(logs?|(tf)?events|metrics|history)(?![a-z])"
+    r"|\.(txt|out|err|csv|tsv|jsonl|lock|wandb|m?db|sqlite3?)(\.\d+|-\w+)?$"
+)
+_NOT_FILES = ("/dev/", "/proc/", "/sys/")
 _COMMAND = 120
 _FILES = 400
 
 
-def is_saving(process: psutil.Process) -> bool:
-    """Whether it is in the middle of a new file. Logs and databases, which never end, are not."""
+def is_saving(process: psutil.Process, *, appending: bool = False, within: float = _RECENT) -> bool:
+    """Whether it is in the middle of a file. Logs and databases, which never end, do not count."""
     with suppress(psutil.Error, OSError):
         return any(
-            file.mode == "w"
+            file.mode != "r"
+            and (appending or not file.flags & os.O_APPEND)
             and file.fd > 2
-            and not file.path.endswith(_LOGS)
-            and time.time() - os.stat(file.path).st_mtime < _RECENT
+            and not (file.path.startswith(_NOT_FILES) or _ENDLESS.search(Path(file.path).name))
+            and time.time() - os.stat(file.path).st_mtime < within
             for file in process.open_files()
         )
     return False
@@ -42,7 +48,7 @@ def open_for_writing(processes: Iterable[psutil.Process]) -> list[str]:
     for process in processes:
         with suppress(psutil.Error):
             paths |= {file.path for file in process.open_files() if file.mode != "r"}
-    return sorted(path for path in paths if not path.startswith(("/dev/", "/proc/", "/sys/")))
+    return sorted(path for path in paths if not path.startswith(_NOT_FILES))
 
 
 def any_changed(folders: Iterable[Path], since: int) -> bool:
