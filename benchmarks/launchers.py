@@ -46,7 +46,9 @@ def prepare(cluster, who, script, hosts=1, ranks=1, runner="torchrun", **setting
 def start_up(cluster, who, hosts, ranks):
     job = prepare(cluster, who, ALL_REDUCE, hosts, ranks)
     start = time.monotonic()
-    return max(job.start().wait().marks("reduced0").values()) - start
+    # Not until the end: under bare torchrun, Gloo can abort a rank at exit and strand its peers.
+    job.start().wait_for_marks("reduced0", hosts * ranks)
+    return max(job.marks("reduced0").values()) - start
 
 
 def recovery(cluster):
