@@ -85,6 +85,7 @@ class Probe:
         self._inspector = load("inspector")
         self._raised = load("raised")
         self._speaking = threading.Lock()
+        self._resting = threading.Event()
         self._reports = _Link(address, f"{rank} reports", blocking=True)
         # A supervisor that does not read must not keep a process from dying.
         self._faults = _Link(address, f"{rank} faults", blocking=False)
@@ -98,6 +99,8 @@ class Probe:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         _thread.start_new_thread(self._answer_questions, ())
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        # faulthandler can crash on a thread that is running, so it must rest before the script.
+        self._resting.wait(_ANSWER_PATIENCE)
 
     def _send(self, **message: object) -> None:
         line = json.dumps(message).encode() + b"\n"
@@ -106,6 +109,7 @@ class Probe:
 
     def _receive(self) -> bytes:
         with self._reports.borrow() as link:
+            self._resting.set()
             return link.recv(1)
 
     def _answer_questions(self) -> None:

@@ -201,7 +201,7 @@ class Launch:
             self.states = await self._watch.last_states(hung=failure.cause.hung)
             blocked = BlockedRanks(context, self._plan, self.ranks, self._watch, self._kills)
             self._spawn(blocked.kill())
-        wind_down = WindDown(context, self._kills)
+        wind_down = WindDown(context, self._plan, self._kills)
         for rank in self.ranks:
             self._spawn(wind_down.terminate(rank, failure=bool(failure)))
         ending = asyncio.ensure_future(all_of(*(rank.ended for rank in self.ranks)))

@@ -9,8 +9,11 @@ from trainlaunch.background import any_of
 from trainlaunch.diagnose import chains
 from trainlaunch.diagnose.evidence import Snapshot
 from trainlaunch.diagnose.native import complaint_of
+from trainlaunch.diagnose.tracebacks import place
 from trainlaunch.diagnose.verdict import TERMINATED
+from trainlaunch.job.secrets import MASKED
 from trainlaunch.rank.probe import HISTORY_WITH_LINES, STACK
+from trainlaunch.runners.plan import Plan
 from trainlaunch.supervise import signals
 from trainlaunch.supervise.blocks import Cleanup, cleanup_in
 from trainlaunch.supervise.context import Context
@@ -30,7 +33,8 @@ _FINALIZE_PATIENCE = 2.0
 
 
 class WindDown:
-    def __init__(self, context: Context, kills: Kills) -> None:
+    def __init__(self, context: Context, plan: Plan, kills: Kills) -> None:
+        self._code = str(plan.cwd.resolve())
         self._context = context
         self._kills = kills
 
@@ -98,10 +102,13 @@ class WindDown:
     def _announce(self, rank: Rank) -> None:
         grace = self._context.job.settings.stop_grace
         text = f"Rank {rank.number} is cleaning up or saving, and has {grace:g} s (stop_grace)."
-        if rank.unwinding and not complaint_of(chains.trigger(rank.unwinding)):
-            # Python prints it only when the clean-up is over, which it may never be.
-            text += f" It has raised {chains.name(rank.unwinding)}"
-        log.info("%s", text)
+        if not rank.unwinding or complaint_of(chains.trigger(rank.unwinding)):
+            log.info("%s", text)
+            return
+        # Python prints it only when the clean-up is over, which it may never be.
+        headline, frames = chains.summarize(rank.unwinding)
+        raised = f"{self._context.redact(headline)} ({place(frames, self._code)})"
+        log.warning("%s It has raised %s.", text, raised, extra=MASKED)
 
 
 def _cleanup_of(probe: Probe) -> Cleanup:
