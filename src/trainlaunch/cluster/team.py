@@ -56,6 +56,8 @@ class Step:
     concluded: asyncio.Event = field(default_factory=asyncio.Event)
     result: Result = field(default_factory=lambda: Result(Verdict()))
     gone: Gone = field(default_factory=Gone)
+    # Ranks may take long to end, so the log tells of another host's failure before the verdict.
+    has_ranks: bool = False
     # What we know and have said, to go on from should the leader be lost.
     halt: Halt | None = None
     sent: list[Message] = field(default_factory=list)
@@ -148,8 +150,8 @@ class Team:
             self.step.halt = message
             self.step.halted.set()
             cause = message.cause
-            heard = self._hub or self._uplink
-            if heard and cause.host != self._job.host and not (cause.echo or cause.hung):
+            early = self.step.has_ranks and (self._hub or self._uplink)
+            if early and cause.host != self._job.host and not (cause.echo or cause.hung):
                 log.warning("Another host has failed: %s", one_line(cause), extra=MASKED)
         elif isinstance(message, Gone):
             self.step.gone |= message

@@ -115,10 +115,14 @@ class Probe:
     def _answer_questions(self) -> None:
         with suppress(Exception):
             while question := self._receive():
-                if not self._faults.is_ours():
-                    self._fault_dump.end()
+                self._check_faults_link()
                 with self._speaking:
                     self._send(question=question.decode(), answer=self._answer(question))
+        self._check_faults_link()
+
+    def _check_faults_link(self) -> None:
+        if not self._faults.is_ours():
+            self._fault_dump.end()
 
     def _answer(self, question: bytes) -> dict[str, object]:
         inspector, raised = self._inspector, self._raised

@@ -53,6 +53,7 @@ class Launch:
 
     async def run(self) -> Done:
         self._step = self._context.team.step
+        self._step.has_ranks = True
         plan, halted = self._plan, self._step.halted
         if plan.watched:
             # It outlasts this host's ranks, as the leader may still ask where they are.
