@@ -248,7 +248,8 @@ def test_a_background_child_has_the_grace_after_a_stop(cluster):
 
 
 def test_a_background_child_that_pauses_with_a_file_open_has_the_grace_after_a_stop(cluster):
-    files = {"upload.py": script("save()").replace('"wb"', '"ab"')}
+    # Once its file is closed, it still needs a moment to exit.
+    files = {"upload.py": script("save()\ntime.sleep(0.5)").replace('"wb"', '"ab"')}
     shell = "#!/bin/sh\npython upload.py >/dev/null 2>&1 &\nsleep 999"
     job = cluster.start(shell, program="run.sh", files=files).wait_for_marks("saving")
     os.utime(job[0].base / "model/weights.pt", (0, 0))

@@ -16,7 +16,7 @@ from trainlaunch.job.secrets import MASKED
 from trainlaunch.supervise import signals
 from trainlaunch.supervise.context import Context
 from trainlaunch.supervise.rank import Rank
-from trainlaunch.supervise.writing import Kills, is_saving, open_for_writing
+from trainlaunch.supervise.writing import RECENT, Kills, is_saving, open_for_writing
 
 log = logging.getLogger("trainlaunch")
 
@@ -91,13 +91,7 @@ class Linger:
         if (self._failed or self._context.team.stop) and children and self._at_work(children):
             return children
         inodes = {relay.inode for relay in self._relays}
-        stopped = self._context.team.stop
-        return [
-            child
-            for child in ([] if self._failed else children)
-            if signals.holds_pipe(child, inodes)
-            or (stopped and is_saving(child, appending=True, within=math.inf))
-        ]
+        return [] if self._failed else [c for c in children if signals.holds_pipe(c, inodes)]
 
     def _at_work(self, children: list[psutil.Process]) -> bool:
         now = time.monotonic()
@@ -109,7 +103,10 @@ class Linger:
             works = (
                 cpu - self._cpu > _WORKING_CPU * seconds or io - self._io > _WORKING_IO * seconds
             )
-            if (self._io and works) or any(is_saving(c, appending=True) for c in children):
+            # After a stop, a child may pause in the middle of its file for as long as it likes.
+            within = RECENT if self._failed else math.inf
+            saves = any(is_saving(child, appending=True, within=within) for child in children)
+            if saves or (self._io and works):
                 self._worked = now
             self._io, self._cpu, self._sampled = io, cpu, now
         return now - self._worked < _IDLE

@@ -18,7 +18,7 @@ from trainlaunch.job.secrets import MASKED, Redactor
 log = logging.getLogger("trainlaunch")
 
 # A file that has not changed for this long is only being kept open.
-_RECENT = 10.0
+RECENT = 10.0
 # Scripts keep these open from start to end.
 _ENDLESS = re.compile(
     r"(?i)(?<![a-z])(logs?|(tf)?events|metrics|history)(?![a-z])"
@@ -29,7 +29,7 @@ _COMMAND = 120
 _FILES = 400
 
 
-def is_saving(process: psutil.Process, *, appending: bool = False, within: float = _RECENT) -> bool:
+def is_saving(process: psutil.Process, *, appending: bool = False, within: float = RECENT) -> bool:
     """Whether it is in the middle of a file. Logs and databases, which never end, do not count."""
     with suppress(psutil.Error, OSError):
         return any(
