@@ -92,10 +92,11 @@ def test_a_script_that_signals_its_process_group_hits_nothing_of_ours(cluster):
     "closing",
     [
         "os.closerange(3, 999)\nfds = [os.open(OWN, os.O_CREAT | os.O_WRONLY) for _ in range(99)]",
-        # Even the very numbers that we had. Our thread notices, and then ends.
+        # Even the very numbers that we had. Our thread notices, and gives up its SIGSEGV handler.
         "ours = [int(fd) for fd in os.listdir('/proc/self/fd') if int(fd) > 99]\nassert ours\n"
         "for fd in ours:\n    os.dup2(os.open(OWN, os.O_CREAT | os.O_WRONLY), fd)\n"
-        "while len(os.listdir('/proc/self/task')) > 1:\n    time.sleep(0.01)",
+        "while int(open('/proc/self/status').read().split('SigCgt:')[1].split()[0], 16) & 1 << 10:"
+        "\n    time.sleep(0.01)",
     ],
     ids=["low", "ours"],
 )

@@ -115,14 +115,11 @@ class Probe:
     def _answer_questions(self) -> None:
         with suppress(Exception):
             while question := self._receive():
-                self._check_faults_link()
+                if not self._faults.is_ours():
+                    self._fault_dump.end()
                 with self._speaking:
                     self._send(question=question.decode(), answer=self._answer(question))
-        self._check_faults_link()
-
-    def _check_faults_link(self) -> None:
-        if not self._faults.is_ours():
-            self._fault_dump.end()
+        self._fault_dump.end()  # From now on, nobody would notice the script take its descriptor.
 
     def _answer(self, question: bytes) -> dict[str, object]:
         inspector, raised = self._inspector, self._raised
