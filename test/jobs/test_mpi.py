@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 
 import pytest
 from harness.cluster import BIN
@@ -82,12 +83,28 @@ def test_each_rank_has_its_own_hosts_environment_and_name(cluster):
         assert {name: env.get(name) for name in expected} == expected
         assert not [name for name in env if name.startswith(("_TRAINLAUNCH", "SSH_"))]
         assert facts["names"][1] == host
+    assert_quiet_after("é'\n", job)
+
+
+def assert_quiet_after(end_of_banner, job):
     # Neither Open MPI nor ssh has anything to say, but for a harmless race inside Open MPI 5.
     for host in job.hosts:
-        after_banner = host.log.rpartition("é'\n")[2].splitlines()
+        after_banner = host.log.rpartition(end_of_banner)[2].splitlines()
         assert [line for line in after_banner if "setpgid" not in line] == [
             "trainlaunch: The job succeeded."
         ]
+
+
+@pytest.mark.parametrize("slow", [0, 1], ids=["leader", "follower"])
+def test_open_mpi_does_not_complain_when_one_host_is_slow_to_end(cluster, slow):
+    slow_disk = (
+        "import time; from trainlaunch.cli import main; "
+        "from trainlaunch.supervise.outcome import Outcome; write = Outcome.write; "
+        "Outcome.write = lambda *args: (time.sleep(2), write(*args)); main()"
+    )
+    job = start(cluster, PRELUDE, hosts=2, settings={"args": ["the-end"]}, begin=False)
+    job[slow].command = [sys.executable, "-c", slow_disk, "train"]
+    assert_quiet_after("the-end\n", job.start().expect(0))
 
 
 def test_options_and_a_count_that_leaves_a_host_idle(cluster):

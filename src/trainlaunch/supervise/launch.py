@@ -100,13 +100,16 @@ class Launch:
         count = sum(signals.forward(process, number) for process in running)
         log.info("Passed %s on to the %d process(es) that handle it.", number.name, count)
 
-    async def close(self) -> None:
-        keepers = self._context.keepers
+    async def end_engine(self) -> None:
+        """The engine goes first, so that it has no chance to complain of its ranks."""
         for task in self._tasks:
             task.cancel()
-        # The engine goes first, so that it has no chance to complain of its ranks.
         if self._engine:
             self._engine.signal(signal.SIGKILL)
+
+    async def close(self) -> None:
+        keepers = self._context.keepers
+        await self.end_engine()
         await keepers.end([process for process in keepers.processes if process not in self._others])
         while not keepers.arrivals.empty():
             keepers.arrivals.get_nowait()

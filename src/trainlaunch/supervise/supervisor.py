@@ -167,7 +167,7 @@ class Supervisor:
     async def _run_plan(self, plan: Plan) -> Verdict:
         while True:
             launch, verdict = await self._launch_once(plan)
-            verdict, undisturbed = await self._linger(launch, verdict)
+            verdict, undisturbed = await self._linger(plan, launch, verdict)
             worth_it = plan.watched and verdict.cause and verdict.cause.retry and not verdict.stop
             spent = len(self._failed_attempts) == self._job.settings.max_restarts
             if spent or not (worth_it and undisturbed):
@@ -194,7 +194,7 @@ class Supervisor:
         counts = most > 1 and self._launch and self._stage == "train"
         return f"attempt {len(self._failed_attempts) + 1} of {most}" if counts else ""
 
-    async def _linger(self, launch: Launch, verdict: Verdict) -> tuple[Verdict, bool]:
+    async def _linger(self, plan: Plan, launch: Launch, verdict: Verdict) -> tuple[Verdict, bool]:
         """Wait for background children. Also say whether that passed with no stop or lost host."""
 
         async def wait() -> Done:
@@ -204,6 +204,10 @@ class Supervisor:
         if verdict.exit_code == 0:
             self._journal.begin("linger")
         lingered = (await self._team.attempt(wait())).verdict
+        if plan.mpi:
+            # One mpirun spans all hosts, so none may end its processes until it is gone.
+            ended = (await self._team.attempt(launch.end_engine())).verdict
+            lingered = replace(ended, killed=lingered.killed) if lingered.completed else lingered
         # Once the script has succeeded on every rank, nothing takes that back.
         if lingered.cause and self._stage != "train" and not verdict.cause:
             return lingered, False
