@@ -8,7 +8,7 @@ import sys
 import pytest
 from harness.cluster import ENTRYPOINT, STOCK
 
-from trainlaunch.cluster.messages import Hello, Stop, encode
+from trainlaunch.coordinator.messages import Hello, Stop, encode
 from trainlaunch.job.placement import Placement
 
 WAIT = "import marks\nmarks.mark('up')\nmarks.await_marks('go')"

@@ -268,11 +268,11 @@ def test_a_log_whose_reader_left_changes_no_outcome(cluster):
     "broken",
     [
         "trainlaunch.cli.train.build_job",
-        "trainlaunch.supervise.prepare.make_plans",
-        "trainlaunch.supervise.failures.explain",
-        "trainlaunch.supervise.failures.Failures.summary",
-        "trainlaunch.cluster.leader.judge_failure",
-        "trainlaunch.supervise.supervisor.announce",
+        "trainlaunch.agent.prepare.make_plans",
+        "trainlaunch.agent.failures.explain",
+        "trainlaunch.agent.failures.Failures.summary",
+        "trainlaunch.coordinator.leader.judge_failure",
+        "trainlaunch.agent.agent.announce",
     ],
 )
 def test_a_bug_of_ours_is_a_failure(cluster, broken):

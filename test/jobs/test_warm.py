@@ -90,7 +90,7 @@ def test_a_module_of_the_codes_own_is_not_hidden_by_a_loaded_one(cluster):
 
 
 def test_a_template_that_dies_leaves_a_cold_start(cluster):
-    site = "import os, sys\nif 'trainlaunch.rank.template' in sys.orig_argv:\n    os._exit(9)"
+    site = "import os, sys\nif 'trainlaunch.warm.fork_server' in sys.orig_argv:\n    os._exit(9)"
     env = {"PYTHONPATH": "/opt/ml/code/image"}
     job = cluster.run("pass", files={"image/sitecustomize.py": site}, env=env, **WARM).expect(0)
     assert "Starting cold: the process that imports torch has ended." in job[0].log

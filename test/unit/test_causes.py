@@ -7,13 +7,13 @@ import pytest
 
 from trainlaunch.diagnose.cause import Cause, RankExit
 from trainlaunch.diagnose.evidence import RankState, Recorded, Snapshot, aborted_state, rank_state
-from trainlaunch.diagnose.failure import Remains, explain
-from trainlaunch.diagnose.hang import behind_echo
+from trainlaunch.diagnose.failure import ExitEvidence, explain
+from trainlaunch.diagnose.hang import behind_secondary
 from trainlaunch.diagnose.tracebacks import Crash, Frame
 from trainlaunch.diagnose.verdict import judge_failure
-from trainlaunch.rank import raised
-from trainlaunch.records import load
-from trainlaunch.supervise.blocks import Block, block_at, with_fates
+from trainlaunch.inrank import raised
+from trainlaunch.serial import load
+from trainlaunch.monitor.blocks import Block, block_at, with_fates
 
 LOST = "[/pytorch/third_party/gloo/gloo/transport/tcp/pair.cc:553] Connection closed by peer"
 C10D = "/site-packages/torch/distributed/distributed_c10d.py"
@@ -31,7 +31,7 @@ OVERRUN = (
 
 
 def ended(status=1, **remains):
-    return explain(Remains("h", 0, "/code", status, **remains))
+    return explain(ExitEvidence("h", 0, "/code", status, **remains))
 
 
 def cause_of(tmp_path, source):
@@ -42,7 +42,7 @@ def cause_of(tmp_path, source):
         exec(compile(path.read_text(), str(path), "exec"), {"LOST": LOST})
     crash = load(Crash, raised.describe(caught.value))
     crash = with_fates(crash, crash.frames)
-    return explain(Remains("h", 0, str(tmp_path), 1, crash=crash))
+    return explain(ExitEvidence("h", 0, str(tmp_path), 1, crash=crash))
 
 
 def handling(error, clause, *lines):
@@ -124,7 +124,7 @@ def handling(error, clause, *lines):
 )
 def test_chains(tmp_path, source, headline, line, echo):
     cause = cause_of(tmp_path, source)
-    assert (cause.headline, cause.echo) == (headline, echo)
+    assert (cause.headline, cause.is_secondary) == (headline, echo)
     assert cause.place == f"train.py:{line} in <module>"
 
 
@@ -145,19 +145,19 @@ def test_chains(tmp_path, source, headline, line, echo):
     ],
 )
 def test_an_echo_is_known_by_its_type_and_origin(module, kind, message, file, echo):
-    assert ended(crash=Crash(kind, message, (Frame(file, 1),), "", module=module)).echo == echo
+    assert ended(crash=Crash(kind, message, (Frame(file, 1),), "", module=module)).is_secondary == echo
 
 
 def test_a_traceback_that_the_script_logged_and_went_on_from_is_not_its_end():
     logged = f'Traceback (most recent call last):\n  File "t.py", line 1\nRuntimeError: {LOST}\n'
-    assert ended(stderr=logged, left_by_exit=True).echo
+    assert ended(stderr=logged, left_by_exit=True).is_secondary
     cause = ended(stderr=f"{logged}no data\n", left_by_exit=True)
-    assert (cause.headline.endswith("Its last line: no data"), cause.echo) == (True, False)
+    assert (cause.headline.endswith("Its last line: no data"), cause.is_secondary) == (True, False)
 
 
 @pytest.mark.parametrize("status", [3, -6])
 def test_earlier_output_makes_no_echo(status):
-    assert not ended(status, stderr=f"{LOST}\nretrying\nthe data is corrupt\n").echo
+    assert not ended(status, stderr=f"{LOST}\nretrying\nthe data is corrupt\n").is_secondary
 
 
 @pytest.mark.parametrize(
@@ -245,7 +245,7 @@ def state(rank, size=None):
 def test_a_rank_that_nccls_watchdog_aborted_counts_as_waiting():
     echo = ended(-6, stderr=WATCHDOG)
     assert echo.headline.startswith("The script was killed by SIGABRT. [PG ID 0")
-    cause = behind_echo(
+    cause = behind_secondary(
         echo, [aborted_state(replace(state(0), state="failed"), WATCHDOG), state(1)]
     )
     assert cause.headline == (
@@ -257,6 +257,6 @@ def test_a_rank_that_nccls_watchdog_aborted_counts_as_waiting():
 @pytest.mark.parametrize(("sizes", "odd"), [((400,), 1), ((400, 4), 1), ((400, 400), 0)])
 def test_a_rank_that_gloo_aborted_had_the_smaller_tensors(sizes, odd):
     others = [state(rank, size) for rank, size in enumerate(sizes, start=1)]
-    cause = behind_echo(ended(-6, stderr=OVERRUN), [aborted_state(state(0), OVERRUN), *others])
+    cause = behind_secondary(ended(-6, stderr=OVERRUN), [aborted_state(state(0), OVERRUN), *others])
     assert cause.headline.startswith("Ranks disagree on collective #2")
     assert cause.rank == odd

@@ -13,11 +13,11 @@ from trainlaunch.hardware.machine import Machine
 from trainlaunch.job.config import Config
 from trainlaunch.job.job import build_job
 from trainlaunch.job.paths import WARM_POOL, Paths
-from trainlaunch.runners import make_plans
+from trainlaunch.planning import make_plans
 from trainlaunch.runners.plan import Request
 from trainlaunch.source.entry import Entry
-from trainlaunch.supervise.cache_files import list_files, remove_unfinished
-from trainlaunch.supervise.cache_store import Store
+from trainlaunch.compile_cache.files import list_files, remove_unfinished
+from trainlaunch.compile_cache.store import Store
 
 LIBRARY = Path(sys.executable).read_bytes()
 

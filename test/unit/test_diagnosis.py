@@ -7,8 +7,8 @@ import pytest
 from trainlaunch.diagnose.activity import Pulse, Sample, Stall, judge_activity
 from trainlaunch.diagnose.cause import Cause
 from trainlaunch.diagnose.evidence import RankState, Recorded, Snapshot, rank_state
-from trainlaunch.diagnose.hang import behind_echo, explain_hang
-from trainlaunch.diagnose.order import find_misorder
+from trainlaunch.diagnose.hang import behind_secondary, explain_hang
+from trainlaunch.diagnose.misorder import find_misorder
 from trainlaunch.diagnose.reason import reason
 from trainlaunch.diagnose.tracebacks import Frame
 from trainlaunch.diagnose.verdict import Verdict
@@ -69,7 +69,7 @@ def test_a_stopped_rank_is_at_fault_wherever_it_stands(numbers, finding):
     states = [state(r, *[nccl(n, pending=True)] * bool(n)) for r, n in enumerate(numbers)]
     states[1] = replace(states[1], state="stopped")
     timeout = Cause("RuntimeError: Timed out waiting 1000ms for recv", "algo-1", 0, timed_out=True)
-    for cause in (explain_hang(states, "No progress"), behind_echo(timeout, states)):
+    for cause in (explain_hang(states, "No progress"), behind_secondary(timeout, states)):
         assert cause.rank == 1
         assert f": {finding}" in cause.headline
         assert cause.advice.startswith("Its process is stopped")
@@ -111,7 +111,7 @@ def test_the_first_difference_is_named_and_the_minority_blamed():
         ({"io": 80}, {"pending": "gloo"}, Stall.STUCK),
         ({"cpu": 1}, {"pending": "gloo"}, Stall.MOVING),
         ({"io": 10**6}, {"pending": "nccl"}, Stall.STUCK),
-        ({"io": 10**6, "naps": 9}, {"pending": "nccl"}, Stall.MOVING),
+        ({"io": 10**6, "voluntary_switches": 9}, {"pending": "nccl"}, Stall.MOVING),
         ({"cpu": 1, "children_cpu": 1}, {"pending": "nccl"}, Stall.MOVING),
         ({"cpu": 1}, {}, Stall.UNSURE),
         ({"cpu": 0.5}, {"own_cpu": 0.5}, Stall.STUCK),

@@ -5,7 +5,7 @@ import json
 import pytest
 from harness.cluster import write_files
 
-from trainlaunch.hardware.machine import parse_neuron_ls, probe
+from trainlaunch.hardware.machine import parse_neuron_ls, discover_machine
 from trainlaunch.hardware.memory import oom_kills
 
 TRN1 = {"neuron_device": 0, "nc_count": 2, "connected_to": None, "numa_node": "-1"}
@@ -44,13 +44,13 @@ def test_gpus_efa_and_its_plugin_are_found(tmp_path, text, version):
         folder.mkdir(parents=True)
         (tmp_path / driver).mkdir()
         (folder / "driver").symlink_to(tmp_path / driver)
-    machine = probe({"PATH": str(tmp_path)}, tmp_path)
+    machine = discover_machine({"PATH": str(tmp_path)}, tmp_path)
     assert (machine.gpus, machine.efa, machine.efa_plugin) == (2, 1, version)
 
 
 def test_tools_that_fail_mean_no_devices(tmp_path):
     write_files(tmp_path, {"nvidia-smi": "#!/bin/sh\necho GPU x; exit 9", "neuron-ls": "#!/gone"})
-    machine = probe({"PATH": str(tmp_path)}, tmp_path)
+    machine = discover_machine({"PATH": str(tmp_path)}, tmp_path)
     assert (machine.gpus, machine.neuron_cores) == (0, 0)
 
 

@@ -13,8 +13,8 @@ from trainlaunch.hardware.machine import Machine
 from trainlaunch.job.config import Config
 from trainlaunch.job.job import build_job
 from trainlaunch.job.paths import Paths
-from trainlaunch.runners import make_plans
-from trainlaunch.runners.mpi_options import read_options
+from trainlaunch.planning import make_plans
+from trainlaunch.runners.mpi.options import read_options
 from trainlaunch.runners.plan import KEEPER, Request
 from trainlaunch.source.entry import Entry
 

@@ -243,7 +243,7 @@ def test_success_is_not_claimed_for_missing_or_unfinished_hosts(report, tmp_path
 
 
 def test_hosts_that_end_apart_give_the_first_failure_that_is_no_echo(report, tmp_path):
-    echo = Verdict(1, Cause("Connection closed", "algo-2", echo=True))
+    echo = Verdict(1, Cause("Connection closed", "algo-2", is_secondary=True))
     real = Verdict(7, Cause("KeyError: 'shard'", "algo-3", exit_code=7))
     text = report(
         store(tmp_path, record(), record("algo-2", echo, end=5.0), record("algo-3", real))

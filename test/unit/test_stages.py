@@ -15,13 +15,13 @@ from trainlaunch.hardware.machine import Machine
 from trainlaunch.job.config import Config
 from trainlaunch.job.job import build_job
 from trainlaunch.job.paths import Paths
-from trainlaunch.rank.preflight import blame
-from trainlaunch.rank.preflight.order import Finding, Order
-from trainlaunch.rank.preflight.table import Row, bus_bandwidth, render
-from trainlaunch.runners import make_plans
+from trainlaunch.stages.preflight import blame
+from trainlaunch.stages.preflight.contract import Finding, Order
+from trainlaunch.stages.preflight.table import Row, bus_bandwidth, render
+from trainlaunch.planning import make_plans
 from trainlaunch.runners.plan import Request
 from trainlaunch.source.entry import Entry
-from trainlaunch.supervise.shield import Shield
+from trainlaunch.stages.precompile.output_rollback import OutputRollback
 
 HOSTS = list("aabbcc")
 
@@ -137,7 +137,7 @@ def test_the_shield_puts_back_links_and_changed_kinds_and_keeps_a_new_cache(tmp_
     (folder / "one/weights").write_text("real")
     (folder / "notes").write_text("kept")
     (folder / "latest").symlink_to("one")
-    shield = Shield((folder,), (folder / "caches/neuron",), tmp_path)
+    shield = OutputRollback((folder,), (folder / "caches/neuron",), tmp_path)
     shield.save()
     (folder / "one").rename(folder / "two")
     (folder / "one").write_text("a file now")

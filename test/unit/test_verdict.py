@@ -1,9 +1,9 @@
 import pytest
 
-from trainlaunch.cluster.leader import Leader
-from trainlaunch.cluster.messages import Done, Trouble
+from trainlaunch.coordinator.leader import Leader
+from trainlaunch.coordinator.messages import Done, Trouble
 from trainlaunch.diagnose.cause import Cause, RankExit
-from trainlaunch.diagnose.failure import Remains, explain
+from trainlaunch.diagnose.failure import ExitEvidence, explain
 from trainlaunch.diagnose.native import complaint_in
 from trainlaunch.diagnose.verdict import judge_failure, judge_stop
 from trainlaunch.diagnose.wording import name_ranks
@@ -23,7 +23,7 @@ def cause(rank, code=1, **flags):
     [
         (exits(0, 0), [], 0),
         (exits(0, 143), [], 0),
-        (exits(0, 143), [cause(1, echo=True)], 0),
+        (exits(0, 143), [cause(1, is_secondary=True)], 0),
         (exits(143, 143), [], 143),
         ([], [], 143),
         (exits(0) + exits(137, killed=True), [], 137),
@@ -47,7 +47,7 @@ def test_the_rule_after_a_stop(ended, causes, code):
 
 
 def test_a_true_cause_beats_an_earlier_echo():
-    verdict = judge_failure([cause(0, echo=True), cause(3, 42), cause(2)], exits(1, 1, echo=True))
+    verdict = judge_failure([cause(0, is_secondary=True), cause(3, 42), cause(2)], exits(1, 1, is_secondary=True))
     assert (verdict.cause.rank, verdict.exit_code) == (3, 42)
     assert verdict.aftermath == "2 other ranks failed afterwards because they lost rank 3."
 
@@ -83,8 +83,8 @@ def test_rank_names_stay_short():
     ],
 )
 def test_ordinary_log_text_misleads_nothing(status, stderr, echo, retry):
-    found = explain(Remains("h", 0, "/code", status, stderr=stderr))
-    assert (found.echo, found.retry) == (echo, retry)
+    found = explain(ExitEvidence("h", 0, "/code", status, stderr=stderr))
+    assert (found.is_secondary, found.retry) == (echo, retry)
 
 
 def test_a_host_that_says_goodbye_in_mid_step_is_not_waited_for():

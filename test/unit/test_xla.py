@@ -15,8 +15,8 @@ from trainlaunch.hardware.machine import Machine
 from trainlaunch.job.config import Config
 from trainlaunch.job.job import build_job
 from trainlaunch.job.paths import Paths
-from trainlaunch.runners import make_plans
-from trainlaunch.runners.needs import unmet_needs
+from trainlaunch.planning import make_plans
+from trainlaunch.runners.prerequisites import unmet_prerequisites
 from trainlaunch.runners.plan import Request
 from trainlaunch.source.entry import find_entry
 
@@ -111,11 +111,11 @@ def test_a_torch_xla_that_cannot_serve_the_device(
     write_files(tmp_path, {"site/torch_xla-0.dist-info/METADATA": f"Version: {version}\n"})
     monkeypatch.syspath_prepend(tmp_path / "site")
     if versions_that_can:
-        (need,) = unmet_needs(made, {})
+        (need,) = unmet_prerequisites(made, {})
         assert need.startswith(f"torch-xla {version} cannot serve PJRT_DEVICE=")
         assert f"Versions {versions_that_can} can" in need
     else:
-        assert unmet_needs(made, {}) == []
+        assert unmet_prerequisites(made, {}) == []
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,7 @@ def test_a_torch_xla_that_cannot_serve_the_device(
     ],
 )
 def test_mp_fn_is_called_only_for_a_script_that_does_not(plan, script, called_for_it):
-    launcher = ("-m", "trainlaunch.rank.xla_mp_fn") if called_for_it else ()
+    launcher = ("-m", "trainlaunch.runners.xla.mp_fn") if called_for_it else ()
     assert plan(GPU, script=script).script[1:] == (*launcher, "train.py")
     assert plan(GPU, script=script, module="train").script[1:] == (*launcher, "-m", "train")
 
@@ -165,7 +165,7 @@ def test_a_rank_joins_and_spawns_nothing(tmp_path, entry, name):
     site = Path(trainlaunch.__file__).parent / "rank/site"
     env = {"_TRAINLAUNCH_XLA": "1", "RANK": "7", "LOCAL_RANK": "3", "LOCAL_WORLD_SIZE": "4"}
     output = subprocess.check_output(
-        [sys.executable, "-m", "trainlaunch.rank.xla_mp_fn", *entry, "--lr", "1"],
+        [sys.executable, "-m", "trainlaunch.runners.xla.mp_fn", *entry, "--lr", "1"],
         env={**env, "PYTHONPATH": f"{tmp_path}{os.pathsep}{site}"},
         cwd=tmp_path,
         text=True,

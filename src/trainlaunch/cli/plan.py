@@ -11,13 +11,13 @@ from typing import Any
 
 from trainlaunch.cli.describe import add_job_options, describe
 from trainlaunch.hardware import instances
-from trainlaunch.hardware.machine import Machine, probe
+from trainlaunch.hardware.machine import Machine, discover_machine
 from trainlaunch.job.job import Job, build_job
 from trainlaunch.job.paths import Paths
 from trainlaunch.job.secrets import Redactor
-from trainlaunch.runners import make_plans
+from trainlaunch.planning import make_plans
 from trainlaunch.runners.environment import CONTRACT
-from trainlaunch.runners.needs import unmet_needs
+from trainlaunch.runners.prerequisites import unmet_prerequisites
 from trainlaunch.runners.plan import Plan, Request
 from trainlaunch.source.entry import find_entry
 
@@ -44,7 +44,7 @@ def main(options: argparse.Namespace) -> int:
     for host in description.hosts:
         job = build_job(description.config(host, instance_type, "eth0"), paths, os.environ, machine)
         for plan in make_plans(Request(job, entry, paths.code, _SCRATCH)):
-            warnings = (*_unknown(instance_type), *plan.warnings, *unmet_needs(plan, os.environ))
+            warnings = (*_unknown(instance_type), *plan.warnings, *unmet_prerequisites(plan, os.environ))
             launches.append((job, replace(plan, warnings=warnings)))
     for source in (os.environ, job.hyperparameters, job.platform, job.settings.args):
         redact.learn(source)
@@ -58,7 +58,7 @@ def main(options: argparse.Namespace) -> int:
 
 def _machine(instance_type: str) -> Machine:
     if instance_type.startswith("local"):
-        return replace(probe(os.environ), interfaces=Machine().interfaces, hostname=None)
+        return replace(discover_machine(os.environ), interfaces=Machine().interfaces, hostname=None)
     listed = instances.lookup(instance_type)
     return Machine(listed.gpus, listed.neuron_cores, efa=listed.efa)
 

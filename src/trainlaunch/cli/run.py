@@ -9,13 +9,13 @@ from pathlib import Path
 from trainlaunch.cli.describe import add_job_options, describe
 from trainlaunch.errors import JobError
 from trainlaunch.hardware.devices import usable_devices
-from trainlaunch.hardware.machine import probe
+from trainlaunch.hardware.machine import discover_machine
 from trainlaunch.job.settings import VARIABLE_PREFIX
 from trainlaunch.local.description import Description
 from trainlaunch.local.layout import Layout
 from trainlaunch.local.processes import run_hosts
 from trainlaunch.source.entry import find_entry
-from trainlaunch.supervise.output import Console
+from trainlaunch.process.output import Console
 
 log = logging.getLogger("trainlaunch")
 
@@ -64,7 +64,7 @@ def main(options: argparse.Namespace) -> int:
 def _count_gpus(options: argparse.Namespace) -> int:
     if options.image is not None and not options.gpus:
         return 0
-    gpus = usable_devices("local", probe(os.environ), os.environ).gpus
+    gpus = usable_devices("local", discover_machine(os.environ), os.environ).gpus
     if options.gpus and not gpus:
         raise JobError(
             "--gpus asks for GPUs, and there are none here. Check `nvidia-smi --list-gpus` and "

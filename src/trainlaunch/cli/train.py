@@ -8,17 +8,17 @@ from typing import Any, NoReturn
 
 from trainlaunch.diagnose.failure import cause_of_error
 from trainlaunch.diagnose.verdict import Verdict
-from trainlaunch.hardware.machine import probe
+from trainlaunch.hardware.machine import discover_machine
 from trainlaunch.job.config import read_config
 from trainlaunch.job.job import build_job
 from trainlaunch.job.model_trainer import with_model_trainer
 from trainlaunch.job.paths import Paths
 from trainlaunch.job.secrets import Redactor
 from trainlaunch.job.settings import Settings
-from trainlaunch.supervise.inherited import outlast_log_readers
-from trainlaunch.supervise.outcome import Outcome, log_outcome
-from trainlaunch.supervise.output import Console
-from trainlaunch.supervise.supervisor import Supervisor
+from trainlaunch.process.inherited import outlast_log_readers
+from trainlaunch.agent.outcome import Outcome, log_outcome
+from trainlaunch.process.output import Console
+from trainlaunch.agent.agent import Supervisor
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +44,7 @@ def _train(console: Console, redact: Redactor) -> int:
         redact.learn(environ)
         config = with_model_trainer(read_config(paths.config), paths, environ)
         redact.learn(config.hyperparameters)
-        job = build_job(config, paths, environ, probe(environ))
+        job = build_job(config, paths, environ, discover_machine(environ))
         for source in (job.hyperparameters, job.platform, job.settings.args):
             redact.learn(source)
         logging.getLogger("trainlaunch").setLevel(min(job.log_level, logging.ERROR))

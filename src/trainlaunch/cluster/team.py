@@ -11,9 +11,9 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 
-from trainlaunch.cluster.channel import Connection, Hub, dial
-from trainlaunch.cluster.leader import Leader
-from trainlaunch.cluster.messages import (
+from trainlaunch.coordinator.transport.connection import Connection, Hub, dial
+from trainlaunch.coordinator.leader import Leader
+from trainlaunch.coordinator.messages import (
     Done,
     Gone,
     Halt,
@@ -24,7 +24,7 @@ from trainlaunch.cluster.messages import (
     Stop,
     Trouble,
 )
-from trainlaunch.cluster.names import PATIENCE, Addresses
+from trainlaunch.coordinator.transport.names import PATIENCE, Addresses
 from trainlaunch.diagnose.cause import Cause
 from trainlaunch.diagnose.failure import cause_of_error
 from trainlaunch.diagnose.reason import one_line
@@ -151,7 +151,7 @@ class Team:
             self.step.halted.set()
             cause = message.cause
             early = self.step.has_ranks and (self._hub or self._uplink)
-            if early and cause.host != self._job.host and not (cause.echo or cause.hung):
+            if early and cause.host != self._job.host and not (cause.is_secondary or cause.hung):
                 log.warning("Another host has failed: %s", one_line(cause), extra=MASKED)
         elif isinstance(message, Gone):
             self.step.gone |= message

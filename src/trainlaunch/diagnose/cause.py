@@ -26,7 +26,7 @@ class Cause:
     script_reason: str = ""
     exit_code: int = 1
     # It looks like the echo of a failure elsewhere, such as "connection closed by peer".
-    echo: bool = False
+    is_secondary: bool = False
     # Another attempt could end differently.
     retry: bool = False
     # No rank was making progress.
@@ -63,7 +63,7 @@ class RankExit:
     # It was still running when we sent SIGTERM, and when we sent SIGKILL.
     terminated: bool = False
     killed: bool = False
-    echo: bool = False
+    is_secondary: bool = False
 
 
 def _redact_around_frames(text: str, redact: Callable[[str], str]) -> str:

@@ -15,7 +15,7 @@ _STACK = 12
 _MESSAGE = 200
 # Others in torch.distributed write checkpoints.
 _WAITING_FILES = ("/distributed_c10d.py", "/rendezvous.py", "/_functional_collectives.py")
-_ORDER_CHECK = "rank/order_check.py"
+_ORDER_CHECK = "inrank/order_check.py"
 # As `rank.order_check` words it.
 _REFUSAL = re.compile(r"check_order: .*? #(\d+) of group (\S+)\. .*? (\w+)\((.*)\) <(.*)>")
 

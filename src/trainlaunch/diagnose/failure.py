@@ -29,7 +29,7 @@ _LAST_LINES = 40
 
 
 @dataclass(frozen=True)
-class Remains:
+class ExitEvidence:
     host: str
     rank: int
     code_folder: str
@@ -59,7 +59,7 @@ def ending(status: int) -> str:
     return f"exited with code {status}"
 
 
-def explain(remains: Remains) -> Cause:
+def explain(remains: ExitEvidence) -> Cause:
     status = remains.status
     # A script that turns faulthandler on itself has the dump in its own stderr.
     fault = remains.fault or (python_dump(remains.stderr) if exit_code(status) > 128 else "")
@@ -93,7 +93,7 @@ def explain(remains: Remains) -> Cause:
         detail=_detail(trace, remains),
         script_reason=remains.script_reason,
         exit_code=exit_code(status),
-        echo=complaint is not None,
+        is_secondary=complaint is not None,
         timed_out=complaint is Complaint.TIMEOUT,
         gave_up=not crash and exit_code(status) <= 128,
         retry=not (repeats or (crash and _REPEATS.fullmatch(crash.kind))),
@@ -111,7 +111,7 @@ def explain_engine(
         host,
         detail=output,
         exit_code=exit_code(status) or 1,
-        echo=ranks_were_running or (complaint is not None and "EADDRINUSE" not in output),
+        is_secondary=ranks_were_running or (complaint is not None and "EADDRINUSE" not in output),
         retry=True,
     )
 
@@ -127,7 +127,7 @@ def cause_of_error(error: BaseException, host: str) -> Cause:
     )
 
 
-def _last_words(remains: Remains) -> tuple[str, Complaint | None]:
+def _last_words(remains: ExitEvidence) -> tuple[str, Complaint | None]:
     """What to add to the headline, and whether it only blames a peer."""
     number = exit_code(remains.status) - 128
     if remains.status in (-signal.SIGKILL, -signal.SIGSEGV):
@@ -143,7 +143,7 @@ def _last_words(remains: Remains) -> tuple[str, Complaint | None]:
     return said.replace(".. ", ". "), None if number in _FAULTS else complaint_in(last or error)
 
 
-def _final_traceback(remains: Remains) -> Crash | None:
+def _final_traceback(remains: ExitEvidence) -> Crash | None:
     """An exception that other output follows was handled, and is not the cause."""
     stderr = remains.stderr
     crash = last_traceback(stderr)
@@ -174,7 +174,7 @@ def _advice(headline: str, killed: bool, oom_killed: bool | None, fault: str) ->
     return ""
 
 
-def _detail(trace: str, remains: Remains) -> str:
+def _detail(trace: str, remains: ExitEvidence) -> str:
     parts = [trace.strip()]
     for stream, output in (("stderr", remains.stderr), ("stdout", remains.stdout)):
         # The traceback stands above already.

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from trainlaunch.diagnose.cause import Cause
 from trainlaunch.diagnose.evidence import DEFAULT_GROUP, Call, RankState
-from trainlaunch.diagnose.order import find_misorder, name_group
+from trainlaunch.diagnose.misorder import find_misorder, name_group
 from trainlaunch.diagnose.wording import grouped_stacks, name_ranks
 
 _STATES = {
@@ -35,7 +35,7 @@ def explain_hang(states: Sequence[RankState], lead: str) -> Cause:
     return _blame(odd, f"{lead}: {finding}.", states, advice)
 
 
-def behind_echo(echo: Cause, states: Sequence[RankState]) -> Cause | None:
+def behind_secondary(echo: Cause, states: Sequence[RankState]) -> Cause | None:
     """Find the cause when ranks have only complained of each other."""
     states = sorted(states, key=lambda state: state.rank)
     if echo.timed_out:

@@ -40,7 +40,7 @@ _TRANSPORT_TYPE = re.compile(
 _TRANSPORT_FILES = (
     "torch/distributed/distributed_c10d.py",
     "torch/distributed/rendezvous.py",
-    "trainlaunch/rank/order_check.py",
+    "trainlaunch/inrank/order_check.py",
 )
 _WATCHDOG = re.compile(r"WorkNCCL\(SeqNum=\d+, OpType=_?(\w+)")
 

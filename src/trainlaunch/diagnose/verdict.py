@@ -32,10 +32,10 @@ class Verdict:
 
 def first_cause(causes: Sequence[Cause]) -> Cause | None:
     """Causes come in the order that the leader heard them, so no clock is trusted."""
-    first = min(causes, key=lambda cause: cause.echo, default=None)
+    first = min(causes, key=lambda cause: cause.is_secondary, default=None)
     if first and (first.hung or first.gave_up):
         # An exception that was unwinding all the while is heard last, and explains both.
-        return next((cause for cause in causes if cause.unwinding and not cause.echo), first)
+        return next((cause for cause in causes if cause.unwinding and not cause.is_secondary), first)
     return first
 
 
@@ -46,10 +46,10 @@ def judge_failure(causes: Sequence[Cause], exits: Sequence[RankExit], stop: str 
     retracted = len(clean) == len(exits) and all(c.rank in clean and not c.hung for c in causes)
     if cause is None or retracted:
         return Verdict()
-    victims = sum(exit.echo and exit.rank != cause.rank for exit in exits)
+    victims = sum(exit.is_secondary and exit.rank != cause.rank for exit in exits)
     culprit = cause.host if cause.rank is None else f"rank {cause.rank}"
     aftermath = ""
-    if victims and not (cause.echo or cause.hung):
+    if victims and not (cause.is_secondary or cause.hung):
         ranks, they = ("rank", "it") if victims == 1 else ("ranks", "they")
         aftermath = f"{victims} other {ranks} failed afterwards because {they} lost {culprit}."
     for other in [c for c in causes if c.unwinding and c.headline != cause.headline][:1]:
@@ -78,7 +78,7 @@ def judge_stop(
     excused = {exit.rank for exit in running if exit.code == TERMINATED and exit.terminated}
     # And one that was left to finish a save then finds that the others are gone.
     if any(exit.terminated for exit in running):
-        excused |= {exit.rank for exit in running if exit.echo and not exit.terminated}
+        excused |= {exit.rank for exit in running if exit.is_secondary and not exit.terminated}
     if faults := [cause for cause in causes if cause.rank not in excused]:
         return judge_failure(faults, exits, stop)
     if exits and not running:

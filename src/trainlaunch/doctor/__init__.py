@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from trainlaunch.doctor import collectives, efa, launcher, mpi, neuron, pytorch, signals
 from trainlaunch.doctor.finding import Finding
 from trainlaunch.doctor.system import System
-from trainlaunch.hardware.machine import probe
+from trainlaunch.hardware.machine import discover_machine
 
 _CHECKS: dict[str, Callable[[System], Iterator[Finding]]] = {
     "launcher": launcher.check,
@@ -23,7 +23,7 @@ _CHECKS: dict[str, Callable[[System], Iterator[Finding]]] = {
 def examine(
     environ: Mapping[str, str], *, preflight: bool = False
 ) -> Iterator[tuple[str, Finding]]:
-    system = System(environ, probe(environ))
+    system = System(environ, discover_machine(environ))
     for topic, check in (_CHECKS | ({"ranks": collectives.check} if preflight else {})).items():
         for finding in check(system):
             yield topic, finding

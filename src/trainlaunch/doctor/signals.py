@@ -12,7 +12,7 @@ import psutil
 
 from trainlaunch.doctor.finding import Finding, error, ok, warning
 from trainlaunch.doctor.system import System
-from trainlaunch.supervise.signals import handles
+from trainlaunch.process.signals import handles
 
 _SHELLS = ("sh", "bash", "dash", "ash", "ksh", "zsh", "busybox")
 _REMEDY = 'Use ENTRYPOINT ["trainlaunch"], or end the wrapper with: exec trainlaunch "$@"'

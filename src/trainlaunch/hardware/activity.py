@@ -33,7 +33,7 @@ class Usage:
     in_disk_wait: bool = False
     # The CPU time outside the main process, and how often that one's main thread has slept.
     children_cpu: float = 0.0
-    naps: int = 0
+    voluntary_switches: int = 0
 
 
 class Census:
@@ -56,18 +56,18 @@ class Census:
 
     def usage(self, keeper: int, main: int) -> Usage:
         pids = frozenset(self.below(keeper))
-        cpu, io, naps = {}, 0, 0
+        cpu, io, voluntary_switches = {}, 0, 0
         for pid in pids:
             with suppress(OSError):
                 cpu[pid] = time.clock_gettime(~pid << 3 | 2)  # As clock_getcpuclockid makes it.
                 if pid == main:
-                    naps = sum(map(int, re.findall(rb"\nvoluntary\D+(\d+)", _read(pid, "status"))))
+                    voluntary_switches = sum(map(int, re.findall(rb"\nvoluntary\D+(\d+)", _read(pid, "status"))))
                 io += sum(map(int, re.findall(rb"(?:char|_bytes): (\d+)", _read(pid, "io"))))
                 for fd in os.listdir(f"/proc/{pid}/fd"):
                     io += self._traffic.get(os.readlink(f"/proc/{pid}/fd/{fd}"), 0)
         in_disk_wait = any(self._states[pid] == b"D" for pid in pids)
         total = sum(cpu.values())
-        return Usage(pids, total, io, in_disk_wait, total - cpu.get(main, 0), naps)
+        return Usage(pids, total, io, in_disk_wait, total - cpu.get(main, 0), voluntary_switches)
 
 
 def busy_gpus(environ: Mapping[str, str]) -> int | None:

@@ -41,7 +41,7 @@ class Machine:
     hostname: str | None = None
 
 
-def probe(environ: Mapping[str, str], root: Path = Path("/")) -> Machine:
+def discover_machine(environ: Mapping[str, str], root: Path = Path("/")) -> Machine:
     path = environ.get("PATH", "")
     listing = _output_of("nvidia-smi", "--list-gpus", path)
     gpus = sum(line.startswith("GPU ") for line in listing.splitlines())

@@ -193,7 +193,7 @@ def _gravest(verdicts: Iterable[Verdict | None]) -> Verdict | None:
         if verdict is None:
             return 4
         if verdict.cause:
-            return int(verdict.cause.echo)
+            return int(verdict.cause.is_secondary)
         return 5 if verdict.completed else 2 if verdict.exit_code else 3
 
     return min(verdicts, key=mildness)

@@ -10,7 +10,7 @@ from typing import IO
 from trainlaunch import __version__
 from trainlaunch.diagnose.record import FOLDER, FORMAT, Record
 from trainlaunch.errors import JobError
-from trainlaunch.records import load
+from trainlaunch.serial import load
 from trainlaunch.report.words import printable
 
 _PLACES = (f"output/data/{FOLDER}", f"data/{FOLDER}", FOLDER)

@@ -7,7 +7,7 @@ from trainlaunch.job.arguments import check_fits
 from trainlaunch.job.job import Job
 from trainlaunch.runners import mpi, neuron, precompile, preflight, process, smddp, torchrun, xla
 from trainlaunch.runners.plan import Plan, Request
-from trainlaunch.runners.warm import warmed
+from trainlaunch.warm.planner import warmed
 from trainlaunch.runners.watching import watched
 
 _RUNNERS: dict[str, Callable[[Request], Plan]] = {

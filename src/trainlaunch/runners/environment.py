@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from trainlaunch.errors import JobError
 from trainlaunch.job import values
 from trainlaunch.job.job import Job
-from trainlaunch.runners.caches import cache_variables, find_cache
+from trainlaunch.compile_cache.location import cache_variables, find_cache
 from trainlaunch.runners.plan import Request, Variable
 
 CONTRACT = "SageMaker's contract"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from trainlaunch.job.job import Job
-from trainlaunch.runners.mpi_launch import MpiLaunch
+from trainlaunch.runners.mpi.launch import MpiLaunch
 from trainlaunch.source.entry import Entry
 
 # Variables of this prefix are between our own processes. Scripts do not get them.
@@ -83,9 +83,9 @@ class Plan:
     unshielded: tuple[Path, ...] = ()
     why: str = ""
     # Programs and Python packages that must be there, each with how to get it.
-    needs_programs: Mapping[str, str] = field(default_factory=dict)
-    needs_packages: Mapping[str, str] = field(default_factory=dict)
-    needs_releases: Mapping[str, Releases] = field(default_factory=dict)
+    required_programs: Mapping[str, str] = field(default_factory=dict)
+    required_packages: Mapping[str, str] = field(default_factory=dict)
+    required_releases: Mapping[str, Releases] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
 
     def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:

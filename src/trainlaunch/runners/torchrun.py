@@ -58,6 +58,6 @@ def plan_with(request: Request, env: Environment, ranks: int) -> Plan:
         ),
         # Without it, torchrun prints a warning.
         engine_env={"OMP_NUM_THREADS": env["OMP_NUM_THREADS"]} if ranks > 1 else {},
-        needs_packages={"torch": "pip install torch"},
+        required_packages={"torch": "pip install torch"},
         warnings=tuple(env.warnings),
     )

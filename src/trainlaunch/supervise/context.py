@@ -5,14 +5,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trainlaunch.cluster.neighbours import Neighbours
+from trainlaunch.coordinator.neighbours import Neighbours
 from trainlaunch.cluster.team import Team
 from trainlaunch.diagnose.cause import Cause
 from trainlaunch.job.job import Job
 from trainlaunch.job.secrets import Redactor
-from trainlaunch.supervise.keepers import Keepers
-from trainlaunch.supervise.probes import Probes
-from trainlaunch.supervise.warm import Template
+from trainlaunch.process.keepers import Keepers
+from trainlaunch.monitor.probes import Probes
+from trainlaunch.warm.template import Template
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,118 @@
+"""Sends a rank SIGTERM, after a failure or a stop, without cutting its clean-up short."""
+
+import asyncio
+import logging
+import signal
+import time
+
+from trainlaunch.background import any_of
+from trainlaunch.diagnose import chains
+from trainlaunch.diagnose.evidence import Snapshot
+from trainlaunch.diagnose.native import complaint_of
+from trainlaunch.diagnose.tracebacks import place
+from trainlaunch.diagnose.verdict import TERMINATED
+from trainlaunch.job.secrets import MASKED
+from trainlaunch.inrank.probe import HISTORY_WITH_LINES, STACK
+from trainlaunch.runners.plan import Plan
+from trainlaunch.process import signals
+from trainlaunch.monitor.blocks import Cleanup, cleanup_in
+from trainlaunch.supervise.context import Context
+from trainlaunch.monitor.probes import Probe
+from trainlaunch.monitor.rank import Rank
+from trainlaunch.process.writing import Kills, is_saving, open_for_writing
+
+log = logging.getLogger("trainlaunch")
+
+_ANSWER_TIMEOUT, _HURRIED_TIMEOUT = 1.0, 0.25
+_BENEFIT_OF_DOUBT = 10.0
+_LOOK_INTERVAL = 0.2
+# Any exit takes a moment, and that is not worth a line in the log.
+_QUIET = 2.0
+# MPI_Finalize waits for all ranks, the dead ones too. Before it, Python closes the script's files.
+_FINALIZE_PATIENCE = 2.0
+
+
+class WindDown:
+    def __init__(self, context: Context, plan: Plan, kills: Kills) -> None:
+        self._code = str(plan.cwd.resolve())
+        self._context = context
+        self._kills = kills
+
+    async def terminate(self, rank: Rank, *, failure: bool) -> None:
+        """Send SIGTERM, but not while the rank cleans up or saves: that is what it would end.
+
+        A stop goes to a handler at once, as the script has asked for it.
+        """
+        await any_of(rank.process.started, rank.ended)
+        start, announced = time.monotonic(), False
+        # Where it may just be training, it must be left time for the signal.
+        doubt = min(_BENEFIT_OF_DOUBT, self._context.job.settings.stop_grace - 1)
+        while rank.running:
+            targets = signals.stop_targets(rank.process.handle)
+            handled = any(signals.handles(target, signal.SIGTERM) for target in targets.direct)
+            at_once = handled and not failure
+            cleanup = await self._look(rank, targets, hurried=at_once)
+            waited = time.monotonic() - start
+            if any(map(is_saving, targets.direct)):
+                late = handled and waited > self._context.job.settings.stop_grace / 2
+                cleanup = cleanup if late else Cleanup.YES
+            holds = not at_once and cleanup > (Cleanup.NO if waited < doubt else Cleanup.PERHAPS)
+            if not announced and (rank.unwinding or (holds and waited > _QUIET)):
+                announced = True
+                self._announce(rank)
+            if not holds:
+                await self._signal(rank)
+                return
+            rank.held = True
+            await any_of(rank.process.exited, timeout=_LOOK_INTERVAL)
+
+    async def _look(self, rank: Rank, targets: signals.Targets, *, hurried: bool) -> Cleanup:
+        probes = [probe for probe in rank.probes.values() if probe.process in targets.direct]
+        await asyncio.gather(*(self._ask(rank, probe, hurried) for probe in probes))
+        main = rank.main_probe
+        if main and main in probes and not main.leaving:
+            rank.unwinding = main.snapshot.unwinding
+            rank.stack_when_signalled = main.snapshot.stack
+        if not rank.held:
+            rank.raised_before_halt = bool(rank.crash or any(p.snapshot.handling for p in probes))
+        # Behind a shell, what follows the exception is its clean-up.
+        if rank.crash and not rank.crashed.is_set():
+            rank.unwinding = rank.crash
+            return Cleanup.YES
+        return max(map(_cleanup_of, probes), default=Cleanup.NO)
+
+    async def _ask(self, rank: Rank, probe: Probe, hurried: bool) -> None:
+        if probe.leaving:
+            return
+        first = not (rank.held or hurried)
+        if await probe.ask(STACK, _HURRIED_TIMEOUT if hurried else _ANSWER_TIMEOUT):
+            if first and probe.snapshot.handling and not probe.snapshot.calls:
+                await probe.ask(HISTORY_WITH_LINES, _ANSWER_TIMEOUT)
+        elif first and not probe.leaving:  # It holds the GIL, perhaps to save.
+            probe.snapshot = Snapshot(await probe.stack_by_signal(probe.process))
+
+    async def _signal(self, rank: Rank) -> None:
+        targets = signals.stop_targets(rank.process.handle)
+        files = open_for_writing(targets.direct)
+        rank.terminate(targets)
+        await rank.process.exited.wait()
+        if files and rank.exit_code == TERMINATED:
+            self._kills.note(f"rank {rank.number}", "it does not handle SIGTERM", files)
+
+    def _announce(self, rank: Rank) -> None:
+        grace = self._context.job.settings.stop_grace
+        text = f"Rank {rank.number} is cleaning up or saving, and has {grace:g} s (stop_grace)."
+        if not rank.unwinding or complaint_of(chains.trigger(rank.unwinding)):
+            log.info("%s", text)
+            return
+        # Python prints it only when the clean-up is over, which it may never be.
+        headline, frames = chains.summarize(rank.unwinding)
+        raised = f"{self._context.redact(headline)} ({place(frames, self._code)})"
+        log.warning("%s It has raised %s.", text, raised, extra=MASKED)
+
+
+def _cleanup_of(probe: Probe) -> Cleanup:
+    if not probe.leaving:
+        return cleanup_in(probe.snapshot)
+    in_finalize = time.monotonic() - probe.finalizing_since > _FINALIZE_PATIENCE
+    return Cleanup.NO if in_finalize else Cleanup.YES

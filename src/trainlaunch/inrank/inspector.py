@@ -1,0 +1,153 @@
+"""Reads a rank's own stack and torch's flight recorders, from the probe's thread.
+
+It imports nothing of torch: it only looks at what the script has loaded. The recorders' names are
+private to torch, so anything here may raise, and the probe then goes on without them.
+"""
+
+from __future__ import annotations
+
+import json
+import signal
+import sys
+import threading
+import time
+from types import FrameType
+from typing import Any
+
+_DUMPS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
+# Calls kept on each side of the oldest unfinished one.
+_WINDOW = 16
+_FRAMES = 100
+# Under check_order, a rank waits in this file in place of torch.distributed.
+_BETWEEN = "inrank/order_check.py"
+
+# At the last pulse.
+_completed: list[int] = []
+
+
+def stack() -> list[dict[str, object]]:
+    return [
+        {
+            "file": frame.f_code.co_filename,
+            "line": frame.f_lineno or 0,
+            "function": frame.f_code.co_name,
+        }
+        for frame in reversed(_main_frames()[:_FRAMES])
+    ]
+
+
+def in_handler() -> bool:
+    """Whether the main thread is running the script's handler of SIGTERM."""
+    handler = signal.getsignal(signal.SIGTERM)
+    code = getattr(getattr(handler, "func", handler), "__code__", None)
+    return any(frame.f_code is code for frame in _main_frames())
+
+
+def pulse() -> dict[str, object]:
+    """What is cheap enough to ask for all through a job."""
+    return {
+        "position": " ".join(f"{id(frame.f_code)}:{frame.f_lasti}" for frame in _main_frames()),
+        "own_cpu": time.thread_time(),
+    }
+
+
+def progress() -> dict[str, object]:
+    completed, pending = 0, ""
+    for backend, name in _recorders().items():
+        status = json.loads(getattr(_c10d(), f"{name}_json")(False, False)).get("pg_status", {})
+        for group in status.values():
+            done = max(0, int(group["last_completed_collective"]))
+            completed += done
+            if int(group["last_enqueued_collective"]) > done:
+                pending = backend
+    # Gloo's counts go wrong when calls finish out of order. Its entries are right, but slow.
+    if pending == "gloo" and _completed == [completed]:
+        entries = json.loads(_c10d()._dump_fr_trace_json(True, False)).get("entries", [])
+        pending = "" if all(entry["retired"] for entry in entries) else pending
+    _completed[:] = [completed]
+    return {"completed": completed, "pending": pending}
+
+
+def history(with_lines: bool) -> dict[str, object]:
+    entries: list[dict[str, Any]] = []
+    for name in _recorders().values():
+        if with_lines:
+            entries += _dump_with_stacks(name).get("entries", [])
+        else:
+            entries += json.loads(getattr(_c10d(), f"{name}_json")(True, False)).get("entries", [])
+    entries.sort(key=lambda entry: entry["time_created_ns"])
+    calls = [_call(entry) for entry in entries]
+    oldest = next((index for index, call in enumerate(calls) if call["pending"]), len(calls))
+    module = sys.modules.get("torch.distributed.distributed_c10d")
+    names = dict(module._world.pg_names) if module else {}
+    awaited = [group for group, name in names.items() if name == _group(calls[oldest:])]
+    return {
+        "calls": calls[max(0, oldest - _WINDOW) : oldest + _WINDOW],
+        "reached": {f"{c['backend']} {c['group']}": c["number"] for c in calls if not c["p2p"]},
+        "groups": list(names.values()),
+        "peers": list(module._world.pg_group_ranks[awaited[0]]) if module and awaited else [],
+    }
+
+
+def _group(calls: list[dict[str, Any]]) -> str | None:
+    """That of the first call, unless it is the whole world's."""
+    return calls[0]["group"] if calls and calls[0]["group"] != "0" else None
+
+
+def _call(entry: dict[str, Any]) -> dict[str, Any]:
+    backend, _, operation = entry["profiling_name"].partition(":")
+    return {
+        "backend": backend,
+        "group": entry["process_group"][0],
+        "number": entry["collective_seq_id"],
+        "operation": operation,
+        "inputs": entry["input_sizes"][:_WINDOW],
+        "outputs": entry["output_sizes"][:_WINDOW],
+        "dtype": "".join(entry["input_dtypes"][:1]),
+        "p2p": entry.get("is_p2p", False),
+        "pending": not entry["retired"],
+        "frames": [
+            {"file": frame["filename"], "line": frame["line"], "function": frame["name"]}
+            for frame in reversed(entry.get("frames", [])[:_FRAMES])
+        ],
+    }
+
+
+def _dump_with_stacks(name: str) -> Any:
+    import pickle
+
+    # To name lines, torch looks for `torch._inductor`, and so imports it. From this thread that
+    # takes seconds, and can break an import that the script is in the middle of.
+    attributes, absent = vars(sys.modules["torch"]), object()
+    attributes.setdefault("_inductor", absent)
+    try:
+        return pickle.loads(getattr(_c10d(), name)(True, True, False))
+    finally:
+        if attributes["_inductor"] is absent:
+            del attributes["_inductor"]
+
+
+def _c10d() -> Any:
+    return sys.modules.get("torch._C._distributed_c10d")
+
+
+def _recorders() -> dict[str, str]:
+    # This module is bound only after torch's own set-up, so nothing is read while that runs.
+    distributed = vars(sys.modules["torch"]).get("distributed") if "torch" in sys.modules else None
+    if not (distributed and _c10d()):
+        return {}
+    found = {backend: name for backend, name in _DUMPS.items() if hasattr(_c10d(), f"{name}_json")}
+    if not found:
+        raise LookupError("this torch has no flight recorder that we know")
+    return found
+
+
+def _main_frames() -> list[FrameType]:
+    """Innermost first."""
+    frames = []
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame:
+        if not frame.f_code.co_filename.endswith(_BETWEEN):
+            frames.append(frame)
+        frame = frame.f_back
+    return frames

@@ -1,0 +1,171 @@
+"""The supervisor's end of the probes inside the ranks."""
+
+import asyncio
+import json
+import logging
+import math
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from trainlaunch.background import any_of
+from trainlaunch.diagnose.activity import Pulse
+from trainlaunch.diagnose.evidence import Snapshot
+from trainlaunch.diagnose.tracebacks import Crash, Frame, dumped_stack
+from trainlaunch.inrank.probe import PULSE, SITE, STACK_SIGNAL, VARIABLE
+from trainlaunch.serial import load
+from trainlaunch.runners.plan import Plan
+from trainlaunch.process import signals
+from trainlaunch.monitor.blocks import with_fates
+from trainlaunch.process.keepers import LINE_LIMIT, peer
+
+log = logging.getLogger("trainlaunch")
+
+_FAULT_SIZE = 2**18
+# faulthandler marks no end, so a dump is over when it has been quiet for this long.
+_DUMP_QUIET = 0.05
+_DUMP_TIMEOUT = 0.5
+
+
+@dataclass(eq=False)
+class Probe:
+    """One Python process of a rank. Behind a shell there may be several."""
+
+    process: psutil.Process
+    changed: Callable[[], None]
+    crash: Crash | None = None
+    # The script has ended. With `failing`, no excepthook can turn its exception into success.
+    leaving: bool = False
+    failing: bool = False
+    # When its exit functions had run, if MPI_Finalize is still to come.
+    finalizing_since: float = math.inf
+    pulse: Pulse = field(default_factory=Pulse)
+    # The latest, and the one from the moment of a crash.
+    snapshot: Snapshot = field(default_factory=Snapshot)
+    crash_snapshot: Snapshot = field(default_factory=Snapshot)
+    faults: bytearray = field(default_factory=bytearray)
+    link: asyncio.StreamWriter | None = None
+    closed: asyncio.Event = field(default_factory=asyncio.Event)
+    closed_at: float = math.inf
+    # The script has closed the descriptor to which stacks are dumped.
+    _deaf: bool = False
+    _history: dict[str, object] = field(default_factory=dict)
+    _answered: dict[bytes, asyncio.Event] = field(default_factory=dict)
+    _dumping: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def has_trained(self) -> bool:
+        return bool(self.pulse.completed or self.snapshot.reached)
+
+    async def take_pulse(self, timeout: float) -> None:
+        if not await self.ask(PULSE, timeout):
+            # It holds the GIL, which a rank that waits in a collective does not.
+            self.pulse = replace(self.pulse, pending="")
+
+    async def stack_by_signal(self, process: psutil.Process) -> tuple[Frame, ...]:
+        """For a process that cannot answer: this one under the GIL, or a fork of it."""
+        if self._deaf or not signals.handles(process, STACK_SIGNAL):
+            return ()
+        start = len(self.faults)
+        self._dumping.clear()
+        signals.send([process], STACK_SIGNAL)
+        if await any_of(self._dumping, timeout=_DUMP_TIMEOUT):
+            await self.dump_ended()
+        return dumped_stack(self.faults[start:].decode(errors="replace"), thread=None)
+
+    async def dump_ended(self) -> None:
+        while await any_of(self._dumping, timeout=_DUMP_QUIET):
+            self._dumping.clear()
+
+    async def ask(self, question: bytes, timeout: float) -> bool:
+        if question not in self._answered and self.link and not self.link.is_closing():
+            self._answered[question] = asyncio.Event()
+            self.link.write(question)
+        answered = self._answered.get(question, asyncio.Event())
+        await any_of(answered, self.closed, timeout=timeout)
+        return answered.is_set()
+
+    async def read_reports(self, reader: asyncio.StreamReader) -> None:
+        try:
+            async for line in reader:
+                self._hear(json.loads(line))
+        finally:
+            self.closed_at = time.monotonic()
+            self.closed.set()
+
+    async def read_faults(self, reader: asyncio.StreamReader) -> None:
+        while data := await reader.read(_FAULT_SIZE):
+            self.faults += data
+            del self.faults[:-_FAULT_SIZE]
+            self._dumping.set()
+        self._deaf = True
+        await self.ask(PULSE, 0)  # Any question makes the probe look at its descriptors.
+
+    def _hear(self, report: dict[str, Any]) -> None:
+        answer = report.get("answer", {})
+        if report.get("question") == PULSE.decode():
+            self.pulse = load(Pulse, answer)
+        elif answer:
+            self._history = answer.get("history", self._history)
+            snapshot = load(Snapshot, self._history | answer)
+            handling = snapshot.handling and with_fates(snapshot.handling, snapshot.stack)
+            self.snapshot = replace(snapshot, handling=handling)
+        if "blind" in answer:
+            _warn_blind(str(answer["blind"]))
+        if "crash" in report:
+            crash = load(Crash, report["crash"])
+            self.crash = with_fates(crash, crash.frames)
+            self.crash_snapshot = self.snapshot
+        if "finalizing" in report:
+            self.finalizing_since = time.monotonic()
+        if "failing" in report:
+            self.leaving, self.failing = True, bool(report["failing"])
+            self.changed()
+        self._answered.pop(str(report.get("question")).encode(), asyncio.Event()).set()
+
+
+@cache
+def _warn_blind(why: str) -> None:
+    log.warning("Hangs will be explained from stacks alone: no flight recorder (%s).", why)
+
+
+class Probes:
+    def __init__(self, address: str) -> None:
+        self._address = f"{address}/probe"
+        # By rank: gives the Probe for a process, or a new one.
+        self.owners: dict[int, Callable[[psutil.Process, bool], Probe]] = {}
+
+    async def open(self) -> None:
+        await asyncio.start_unix_server(
+            self._serve, f"\0{self._address}", limit=LINE_LIMIT, backlog=4096
+        )
+
+    def variables(self, rank: int, python_path: str, plan: Plan) -> dict[str, str]:
+        """What makes a rank's Python load the probe, which then takes both away."""
+        entries = python_path.split(os.pathsep)
+        shadowed = any(Path(entries[0]).glob("sitecustomize*"))
+        entries.insert(0 if shadowed else 1, SITE)
+        parts = ["order_check"] * plan.checks_order
+        return {
+            "PYTHONPATH": os.pathsep.join(entries),
+            VARIABLE: " ".join((str(rank), self._address, *parts)),
+        }
+
+    async def _serve(self, reader: asyncio.StreamReader, link: asyncio.StreamWriter) -> None:
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            if process := peer(link):
+                rank, purpose = (await reader.readline()).split()
+                probe = self.owners[int(rank)](process, purpose == b"reports")
+                if purpose == b"faults":
+                    await probe.read_faults(reader)
+                else:
+                    probe.link = link
+                    await probe.read_reports(reader)
+        link.close()

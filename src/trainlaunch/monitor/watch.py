@@ -1,0 +1,162 @@
+"""Watches this host's ranks for progress, and says where they stand when asked."""
+
+import asyncio
+import signal
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from trainlaunch.background import any_of, in_background
+from trainlaunch.coordinator.messages import Evidence, Stalled
+from trainlaunch.diagnose.activity import Pulse, Sample, Stall, judge_activity
+from trainlaunch.diagnose.evidence import RankState, Snapshot, aborted_state, rank_state
+from trainlaunch.diagnose.last_words import dying_words, python_dump
+from trainlaunch.diagnose.tracebacks import dumped_stack, place
+from trainlaunch.hardware.activity import Census, busy_gpus
+from trainlaunch.inrank.probe import HISTORY, HISTORY_WITH_LINES
+from trainlaunch.runners.plan import Plan
+from trainlaunch.process import signals
+from trainlaunch.supervise.context import Context
+from trainlaunch.monitor.probes import Probe
+from trainlaunch.monitor.rank import Rank
+
+_PULSE_TIMEOUT = 0.25
+_SNAPSHOT_TIMEOUT = 1.0
+_MOST_WORKERS = 4
+
+
+class Watch:
+    def __init__(self, context: Context, plan: Plan, ranks: Sequence[Rank]) -> None:
+        self._context = context
+        self._settings = context.job.settings
+        self._plan = plan
+        self._ranks = ranks
+        self._samples: dict[Rank, Sample] = {}
+        self._stall = Stall.MOVING
+        self._evidence: tuple[RankState, ...] = ()
+        # When we last saw a rank move, one that may have, and a collective complete.
+        self._moved = self._maybe_moved = time.monotonic()
+        self._completed = -float("inf")
+
+    async def keep_watch(self) -> None:
+        settings = self._settings
+        interval = min(settings.patience / 4, settings.host_timeout / 4, 10)
+        interval = min(interval, 1.5) if settings.hang_timeout else interval
+        team = self._context.team
+        step = team.step
+        while True:
+            inquired = await any_of(step.inquired, timeout=interval)
+            if step.halted.is_set() or step.concluded.is_set():
+                return
+            if inquired:
+                step.inquired.clear()
+                # Lines are read only from ranks that are about to be ended: see the inspector.
+                ending = bool(settings.hang_timeout) and self._stall == Stall.STUCK
+                self._evidence = await self.states(with_lines=ending)
+                team.send(Evidence(int(self._stall), self._evidence))
+            elif (stall := await self._update()) != self._stall:
+                self._stall = stall
+                team.send(Stalled(int(stall)))
+
+    def still_trains(self) -> bool:
+        return time.monotonic() - self._completed < self._settings.host_timeout
+
+    async def last_states(self, *, hung: bool) -> tuple[RankState, ...]:
+        return self._evidence if hung else await self.states(with_lines=True)
+
+    async def states(self, *, with_lines: bool) -> tuple[RankState, ...]:
+        return tuple(await asyncio.gather(*(self._state(r, with_lines) for r in self._ranks)))
+
+    async def _update(self) -> Stall:
+        stalls = await self.look()
+        now = time.monotonic()
+        least = min(stalls.values(), default=Stall.STUCK)
+        if len(self._ranks) < self._plan.local_ranks:
+            least = Stall.MOVING
+        elif stalls and least != Stall.MOVING:
+            least = min(least, await self._devices())
+        if least == Stall.MOVING:
+            self._moved = now
+        if least != Stall.STUCK:
+            self._maybe_moved = now
+        if now - self._maybe_moved >= self._settings.patience:
+            return Stall.STUCK
+        # One odd sample on the way to a verdict is not worth a warning.
+        unsure = least == Stall.UNSURE and now - self._moved >= self._settings.patience
+        return Stall.UNSURE if unsure or (self._stall and least) else Stall.MOVING
+
+    async def look(self) -> dict[Rank, Stall]:
+        running = [rank for rank in self._ranks if rank.running]
+        probes = [probe for rank in running for probe in rank.live_probes]
+        await asyncio.gather(*(probe.take_pulse(_PULSE_TIMEOUT) for probe in probes))
+        # NCCL polls the store on this port all the time.
+        census = Census(ignored_port=int(self._plan.env["MASTER_PORT"].value))
+        stalls = {}
+        for rank in running:
+            probe = rank.main_probe
+            pulse, main = (probe.pulse, probe.process.pid) if probe else (Pulse(), rank.process.pid)
+            sample = Sample(time.monotonic(), census.usage(rank.process.keeper.pid, main), pulse)
+            before = self._samples.get(rank)
+            stalls[rank] = judge_activity(before, sample) if before else Stall.MOVING
+            if pulse.completed > (before.pulse.completed if before else 0):
+                self._completed = sample.time
+            self._samples[rank] = sample
+        return stalls
+
+    async def _devices(self) -> Stall:
+        job = self._context.job
+        if job.machine.neuron_cores:
+            return Stall.UNSURE
+        if not job.machine.gpus:
+            return Stall.STUCK
+        busy = await in_background(lambda: busy_gpus(job.environ))
+        if busy is None:
+            return Stall.UNSURE
+        # A rank that waits in NCCL keeps its own GPU busy.
+        waiting = sum(s.pulse.pending == "nccl" for r, s in self._samples.items() if r.running)
+        return Stall.MOVING if busy > waiting else Stall.STUCK
+
+    async def _state(self, rank: Rank, with_lines: bool) -> RankState:
+        code = str(self._plan.cwd.resolve())
+        base = RankState(rank.number, self._context.job.host, "unknown")
+        probe, snapshot, crash = rank.main_probe, Snapshot(), None
+        if probe and rank.running and not rank.crashed.is_set():
+            base, snapshot = await _question(base, probe, code, with_lines)
+        # It may have ended while it was being asked.
+        if rank.crashed.is_set() or (not rank.running and rank.exit_code):
+            base = replace(base, state="failed")
+            if probe and probe.crash:
+                snapshot, crash = probe.crash_snapshot, probe.crash
+            elif rank.exit_code == 128 + signal.SIGABRT:
+                return self._aborted_state(rank, base, code)
+        elif not rank.running:
+            base, snapshot = replace(base, state="exited"), Snapshot()
+        return rank_state(base, snapshot, crash, code, self._context.redact)
+
+    def _aborted_state(self, rank: Rank, base: RankState, code: str) -> RankState:
+        stderr = rank.process.relays[1].tail()
+        # The main thread's. The one that aborts is the transport's own.
+        stack = dumped_stack(rank.fault or python_dump(stderr), thread=None)
+        state = rank_state(base, Snapshot(stack), None, code, self._context.redact)
+        return aborted_state(state, dying_words(stderr))
+
+
+async def _question(
+    base: RankState, probe: Probe, code: str, with_lines: bool
+) -> tuple[RankState, Snapshot]:
+    family = signals.family(probe.process)
+    stopped = any(map(signals.is_stopped, family[:1]))
+    if stopped and with_lines:  # It is about to be ended anyway.
+        signals.send(family[:1], signal.SIGCONT)
+    state, snapshot = "stopped" if stopped else "running", Snapshot()
+    if await probe.ask(HISTORY_WITH_LINES if with_lines else HISTORY, _SNAPSHOT_TIMEOUT):
+        snapshot = probe.snapshot
+    elif family and not stopped:
+        state, snapshot = "holds the GIL", Snapshot(await probe.stack_by_signal(family[0]))
+    workers: dict[str, None] = {}
+    if any("torch/utils/data/" in frame.file for frame in snapshot.stack):
+        for worker in family[1 : 1 + _MOST_WORKERS]:
+            stack = await probe.stack_by_signal(worker)
+            if any(frame.function == "fetch" for frame in stack):  # Else it waits for work.
+                workers[place(stack, code)] = None
+    return replace(base, state=state, workers=tuple(workers)), snapshot

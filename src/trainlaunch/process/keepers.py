@@ -1,0 +1,238 @@
+"""Starts every child process through a keeper, so that none outlives us, however we end."""
+
+import asyncio
+import json
+import math
+import os
+import signal
+import socket
+import struct
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from trainlaunch.background import all_of, any_of
+from trainlaunch.errors import JobError
+from trainlaunch.inrank.keeper import ADDRESS_VARIABLE, WARM_VARIABLE, reap
+from trainlaunch.runners.plan import KEEPER
+from trainlaunch.process import signals
+from trainlaunch.process.inherited import Orphans
+from trainlaunch.process.output import Console, Relay
+
+LINE_LIMIT = 2**24
+# Even SIGKILL does not end a process that is stuck in a driver.
+KILL_TIMEOUT = 30.0
+
+
+@dataclass(eq=False)
+class Process:
+    """A keeper, and the process that it is told to start."""
+
+    keeper: psutil.Process
+    keeper_env: dict[str, str]
+    link: asyncio.StreamWriter
+    pid: int = 0
+    # None if it had ended by the time that we heard of it.
+    handle: psutil.Process | None = None
+    error: str = "its keeper died"
+    folder_is_at_fault: bool = False
+    # The exit code, or minus the signal.
+    status: int | None = None
+    exited_at: float = math.inf
+    # A program that counts as ended, though it still waits in MPI_Finalize, and its wrappers.
+    finalizing: list[psutil.Process] = field(default_factory=list)
+    # Stdout, then stderr.
+    relays: list[Relay] = field(default_factory=list)
+    started: asyncio.Event = field(default_factory=asyncio.Event)
+    exited: asyncio.Event = field(default_factory=asyncio.Event)
+    keeper_gone: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def signal(self, number: int) -> None:
+        if self.handle:
+            signals.send([self.handle], number)
+
+    def release(self) -> None:
+        """Let the keeper go. It kills whatever is left below it."""
+        with suppress(OSError):
+            self.link.write_eof()
+
+    async def drain(self, timeout: float) -> None:
+        await all_of(*(relay.drained for relay in self.relays), timeout=timeout)
+
+    def output(self) -> str:
+        return "\n".join(relay.tail() for relay in self.relays).strip()
+
+
+def peer(link: asyncio.StreamWriter) -> psutil.Process | None:
+    """Anyone can connect to an abstract socket. Give only our own user's processes."""
+    credentials = link.get_extra_info("socket").getsockopt(
+        socket.SOL_SOCKET, socket.SO_PEERCRED, 12
+    )
+    pid, user, _ = struct.unpack("iII", credentials)
+    return signals.find(pid) if user == os.geteuid() else None
+
+
+class Keepers:
+    def __init__(self, address: str, console: Console) -> None:
+        self.address = address
+        # The keepers that an engine has started, one for each rank.
+        self.arrivals: asyncio.Queue[Process] = asyncio.Queue()
+        # Forks of the warm-start template. They join `processes` when they are put to use.
+        self.spares: asyncio.Queue[Process] = asyncio.Queue()
+        self._console = console
+        self._expected: dict[int, asyncio.Future[Process | None]] = {}
+        self._running: dict[int, Process] = {}
+        self._reaped = asyncio.Event()
+        self._own_keepers: set[int] = set()
+        self._lost_a_keeper = False
+        self._orphans = Orphans()
+        self.processes: list[Process] = []
+
+    async def open(self) -> None:
+        asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
+        await asyncio.start_unix_server(
+            self._serve, f"\0{self.address}", limit=LINE_LIMIT, backlog=4096
+        )
+
+    async def start(
+        self, argv: Sequence[str], env: Mapping[str, str], cwd: Path, keeper: Process | None = None
+    ) -> Process:
+        """Start a process of our own. A keeper that it starts in turn can find us."""
+        process = keeper or await self._new_keeper(argv[0])
+        await self.run(process, argv, {**env, ADDRESS_VARIABLE: self.address}, cwd, ours=True)
+        return process
+
+    async def _new_keeper(self, program: str) -> Process:
+        pid = os.posix_spawn(
+            KEEPER[0],
+            KEEPER,
+            os.environ | {ADDRESS_VARIABLE: self.address},
+            file_actions=[(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)],
+            setsid=True,
+        )
+        self._own_keepers.add(pid)
+        self._expected[pid] = asyncio.Future()
+        process = await self._expected[pid]
+        if process is None:
+            raise JobError(f"Could not start {program}: its keeper died. Is memory short?")
+        return process
+
+    async def run(
+        self,
+        process: Process,
+        argv: Sequence[str],
+        env: Mapping[str, str],
+        cwd: Path,
+        *,
+        prefix: str = "",
+        ours: bool = False,
+    ) -> None:
+        """The output of our own tools goes to stderr, and is redacted like our log."""
+        console = self._console
+        streams = [0]
+        for sink in (console.stderr if ours else console.stdout, console.stderr):
+            readable, writable = os.pipe()
+            process.relays.append(Relay(readable, sink, prefix, console.redact if ours else None))
+            streams.append(writable)
+        with suppress(OSError), process.link.get_extra_info("socket").dup() as link:
+            socket.send_fds(link, [b" "], streams)
+            order = {"argv": list(argv), "env": dict(env), "cwd": str(cwd)}
+            process.link.write(json.dumps(order).encode() + b"\n")
+        for fd in streams[1:]:
+            os.close(fd)
+        await any_of(process.started, process.keeper_gone)
+        if process.folder_is_at_fault:
+            raise JobError(
+                f"Could not enter {cwd} to start {argv[0]}: {process.error}. Check that it "
+                "exists, and that the script does not delete it."
+            )
+        if not process.pid:
+            raise JobError(
+                f"Could not start {argv[0]} in {cwd}: {process.error}. Check that it exists, is "
+                "built for this machine and, for a script, that its #! line is right."
+            )
+
+    async def end(self, processes: Sequence[Process]) -> None:
+        """Kill these and all that they started, and pass on the last of their output."""
+        for process in processes:
+            process.release()
+        await all_of(*(process.keeper_gone for process in processes), timeout=KILL_TIMEOUT)
+        await self._console.drain([relay for process in processes for relay in process.relays])
+        ended = set(processes)
+        self.processes = [process for process in self.processes if process not in ended]
+
+    async def close(self) -> None:
+        """End everything, also what a keeper that was killed has left to us."""
+        for process in self.processes:
+            process.release()
+        for pid in self._expected:  # Not reaped yet, so still ours.
+            os.kill(pid, signal.SIGKILL)
+        await all_of(*(process.keeper_gone for process in self.processes), timeout=KILL_TIMEOUT)
+        self._reap()
+        while self._lost_a_keeper and self._orphans.kill():
+            self._reaped.clear()
+            if not await any_of(self._reaped, timeout=KILL_TIMEOUT):
+                break
+        await self.end(self.processes)
+
+    def count_as_exited(
+        self, process: Process, status: int, finalizing: list[psutil.Process]
+    ) -> None:
+        process.finalizing = finalizing
+        self._exited(process.pid, status)
+
+    def _reap(self) -> None:
+        for pid, status in reap():
+            self._exited(pid, status)
+            self._arrived(pid, None)
+            self._lost_a_keeper |= pid in self._own_keepers and status != 0
+        self._reaped.set()
+
+    def _exited(self, pid: int, status: int) -> None:
+        # Should its keeper be killed, a process is reaped by the next keeper up, or by us.
+        if process := self._running.pop(pid, None):
+            process.status, process.exited_at = status, time.monotonic()
+            process.exited.set()
+
+    def _arrived(self, pid: int, process: Process | None) -> bool:
+        arrival = self._expected.pop(pid, None)
+        if arrival and not arrival.cancelled():
+            arrival.set_result(process)
+        return arrival is not None
+
+    async def _serve(self, reader: asyncio.StreamReader, link: asyncio.StreamWriter) -> None:
+        process = None
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            if keeper := peer(link):
+                process = Process(keeper, json.loads(await reader.readline())["env"], link)
+                self._receive(process)
+                async for line in reader:
+                    self._note(process, json.loads(line))
+        link.close()
+        if process:
+            process.keeper_gone.set()
+
+    def _receive(self, process: Process) -> None:
+        if WARM_VARIABLE in process.keeper_env:
+            self.spares.put_nowait(process)
+            return
+        self.processes.append(process)
+        if not self._arrived(process.keeper.pid, process):
+            self.arrivals.put_nowait(process)
+
+    def _note(self, process: Process, news: dict[str, int]) -> None:
+        if "reaped" in news:
+            self._exited(news["reaped"], news["status"])
+            return
+        if "pid" in news:
+            process.pid = news["pid"]
+            process.handle = signals.find(process.pid, parent=process.keeper.pid)
+            self._running[process.pid] = process
+        else:
+            process.error = str(news["error"])
+            process.folder_is_at_fault = bool(news["folder_is_at_fault"])
+        process.started.set()

@@ -1,0 +1,197 @@
+"""The mpi runner. mpirun starts keepers, so the script's arguments and variables never pass
+through it: each rank gets them from its own host.
+"""
+
+import shutil
+from collections.abc import Mapping
+from dataclasses import replace
+
+from trainlaunch.runners.mpi.hostname import hostname_preload
+from trainlaunch.job.job import Job
+from trainlaunch.rank import mpi_main
+from trainlaunch.runners.environment import (
+    Environment,
+    distributed_environment,
+    stale_rank_variables,
+)
+from trainlaunch.runners.mpi.launch import AGENT, SHARED_MEMORY, MpiLaunch
+from trainlaunch.runners.mpi.options import Options, read_options
+from trainlaunch.runners.mpi.ranks import place_ranks
+from trainlaunch.runners.plan import KEEPER, Plan, Request
+from trainlaunch.source.packages import installed_version
+
+_GET_MPI = "install Open MPI (apt install openmpi-bin, or dnf install openmpi) and put it on PATH"
+_GET_SSH = "apt install openssh-client, or dnf install openssh-clients"
+_GET_SSHD = "apt install openssh-server, or dnf install openssh-server"
+# Other names under which the user's parameter replaces ours. Open MPI 5 renamed vader, and any
+# version refuses a list of interfaces to use beside a list of those to avoid.
+_RIVALS = (("btl_sm_", "btl_vader_"), ("_if_exclude", "_if_include"), ("prte_if_", "oob_tcp_if_"))
+
+
+def plan(request: Request) -> Plan:
+    job = request.job
+    options = read_options(job.platform, "mpi_custom_mpi_options")
+    counts = place_ranks(job, options, job.platform.get("mpi_num_processes"))
+    env = environment(request, options)
+    return plan_with(request, env, options, counts, _model_parallel(env, job))
+
+
+def environment(request: Request, options: Options) -> Environment:
+    """Variables from -x count as the job's own."""
+    job = replace(request.job, environ={**request.job.environ, **options.variables})
+    env = distributed_environment(replace(request, job=job))
+    stale = stale_rank_variables(job)
+    for name, value in options.variables.items():
+        if name not in stale and (name not in env.variables or env[name] == value):
+            env.set(name, value, f"from {options.source}")
+    return env
+
+
+def plan_with(
+    request: Request,
+    env: Environment,
+    options: Options,
+    counts: Mapping[str, int],
+    wrapper: tuple[str, ...],
+) -> Plan:
+    job = request.job
+    local = bool(job.placement.local_run)
+    leader = job.peers[0]
+    remote = () if local else tuple(host for host in counts if host != leader)
+    ranks, world_size = counts.get(job.host, 0), sum(counts.values())
+    _rank_parameters(env, request, options)
+    engine_env = {"TMPDIR": str(request.scratch)}  # Session files go there, and end with it.
+    if job.machine.hostname not in (None, job.host) and not local:
+        engine_env |= _rename_host(env, job)
+    cwd = request.code / options.known.get("wdir", "")
+    env.set("PWD", str(cwd), "the script's folder, not mpirun's")
+    env.set("WORLD_SIZE", str(world_size), "as under torchrun")
+    env.set("LOCAL_WORLD_SIZE", str(ranks), "as under torchrun")
+    script = request.script
+    if request.entry.python_args and installed_version("mpi4py"):
+        script = (script[0], mpi_main.__file__, *script[1:])
+        why = "where a rank that waits in MPI_Finalize tells its exit code"
+        env.set(mpi_main.ADDRESS_VARIABLE, f"{request.scratch.name}/finalize", why)
+    engine: tuple[str, ...] = ()
+    if job.host == leader:
+        engine = _mpirun(job, options, counts)
+        engine_env |= _launch_parameters(job, options, over_ssh=bool(remote))
+    if not ranks:
+        env.warnings.append(f"{job.host} runs none of the {world_size} ranks. It only waits.")
+    sshd = shutil.which("sshd", path=job.environ.get("PATH")) or "/usr/sbin/sshd"
+    needs = {"mpirun": _GET_MPI}
+    if remote and job.host == leader:
+        needs |= {"ssh": _GET_SSH, "ssh-keygen": _GET_SSH}
+    elif job.host in remote:
+        needs |= {sshd: _GET_SSHD, "ssh-keygen": _GET_SSH}
+    before = sum(counts.get(host, 0) for host in job.peers[: job.peers.index(job.host)])
+    return Plan(
+        runner="mpi",
+        hosts=job.peers,
+        local_ranks=ranks,
+        world_size=world_size,
+        script=(*wrapper, *script),
+        cwd=cwd,
+        env=env.variables,
+        unset=stale_rank_variables(job),
+        engine=engine,
+        engine_env=engine_env,
+        rank_variable="OMPI_COMM_WORLD_RANK",
+        mpi=MpiLaunch(remote, sshd, first_rank=before if local else None),
+        required_programs=needs,
+        warnings=(*env.warnings, *options.warnings),
+    )
+
+
+def _mpirun(job: Job, options: Options, counts: Mapping[str, int]) -> tuple[str, ...]:
+    argv = ["mpirun", "--allow-run-as-root", "--stdin", "none"]
+    argv += ["--bind-to", options.known.get("bind-to", "none")]
+    if job.placement.local_run:
+        # One program for each host, whose keepers find that host's supervisor.
+        argv += ["--oversubscribe", *options.rest]
+        for host, count in counts.items():
+            argv += ["-np", str(count), *KEEPER, str(job.hosts.index(host)), ":"]
+        return tuple(argv[:-1])
+    argv += ["--map-by", options.known.get("map-by", "slot")]
+    if "rank-by" in options.known:
+        argv += ["--rank-by", options.known["rank-by"]]
+    # With exactly as many slots as ranks, mpirun can place them in no other way than we expect.
+    hosts = ",".join(f"{'localhost' if h == job.host else h}:{n}" for h, n in counts.items())
+    argv += ["--host", hosts, "-np", str(sum(counts.values())), "--wdir", "/"]
+    return (*argv, *options.rest, *KEEPER)
+
+
+def _rank_parameters(env: Environment, request: Request, options: Options) -> None:
+    job = request.job
+    shared_memory = (str(request.scratch / SHARED_MEMORY), "removed with the launch")
+    defaults = {
+        "pml": ("ob1", "MPI's own messages go over TCP and shared memory"),
+        "btl": ("^openib", "it does not work on EFA"),
+        "btl_tcp_if_include": (job.interface, "the job's network interface"),
+        "btl_vader_single_copy_mechanism": ("none", "containers forbid ptrace"),
+        "btl_vader_backing_directory": shared_memory,
+        "osc_sm_backing_directory": shared_memory,
+        "osc_rdma_backing_directory": shared_memory,
+    }
+    for name, (value, why) in defaults.items():
+        if not _is_chosen(name, job, options):
+            env.set(f"OMPI_MCA_{name}", value, why)
+
+
+def _launch_parameters(job: Job, options: Options, *, over_ssh: bool) -> dict[str, str]:
+    """As variables, of which Open MPI 4 reads OMPI_MCA_* and 5 reads PRTE_MCA_*."""
+    parameters = {
+        # Also for one host, where mpirun would look for ssh and give up without.
+        "plm_rsh_agent": f"/bin/sh {AGENT}",
+        "plm_rsh_no_tree_spawn": "1",
+        "orte_keep_fqdn_hostnames": "1",
+    }
+    if over_ssh and not _is_chosen("oob_tcp_if_include", job, options):
+        parameters["oob_tcp_if_include"] = job.interface
+    variables = {}
+    for name, value in parameters.items():
+        variables[f"OMPI_MCA_{name}"] = value
+        variables[f"PRTE_MCA_{name.replace('_rsh_', '_ssh_').replace('orte_', 'prte_')}"] = value
+    return variables
+
+
+def _is_chosen(parameter: str, job: Job, options: Options) -> bool:
+    prefixes = ("OMPI_MCA_", "PRTE_MCA_")
+    variables = (*job.environ, *options.variables)
+    chosen = [name.partition("_MCA_")[2] for name in variables if name.startswith(prefixes)]
+    for name in (*chosen, *options.mca):
+        for theirs, ours in _RIVALS:
+            name = name.replace(theirs, ours)
+        if name == parameter:
+            return True
+    return False
+
+
+def _rename_host(env: Environment, job: Job) -> dict[str, str]:
+    """Open MPI and Horovod tell hosts apart by name. Give what its daemon needs for that."""
+    preload = hostname_preload(job.host)
+    if preload is None:
+        env.warnings.append(
+            f"gethostname() gives {job.machine.hostname}, not {job.host}, and sagemaker-training's "
+            "gethostname library does not work here. Open MPI mixes up hosts that share a name. "
+            'If these do, build that package again with LDFLAGS="-Wl,-z,lazy".'
+        )
+        return {}
+    why = f"so that gethostname() gives {job.host}, not {job.machine.hostname}"
+    env.set("LD_PRELOAD", f"{preload} {env.inherited.get('LD_PRELOAD', '')}".strip(), why)
+    return {"LD_PRELOAD": preload}
+
+
+def _model_parallel(env: Environment, job: Job) -> tuple[str, ...]:
+    """Set up for version 1 of SageMaker's model parallel library, and give its launcher."""
+    parameters = job.hyperparameters.get("mp_parameters")
+    if not (parameters and isinstance(parameters, dict)):
+        return ()
+    why = "the model parallel library needs it"
+    env.default("NCCL_PROTO", "simple", why)
+    if not (job.torch_version or "").startswith("1."):
+        env.default("NCCL_ALGO", "ring", why)
+    installed = shutil.which("smddpmprun", path=job.environ.get("PATH"))
+    if installed and parameters.get("ddp_dist_backend", "auto") == "auto":
+        return ("smddpmprun", "-i", job.instance_type, "--allow-bypass")
+    return ()

@@ -1,0 +1,216 @@
+"""Lets mpirun start its daemon on the other hosts, over ssh with keys made for this launch.
+
+Nobody logs in. ssh carries a tunnel from the leader to a private socket on each host, and that
+host's supervisor starts the daemon. So the daemon has the container's environment and a keeper,
+and the user needs no shell, home or unlocked account.
+"""
+
+import asyncio
+import os
+import pwd
+import shlex
+import shutil
+import socket
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from tempfile import mkdtemp
+
+from trainlaunch.background import all_of
+from trainlaunch.coordinator.messages import Done
+from trainlaunch.coordinator.transport.names import pauses
+from trainlaunch.diagnose.failure import ending
+from trainlaunch.errors import JobError
+from trainlaunch.runners.mpi.launch import AGENT, MpiLaunch
+from trainlaunch.runners.plan import KEEPER, Plan
+from trainlaunch.supervise.context import Context
+from trainlaunch.process.keepers import LINE_LIMIT, Process
+
+_HELPER = (*KEEPER[:3], str(Path(__file__).with_name("ssh_helper.py")))
+_AT_ONCE = 32
+_LAST_WORDS = 1.0
+
+
+async def connect_hosts(context: Context, plan: Plan, mpi: MpiLaunch) -> None:
+    job, team = context.job, context.team
+    leader = plan.hosts[0]
+    if job.host != leader and job.host not in mpi.remote_hosts:
+        for _ in range(3):
+            await team.exchange()
+        return
+    folder = (context.scratch / AGENT).parent
+    keys = (await team.do(_make_key(context, folder))).facts
+    if job.host == leader:
+        servers = await team.exchange()
+        hosts = {host: keys[host] | servers[host] for host in mpi.remote_hosts}
+        await team.do(_open_tunnels(context, folder, hosts))
+    else:
+        await team.do(_serve(context, plan, mpi.sshd, folder / "key", keys[leader]["key"]))
+        await team.exchange()
+
+
+async def _make_key(context: Context, folder: Path) -> Done:
+    try:
+        pwd.getpwuid(os.getuid())
+    except KeyError:
+        raise JobError(
+            f"MPI on several hosts needs ssh, which refuses the user id {os.getuid()}: the image "
+            "does not know it. Add it with useradd, or run as a user in the image's /etc/passwd."
+        ) from None
+    folder.mkdir()
+    context.leftovers.callback(shutil.rmtree, folder, ignore_errors=True)
+    # Unlike Ed25519, ECDSA also works in FIPS mode.
+    argv = ("ssh-keygen", "-q", "-t", "ecdsa", "-N", "", "-C", "", "-f", "key")
+    await _run(context, argv, folder, "Could not make an ssh key")
+    return Done({"key": (folder / "key.pub").read_text().strip()})
+
+
+async def _open_tunnels(
+    context: Context, folder: Path, hosts: Mapping[str, Mapping[str, str]]
+) -> None:
+    known = "".join(f"{host} {facts['key']}\n" for host, facts in hosts.items())
+    (folder / "known_hosts").write_text(known)
+    agent = shlex.join((*_HELPER, "agent", str(folder)))
+    (context.scratch / AGENT).write_text(f'exec {agent} "$@"\n')
+    slots = asyncio.Semaphore(_AT_ONCE)
+
+    async def open_tunnel(host: str, facts: Mapping[str, str]) -> None:
+        log = folder / f"log-{host}"
+        options = {
+            "BatchMode": "yes",
+            "ConnectTimeout": max(1, round(context.job.settings.host_timeout)),
+            "ExitOnForwardFailure": "yes",
+            "GlobalKnownHostsFile": os.devnull,
+            "HostKeyAlias": host,
+            "IdentitiesOnly": "yes",
+            "IdentityAgent": "none",
+            "LogLevel": "ERROR",
+            "StrictHostKeyChecking": "yes",
+            "UserKnownHostsFile": "known_hosts",
+        }
+        argv = (
+            *("ssh", "-F", os.devnull, "-i", "key", "-f", "-N", "-E", str(log), *_flags(options)),
+            *("-L", f"./to-{host}:{facts['socket']}", "-p", facts["port"], "-l", facts["user"]),
+            *("--", facts["address"]),
+        )
+        advice = "Check that the job's security group lets its hosts reach each other on all ports."
+        async with slots:
+            await _run(context, argv, folder, f"Could not reach {host} over ssh", advice, log)
+
+    await asyncio.gather(*(open_tunnel(host, facts) for host, facts in hosts.items()))
+
+
+async def _serve(context: Context, plan: Plan, sshd: str, key: Path, leader_key: str) -> Done:
+    job = context.job
+    user = _server_account()
+    folder = _server_folder()
+    context.leftovers.callback(shutil.rmtree, folder, ignore_errors=True)
+    shutil.copy(key, folder / "key")
+    (folder / "authorized").write_text(f"restrict,port-forwarding {leader_key}\n")
+
+    async def start_daemon(reader: asyncio.StreamReader, link: asyncio.StreamWriter) -> None:
+        server.close()
+        env = plan.engine_environment(job.environ)
+        try:
+            # mpirun writes this command for a shell.
+            argv = ("/bin/sh", "-c", os.fsdecode((await reader.readuntil(b"\0"))[:-1]))
+            link.write(b".")
+            what = f"Open MPI's daemon failed on {job.host}"
+            await _run(context, argv, context.scratch, what, env=env)
+        except (JobError, OSError, EOFError) as error:
+            link.write(os.fsencode(str(error)))
+        link.close()
+
+    server = await asyncio.start_unix_server(start_daemon, folder / "socket", limit=LINE_LIMIT)
+    context.leftovers.callback(server.close)
+    _hand_over(folder, user)
+    address = job.machine.interfaces[job.interface]
+    with socket.socket() as holder:
+        # While it is bound and not listening, only one who asks for this port can have it.
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((address, 0))
+        port = holder.getsockname()[1]
+        options = {
+            "AllowTcpForwarding": "local",
+            "AuthenticationMethods": "publickey",
+            "AuthorizedKeysFile": folder / "authorized",
+            "ListenAddress": f"{address}:{port}",
+            "LogLevel": "ERROR",
+            "MaxSessions": 0,
+            "PidFile": "none",
+            "StrictModes": "no",
+        }
+        files = ("-f", os.devnull, "-h", str(folder / "key"), "-E", str(folder / "log"))
+        argv = (sshd, "-D", *files, *_flags(options))
+        if user.pw_uid != os.getuid():
+            argv = (*_HELPER, "run-as", user.pw_name, *argv)
+        process = await context.keepers.start(argv, job.environ, folder)
+        if not await _listens(process, address, port):
+            raise await _failure(process, "Could not start sshd", log=folder / "log")
+    facts = {"address": address, "port": port, "user": user.pw_name, "socket": folder / "socket"}
+    return Done({name: str(value) for name, value in facts.items()})
+
+
+def _server_account() -> pwd.struct_passwd:
+    """As root, sshd would want /run/sshd, the right to chroot, and root's account unlocked."""
+    for name in ("sshd", "nobody") if os.getuid() == 0 else ():
+        with suppress(KeyError):
+            return pwd.getpwnam(name)
+    return pwd.getpwuid(os.getuid())
+
+
+def _server_folder() -> Path:
+    """Not in the scratch folder: sshd's account must reach it, by a path that fits a socket."""
+    for parent in ("/dev/shm", "/tmp"):
+        with suppress(OSError):
+            return Path(mkdtemp(prefix="trainlaunch-", dir=parent))
+    raise JobError("MPI on several hosts needs to write in /dev/shm or /tmp. Make one writable.")
+
+
+def _hand_over(folder: Path, user: pwd.struct_passwd) -> None:
+    try:
+        for path in (*folder.iterdir(), folder):
+            os.chown(path, user.pw_uid, -1)
+    except OSError as error:
+        raise JobError(
+            f"Could not give sshd's files to the user {user.pw_name}: {error.strerror}. Leave the "
+            "container its default capabilities, or run it as a user other than root."
+        ) from None
+
+
+async def _listens(sshd: Process, address: str, port: int) -> bool:
+    waits = pauses()
+    while not await all_of(sshd.exited, timeout=next(waits)):
+        with socket.socket() as probe:
+            if probe.connect_ex((address, port)) == 0:
+                return True
+    return False
+
+
+async def _run(
+    context: Context,
+    argv: Sequence[str],
+    cwd: Path,
+    what: str,
+    advice: str = "",
+    log: Path | None = None,
+    env: Mapping[str, str] | None = None,
+) -> None:
+    process = await context.keepers.start(argv, env or context.job.environ, cwd)
+    await process.exited.wait()
+    if process.status:
+        raise await _failure(process, what, advice, log)
+
+
+async def _failure(
+    process: Process, what: str, advice: str = "", log: Path | None = None
+) -> JobError:
+    """ssh and sshd log to a file, because both complain when a launch ends under them."""
+    await process.drain(_LAST_WORDS)
+    logged = log.read_text(errors="replace") if log and log.exists() else ""
+    said = " ".join(f"{process.output()} {logged}".split()) or f"it {ending(process.status or 0)}"
+    return JobError(f"{what}: {said.rstrip('.')}. {advice}".strip())
+
+
+def _flags(options: Mapping[str, object]) -> list[str]:
+    return [f"-o{name}={value}" for name, value in options.items()]

@@ -1,0 +1,120 @@
+"""Undoes what a trial run does to the folders that SageMaker uploads.
+
+The plan points the script elsewhere, but a script may have `/opt/ml/model` written into it.
+Hosts may share these folders, so several may mend one at the same time.
+"""
+
+import logging
+import os
+import shutil
+import stat
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+from trainlaunch.background import in_background
+from trainlaunch.diagnose import record
+from trainlaunch.errors import JobError
+from trainlaunch.runners.plan import Plan
+from trainlaunch.stages.precompile.planner import stand_in
+from trainlaunch.supervise.context import Context
+
+log = logging.getLogger("trainlaunch")
+
+
+@asynccontextmanager
+async def shielding(context: Context, plan: Plan) -> AsyncIterator[None]:
+    if not plan.shielded:
+        yield
+        return
+    records = context.job.paths.output_data / record.FOLDER
+    shield = OutputRollback(plan.shielded, (*plan.unshielded, records), context.scratch)
+    await context.team.do(in_background(shield.save))
+    try:
+        yield
+    finally:
+        await in_background(shield.restore)
+
+
+class OutputRollback:
+    def __init__(self, folders: tuple[Path, ...], exempt: tuple[Path, ...], scratch: Path) -> None:
+        self._folders = folders
+        self._exempt = exempt
+        self._scratch = scratch
+        self._copies = scratch / "saved"
+        self._saved: dict[Path, tuple[tuple[int, ...], Path]] = {}
+
+    def save(self) -> None:
+        try:
+            self._copies.mkdir()
+            for folder in self._folders:
+                stand_in(self._scratch, folder).mkdir(parents=True)
+            for number, (path, state) in enumerate(self._entries()):
+                copy = self._copies / str(number)
+                if _is_copied(state):
+                    shutil.copy2(path, copy, follow_symlinks=False)
+                self._saved[path] = state, copy
+        except OSError as error:
+            raise JobError(
+                f"Cannot copy the checkpoints and outputs to {self._scratch}, to keep them safe "
+                f"from the trial run: {error}. Raise volume_size, or turn neuron_precompile off."
+            ) from None
+
+    def restore(self) -> None:
+        try:
+            undone = self._undo()
+        except OSError as error:
+            raise JobError(
+                f"Cannot undo what the trial run wrote: {error}. Do not use this job's model or "
+                "checkpoints. Make the script save nothing when NEURON_EXTRACT_GRAPHS_ONLY is set."
+            ) from None
+        for folder in (self._copies, *(stand_in(self._scratch, f) for f in self._folders)):
+            shutil.rmtree(folder, ignore_errors=True)
+        if undone:
+            log.warning(
+                "Undid the trial run's changes to %d path(s), such as %s. To keep invalid files "
+                "from S3 altogether, save nothing when NEURON_EXTRACT_GRAPHS_ONLY is set.",
+                *(len(undone), undone[0]),
+            )
+
+    def _undo(self) -> list[Path]:
+        now, undone = dict(self._entries()), []
+        for path, state in reversed(now.items()):
+            before = self._saved[path][0] if path in self._saved else (0,)
+            # A changed file is written over in place, where another host may be doing the same.
+            if before == state or before[0] == state[0] == stat.S_IFREG:
+                continue
+            if not any(exempt.is_relative_to(path) for exempt in self._exempt):
+                undone.append(path)
+                with suppress(FileNotFoundError):
+                    (path.rmdir if state[0] == stat.S_IFDIR else path.unlink)()
+        for path, (state, copy) in self._saved.items():
+            if now.get(path) != state:
+                undone.append(path)
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with suppress(FileExistsError):
+                    if state[0] == stat.S_IFDIR:
+                        path.mkdir()
+                    elif _is_copied(state):
+                        shutil.copy2(copy, path, follow_symlinks=False)
+        return undone
+
+    def _is_cache(self, folder: Path) -> bool:
+        # Where a shielded folder is itself the cache, Neuron's part of it has this name.
+        return folder in self._exempt or folder.name.startswith("neuronxcc-")
+
+    def _entries(self) -> Iterator[tuple[Path, tuple[int, ...]]]:
+        """Each path's kind and, but for a folder, its size and time. Parents come first."""
+        for folder in self._folders:
+            for parent, folders, files in os.walk(folder):
+                folders[:] = [name for name in folders if not self._is_cache(Path(parent, name))]
+                for path in (Path(parent, name) for name in (*folders, *files)):
+                    with suppress(FileNotFoundError):
+                        found = path.lstat()
+                        kind = stat.S_IFMT(found.st_mode)
+                        marks = () if kind == stat.S_IFDIR else (found.st_size, found.st_mtime_ns)
+                        yield path, (kind, *marks)
+
+
+def _is_copied(state: tuple[int, ...]) -> bool:
+    return state[0] in (stat.S_IFREG, stat.S_IFLNK)

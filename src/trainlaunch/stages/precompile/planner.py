@@ -1,0 +1,114 @@
+"""Plans a trial run that collects Neuron's graphs, and their compilation.
+
+Left to do both, `neuron_parallel_compile` compiles the graphs that it reads of in its command's
+output. A rank's output goes to the supervisor, so it would compile none. `--command compile`
+finds them in the cache instead.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from trainlaunch.errors import JobError
+from trainlaunch.runners import process
+from trainlaunch.compile_cache.location import find_cache
+from trainlaunch.runners.environment import CONTRACT
+from trainlaunch.runners.plan import Plan, Request, Variable
+
+_COMPILER = "neuron_parallel_compile"
+_RUNNERS = ("neuron", "xla")
+_NEEDS = {_COMPILER: "install torch-neuronx (the XLA stack) from the Neuron index"}
+_ONLY_COMPILES = (
+    "RUN_NEURON_PARALLEL_COMPILE=1: this job only compiles. Its losses, checkpoints and "
+    "outputs are not a trained model. To train afterwards, set neuron_precompile."
+)
+
+
+def plans(request: Request, training: Plan, runner: Callable[[Request], Plan]) -> list[Plan]:
+    """Return the training, with what comes before it or in its place."""
+    job = request.job
+    if job.settings.neuron_precompile:
+        _check(request, training)
+        arguments = (*job.arguments, *job.settings.neuron_precompile_args)
+        trial = runner(replace(request, job=replace(job, arguments=arguments)))
+        trial = replace(trial, warnings=(), why="neuron_precompile is on")
+        return [_shielded(request, _collecting(trial)), _compiling(request, trial), training]
+    on_neuron = training.runner in _RUNNERS and job.devices.neuron_cores
+    if on_neuron and job.environ.get("RUN_NEURON_PARALLEL_COMPILE") == "1":
+        trial = replace(training, warnings=(*training.warnings, _ONLY_COMPILES))
+        return [_collecting(trial), _compiling(request, trial)]
+    if job.settings.neuron_precompile_args:
+        unused = "neuron_precompile_args has no effect, as neuron_precompile is off."
+        return [replace(training, warnings=(*training.warnings, unused))]
+    return [training]
+
+
+def stand_in(scratch: Path, folder: Path) -> Path:
+    """Where a trial run is told to write, in place of `folder`."""
+    return scratch / "trial" / folder.name
+
+
+def _check(request: Request, training: Plan) -> None:
+    job = request.job
+    if not job.devices.neuron_cores:
+        raise JobError(
+            f"neuron_precompile is on, but there are no NeuronCores {job.devices.origin}. "
+            "Choose a trn1, trn1n or trn2 instance type, or turn it off."
+        )
+    # Hosts under the plain runner cannot wait for each other.
+    if training.runner not in _RUNNERS and (training.runner != "process" or len(job.peers) > 1):
+        raise JobError(
+            f"neuron_precompile does not work with the {training.runner} runner on "
+            f"{len(job.peers)} host(s). Use the torch_distributed distribution, or turn it off."
+        )
+
+
+def _collecting(trial: Plan) -> Plan:
+    return replace(
+        trial,
+        stage="trial run",
+        engine=(_COMPILER, "--command", "collect", *trial.engine),
+        await_engine=True,
+        required_programs={**trial.required_programs, **_NEEDS},
+    )
+
+
+def _compiling(request: Request, trial: Plan) -> Plan:
+    return replace(
+        process.plan(request),
+        stage="compilation",
+        script=(_COMPILER, "--command", "compile"),
+        env=trial.env,
+        why=trial.why,
+        warnings=(),
+    )
+
+
+def _shielded(request: Request, trial: Plan) -> Plan:
+    """Point the script's variables and arguments away from the folders that SageMaker uploads."""
+    paths, environ = request.job.paths, request.job.environ
+    folders = (paths.model, paths.checkpoints, paths.output_data, paths.intermediate)
+    stand_ins = {str(folder): str(stand_in(request.scratch, folder)) for folder in folders}
+    mention = re.compile(rf"(?<![\w.-])({'|'.join(map(re.escape, stand_ins))})(?![\w.-])")
+
+    def diverted(text: str) -> str:
+        return mention.sub(lambda match: stand_ins[match[1]], text)
+
+    env, caches = dict(trial.env), list[Path]()
+    if (ours := find_cache(request.job)) and ours.store:
+        caches.append(Path(ours.store))
+    for name, value in trial.environment(environ).items():
+        if name == "NEURON_CC_FLAGS":
+            caches += map(Path, re.findall(r"--cache_dir[= ]['\"]?([^\s'\"]+)", value))
+        elif "CACHE" in name and not (name in env and env[name].why == CONTRACT):
+            caches.append(Path(value))
+        elif diverted(value) != value:
+            env[name] = Variable(diverted(value), "a trial's outputs are invalid")
+    return replace(
+        trial,
+        script=tuple(map(diverted, trial.script)),
+        env=env,
+        shielded=folders,
+        unshielded=tuple(cache for cache in caches if mention.match(str(cache))),
+    )

@@ -1,0 +1,125 @@
+"""From faults between pairs to the one at fault. Pure, and free of torch."""
+
+from collections import Counter
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import TypeVar
+
+from trainlaunch.stages.preflight.contract import Finding, listed
+
+T = TypeVar("T", bound=Hashable)
+Pair = tuple[str, str]
+
+_NETWORK = "Check that the job's security group allows all traffic from itself and to itself."
+_REPLACE = "Start the job again to get other hardware. If it recurs, check the image's libraries."
+SLOW_FACTOR = 3
+
+
+def common(pairs: Sequence[tuple[T, T]]) -> T | None:
+    """The one that is in every pair, if there is exactly one."""
+    shared = set(pairs[0]).intersection(*pairs[1:])
+    return shared.pop() if len(shared) == 1 else None
+
+
+def absent_hosts(hosts: list[str], absent: list[str], port: int, seconds: float) -> Finding:
+    leader, others = hosts[0], hosts[1:]
+    target = f"{leader} on MASTER_PORT {port} within {seconds:g} s"
+    if absent == others and len(others) > 1:
+        return Finding(f"No other host reached {target}.", _NETWORK, leader)
+    return Finding(f"{listed(absent)} did not reach {target}.", _NETWORK, absent[0])
+
+
+def broken_links(errors: Mapping[Pair, str]) -> Finding:
+    """`errors` is keyed by the host that called, and the host that it called."""
+    (source, target), error = next(iter(errors.items()))
+    example = f"({source} to {target}: {error})"
+    links = sorted({(min(pair), max(pair)) for pair in errors})
+    if culprit := common(links):
+        others = [host for link in links for host in link if host != culprit]
+        return Finding(f"{culprit} is cut off from {listed(others)} {example}.", _NETWORK, culprit)
+    named = listed([f"{a} and {b}" for a, b in links])
+    busiest = Counter(host for link in links for host in link).most_common(1)[0][0]
+    return Finding(f"There is no link between {named} {example}.", _NETWORK, busiest)
+
+
+def wrong_values(
+    step: str, hosts: Sequence[str], wrong: Mapping[int, tuple[list[int], str]]
+) -> Finding:
+    """`hosts` is by rank. `wrong` has, by receiver, the bad senders (if known) and an example."""
+    receiver, (_, example) = next(iter(wrong.items()))
+    what = f"{step} gave wrong values (rank {receiver} {example})"
+    senders = sorted({sender for found, _ in wrong.values() for sender in found})
+    if len(senders) == 1 and len(wrong) > 1:
+        rank = senders[0]
+        what += f". All of them came from rank {rank}."
+        return Finding(what, _REPLACE, hosts[rank], rank)
+    if len(wrong) == 1:
+        what += f" from rank {senders[0]} on {hosts[senders[0]]}" * (len(senders) == 1)
+        return Finding(f"{what}.", _REPLACE, hosts[receiver], receiver)
+    links = [
+        (hosts[sender], hosts[rank])
+        for rank, (found, _) in wrong.items()
+        for sender in found or [rank]
+    ]
+    if host := common(links):
+        return Finding(f"{what}. All of them were to or from {host}.", _REPLACE, host)
+    what += f" on {len(wrong)} of {len(hosts)} ranks, and no one host explains it."
+    return Finding(what, "Check the image's collective library.", hosts[receiver])
+
+
+def laggards(timeout: float, hosts: Sequence[str], steps: Sequence[tuple[int, str]]) -> Finding:
+    """`steps` has the number and the name of the step that each rank is in."""
+    number, name = min(steps)
+    behind = [rank for rank, step in enumerate(steps) if step[0] == number]
+    what = f"preflight_timeout ({timeout:g} s) ran out."
+    advice = "Look in that host's log. If it is only slow, raise preflight_timeout."
+    if len(behind) == len(steps):
+        advice = "No host is behind the others. Set NCCL_DEBUG=INFO, or raise preflight_timeout."
+        return Finding(f"{what} All ranks are still at: {name}.", advice, hosts[0])
+    named = listed([f"rank {rank} on {hosts[rank]}" for rank in behind])
+    rank = behind[0] if len(behind) == 1 else None
+    return Finding(f"{what} Still at {name}: {named}.", advice, hosts[behind[0]], rank)
+
+
+def rounds(hosts: Sequence[str], most: int) -> list[list[Pair]]:
+    """Rounds of disjoint pairs, as in a tournament. In the end every two hosts have met once."""
+    ring = [*hosts, *[""] * (len(hosts) % 2)]
+    played = []
+    for _ in range(min(most, len(ring) - 1)):
+        pairs = zip(ring[: len(ring) // 2], reversed(ring), strict=False)
+        played.append([(a, b) for a, b in pairs if a and b])
+        ring.insert(1, ring.pop())
+    return played
+
+
+def usual(seconds: Collection[float]) -> float:
+    """The lower quartile. The median won't do: one slow host of three slows two links of three."""
+    return sorted(seconds)[(len(seconds) - 1) // 4]
+
+
+def slow_links(
+    seconds: Mapping[Pair, float], unhindered: Mapping[Pair, float], margin: float
+) -> list[Pair]:
+    """`unhindered` has each pair's time less its wait for a CPU."""
+    normal = usual(seconds.values())
+    limit = max(normal * SLOW_FACTOR, normal + margin)
+    return [pair for pair, taken in unhindered.items() if taken > limit]
+
+
+def slow_warnings(seconds: Mapping[Pair, float], slow: list[Pair], size: int) -> list[str]:
+    """A host is slow if most of its links are, and at least two. Other links stand alone."""
+    normal = f"where other pairs reach {size / usual(seconds.values()) / 1e9:.3g} GB/s"
+    tested = Counter(host for pair in seconds for host in pair)
+    warnings = []
+    for host, _ in Counter(host for pair in slow for host in pair).most_common():
+        own = [pair for pair in slow if host in pair]
+        if len(own) >= 2 and len(own) * 2 > tested[host]:
+            best = size / min(seconds[pair] for pair in own) / 1e9
+            warnings.append(
+                f"The host {host} is slow: at most {best:.3g} GB/s with {len(own)} of the "
+                f"{tested[host]} hosts it was paired with, {normal}."
+            )
+            slow = [pair for pair in slow if host not in pair]
+    return warnings + [
+        f"The link between {a} and {b} is slow: {size / seconds[a, b] / 1e9:.3g} GB/s, {normal}."
+        for a, b in slow
+    ]

@@ -1,0 +1,99 @@
+"""Plans the preflight: a network check, and then the job's own launch with our program in it."""
+
+import json
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+
+from trainlaunch.errors import JobError
+from trainlaunch.hardware.instances import lookup
+from trainlaunch.job.job import Job
+from trainlaunch.stages.preflight.contract import Order
+from trainlaunch.runners import neuron, process, torchrun
+from trainlaunch.runners.plan import Plan, Request, Variable
+from trainlaunch.source.entry import Entry
+
+_PROGRAM = "trainlaunch.rank.preflight"
+# Hosts that share their fate start the network check together.
+_PORT_PATIENCE = 15.0
+# The programs keep their own time, as they know who is behind. The plan's deadline is for an
+# engine that never starts them.
+_BACKSTOP = 30.0
+
+
+def plans(request: Request, training: Plan, runner: Callable[[Request], Plan]) -> list[Plan]:
+    job = request.job
+    if job.settings.preflight == "false":
+        return []
+    _check_device_count(job)
+    timeout = job.settings.preflight_timeout
+    patience = min(timeout, _PORT_PATIENCE)
+    if training.runner == "process":
+        job, patience = _as_distributed(job), timeout
+        runner = neuron.plan if job.devices.neuron_cores else torchrun.plan
+    ranks = 1 if training.runner == "process" else -(-training.world_size // len(job.peers))
+    order = Order(
+        hosts=list(job.peers),
+        device=_device(job, training.runner, ranks),
+        timeout=timeout,
+        compile=job.settings.preflight == "compile",
+    )
+
+    def running(module: str, order: Order) -> Request:
+        entry = Entry((sys.executable, "-m", module), ("-m", module))
+        return replace(request, job=replace(job, arguments=(order.to_argument(),)), entry=entry)
+
+    network = process.plan(running(f"{_PROGRAM}.links", replace(order, timeout=patience)))
+    collectives = runner(running(_PROGRAM, order))
+    if order.compile:
+        cold = Variable(str(request.scratch / "preflight"), "a cache would hide a broken compiler")
+        caches = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"), cold)
+        collectives = replace(collectives, env={**collectives.env, **caches})
+    stages = {"network check": network} if len(job.peers) > 1 else {}
+    return [
+        replace(plan, stage=stage, deadline=timeout + _BACKSTOP, warnings=(), why="preflight is on")
+        for stage, plan in (stages | {"preflight": collectives}).items()
+    ]
+
+
+def _as_distributed(job: Job) -> Job:
+    """A script under the plain runner starts its own ranks, most likely one for each device."""
+    group = json.loads(job.variables.get("SM_CURRENT_INSTANCE_GROUP_HOSTS") or "[]")
+    alike = tuple(host for host in job.peers if host in group) or job.peers
+    return replace(
+        job,
+        peers=alike,
+        master=alike[0],
+        settings=replace(job.settings, processes_per_host=None),
+        platform={**job.platform, "mpi_num_of_processes_per_host": None},
+    )
+
+
+def _device(job: Job, runner: str, ranks: int) -> str:
+    if job.environ.get("XLA_USE_SPMD") == "1":
+        return "cpu"  # Under SPMD, XLA has no process group.
+    if runner == "xla":
+        return "xla"
+    if job.devices.neuron_cores and runner in ("neuron", "process"):
+        return "neuron"
+    # NCCL refuses ranks that share a GPU, so such a script uses Gloo.
+    return "cuda" if job.devices.gpus >= ranks else "cpu"
+
+
+def _check_device_count(job: Job) -> None:
+    """A host that has lost a device would start fewer ranks, and none of them would miss it."""
+    listed, machine = lookup(job.instance_type), job.machine
+    size = machine.logical_core_size or listed.logical_core_size
+    for kind, found, expected in (
+        ("GPUs", machine.gpus, listed.gpus),
+        (
+            "NeuronCores",
+            machine.neuron_cores,
+            listed.neuron_cores * listed.logical_core_size // size,
+        ),
+    ):
+        if 0 < found < expected:
+            raise JobError(
+                f"The preflight failed. {job.host} has {found} of the {expected} {kind} of "
+                f"{job.instance_type}. Start the job again to get other hardware."
+            )

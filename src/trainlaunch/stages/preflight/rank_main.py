@@ -1,0 +1,58 @@
+"""What every rank runs in place of the script."""
+
+import os
+import threading
+import time
+import traceback
+
+from trainlaunch.stages.preflight.contract import Breakdown, Finding, Order, fail
+
+# The deadline includes the import of torch.
+_START = time.monotonic()
+# Time to reach the store, however late it is. Other ranks give rank 0 as long to speak first,
+# which spares the store a question from every rank about every rank.
+_MOMENT = 3.0
+
+
+def main() -> None:
+    os.dup2(2, 1)  # Gloo and NCCL print banners, and stdout is the script's.
+    order = Order.from_arguments()
+    step = "the import of torch"
+    try:
+        from trainlaunch.stages.preflight import board, checks, devices
+
+        step = f"the import of the {order.device} stack"
+        backend = devices.load_stack(order.device)
+    except Exception as error:
+        fail(_breakdown(step, error, os.environ["SM_CURRENT_HOST"]))
+    notes = board.StoreExchange(order)
+    outcome: list[BaseException | None] = []
+
+    def work() -> None:
+        try:
+            checks.run(notes, backend)
+            outcome.append(None)
+        except Finding as finding:
+            outcome.append(finding)
+        except BaseException as error:
+            outcome.append(_breakdown(notes.step, error, notes.host, notes.rank))
+
+    # A collective that hangs cannot be interrupted, so this thread keeps the time.
+    worker = threading.Thread(target=work, daemon=True)
+    worker.start()
+    time_left = max(_START + order.timeout - time.monotonic(), _MOMENT)
+    worker.join(time_left + _MOMENT * bool(notes.rank))
+    if failure := outcome[0] if outcome else notes.overdue():
+        fail(failure)
+    os._exit(0)  # Unloading torch takes half a second.
+
+
+def _breakdown(step: str, error: BaseException, host: str, rank: int | None = None) -> Breakdown:
+    traceback.print_exception(error)
+    said = str(error).strip().partition("\n\n")[0]
+    what = f"Error in {step}: {type(error).__name__}: {said}"
+    return Breakdown(what, "Run `trainlaunch doctor` in the image.", host, rank)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+"""The supervisor's side of a warm start: it runs the template, and hands its forks out."""
+
+import asyncio
+import logging
+import sys
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from trainlaunch.errors import JobError
+from trainlaunch.job.job import Job
+from trainlaunch.planning import make_plans
+from trainlaunch.runners.plan import Plan, Request
+from trainlaunch.source.entry import Entry
+from trainlaunch.process.keepers import Keepers, Process
+from trainlaunch.process.scratch import require_scratch
+
+log = logging.getLogger("trainlaunch")
+
+_ANY_SCRIPT = Entry((sys.executable, "train.py"), ("train.py",))
+
+
+class Template:
+    def __init__(self, job: Job, keepers: Keepers, scratch: Path) -> None:
+        self._job = job
+        self._keepers = keepers
+        self._scratch = scratch
+        self._process: Process | None = None
+
+    async def start_early(self) -> None:
+        """Import torch while we wait for the hosts and the code, on the guess that it is Python."""
+        job, scratch = self._job, self._scratch
+        if job.settings.warm_start:
+            with suppress(JobError):  # It is raised again when the real plan is made.
+                await self.start(make_plans(Request(job, _ANY_SCRIPT, job.paths.code, scratch))[-1])
+
+    async def start(self, plan: Plan) -> None:
+        if not plan.warm:
+            await self.end()
+        elif not self._process:
+            env = {name: variable for name, variable in plan.env.items() if name != "PYTHONPATH"}
+            self._process = await self._keepers.start(
+                (sys.executable, "-m", "trainlaunch.warm.fork_server"),
+                replace(plan, env=env).environment(self._job.environ),
+                require_scratch(self._scratch, "warm_start"),
+            )
+
+    async def end(self) -> None:
+        if process := self._process:
+            self._process = None
+            keepers = self._keepers
+            await keepers.end([process])
+            while not keepers.spares.empty():
+                keepers.spares.get_nowait()
+
+    async def keeper(self) -> Process | None:
+        """A keeper that forks with torch loaded, or None if there is none to be had."""
+        template, keepers = self._process, self._keepers
+        if template is None:
+            return None
+        spare = asyncio.ensure_future(keepers.spares.get())
+        death = asyncio.ensure_future(template.exited.wait())
+        try:
+            await asyncio.wait([spare, death], return_when=asyncio.FIRST_COMPLETED)
+            if spare.done():
+                keepers.processes.append(spare.result())
+                return spare.result()
+        finally:
+            spare.cancel()
+            death.cancel()
+        if self._process:
+            self._process = None
+            log.warning("Starting cold: the process that imports torch has ended.")
+        return None
