@@ -1,8 +1,9 @@
-"""Blocking calls, made without blocking the event loop or our exit."""
+"""Ways to wait that block neither the event loop nor our exit."""
 
 import asyncio
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import TypeVar
 
@@ -38,3 +39,10 @@ async def any_of(*events: asyncio.Event, timeout: float | None = None) -> bool:
 
 async def all_of(*events: asyncio.Event, timeout: float | None = None) -> bool:
     return all(await asyncio.gather(*(any_of(event, timeout=timeout) for event in events)))
+
+
+def pauses() -> Iterator[float]:
+    """Pauses between tries: a tenth of the time spent so far, up to a second."""
+    start = time.monotonic()
+    while True:
+        yield min(1.0, 0.02 + (time.monotonic() - start) / 10)

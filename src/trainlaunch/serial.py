@@ -1,23 +1,47 @@
-"""Dataclasses to and from JSON. Reading checks every type, as the data comes from elsewhere."""
+"""Dataclasses to JSON's types and back, for records and messages alike.
+
+Loading checks every type, as the data comes from elsewhere.
+"""
 
 import math
 import types
-from dataclasses import is_dataclass
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from enum import Enum
 from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 T = TypeVar("T")
 
-_hints = cache(get_type_hints)
+# In a field's metadata: the key that it has in JSON, where a released format has fixed another.
+KEY = "key"
+
+
+def dump(value: Any) -> Any:
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    if isinstance(value, Enum):
+        return value.value
+    if isinstance(value, Path):
+        return str(value)
+    if isinstance(value, tuple | list):
+        return [dump(item) for item in value]
+    if isinstance(value, Mapping):
+        return {key: dump(item) for key, item in value.items()}
+    kind: type = type(value)
+    return {key: dump(getattr(value, name)) for key, (name, _) in _fields(kind).items()}
 
 
 def load(kind: type[T], data: object) -> T:
-    """Build `kind` from what `dataclasses.asdict` gave. Unknown keys are left out."""
+    """Build `kind` from what `dump` gave, or raise ValueError. Unknown keys are left out."""
     loaded: T = _load(kind, data)
     return loaded
 
 
 def _load(kind: Any, data: object) -> Any:
+    if type(data) is kind and not (isinstance(data, float) and not math.isfinite(data)):
+        return data
     origin, arguments = get_origin(kind), get_args(kind)
     if origin is types.UnionType:  # Only `X | None` is in use.
         return None if data is None else _load(arguments[0], data)
@@ -26,13 +50,20 @@ def _load(kind: Any, data: object) -> Any:
     if origin is dict and isinstance(data, dict):
         return {_load(str, key): _load(arguments[1], item) for key, item in data.items()}
     if isinstance(kind, type) and is_dataclass(kind) and isinstance(data, dict):
-        hints = _hints(kind)
+        known = _fields(kind).items()
         try:
-            return kind(**{key: _load(hints[key], data[key]) for key in data if key in hints})
+            return kind(**{name: _load(of, data[key]) for key, (name, of) in known if key in data})
         except TypeError as missing:
             raise ValueError(str(missing)) from None
+    if origin is None and issubclass(kind, Enum):
+        return kind(data)
     if kind is float and type(data) is int and abs(data) < 2**63:
         return float(data)
-    if type(data) is kind and not (isinstance(data, float) and not math.isfinite(data)):
-        return data
     raise ValueError(f"expected {getattr(kind, '__name__', kind)}, not {type(data).__name__}")
+
+
+@cache
+def _fields(kind: Any) -> dict[str, tuple[str, Any]]:
+    """By key: the field's name and type."""
+    hints = get_type_hints(kind)
+    return {f.metadata.get(KEY, f.name): (f.name, hints[f.name]) for f in fields(kind)}

@@ -8,7 +8,8 @@ import sys
 import pytest
 from harness.cluster import ENTRYPOINT, STOCK
 
-from trainlaunch.coordinator.messages import Hello, Stop, encode
+from trainlaunch.coordinator.messages import Stop
+from trainlaunch.coordinator.transport.wire import Hello, encode
 from trainlaunch.job.placement import Placement
 
 WAIT = "import marks\nmarks.mark('up')\nmarks.await_marks('go')"

@@ -271,8 +271,8 @@ def test_a_log_whose_reader_left_changes_no_outcome(cluster):
         "trainlaunch.agent.prepare.make_plans",
         "trainlaunch.agent.failures.explain",
         "trainlaunch.agent.failures.Failures.summary",
-        "trainlaunch.coordinator.leader.judge_failure",
-        "trainlaunch.agent.agent.announce",
+        "trainlaunch.coordinator.judging.judge_failure",
+        "trainlaunch.agent.work.announce",
     ],
 )
 def test_a_bug_of_ours_is_a_failure(cluster, broken):

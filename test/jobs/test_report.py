@@ -4,11 +4,11 @@ import json
 import signal
 import subprocess
 import tarfile
-from dataclasses import asdict
 
 from harness.cluster import BIN
 
 from trainlaunch.report.reading import read_records
+from trainlaunch.serial import dump
 
 
 def trainlaunch(*arguments, **options):
@@ -27,7 +27,7 @@ def test_a_local_run_that_restarted(tmp_path):
     trainlaunch("run", "train.py", "--set=max_restarts=1", "--output=out", cwd=tmp_path)
     (record,), problems = read_records(tmp_path / "out")
     written = (tmp_path / "out/data/trainlaunch/algo-1.json").read_text()
-    assert (json.dumps(asdict(record)), problems) == (written, [])
+    assert (json.dumps(dump(record)), problems) == (written, [])
 
     text = trainlaunch("report", "out", cwd=tmp_path)
     assert text.startswith("local: succeeded (exit code 0)\n")

@@ -12,8 +12,8 @@ from trainlaunch.diagnose.hang import behind_secondary
 from trainlaunch.diagnose.tracebacks import Crash, Frame
 from trainlaunch.diagnose.verdict import judge_failure
 from trainlaunch.inrank import raised
-from trainlaunch.serial import load
 from trainlaunch.monitor.blocks import Block, block_at, with_fates
+from trainlaunch.serial import load
 
 LOST = "[/pytorch/third_party/gloo/gloo/transport/tcp/pair.cc:553] Connection closed by peer"
 C10D = "/site-packages/torch/distributed/distributed_c10d.py"
@@ -145,7 +145,9 @@ def test_chains(tmp_path, source, headline, line, echo):
     ],
 )
 def test_an_echo_is_known_by_its_type_and_origin(module, kind, message, file, echo):
-    assert ended(crash=Crash(kind, message, (Frame(file, 1),), "", module=module)).is_secondary == echo
+    assert (
+        ended(crash=Crash(kind, message, (Frame(file, 1),), "", module=module)).is_secondary == echo
+    )
 
 
 def test_a_traceback_that_the_script_logged_and_went_on_from_is_not_its_end():

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from sources import write_files
 
+from trainlaunch.compile_cache.files import list_files, remove_unfinished
+from trainlaunch.compile_cache.store import Store
 from trainlaunch.errors import JobError
 from trainlaunch.hardware.machine import Machine
 from trainlaunch.job.config import Config
@@ -16,8 +18,6 @@ from trainlaunch.job.paths import WARM_POOL, Paths
 from trainlaunch.planning import make_plans
 from trainlaunch.runners.plan import Request
 from trainlaunch.source.entry import Entry
-from trainlaunch.compile_cache.files import list_files, remove_unfinished
-from trainlaunch.compile_cache.store import Store
 
 LIBRARY = Path(sys.executable).read_bytes()
 

@@ -5,7 +5,7 @@ import json
 import pytest
 from harness.cluster import write_files
 
-from trainlaunch.hardware.machine import parse_neuron_ls, discover_machine
+from trainlaunch.hardware.machine import discover_machine, parse_neuron_ls
 from trainlaunch.hardware.memory import oom_kills
 
 TRN1 = {"neuron_device": 0, "nc_count": 2, "connected_to": None, "numa_node": "-1"}

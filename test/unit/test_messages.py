@@ -8,13 +8,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainlaunch.cluster import messages
+from trainlaunch.coordinator.messages import Done
+from trainlaunch.coordinator.transport import wire
 from trainlaunch.diagnose.cause import Cause
 from trainlaunch.diagnose.reason import reason
 from trainlaunch.diagnose.verdict import Verdict
 
 SEEDED = settings(derandomize=True, deadline=None, max_examples=150, database=None)
-KINDS = get_args(messages.Message)
+KINDS = get_args(wire.Packet)
 st.register_type_strategy(float, st.floats(allow_nan=False, allow_infinity=False))
 ANY_JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
@@ -30,21 +31,21 @@ ANY_JSON = st.recursive(
 
 
 @SEEDED
-@given(st.one_of(*map(st.builds, KINDS)), st.from_type(Cause))
+@given(st.one_of(*map(st.from_type, KINDS)), st.from_type(Cause))
 def test_messages_arrive_as_they_were_sent(message, cause):
-    for sent in (message, messages.Done({"key": "v"}, (), (cause,))):
-        frame = messages.encode(sent)
-        assert messages.body_size(frame[:4]) == len(frame) - 4
-        assert messages.decode(frame[4:]) == sent
+    for sent in (message, Done(3, {"key": "v"}, causes=(cause,))):
+        frame = wire.encode(sent)
+        assert wire.body_size(frame[:4]) == len(frame) - 4
+        assert wire.decode(frame[4:]) == sent
 
 
 @SEEDED
 @given(st.binary(), st.sampled_from([kind.__name__ for kind in KINDS]) | ANY_JSON, ANY_JSON)
 def test_anything_else_is_a_protocol_error_or_a_whole_message(garbage, name, fields):
     for body in (garbage, json.dumps([name, fields]).encode()):
-        with suppress(messages.ProtocolError):
-            message = messages.decode(body)
-            assert messages.decode(messages.encode(message)[4:]) == message
+        with suppress(wire.ProtocolError):
+            message = wire.decode(body)
+            assert wire.decode(wire.encode(message)[4:]) == message
 
 
 @pytest.mark.parametrize(
@@ -53,14 +54,14 @@ def test_anything_else_is_a_protocol_error_or_a_whole_message(garbage, name, fie
         b"[" * 100_000,
         b'["Hello", {"job": "a"}]',
         b'["Hello", {"job": "a", "host": 1}]',
-        b'["Trouble", {"cause": {"headline": "", "host": "", "rank": true}}]',
+        b'["Trouble", {"step": 1, "cause": {"headline": "", "host": "", "rank": true}}]',
         b'["Popen", {}]',
     ],
     ids=["nesting", "missing", "type", "bool-for-int", "kind"],
 )
 def test_malformed_messages(body):
-    with pytest.raises(messages.ProtocolError):
-        messages.decode(body)
+    with pytest.raises(wire.ProtocolError):
+        wire.decode(body)
 
 
 LONG_TEXT = st.builds(str.__mul__, st.text(min_size=1, max_size=20), st.integers(1, 5000))

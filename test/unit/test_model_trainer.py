@@ -10,7 +10,7 @@ from trainlaunch.job.config import Config
 from trainlaunch.job.job import build_job
 from trainlaunch.job.model_trainer import with_model_trainer
 from trainlaunch.job.paths import Paths
-from trainlaunch.runners import choose_runner
+from trainlaunch.planning import choose_runner
 
 TORCHRUN = {"process_count_per_node": 4, "smp": None}
 GROUP = {"instance_group_name": "all", "instance_type": "ml.m5.xlarge"}

@@ -5,7 +5,7 @@ import random
 import shutil
 import sys
 import tarfile
-from dataclasses import asdict, replace
+from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -20,6 +20,7 @@ from trainlaunch.report.collectives import compare
 from trainlaunch.report.overview import Overview
 from trainlaunch.report.page import as_page
 from trainlaunch.report.reading import read_records
+from trainlaunch.serial import dump
 
 SAMPLES = Path(__file__).parent / "records"
 RESTARTS = SAMPLES / "format-1/restarts"
@@ -71,7 +72,7 @@ def record(host="algo-1", verdict=SUCCESS, ranks=(), hosts=HOSTS, end=10.0, **ch
 def store(folder, *records):
     folder.mkdir(parents=True, exist_ok=True)
     for one in records:
-        (folder / f"{one.host}.json").write_text(json.dumps(asdict(one)))
+        (folder / f"{one.host}.json").write_text(json.dumps(dump(one)))
     return folder
 
 
@@ -113,7 +114,7 @@ def test_stored_records_open_whole(folder, report):
     records, problems = read_records(folder)
     assert not problems
     for loaded, path in zip(records, sorted(folder.iterdir()), strict=True):
-        assert_holds(asdict(loaded), json.loads(path.read_text()))
+        assert_holds(dump(loaded), json.loads(path.read_text()))
     text = report(folder)
     report(folder, "--html")
     causes = [p.verdict.cause for p in records[0].phases if p.verdict and p.verdict.cause]
@@ -196,7 +197,7 @@ def test_a_page_that_cannot_be_written_is_an_error(report, tmp_path):
 
 
 def changed(**changes):
-    return json.dumps({**asdict(record("algo-2")), **changes}).encode()
+    return json.dumps({**dump(record("algo-2")), **changes}).encode()
 
 
 BAD = {
@@ -271,7 +272,7 @@ def test_the_scripts_text_stays_text(report, tmp_path):
         phases = (Phase(words, 0.0, 1.0, 1, Verdict(1, cause, words, words), (state,)),)
         made = Record(1, words, words, words, (words,), words, 0.0, plan, phases, Verdict(1, cause))
         folder.mkdir()
-        (folder / "host.json").write_text(json.dumps(asdict(made)))
+        (folder / "host.json").write_text(json.dumps(dump(made)))
         report(folder, "--html")
         return Page(), report(folder)
 

@@ -11,7 +11,7 @@ from trainlaunch.hardware.machine import Machine
 from trainlaunch.job.config import Config
 from trainlaunch.job.job import build_job
 from trainlaunch.job.paths import Paths
-from trainlaunch.runners import choose_runner, make_plans
+from trainlaunch.planning import choose_runner, make_plans
 from trainlaunch.runners.plan import Request
 from trainlaunch.source.entry import Entry
 
@@ -53,8 +53,10 @@ def test_the_precedence_of_switches():
     ]
     for first, (_, runner) in enumerate(order):
         switches = {key: index >= first for index, (key, _) in enumerate(order)}
-        assert choose_runner(job(switches))[0] == runner
-        assert choose_runner(job({**switches, "trainlaunch_runner": "process"}))[0] == "process"
+        assert choose_runner(job(switches))[0].name == runner
+        assert (
+            choose_runner(job({**switches, "trainlaunch_runner": "process"}))[0].name == "process"
+        )
 
 
 @pytest.mark.parametrize("instance", ["ml.c5.xlarge", "ml.p4d.24xlarge", "ml.trn1.32xlarge"])

@@ -15,13 +15,13 @@ from trainlaunch.hardware.machine import Machine
 from trainlaunch.job.config import Config
 from trainlaunch.job.job import build_job
 from trainlaunch.job.paths import Paths
-from trainlaunch.stages.preflight import blame
-from trainlaunch.stages.preflight.contract import Finding, Order
-from trainlaunch.stages.preflight.table import Row, bus_bandwidth, render
 from trainlaunch.planning import make_plans
 from trainlaunch.runners.plan import Request
 from trainlaunch.source.entry import Entry
 from trainlaunch.stages.precompile.output_rollback import OutputRollback
+from trainlaunch.stages.preflight import blame
+from trainlaunch.stages.preflight.contract import Config, Fault
+from trainlaunch.stages.preflight.table import Row, bus_bandwidth, render
 
 HOSTS = list("aabbcc")
 
@@ -40,7 +40,7 @@ def plans(instance, settings, hosts=2, machine=None, env=None, script=None, **re
 
 
 def order(plan):
-    return Order(**json.loads(plan.script[-1]))
+    return Config(**json.loads(plan.script[-1]))
 
 
 def test_the_stages_and_their_order():
@@ -226,8 +226,8 @@ def test_a_leader_that_nobody_reaches_is_at_fault():
 
 
 def test_a_finding_moves_the_cause_to_the_host_at_fault():
-    finding = Finding("It is\nbroken.", "Mend it.", "b", 3)
-    raised = Cause(f"Finding: {finding}", "a", 0, "blame.py:1", detail="Traceback")
+    finding = Fault("It is\nbroken.", "Mend it.", "b", 3)
+    raised = Cause(f"Fault: {finding}", "a", 0, "blame.py:1", detail="Traceback")
     assert in_stage(Verdict(1, raised), "preflight").cause == Cause(
         "The preflight failed. It is broken.", "b", 3, advice="Mend it."
     )

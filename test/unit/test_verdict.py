@@ -1,13 +1,10 @@
 import pytest
 
-from trainlaunch.coordinator.leader import Leader
-from trainlaunch.coordinator.messages import Done, Trouble
 from trainlaunch.diagnose.cause import Cause, RankExit
 from trainlaunch.diagnose.failure import ExitEvidence, explain
 from trainlaunch.diagnose.native import complaint_in
 from trainlaunch.diagnose.verdict import judge_failure, judge_stop
 from trainlaunch.diagnose.wording import name_ranks
-from trainlaunch.job.settings import Settings
 
 
 def exits(*codes, **flags):
@@ -33,7 +30,7 @@ def cause(rank, code=1, **flags):
     ids=[
         "saved",
         "one-saved",
-        "echo",
+        "secondary",
         "unsaved",
         "not-started",
         "late",
@@ -47,13 +44,15 @@ def test_the_rule_after_a_stop(ended, causes, code):
 
 
 def test_a_true_cause_beats_an_earlier_echo():
-    verdict = judge_failure([cause(0, is_secondary=True), cause(3, 42), cause(2)], exits(1, 1, is_secondary=True))
+    verdict = judge_failure(
+        [cause(0, is_secondary=True), cause(3, 42), cause(2)], exits(1, 1, is_secondary=True)
+    )
     assert (verdict.cause.rank, verdict.exit_code) == (3, 42)
     assert verdict.aftermath == "2 other ranks failed afterwards because they lost rank 3."
 
 
 @pytest.mark.parametrize(
-    ("text", "echo"),
+    ("text", "secondary"),
     [
         ("RuntimeError: [../gloo/transport/tcp/pair.cc:534] Connection closed by peer", True),
         ("DistBackendError: NCCL error: remote process exited or there was a network error", True),
@@ -62,8 +61,8 @@ def test_a_true_cause_beats_an_earlier_echo():
         ("ValueError: NCCL needs a GPU", False),
     ],
 )
-def test_echoes(text, echo):
-    assert bool(complaint_in(text)) == echo
+def test_secondary_failures(text, secondary):
+    assert bool(complaint_in(text)) == secondary
 
 
 def test_rank_names_stay_short():
@@ -73,7 +72,7 @@ def test_rank_names_stay_short():
 
 
 @pytest.mark.parametrize(
-    ("status", "stderr", "echo", "retry"),
+    ("status", "stderr", "secondary", "retry"),
     [
         (1, "GPU Memory Usage: 71%\nRuntimeError: transient", False, True),
         (2, "usage: train.py [-h]\ntrain.py: error: unrecognized arguments", False, False),
@@ -82,16 +81,6 @@ def test_rank_names_stay_short():
         (-6, "[ProcessGroupNCCL.cpp] Watchdog caught collective operation timeout", True, True),
     ],
 )
-def test_ordinary_log_text_misleads_nothing(status, stderr, echo, retry):
+def test_ordinary_log_text_misleads_nothing(status, stderr, secondary, retry):
     found = explain(ExitEvidence("h", 0, "/code", status, stderr=stderr))
-    assert (found.is_secondary, found.retry) == (echo, retry)
-
-
-def test_a_host_that_says_goodbye_in_mid_step_is_not_waited_for():
-    said = []
-    leader = Leader(["a", "b"], Settings(), said.append)
-    leader.joined("b")
-    leader.heard("a", Done())
-    leader.heard("b", Trouble(cause(1, 42)))
-    leader.lost("b", None)
-    assert said[-1].verdict.exit_code == 42
+    assert (found.is_secondary, found.retry) == (secondary, retry)

@@ -16,8 +16,9 @@ from trainlaunch.job.config import Config
 from trainlaunch.job.job import build_job
 from trainlaunch.job.paths import Paths
 from trainlaunch.planning import make_plans
-from trainlaunch.runners.prerequisites import unmet_prerequisites
 from trainlaunch.runners.plan import Request
+from trainlaunch.runners.prerequisites import unmet_prerequisites
+from trainlaunch.runners.xla import adapters
 from trainlaunch.source.entry import find_entry
 
 CPU, GPU, TRAINIUM = "ml.c5.xlarge", "ml.g5.12xlarge", "ml.trn1.2xlarge"
@@ -163,7 +164,8 @@ STAND_IN = {
 def test_a_rank_joins_and_spawns_nothing(tmp_path, entry, name):
     write_files(tmp_path, STAND_IN)
     site = Path(trainlaunch.__file__).parent / "rank/site"
-    env = {"_TRAINLAUNCH_XLA": "1", "RANK": "7", "LOCAL_RANK": "3", "LOCAL_WORLD_SIZE": "4"}
+    env = {"_TRAINLAUNCH_ADAPTER": adapters.__file__, "_TRAINLAUNCH_XLA": "1"}
+    env |= {"RANK": "7", "LOCAL_RANK": "3", "LOCAL_WORLD_SIZE": "4"}
     output = subprocess.check_output(
         [sys.executable, "-m", "trainlaunch.runners.xla.mp_fn", *entry, "--lr", "1"],
         env={**env, "PYTHONPATH": f"{tmp_path}{os.pathsep}{site}"},

@@ -1,261 +1,162 @@
-"""The course of a job on one host: join, prepare, launch, linger, tell."""
+"""One host's loop. Events go to the coordinator, and its orders are carried out.
+
+Nothing is decided here. When to halt, restart and end is all in `coordinator`.
+"""
 
 import asyncio
-import logging
 import secrets
 import signal
-import time
+from collections.abc import Coroutine
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
-from trainlaunch.background import any_of, in_background
-from trainlaunch.coordinator.messages import Done
-from trainlaunch.coordinator.transport.names import resolve_hosts
-from trainlaunch.coordinator.neighbours import Neighbours
-from trainlaunch.cluster.team import JobEnded, Team
-from trainlaunch.diagnose.failure import cause_of_error
-from trainlaunch.diagnose.reason import reason, summary
-from trainlaunch.diagnose.stages import in_stage
-from trainlaunch.diagnose.verdict import Verdict, judge_failure
-from trainlaunch.job.job import Job
-from trainlaunch.job.secrets import MASKED, Redactor
-from trainlaunch.inrank.keeper import end_with_parent
-from trainlaunch.runners import choose_runner
-from trainlaunch.runners.plan import Plan
-from trainlaunch.startup import FORWARDED_SIGNALS, STOP_SIGNALS
-from trainlaunch.agent.banner import announce
-from trainlaunch.compile_cache.cache import CompileCache
-from trainlaunch.supervise.context import Context
-from trainlaunch.process.inherited import outlast_log_readers
-from trainlaunch.agent.intermediate import IntermediateSync
 from trainlaunch.agent.journal import Journal
-from trainlaunch.process.keepers import Keepers
-from trainlaunch.agent.launch import Launch
-from trainlaunch.process.linger import Linger
-from trainlaunch.runners.mpi.chores import meet
+from trainlaunch.agent.narration import conclusion, narrate
+from trainlaunch.agent.os_signals import heed_signals
 from trainlaunch.agent.outcome import Outcome, log_outcome
+from trainlaunch.agent.reporter import Reporter
+from trainlaunch.agent.work import Work
+from trainlaunch.background import in_background
+from trainlaunch.coordinator import orders
+from trainlaunch.coordinator.events import Event, Started, Tidied, TimerRang
+from trainlaunch.coordinator.machine import advance
+from trainlaunch.coordinator.messages import Begin, Gone, Halt, Inquiry, Stop, Trouble
+from trainlaunch.coordinator.state import State
+from trainlaunch.coordinator.terms import Terms
+from trainlaunch.coordinator.transport.channel import Channel, Venue
+from trainlaunch.diagnose.failure import cause_of_error
+from trainlaunch.diagnose.verdict import Verdict
+from trainlaunch.job.job import Job
+from trainlaunch.job.secrets import Redactor
+from trainlaunch.planning import choose_runner
+from trainlaunch.process.inherited import outlast_log_readers
+from trainlaunch.process.keepers import Keepers
 from trainlaunch.process.output import Console
-from trainlaunch.agent.prepare import prepare
-from trainlaunch.monitor.probes import Probes
-from trainlaunch.process.scratch import make_scratch, remove_scratch, restore_scratch
-from trainlaunch.stages.precompile.output_rollback import shielding
-from trainlaunch.warm.template import Template
+from trainlaunch.process.scratch import make_scratch, remove_scratch
+from trainlaunch.process.stopping import Stopping
 
-log = logging.getLogger("trainlaunch")
-
-_NEIGHBOURS_ANSWER = 2.0
 # For the log, after a stop whose grace has run out.
 _LAST_WORDS = 5.0
 
 
-class Supervisor:
+class Agent:
     def __init__(self, job: Job, console: Console, redact: Redactor, outcome: Outcome) -> None:
+        runner, _ = choose_runner(job)
+        terms = Terms(job.host, job.peers, job.settings, runner.shares_fate, job.in_sdk_local_mode)
         run = job.placement.local_run or secrets.token_hex(8)
-        address = f"trainlaunch-{run}/{job.hosts.index(job.host)}"
         self._job = job
         self._console = console
+        self._redact = redact
         self._outcome = outcome
-        self._team = Team(job, redact)
-        keepers, scratch = Keepers(address, console), make_scratch(job.paths.base)
-        self._context = Context(
-            job=job,
-            redact=redact,
-            team=self._team,
-            neighbours=Neighbours(job),
-            keepers=keepers,
-            template=Template(job, keepers, scratch),
-            probes=Probes(address),
-            scratch=scratch,
-        )
-        self._sync = IntermediateSync(self._context)
-        self._cache = CompileCache(self._context)
-        self._shares_fate = choose_runner(job)[0] != "process"
-        self._among_neighbours = len(job.peers) > 1 and not self._shares_fate
-        self._launch: Launch | None = None
-        self._stage = "train"
+        self._state = State.initial(terms)
+        self._events: asyncio.Queue[Event] = asyncio.Queue()
+        self._post = self._events.put_nowait
+        self._finishes: asyncio.Queue[orders.Finish] = asyncio.Queue()
+        self._may_leave = asyncio.Event()
+        self._tasks: list[asyncio.Task[None]] = []
+        self._channel = Channel(terms, self._post, self._still_trains)
+        self._keepers = Keepers(f"trainlaunch-{run}/{job.hosts.index(job.host)}", console)
+        self._scratch = make_scratch(job.paths.base)
+        self._stopping = Stopping(job.settings.stop_grace)
         self._journal = Journal(job, redact)
-        self._failed_attempts: list[Verdict] = []
-        self._interrupted = False
+        self._work = Work(job, self._keepers, self._scratch, self._stopping, self._journal, redact)
 
     async def run(self) -> int:
-        context = self._context
-        try:
-            self._heed_signals()
-            await context.keepers.open()
-            await context.probes.open()
-            verdict = await self._run_job()
-        except JobEnded as end:
-            verdict = end.verdict
-        except Exception as error:
-            cause = cause_of_error(error, self._job.host).cleaned(context.redact)
-            self._team.trouble(cause)
-            verdict = judge_failure([cause], [])
-        verdict = in_stage(await self._consult_neighbours(verdict), self._stage)
-        why = reason(verdict, self._attempt, self._failed_attempts)
+        self._spawn(self._obey())
+        verdict, why = conclusion(await self._finishes.get(), self._job.settings.max_restarts)
         # First, as a slow log can hold up all that follows until the platform kills us.
         self._outcome.write(verdict, why)
         self._journal.close(verdict)
-        if self._launch:
-            await self._launch.close()
-        await self._team.leave()
+        await self._work.end_attempt()
         log_outcome(verdict, why)
-        restore_scratch(context.scratch)
-        await self._cache.close(self._time_to_linger())
-        await self._sync.drain(self._time_to_linger())
-        await self._leave_neighbours(verdict)
-        await context.keepers.close()
-        context.leftovers.close()
-        remove_scratch(context.scratch)
+        await self._work.store()
+        self._post(Tidied())
+        await self._may_leave.wait()
+        await self._channel.leave()
+        await self._keepers.close()
+        remove_scratch(self._scratch)
         await self._deliver_output(verdict)
         return verdict.exit_code
 
+    async def _obey(self) -> None:
+        self._post(Started())
+        heed_signals(self._post, self._stopping.hurry, self._forward, self._job.placement.parent)
+        await self._work.open()
+        while True:
+            self._handle(await self._events.get())
+
+    def _handle(self, event: Event) -> None:
+        self._state, given = advance(self._state, event)
+        for order in given:
+            narrate(order, self._job.settings.max_restarts)
+            self._carry_out(order)
+
+    def _carry_out(self, order: orders.Order) -> None:
+        work, launch = self._work, self._work.launch
+        match order:
+            case orders.Listen():
+                self._spawn(self._channel.listen(Venue.of(self._job, work.addresses)))
+            case orders.Dial(patient):
+                self._spawn(
+                    self._channel.dial(Venue.of(self._job, work.addresses), patient=patient)
+                )
+            case orders.Send(message, to):
+                self._channel.send(message, to)
+            case orders.SetTimer(timer, number, seconds):
+                asyncio.get_running_loop().call_later(seconds, self._post, TimerRang(timer, number))
+            case Begin(step):
+                self._journal.note(order, launch.states if launch else ())
+                work.begin(order, Reporter(step.number, self._post, self._redact))
+            case Halt():
+                work.halt(order)
+            case Stop():
+                self._stopping.begin()
+            case Gone():
+                work.note_gone(order)
+            case Inquiry() if launch:
+                launch.inquire()
+            case orders.LookForExceptions() if launch:
+                launch.look_for_exceptions()
+            case orders.Restarting():
+                self._outcome.clear()
+            case orders.Finish():
+                self._finishes.put_nowait(order)
+            case orders.Leave():
+                self._may_leave.set()
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        async def guarded() -> None:
+            try:
+                await work
+            except Exception as error:
+                self._give_up(error)
+
+        self._tasks.append(asyncio.create_task(guarded()))
+
+    def _give_up(self, error: Exception) -> None:
+        """After a bug of ours the coordinator may not work, so end without it."""
+        cause = cause_of_error(error, self._job.host).cleaned(self._redact)
+        self._finishes.put_nowait(orders.Finish(Verdict(1, cause), self._state.step))
+        self._may_leave.set()
+        with suppress(Exception):
+            self._handle(Trouble(self._state.step.number, cause))
+
+    def _still_trains(self) -> bool:
+        return bool(self._work.launch and self._work.launch.still_trains())
+
+    def _forward(self, number: signal.Signals) -> None:
+        if self._work.launch:
+            self._work.launch.forward(number)
+
     async def _deliver_output(self, verdict: Verdict) -> None:
-        team, grace = self._team, self._job.settings.stop_grace
+        stopping = self._stopping
 
         def out_of_time() -> bool:
-            late = team.stop and time.monotonic() > team.stopped_at + grace + _LAST_WORDS
-            return bool(late) or self._context.hurry.is_set()
+            return stopping.time_left() < -_LAST_WORDS or stopping.hurry.is_set()
 
-        if loss := await in_background(lambda: self._console.deliver(grace, out_of_time)):
+        if loss := await in_background(lambda: self._console.deliver(stopping.grace, out_of_time)):
             # The log may be the very thing that is stuck.
             self._outcome.add(verdict, loss)
             self._journal.close(replace(verdict, aftermath=f"{verdict.aftermath} {loss}".strip()))
-        await in_background(lambda: outlast_log_readers(grace, out_of_time))
-
-    async def _run_job(self) -> Verdict:
-        job, team = self._job, self._team
-        start = time.monotonic()
-        self._journal.begin("join")
-        await self._context.template.start_early()
-        resolving = asyncio.ensure_future(resolve_hosts(job))
-        await team.do(resolving)
-        if len(job.peers) > 1 and self._shares_fate:
-            time_left = job.settings.join_timeout - (time.monotonic() - start)
-            await team.join(resolving.result(), time_left)
-        elif self._among_neighbours:
-            self._context.neighbours.meet(resolving.result())
-
-        self._journal.begin("prepare")
-        preparing = asyncio.ensure_future(self._prepare())
-        await team.do(preparing)
-        plans = preparing.result()
-        main = next(plan for plan in reversed(plans) if plan.stage != "compilation")
-        announce(job, main)
-        self._journal.planned(main)
-        for plan in plans:
-            if not (verdict := await self._run_stage(plan)).completed:
-                break
-        return verdict
-
-    async def _prepare(self) -> tuple[Plan, ...]:
-        await self._sync.start()
-        plans = await self._cache.open(await prepare(self._context))
-        await self._context.template.start(plans[-1])
-        return plans
-
-    async def _run_stage(self, plan: Plan) -> Verdict:
-        if plan.stage != self._stage:
-            log.info("Starting the %s.", "script" if plan.stage == "train" else plan.stage)
-        self._stage = plan.stage
-        # Before the script, even hosts under the plain runner wait for each other.
-        self._context.neighbours.heed(None if plan.stage == "train" else self._team.trouble)
-        async with shielding(self._context, plan):
-            verdict = await self._run_plan(plan)
-            if self._launch and plan.shielded:
-                await self._launch.close()
-        return verdict
-
-    async def _run_plan(self, plan: Plan) -> Verdict:
-        while True:
-            launch, verdict = await self._launch_once(plan)
-            verdict, undisturbed = await self._linger(plan, launch, verdict)
-            worth_it = plan.watched and verdict.cause and verdict.cause.retry and not verdict.stop
-            spent = len(self._failed_attempts) == self._job.settings.max_restarts
-            if spent or not (worth_it and undisturbed):
-                return verdict
-            text = summary(verdict, self._attempt)
-            log.warning("%s\n  Restarting all ranks.", text, extra=MASKED)
-            self._failed_attempts.append(verdict)
-            self._outcome.clear()
-
-    async def _launch_once(self, plan: Plan) -> tuple[Launch, Verdict]:
-        if self._launch:
-            await self._launch.close()
-        restarts = len(self._failed_attempts)
-        self._journal.begin(plan.stage, restarts + 1)
-        self._launch = launch = Launch(self._context, plan, restarts)
-        await meet(self._context, plan)
-        verdict = (await self._team.attempt(launch.run())).verdict
-        self._journal.judged(verdict, launch.states if verdict.cause else ())
-        return launch, verdict
-
-    @property
-    def _attempt(self) -> str:
-        most = self._job.settings.max_restarts + 1
-        counts = most > 1 and self._launch and self._stage == "train"
-        return f"attempt {len(self._failed_attempts) + 1} of {most}" if counts else ""
-
-    async def _linger(self, plan: Plan, launch: Launch, verdict: Verdict) -> tuple[Verdict, bool]:
-        """Wait for background children. Also say whether that passed with no stop or lost host."""
-
-        async def wait() -> Done:
-            linger = Linger(self._context, launch.ranks, failed=verdict.cause is not None)
-            return Done(killed=await linger.run())
-
-        if verdict.exit_code == 0:
-            self._journal.begin("linger")
-        lingered = (await self._team.attempt(wait())).verdict
-        if plan.mpi:
-            # One mpirun spans all hosts, so none may end its processes until it is gone.
-            ended = (await self._team.attempt(launch.end_engine())).verdict
-            lingered = replace(ended, killed=lingered.killed) if lingered.completed else lingered
-        # Once the script has succeeded on every rank, nothing takes that back.
-        if lingered.cause and self._stage != "train" and not verdict.cause:
-            return lingered, False
-        if lingered.killed or verdict.cause:
-            stop = verdict.stop or (lingered.stop if self._stage == "train" else "")
-            verdict = replace(verdict, stop=stop, killed=verdict.killed + lingered.killed)
-        return verdict, lingered.completed
-
-    def _time_to_linger(self) -> float:
-        settings, team = self._job.settings, self._team
-        grace_left = team.stopped_at + settings.stop_grace - time.monotonic()
-        return max(0, min(settings.linger, grace_left)) if team.stop else settings.linger
-
-    async def _consult_neighbours(self, verdict: Verdict) -> Verdict:
-        neighbours = self._context.neighbours
-        if verdict.cause and verdict.cause.is_secondary and self._among_neighbours:
-            await any_of(neighbours.has_cause, timeout=_NEIGHBOURS_ANSWER)
-        if verdict.cause and verdict.cause.is_secondary and neighbours.cause:
-            return replace(verdict, cause=neighbours.cause)
-        if verdict.cause:
-            neighbours.share(verdict.cause)
-        return verdict
-
-    async def _leave_neighbours(self, verdict: Verdict) -> None:
-        job, neighbours = self._job, self._context.neighbours
-        neighbours.finished()
-        if self._among_neighbours and job.in_sdk_local_mode and verdict.completed:
-            log.info("Waiting for the other hosts, as local mode stops all when one exits.")
-            await any_of(neighbours.all_finished, self._team.stopped, timeout=job.settings.linger)
-        await neighbours.leave()
-
-    def _heed_signals(self) -> None:
-        loop = asyncio.get_running_loop()
-        for number in STOP_SIGNALS:
-            loop.add_signal_handler(number, self._stop, number)
-        for number in FORWARDED_SIGNALS:
-            loop.add_signal_handler(number, self._forward, number)
-        if self._job.placement.parent:
-            end_with_parent(self._job.placement.parent, signal.SIGHUP)
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())
-
-    def _stop(self, number: signal.Signals) -> None:
-        if number == signal.SIGINT:
-            if self._interrupted:
-                self._context.hurry.set()
-            self._interrupted = True
-        self._team.request_stop(number.name)
-
-    def _forward(self, number: signal.Signals) -> None:
-        if self._launch:
-            self._launch.forward(number)
+        await in_background(lambda: outlast_log_readers(stopping.grace, out_of_time))

@@ -12,7 +12,7 @@ log = logging.getLogger("trainlaunch")
 
 def announce(job: Job, plan: Plan) -> None:
     hosts = len(job.peers)
-    ranks = plan.world_size if plan.runner != "process" else hosts
+    ranks = plan.world_size if plan.abilities.shares_fate else hosts
     each, uneven = divmod(ranks, hosts)
     shape = f"{ranks} ranks on {hosts} hosts" if uneven else f"{hosts} x {each} (hosts x ranks)"
     log.info(

@@ -3,41 +3,44 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 
 import psutil
 
+from trainlaunch.agent.halting import Halting
+from trainlaunch.agent.reporter import Reporter
 from trainlaunch.coordinator.messages import Gone
 from trainlaunch.diagnose.activity import Stall
 from trainlaunch.diagnose.evidence import Snapshot, awaited_function
 from trainlaunch.inrank.probe import HISTORY, STACK
-from trainlaunch.runners.plan import Plan
 from trainlaunch.monitor.blocks import Cleanup, cleanup_in
-from trainlaunch.supervise.context import Context
 from trainlaunch.monitor.rank import Rank
 from trainlaunch.monitor.watch import Watch
 from trainlaunch.process.writing import Kills, is_saving
+from trainlaunch.runners.plan import Plan
 
 _ANSWER_TIMEOUT = 1.0
 # A rank that stands still for this many looks is blocked.
 _BLOCKED_LOOKS, _BLOCKED_INTERVAL = 3, 0.5
 
 
+@dataclass(frozen=True)
 class BlockedRanks:
-    def __init__(
-        self, context: Context, plan: Plan, ranks: Sequence[Rank], watch: Watch, kills: Kills
-    ) -> None:
-        self._context = context
-        self._plan = plan
-        self._ranks = ranks
-        self._watch = watch
-        self._kills = kills
+    """Kills them, in a launch that a failure has halted."""
+
+    plan: Plan
+    ranks: Sequence[Rank]
+    watch: Watch
+    halting: Halting
+    reporter: Reporter
+    kills: Kills
 
     async def kill(self) -> None:
-        still = dict.fromkeys(self._ranks, 0)
-        await self._watch.look()
-        while any(rank.running for rank in self._ranks):
+        still = dict.fromkeys(self.ranks, 0)
+        await self.watch.look()
+        while any(rank.running for rank in self.ranks):
             await asyncio.sleep(_BLOCKED_INTERVAL)
-            stalls = await self._watch.look()
+            stalls = await self.watch.look()
             for rank, stall in stalls.items():
                 still[rank] = 0 if stall == Stall.MOVING else still.get(rank, 0) + 1
             due = [rank for rank in stalls if still[rank] >= _BLOCKED_LOOKS]
@@ -53,9 +56,11 @@ class BlockedRanks:
             snapshot = probe.snapshot
         # MPI has no recorder. A rank that waits in it spins.
         joins_threads = any(frame.file.endswith("/threading.py") for frame in snapshot.stack[-1:])
-        in_mpi = self._plan.mpi and (rank.terminated or any(map(_has_mpi, rank.processes())))
+        in_mpi = self.plan.abilities.waits_in_mpi and (
+            rank.terminated or any(map(_has_mpi, rank.processes()))
+        )
         if in_mpi and stall == Stall.UNSURE and not (snapshot.in_handler or joins_threads):
-            rank.kill(self._kills, "it was spinning at one place, as a rank does that waits in MPI")
+            rank.kill(self.kills, "it was spinning at one place, as a rank does that waits in MPI")
             return
         cleans_up = not rank.terminated or cleanup_in(snapshot) > Cleanup.NO
         # Outside torch.distributed, an unfinished call may be an asynchronous one, left behind.
@@ -64,20 +69,20 @@ class BlockedRanks:
         if awaited_function(snapshot.stack) or backend == "nccl" or (backend and stood_still):
             self._tell_if_at_fault(rank)
             if self._waits_in_vain(rank, snapshot, cleans_up=cleans_up):
-                rank.kill(self._kills, "it was blocked in a collective with a rank that had failed")
+                rank.kill(self.kills, "it was blocked in a collective with a rank that had failed")
 
     def _tell_if_at_fault(self, rank: Rank) -> None:
-        step = self._context.team.step
-        at_fault = rank.unwinding or (step.halt and step.halt.cause.rank == rank.number)
-        if at_fault and rank.number not in step.gone.blocked:
-            self._context.team.send(Gone(blocked=(rank.number,)))
+        cause, reporter = self.halting.cause, self.reporter
+        at_fault = rank.unwinding or (cause and cause.rank == rank.number)
+        if at_fault and rank.number not in self.halting.gone.blocked:
+            reporter.post(Gone(reporter.step, blocked=(rank.number,)))
 
     def _waits_in_vain(self, rank: Rank, snapshot: Snapshot, *, cleans_up: bool) -> bool:
-        gone = self._context.team.step.gone
-        peers = set(snapshot.peers or range(self._plan.world_size)) - {rank.number}
+        gone = self.halting.gone
+        peers = set(snapshot.peers or range(self.plan.world_size)) - {rank.number}
         dead = set(gone.ended)
         if gone.host_lost:
-            dead |= peers - {local.number for local in self._ranks}
+            dead |= peers - {local.number for local in self.ranks}
         if not cleans_up:  # It waits where it was before the failure, so that is a deadlock.
             dead |= set(gone.blocked)
         pending = [call for call in snapshot.calls if call.pending]

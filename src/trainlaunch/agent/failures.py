@@ -3,26 +3,34 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from trainlaunch.agent.halting import Halting
+from trainlaunch.agent.outcome import script_reason
+from trainlaunch.agent.reporter import Reporter
+from trainlaunch.coordinator.events import Unwinding
 from trainlaunch.coordinator.messages import Done
 from trainlaunch.diagnose.cause import Cause, RankExit
-from trainlaunch.diagnose.failure import ExitEvidence, explain
+from trainlaunch.diagnose.failure import SCRIPT, ExitEvidence, explain
 from trainlaunch.diagnose.tracebacks import Crash, dumped_stack, user_frames
 from trainlaunch.diagnose.verdict import TERMINATED
 from trainlaunch.hardware.memory import oom_kills
 from trainlaunch.inrank.probe import STACK
-from trainlaunch.runners.plan import Plan
+from trainlaunch.job.job import Job
 from trainlaunch.monitor.blocks import Block, block_at
-from trainlaunch.supervise.context import Context
-from trainlaunch.agent.outcome import script_reason
 from trainlaunch.monitor.rank import Rank
+from trainlaunch.planning import program_of
+from trainlaunch.runners.plan import Plan
 
 _ANSWER_TIMEOUT = 1.0
 
 
 class Failures:
-    def __init__(self, context: Context, plan: Plan) -> None:
+    """The cause of each rank that has failed."""
+
+    def __init__(self, job: Job, plan: Plan, halting: Halting, reporter: Reporter) -> None:
         self.causes: dict[int, Cause] = {}
-        self._context = context
+        self._job = job
+        self._halting = halting
+        self._reporter = reporter
         self._plan = plan
         self._oom_kills = oom_kills()
         # The rank of the first cause of each sort here. The leader needs no more.
@@ -38,41 +46,43 @@ class Failures:
             if not crash:
                 return
             status = 1  # Its exception stands, not our signal.
-        cause = explain(self._remains(rank, status, crash))
-        if rank.terminated and self._context.team.step.halt and not known:
+        cause = explain(self._evidence(rank, status, crash))
+        if rank.terminated and self._halting.cause and not known:
             cause = replace(cause, is_secondary=True)
-        elif crash and not cause.is_secondary and (known.unwinding if known else rank.raised_before_halt):
+        elif (
+            crash
+            and not cause.is_secondary
+            and (known.unwinding if known else rank.raised_before_halt)
+        ):
             cause = replace(cause, unwinding=True)
         self.causes[rank.number] = cause = _with_lost_exception(cause, rank, crash)
         if (sort := (cause.is_secondary, cause.unwinding)) not in self._reported:
             self._reported[sort] = rank.number
-            self._context.report(cause)
+            self._reporter.trouble(cause)
 
-    async def answer_neighbours(self, ranks: Sequence[Rank]) -> None:
-        """Hosts under the plain runner are never halted, so they look when another has failed."""
-        context = self._context
-        await context.neighbours.inquired.wait()
+    async def look_for_exceptions(self, ranks: Sequence[Rank]) -> None:
+        """A host that does not share its fate is never halted, so it looks when it is asked."""
         for rank in ranks:
             probe = rank.main_probe
             answered = probe and not probe.leaving and await probe.ask(STACK, _ANSWER_TIMEOUT)
             if crash := rank.crash or (probe.snapshot.unwinding if probe and answered else None):
-                cause = explain(self._remains(rank, 1, crash))
-                context.neighbours.share(cause.cleaned(context.redact))
+                cause = explain(self._evidence(rank, 1, crash))
+                self._reporter.post(Unwinding(cause.cleaned(self._reporter.redact)))
 
     def summary(self, ranks: Sequence[Rank]) -> Done:
-        host = self._context.job.host
-        echoes = {number for number, cause in self.causes.items() if cause.is_secondary}
+        host = self._job.host
+        victims = {number for number, cause in self.causes.items() if cause.is_secondary}
         exits = [
-            RankExit(r.number, host, r.exit_code, r.terminated, r.killed, r.number in echoes)
+            RankExit(r.number, host, r.exit_code, r.terminated, r.killed, r.number in victims)
             for r in ranks
         ]
         # A rank that never started counts as one that the signal ended.
         exits += [RankExit(-1, host, TERMINATED)] * (self._plan.local_ranks - len(exits))
         causes = tuple(self.causes[number] for number in dict.fromkeys(self._reported.values()))
-        return Done(exits=tuple(exits), causes=causes)
+        return Done(self._reporter.step, exits=tuple(exits), causes=causes)
 
-    def _remains(self, rank: Rank, status: int, crash: Crash | None) -> ExitEvidence:
-        job, kills = self._context.job, oom_kills()
+    def _evidence(self, rank: Rank, status: int, crash: Crash | None) -> ExitEvidence:
+        job, kills = self._job, oom_kills()
         stdout, stderr = (relay.tail() for relay in rank.process.relays)
         return ExitEvidence(
             host=job.host,
@@ -86,6 +96,7 @@ class Failures:
             stderr=stderr,
             oom_killed=None if kills is None else kills != self._oom_kills,
             script_reason=script_reason(job.paths),
+            program=program_of(self._plan) or SCRIPT,
         )
 
 

@@ -1,12 +1,14 @@
 """Keeps the intermediate-output sync running for the length of the job."""
 
+import asyncio
 import logging
 import sys
+from pathlib import Path
 
 from trainlaunch.background import any_of
 from trainlaunch.errors import JobError
-from trainlaunch.supervise.context import Context
-from trainlaunch.process.keepers import Process
+from trainlaunch.job.job import Job
+from trainlaunch.process.keepers import Keepers, Process
 from trainlaunch.process.scratch import require_scratch
 
 log = logging.getLogger("trainlaunch")
@@ -16,13 +18,15 @@ _SHORTEST_DRAIN = 3.0
 
 
 class IntermediateSync:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, job: Job, keepers: Keepers, scratch: Path) -> None:
+        self._job = job
+        self._keepers = keepers
+        self._scratch = scratch
         self._process: Process | None = None
-        self._end_mark = context.scratch / "ended"
+        self._end_mark = scratch / "ended"
 
     async def start(self) -> None:
-        job = self._context.job
+        job = self._job
         destination = job.platform.get("s3_output")
         if not destination:
             return
@@ -32,20 +36,20 @@ class IntermediateSync:
                 "Set it to an s3:// URL."
             )
         argv = (sys.executable, "-m", "trainlaunch.job.sync", str(job.paths.base), destination)
-        self._process = await self._context.keepers.start(
+        self._process = await self._keepers.start(
             (*argv, job.region or "", str(self._end_mark)),
             job.environ,
-            require_scratch(self._context.scratch, "The sync of intermediate outputs"),
+            require_scratch(self._scratch, "The sync of intermediate outputs"),
         )
         await self._process.relays[0].drained.wait()
 
-    async def drain(self, seconds: float) -> None:
+    async def drain(self, seconds: float, hurry: asyncio.Event) -> None:
         if self._process:
             try:
                 self._end_mark.touch()
             except OSError:
                 seconds = 0
             exited = self._process.exited
-            await any_of(exited, self._context.hurry, timeout=max(seconds, _SHORTEST_DRAIN))
+            await any_of(exited, hurry, timeout=max(seconds, _SHORTEST_DRAIN))
             if self._process.status != 0:
                 log.warning("Some intermediate outputs may not have reached S3.")

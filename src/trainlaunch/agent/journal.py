@@ -3,9 +3,11 @@
 import json
 import time
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from trainlaunch import __version__
+from trainlaunch.coordinator.course import JOIN, LINGER, MEET, PREPARE
+from trainlaunch.coordinator.messages import Begin
 from trainlaunch.diagnose.evidence import RankState
 from trainlaunch.diagnose.record import FOLDER, FORMAT, Phase, PlanSummary, Record
 from trainlaunch.diagnose.verdict import Verdict
@@ -13,12 +15,16 @@ from trainlaunch.job.job import Job
 from trainlaunch.job.secrets import Redactor
 from trainlaunch.runners.environment import CONTRACT
 from trainlaunch.runners.plan import Plan
+from trainlaunch.serial import dump
 
 
 class Journal:
+    """The record's view of the steps."""
+
     def __init__(self, job: Job, redact: Redactor) -> None:
         self._path = job.paths.output_data / FOLDER / f"{job.host}.json"
         self._redact = redact
+        self._warnings = job.warnings
         self._origin = time.monotonic()
         self._record = Record(
             FORMAT, __version__, job.name, job.host, job.hosts, job.instance_type, time.time()
@@ -38,24 +44,34 @@ class Journal:
                 for name, v in plan.env.items()
                 if v.why != CONTRACT
             },
+            tuple(map(redact, (*self._warnings, *plan.warnings))),
         )
         self._record = replace(self._record, plan=summary)
 
-    def begin(self, name: str, attempt: int = 0) -> None:
-        """Begin a phase, which ends the one before."""
-        now = self._extend()
-        phases = (*self._record.phases, Phase(name, now, now, attempt))
-        self._record = replace(self._record, phases=phases)
-        self._write()
-
-    def judged(self, verdict: Verdict, ranks: tuple[RankState, ...]) -> None:
-        *earlier, last = self._record.phases
-        phases = (*earlier, replace(last, verdict=verdict, ranks=ranks))
-        self._record = replace(self._record, phases=phases)
+    def note(self, order: Begin, ranks: tuple[RankState, ...]) -> None:
+        """`ranks` are where this host's ranks stood at the end of the latest launch."""
+        step, verdict = order.step, order.verdict
+        if step.task in (JOIN, PREPARE):
+            self._begin(step.task)
+        elif step.task == MEET and step.outline:
+            self._begin(step.outline.stage, step.attempt)
+        elif step.task == LINGER:
+            *earlier, last = self._record.phases
+            judged = replace(last, verdict=verdict, ranks=ranks if verdict.cause else ())
+            self._record = replace(self._record, phases=(*earlier, judged))
+            if verdict.exit_code == 0:
+                self._begin(step.task)
 
     def close(self, verdict: Verdict) -> None:
         self._extend()
         self._record = replace(self._record, verdict=verdict)
+        self._write()
+
+    def _begin(self, name: str, attempt: int = 0) -> None:
+        """Begin a phase, which ends the one before."""
+        now = self._extend()
+        phases = (*self._record.phases, Phase(name, now, now, attempt))
+        self._record = replace(self._record, phases=phases)
         self._write()
 
     def _extend(self) -> float:
@@ -71,7 +87,7 @@ class Journal:
         with suppress(OSError):
             self._path.parent.mkdir(parents=True, exist_ok=True)
             try:
-                draft.write_text(json.dumps(asdict(self._record)))
+                draft.write_text(json.dumps(dump(self._record)))
                 draft.replace(self._path)
             finally:
                 draft.unlink(missing_ok=True)

@@ -11,15 +11,14 @@ from trainlaunch.diagnose.evidence import Snapshot
 from trainlaunch.diagnose.native import complaint_of
 from trainlaunch.diagnose.tracebacks import place
 from trainlaunch.diagnose.verdict import TERMINATED
-from trainlaunch.job.secrets import MASKED
 from trainlaunch.inrank.probe import HISTORY_WITH_LINES, STACK
-from trainlaunch.runners.plan import Plan
-from trainlaunch.process import signals
+from trainlaunch.job.secrets import MASKED, Redactor
 from trainlaunch.monitor.blocks import Cleanup, cleanup_in
-from trainlaunch.supervise.context import Context
-from trainlaunch.monitor.probes import Probe
+from trainlaunch.monitor.probes import ProbeLink
 from trainlaunch.monitor.rank import Rank
+from trainlaunch.process import signals
 from trainlaunch.process.writing import Kills, is_saving, open_for_writing
+from trainlaunch.runners.plan import Plan
 
 log = logging.getLogger("trainlaunch")
 
@@ -33,9 +32,12 @@ _FINALIZE_PATIENCE = 2.0
 
 
 class WindDown:
-    def __init__(self, context: Context, plan: Plan, kills: Kills) -> None:
+    """For the ranks of one launch."""
+
+    def __init__(self, plan: Plan, grace: float, kills: Kills, redact: Redactor) -> None:
         self._code = str(plan.cwd.resolve())
-        self._context = context
+        self._grace = grace
+        self._redact = redact
         self._kills = kills
 
     async def terminate(self, rank: Rank, *, failure: bool) -> None:
@@ -46,7 +48,7 @@ class WindDown:
         await any_of(rank.process.started, rank.ended)
         start, announced = time.monotonic(), False
         # Where it may just be training, it must be left time for the signal.
-        doubt = min(_BENEFIT_OF_DOUBT, self._context.job.settings.stop_grace - 1)
+        doubt = min(_BENEFIT_OF_DOUBT, self._grace - 1)
         while rank.running:
             targets = signals.stop_targets(rank.process.handle)
             handled = any(signals.handles(target, signal.SIGTERM) for target in targets.direct)
@@ -54,7 +56,7 @@ class WindDown:
             cleanup = await self._look(rank, targets, hurried=at_once)
             waited = time.monotonic() - start
             if any(map(is_saving, targets.direct)):
-                late = handled and waited > self._context.job.settings.stop_grace / 2
+                late = handled and waited > self._grace / 2
                 cleanup = cleanup if late else Cleanup.YES
             holds = not at_once and cleanup > (Cleanup.NO if waited < doubt else Cleanup.PERHAPS)
             if not announced and (rank.unwinding or (holds and waited > _QUIET)):
@@ -81,7 +83,7 @@ class WindDown:
             return Cleanup.YES
         return max(map(_cleanup_of, probes), default=Cleanup.NO)
 
-    async def _ask(self, rank: Rank, probe: Probe, hurried: bool) -> None:
+    async def _ask(self, rank: Rank, probe: ProbeLink, hurried: bool) -> None:
         if probe.leaving:
             return
         first = not (rank.held or hurried)
@@ -100,18 +102,18 @@ class WindDown:
             self._kills.note(f"rank {rank.number}", "it does not handle SIGTERM", files)
 
     def _announce(self, rank: Rank) -> None:
-        grace = self._context.job.settings.stop_grace
+        grace = self._grace
         text = f"Rank {rank.number} is cleaning up or saving, and has {grace:g} s (stop_grace)."
         if not rank.unwinding or complaint_of(chains.trigger(rank.unwinding)):
             log.info("%s", text)
             return
         # Python prints it only when the clean-up is over, which it may never be.
         headline, frames = chains.summarize(rank.unwinding)
-        raised = f"{self._context.redact(headline)} ({place(frames, self._code)})"
+        raised = f"{self._redact(headline)} ({place(frames, self._code)})"
         log.warning("%s It has raised %s.", text, raised, extra=MASKED)
 
 
-def _cleanup_of(probe: Probe) -> Cleanup:
+def _cleanup_of(probe: ProbeLink) -> Cleanup:
     if not probe.leaving:
         return cleanup_in(probe.snapshot)
     in_finalize = time.monotonic() - probe.finalizing_since > _FINALIZE_PATIENCE

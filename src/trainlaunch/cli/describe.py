@@ -10,7 +10,8 @@ from typing import Any
 from trainlaunch.errors import JobError
 from trainlaunch.job import values
 from trainlaunch.job.documents import decode_value, read_object
-from trainlaunch.job.settings import HYPERPARAMETER_PREFIX, RUNNERS, parse_setting
+from trainlaunch.job.runner_table import RUNNERS
+from trainlaunch.job.settings import HYPERPARAMETER_PREFIX, parse_setting
 from trainlaunch.local.description import Description
 
 _MOST_HOSTS = 4096

@@ -5,7 +5,7 @@ import difflib
 import json
 import os
 import shlex
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,9 @@ from trainlaunch.job.paths import Paths
 from trainlaunch.job.secrets import Redactor
 from trainlaunch.planning import make_plans
 from trainlaunch.runners.environment import CONTRACT
+from trainlaunch.runners.plan import TRAINING, Plan, Request
 from trainlaunch.runners.prerequisites import unmet_prerequisites
-from trainlaunch.runners.plan import Plan, Request
+from trainlaunch.serial import dump
 from trainlaunch.source.entry import find_entry
 
 _SCRATCH = Path("/tmp/trainlaunch-XXXXXXXX")
@@ -44,7 +45,11 @@ def main(options: argparse.Namespace) -> int:
     for host in description.hosts:
         job = build_job(description.config(host, instance_type, "eth0"), paths, os.environ, machine)
         for plan in make_plans(Request(job, entry, paths.code, _SCRATCH)):
-            warnings = (*_unknown(instance_type), *plan.warnings, *unmet_prerequisites(plan, os.environ))
+            warnings = (
+                *_unknown(instance_type),
+                *plan.warnings,
+                *unmet_prerequisites(plan, os.environ),
+            )
             launches.append((job, replace(plan, warnings=warnings)))
     for source in (os.environ, job.hyperparameters, job.platform, job.settings.args):
         redact.learn(source)
@@ -81,21 +86,21 @@ def _data(job: Job, plan: Plan, redact: Redactor) -> dict[str, Any]:
     env = {name: replace(v, value=redact.value(name, v.value)) for name, v in plan.env.items()}
     return {
         "host": job.host,
-        **asdict(replace(plan, script=redact.arguments(plan.script), env=env)),
+        **dump(replace(plan, script=redact.arguments(plan.script), env=env)),
     }
 
 
 def _redacted(data: Any, redact: Redactor) -> Any:
     if isinstance(data, dict):
         return {key: _redacted(value, redact) for key, value in data.items()}
-    if isinstance(data, list | tuple):
+    if isinstance(data, list):
         return [_redacted(item, redact) for item in data]
-    return redact(str(data)) if isinstance(data, str | Path) else data
+    return redact(data) if isinstance(data, str) else data
 
 
 def _text(job: Job, plan: Plan) -> str:
     own = {name: variable for name, variable in plan.env.items() if variable.why != CONTRACT}
-    stage = "" if plan.stage == "train" else f", {plan.stage}"
+    stage = "" if plan.stage == TRAINING else f", {plan.stage}"
     lines = [
         f"{job.host} ({job.instance_type}){stage}",
         f"  runner:  {plan.runner}, because {plan.why}",

@@ -14,17 +14,10 @@ from trainlaunch.job.settings import VARIABLE_PREFIX
 from trainlaunch.local.description import Description
 from trainlaunch.local.layout import Layout
 from trainlaunch.local.processes import run_hosts
-from trainlaunch.source.entry import find_entry
 from trainlaunch.process.output import Console
+from trainlaunch.source.entry import find_entry
 
 log = logging.getLogger("trainlaunch")
-
-_DISTRIBUTIONS = {
-    "torchrun": '{"torch_distributed": {"enabled": True}}',
-    "neuron": '{"torch_distributed": {"enabled": True}}',
-    "mpi": '{"mpi": {"enabled": True}}',
-    "smddp": '{"smdistributed": {"dataparallel": {"enabled": True}}}',
-}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -85,8 +78,7 @@ def _check(description: Description) -> None:
 
 def _show_distribution(description: Description) -> None:
     settings = description.settings(os.environ)
-    switched = description.hyperparameters.get("sagemaker_torch_distributed_enabled") == "true"
-    if distribution := _DISTRIBUTIONS.get(settings.runner or ("torchrun" if switched else "")):
+    if distribution := description.runner(os.environ).distribution:
         line = f"instance_count={description.host_count}, distribution={distribution}"
         if count := settings.processes_per_host:
             line += f', hyperparameters={{"sagemaker_trainlaunch_processes_per_host": {count}}}'

@@ -6,6 +6,8 @@ import logging
 import os
 from typing import Any, NoReturn
 
+from trainlaunch.agent.agent import Agent
+from trainlaunch.agent.outcome import Outcome, log_outcome
 from trainlaunch.diagnose.failure import cause_of_error
 from trainlaunch.diagnose.verdict import Verdict
 from trainlaunch.hardware.machine import discover_machine
@@ -16,9 +18,7 @@ from trainlaunch.job.paths import Paths
 from trainlaunch.job.secrets import Redactor
 from trainlaunch.job.settings import Settings
 from trainlaunch.process.inherited import outlast_log_readers
-from trainlaunch.agent.outcome import Outcome, log_outcome
 from trainlaunch.process.output import Console
-from trainlaunch.agent.agent import Supervisor
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -48,7 +48,7 @@ def _train(console: Console, redact: Redactor) -> int:
         for source in (job.hyperparameters, job.platform, job.settings.args):
             redact.learn(source)
         logging.getLogger("trainlaunch").setLevel(min(job.log_level, logging.ERROR))
-        return _supervise(Supervisor(job, console, redact, outcome))
+        return _supervise(Agent(job, console, redact, outcome))
     except BaseException as error:
         cause = cause_of_error(error, "").cleaned(redact)
         text = "\n".join(filter(None, (cause.headline, cause.advice, cause.detail)))
@@ -59,7 +59,7 @@ def _train(console: Console, redact: Redactor) -> int:
         return cause.exit_code
 
 
-def _supervise(supervisor: Supervisor) -> int:
+def _supervise(agent: Agent) -> int:
     # Not `asyncio.run`: closing the loop would let a late signal change the exit code.
     loop = asyncio.new_event_loop()
     ended: asyncio.Future[int] = loop.create_future()
@@ -70,6 +70,6 @@ def _supervise(supervisor: Supervisor) -> int:
             ended.set_exception(event["exception"])
 
     loop.set_exception_handler(fail)
-    running = loop.create_task(supervisor.run())
+    running = loop.create_task(agent.run())
     running.add_done_callback(lambda _: ended.set_result(running.result()))
     return loop.run_until_complete(ended)

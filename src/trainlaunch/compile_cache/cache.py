@@ -2,16 +2,13 @@
 
 import asyncio
 import logging
-import os
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryFile
 
 from trainlaunch.background import any_of, in_background
-from trainlaunch.compile_cache.location import Cache, find_cache
-from trainlaunch.runners.plan import Plan
-from trainlaunch.supervise.context import Context
+from trainlaunch.compile_cache.location import find_cache
+from trainlaunch.job.job import Job
 
 log = logging.getLogger("trainlaunch")
 
@@ -21,18 +18,19 @@ _SHORTEST_WAIT = 3.0
 
 
 class CompileCache:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, job: Job, scratch: Path) -> None:
+        self._job = job
+        self._scratch = scratch
         self._closing = asyncio.Event()
         self._closed = asyncio.Event()
         self._keeping: asyncio.Task[None] | None = None
         self._link: Path | None = None
 
-    async def open(self, plans: tuple[Plan, ...]) -> tuple[Plan, ...]:
-        """Return the plans, less the cache's variables if its folder cannot be used."""
-        job = self._context.job
+    async def open(self) -> Path | None:
+        """Return the cache's folder if it cannot be used, so that no compiler is sent there."""
+        job = self._job
         if not (cache := find_cache(job)):
-            return plans
+            return None
         try:
             cache.folder.mkdir(parents=True, exist_ok=True)
             with TemporaryFile(dir=cache.folder) as draft:
@@ -43,7 +41,7 @@ class CompileCache:
                 cache.folder,
                 error.strerror,
             )
-            return tuple(_without(cache, plan) for plan in plans)
+            return cache.folder
 
         from trainlaunch.compile_cache.files import link_headers, remove_unfinished
         from trainlaunch.compile_cache.store import Store
@@ -53,8 +51,8 @@ class CompileCache:
             self._link = link_headers(cache.folder)
         if not cache.store:
             await in_background(lambda: remove_unfinished(cache.folder))
-            return plans
-        store = Store(job, cache.folder, cache.store, self._context.scratch)
+            return None
+        store = Store(job, cache.folder, cache.store, self._scratch)
         await in_background(store.restore)
 
         async def keep() -> None:
@@ -64,20 +62,14 @@ class CompileCache:
             self._closed.set()
 
         self._keeping = asyncio.create_task(keep())
-        return plans
+        return None
 
-    async def close(self, seconds: float) -> None:
+    async def close(self, seconds: float, hurry: asyncio.Event) -> None:
         if self._link:
             with suppress(OSError):
                 self._link.unlink()
         if self._keeping:
             self._closing.set()
-            await any_of(self._closed, self._context.hurry, timeout=max(seconds, _SHORTEST_WAIT))
+            await any_of(self._closed, hurry, timeout=max(seconds, _SHORTEST_WAIT))
             if not self._closed.is_set():
                 log.warning("There was no time left to store the compile cache.")
-
-
-def _without(cache: Cache, plan: Plan) -> Plan:
-    inside = f"{cache.folder}{os.sep}"
-    env = {name: given for name, given in plan.env.items() if not given.value.startswith(inside)}
-    return replace(plan, env=env)

@@ -14,9 +14,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 from typing import IO
 
+from trainlaunch.compile_cache.files import Listing, list_files, remove_unfinished
 from trainlaunch.job.job import Job
 from trainlaunch.job.text import readable_size
-from trainlaunch.compile_cache.files import Listing, list_files, remove_unfinished
 
 log = logging.getLogger("trainlaunch")
 

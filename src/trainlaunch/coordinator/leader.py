@@ -1,143 +1,182 @@
-"""The leader's part: hear every host out, halt them on the first cause, and give one verdict."""
+"""The leader's part: hear every host out, halt on the first cause, and decide what comes next."""
 
-import asyncio
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from copy import copy
+from dataclasses import dataclass, field
 
+from trainlaunch.coordinator import faults
+from trainlaunch.coordinator.course import LAUNCH, PREPARE, Course, Step
+from trainlaunch.coordinator.events import Timer
+from trainlaunch.coordinator.judging import amended, judge_step, with_setback
 from trainlaunch.coordinator.messages import (
+    Begin,
+    Decision,
     Done,
-    Evidence,
+    End,
     Gone,
     Halt,
-    Message,
-    Result,
-    Stalled,
+    Report,
     Stop,
     Trouble,
 )
+from trainlaunch.coordinator.orders import SetTimer
 from trainlaunch.coordinator.stalls import Stalls
+from trainlaunch.coordinator.terms import Terms
 from trainlaunch.diagnose.cause import Cause
-from trainlaunch.diagnose.hang import behind_secondary, with_cleanup
-from trainlaunch.diagnose.verdict import first_cause, judge_failure, judge_stop
-from trainlaunch.job.settings import Settings
+from trainlaunch.diagnose.verdict import Verdict, first_cause, judge_stop
 
 # A rank that has just left its group gets this long to show why, before it is sent SIGTERM. One
 # that is cleaning up is never sent it, so its exception does not depend on this.
-_ECHO_PATIENCE = 2.0
+_PATIENCE = 2.0
 # News of ranks that are gone is collected for this long, so that it costs each host few messages.
-_GONE_INTERVAL = 0.5
-_MOST_KILLED = 100
+_GONE_BATCH = 0.5
+
+Rulings = Iterator[Decision | SetTimer]
 
 
+@dataclass
+class Tally:
+    """What the leader has heard in the present step."""
+
+    # In the order in which they came.
+    causes: tuple[Cause, ...] = ()
+    done: Mapping[str, Done] = field(default_factory=dict)
+    halted: bool = False
+    # Not passed on yet.
+    gone: Gone | None = None
+    stalls: Stalls = field(default_factory=Stalls)
+
+
+@dataclass
 class Leader:
-    def __init__(
-        self, hosts: Sequence[str], settings: Settings, announce: Callable[[Message], None]
-    ) -> None:
-        self._hosts = hosts
-        self._settings = settings
-        self._announce = announce
-        self._absent = set(hosts[1:])
-        self._present = {hosts[0]}
-        self._stop = ""
-        self._begin_step()
+    terms: Terms
+    # The hosts whose fate it decides, and of those the ones that have not joined, and that it lost.
+    size: int = 1
+    absent: frozenset[str] = frozenset()
+    lost: frozenset[str] = frozenset()
 
-    @property
-    def absent(self) -> list[str]:
-        return [host for host in self._hosts if host in self._absent]
+    step: Step = field(default_factory=Step)
+    tally: Tally = field(default_factory=Tally)
+    course: Course = ()
+    stop: str = ""
+    # Of the latest launch. And the first loss of a host, or failure to clear up after a launch.
+    verdict: Verdict = field(default_factory=Verdict)
+    setback: Cause | None = None
 
-    def joined(self, host: str) -> None:
-        self._absent.discard(host)
-        self._present.add(host)
+    def copy(self) -> "Leader":
+        twin = copy(self)
+        twin.tally = copy(self.tally)
+        twin.tally.stalls = copy(self.tally.stalls)
+        return twin
 
-    def heard(self, host: str, message: Message) -> None:
-        if isinstance(message, Trouble):
-            self._trouble(message.cause)
-        elif isinstance(message, Stop) and not self._stop:
-            self._stop = message.by
-            self._announce(message)
-        elif isinstance(message, Done):
-            self._done[host] = message
-        elif isinstance(message, Gone):
-            self._gone |= message
-            self._pass_on_gone_soon()
-        elif not (self._causes or self._stop):
-            self._weigh_stall(host, message)
-        self._conclude_if_all_done()
+    def admit(self, host: str) -> None:
+        self.absent -= {host}
 
-    def lost(self, host: str, cause: Cause | None) -> None:
-        self._present.discard(host)
-        self._done.pop(host, None)
-        if cause:
-            self._trouble(cause)
-            self._announce(Gone(host_lost=True))
-        if self._done:
-            self._conclude_if_all_done()
+    def lose(self, host: str, cause: Cause) -> Rulings:
+        is_first = not self.lost
+        self.lost |= {host}
+        self.setback = self.setback or cause
+        self.tally.done = {name: done for name, done in self.tally.done.items() if name != host}
+        yield from self._note_trouble(cause)
+        if is_first:
+            yield Gone(self.step.number, host_lost=True)
+        yield from self._conclude_if_all_done()
 
-    def _begin_step(self) -> None:
-        self._causes: list[Cause] = []
-        self._done: dict[str, Done] = {}
-        self._halted = False
-        self._stalls = Stalls(self._settings, self._announce)
-        self._patience: asyncio.TimerHandle | None = None
-        self._gone = Gone()
-        self._gone_timer: asyncio.TimerHandle | None = None
-
-    def _trouble(self, cause: Cause) -> None:
-        self._causes.append(cause)
-        if not cause.is_secondary:
-            self._halt()
-        elif not self._patience:
-            self._patience = asyncio.get_running_loop().call_later(_ECHO_PATIENCE, self._halt)
-
-    def _weigh_stall(self, host: str, message: Message) -> None:
-        if isinstance(message, Stalled):
-            self._stalls.levels[host] = message.stall
-            self._stalls.inquire_if_all_stalled(self._present)
-        elif isinstance(message, Evidence):
-            hang = self._stalls.answered(host, message, self._present)
-            if hang:
-                self._trouble(hang)
-
-    def _halt(self) -> None:
-        cause = first_cause(self._causes)
-        if cause and not self._halted and not self._stop:
-            self._halted = True
-            self._announce(Halt(cause))
-            self._pass_on_gone_soon()
-
-    def _pass_on_gone_soon(self) -> None:
-        def pass_on() -> None:
-            gone, self._gone, self._gone_timer = self._gone, Gone(), None
-            self._announce(gone)
-
-        if self._halted and self._gone != Gone() and not self._gone_timer:
-            self._gone_timer = asyncio.get_running_loop().call_later(_GONE_INTERVAL, pass_on)
-
-    def _conclude_if_all_done(self) -> None:
-        ending = self._causes or self._stop
-        if len(self._done) < len(self._present) or (self._absent and not ending):
+    def hear(self, host: str, report: Report | Stop) -> Rulings:
+        tally = self.tally
+        if isinstance(report, Stop):
+            if not self.stop:
+                self.stop = report.by
+                yield report
+        elif report.step != self.step.number:
             return
-        done = self._done
-        fuller = {(c.host, c.rank): c for report in done.values() for c in report.causes}
-        causes = [c if c.hung else fuller.get((c.host, c.rank), c) for c in self._causes]
-        exits = [exit for report in done.values() for exit in report.exits]
-        if self._stop and not self._halted:
-            wrote = any(report.wrote for report in done.values())
-            verdict = judge_stop(self._stop, causes, exits, wrote=wrote)
+        elif isinstance(report, Trouble):
+            yield from self._note_trouble(report.cause)
+        elif isinstance(report, Done):
+            tally.done = {**tally.done, host: report}
+        elif isinstance(report, Gone):
+            if tally.halted and not tally.gone:
+                yield SetTimer(Timer.GONE_BATCH, report.step, _GONE_BATCH)
+            tally.gone = tally.gone | report if tally.gone else report
+        elif not (tally.causes or self.stop):
+            for finding in tally.stalls.hear(host, report, self.size, self.terms.settings):
+                if isinstance(finding, Trouble):
+                    yield from self._note_trouble(finding.cause)
+                else:
+                    yield finding
+        yield from self._conclude_if_all_done()
+
+    def ring(self, timer: Timer) -> Rulings:
+        if timer is Timer.PATIENCE:
+            yield from self._halt()
+        elif timer is Timer.GONE_BATCH and (gone := self.tally.gone):
+            self.tally.gone = None
+            yield gone
+
+    def _note_trouble(self, cause: Cause) -> Rulings:
+        self.tally.causes += (cause,)
+        if not cause.is_secondary:
+            yield from self._halt()
+        elif len(self.tally.causes) == 1:
+            yield SetTimer(Timer.PATIENCE, self.step.number, _PATIENCE)
+
+    def _halt(self) -> Rulings:
+        tally = self.tally
+        if not (tally.halted or self.stop):
+            tally.halted = True
+            yield Halt(self.step.number, first_cause(tally.causes))
+            if tally.gone:
+                yield SetTimer(Timer.GONE_BATCH, self.step.number, _GONE_BATCH)
+
+    def _conclude_if_all_done(self) -> Rulings:
+        tally = self.tally
+        ending = tally.causes or self.stop
+        if len(tally.done) < self.size - len(self.lost) - (len(self.absent) if ending else 0):
+            return
+        if self.step.task == PREPARE and not ending:
+            self._adopt_course()
+        verdict = judge_step(
+            tally.causes, tally.done.values(), self.stop, failed_first=tally.halted
+        )
+        following = self._after(verdict)
+        self.tally = Tally()
+        if isinstance(following, Step):
+            self.step = following
+            facts = {host: done.facts for host, done in tally.done.items() if done.facts}
+            yield Begin(following, self.verdict, facts)
         else:
-            states = [state for report in done.values() for state in report.states]
-            inferred = None
-            if (echo := first_cause(causes)) and echo.is_secondary:
-                inferred = behind_secondary(echo, states)
-            verdict = judge_failure([*causes, inferred] if inferred else causes, exits, self._stop)
-            if cause := verdict.cause:
-                cause = with_cleanup(cause, states, inferred=cause.hung or cause is inferred)
-                verdict = replace(verdict, cause=cause)
-        killed = [process for report in done.values() for process in report.killed]
-        verdict = replace(verdict, killed=tuple(killed[:_MOST_KILLED]))
-        if verdict.cause and len(self._present) < len(self._hosts):
-            verdict = replace(verdict, cause=replace(verdict.cause, retry=False))
-        for timer in filter(None, (self._patience, self._gone_timer)):
-            timer.cancel()
-        self._begin_step()
-        self._announce(Result(verdict, {host: report.facts for host, report in done.items()}))
+            yield End(with_setback(following, self.setback))
+
+    def _adopt_course(self) -> None:
+        self.course = self.tally.done[self.terms.host].course
+        for host, done in self.tally.done.items():
+            if done.course != self.course:
+                self.tally.causes += (faults.other_course(host, done.course, self.course),)
+                return
+
+    def _after(self, verdict: Verdict) -> Step | Verdict:
+        """The next step or, if there is none, the job's verdict. `verdict` is this step's."""
+        step = self.step
+        if step.task == LAUNCH:
+            self.verdict = verdict
+        elif step.follows_launch:
+            self.verdict = amended(self.verdict, verdict, is_training=step.is_training)
+            self.setback = self.setback or verdict.cause
+        elif not verdict.completed:
+            return verdict
+
+        if following := step.next_in_attempt():
+            return following
+        if self._may_restart():
+            return step.next_attempt()
+        goes_on = self.verdict.completed and not step.is_training
+        following = step.next_launch(self.course) if goes_on else None
+        if following and self.stop:
+            return judge_stop(self.stop, (), ())
+        return following or self.verdict
+
+    def _may_restart(self) -> bool:
+        step, cause = self.step, self.verdict.cause
+        worth_it = step.outline and step.outline.restartable and cause and cause.retry
+        allowed = step.attempt <= self.terms.settings.max_restarts
+        return bool(worth_it and allowed and not (self.stop or self.setback))

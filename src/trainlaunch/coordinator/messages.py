@@ -1,61 +1,37 @@
-"""All that supervisors say to each other. It is only ever data: JSON after a 4-byte length."""
+"""All that coordinators say to each other.
 
-import json
-from dataclasses import asdict, dataclass, field
-from typing import get_args
+A message that belongs to a step has its number, and counts for nothing in any other step.
+"""
 
+from dataclasses import dataclass, field
+
+from trainlaunch.coordinator.course import Course, Step
+from trainlaunch.diagnose.activity import Stall
 from trainlaunch.diagnose.cause import Cause, RankExit
 from trainlaunch.diagnose.evidence import RankState
 from trainlaunch.diagnose.verdict import Verdict
-from trainlaunch.serial import load
 
-HEADER_SIZE = 4
-MAX_SIZE = 8 * 2**20
-
-
-class ProtocolError(Exception):
-    pass
+# By host: public facts that a step has brought forth, such as a port or a public key.
+Facts = dict[str, dict[str, str]]
 
 
-@dataclass(frozen=True)
-class Hello:
-    job: str
-    host: str
-
-
-@dataclass(frozen=True)
-class Beat:
-    pass
-
-
-@dataclass(frozen=True)
-class Goodbye:
-    pass
-
-
-@dataclass(frozen=True)
-class Stop:
-    by: str
+# Reports. An agent makes them, and its coordinator passes them on to the leader.
 
 
 @dataclass(frozen=True)
 class Trouble:
-    cause: Cause
-
-
-@dataclass(frozen=True)
-class Halt:
-    """The leader's order to end the current step, because of `cause`."""
-
+    step: int
     cause: Cause
 
 
 @dataclass(frozen=True)
 class Done:
-    """A host has ended its part of a step."""
+    """A host has ended its part of a step, for better or worse."""
 
-    # Public facts for the other hosts, such as a port or a public key.
+    step: int
     facts: dict[str, str] = field(default_factory=dict)
+    # After PREPARE: what it has planned.
+    course: Course = ()
     exits: tuple[RankExit, ...] = ()
     # Fuller versions of the causes that it sent as Trouble.
     causes: tuple[Cause, ...] = ()
@@ -70,6 +46,7 @@ class Done:
 class Gone:
     """Ranks that will enter no more collectives. The leader passes it on once it has halted."""
 
+    step: int
     ended: tuple[int, ...] = ()
     # The rank at fault, once it is itself blocked in a collective.
     blocked: tuple[int, ...] = ()
@@ -77,75 +54,98 @@ class Gone:
 
     def __or__(self, other: "Gone") -> "Gone":
         lost = self.host_lost or other.host_lost
-        return Gone(self.ended + other.ended, self.blocked + other.blocked, lost)
-
-
-@dataclass(frozen=True)
-class Result:
-    """Every host has ended the step. The leader gets all facts, the others the leader's."""
-
-    verdict: Verdict
-    facts: dict[str, dict[str, str]] = field(default_factory=dict)
+        return Gone(other.step, self.ended + other.ended, self.blocked + other.blocked, lost)
 
 
 @dataclass(frozen=True)
 class Stalled:
-    """A host's level of `Stall` has changed."""
+    """A host's level has changed."""
 
-    stall: int
-
-
-@dataclass(frozen=True)
-class Inquiry:
-    pass
+    step: int
+    level: Stall
 
 
 @dataclass(frozen=True)
 class Evidence:
-    stall: int
+    """The answer to an Inquiry."""
+
+    step: int
+    level: Stall
     states: tuple[RankState, ...]
 
 
+Report = Trouble | Done | Gone | Stalled | Evidence
+
+
+# Decisions. The leader makes them, and every host heeds them.
+
+
 @dataclass(frozen=True)
-class Notice:
-    """A warning for every host's log."""
-
-    text: str
-
-
-Message = (
-    Hello
-    | Beat
-    | Goodbye
-    | Stop
-    | Trouble
-    | Halt
-    | Done
-    | Gone
-    | Result
-    | Stalled
-    | Inquiry
-    | Evidence
-    | Notice
-)
-_KINDS: dict[str, type[Message]] = {kind.__name__: kind for kind in get_args(Message)}
+class Begin:
+    step: Step
+    # How the latest launch has ended, as far as is known.
+    verdict: Verdict = field(default_factory=Verdict)
+    # From the step before. The leader gets every host's, the others the leader's.
+    facts: Facts = field(default_factory=dict)
 
 
-def encode(message: Message) -> bytes:
-    body = json.dumps([type(message).__name__, asdict(message)]).encode()
-    return len(body).to_bytes(HEADER_SIZE, "big") + body
+@dataclass(frozen=True)
+class Halt:
+    """Cut this step short: because of `cause`, or without one because of a stop."""
+
+    step: int
+    cause: Cause | None = None
 
 
-def body_size(header: bytes, limit: int = MAX_SIZE) -> int:
-    size = int.from_bytes(header, "big")
-    if size > limit:
-        raise ProtocolError(f"a message of {size} bytes, above the limit of {limit}")
-    return size
+@dataclass(frozen=True)
+class Stop:
+    """The job is to stop. Any host may ask the leader for this."""
+
+    by: str
 
 
-def decode(body: bytes) -> Message:
-    try:
-        name, fields = json.loads(body)
-        return load(_KINDS[name], fields)
-    except (ValueError, TypeError, KeyError, RecursionError) as error:
-        raise ProtocolError(f"a malformed message ({type(error).__name__})") from None
+@dataclass(frozen=True)
+class Inquiry:
+    """Say where the ranks stand."""
+
+    step: int
+
+
+@dataclass(frozen=True)
+class StallFound:
+    """A stall that does not end the attempt."""
+
+    step: int
+    level: Stall
+    cause: Cause
+
+
+@dataclass(frozen=True)
+class End:
+    verdict: Verdict
+
+
+Decision = Begin | Halt | Stop | Gone | Inquiry | StallFound | End
+
+
+# News. It passes between hosts that do not share their fate, by way of the first.
+
+
+@dataclass(frozen=True)
+class FirstCause:
+    cause: Cause
+
+
+@dataclass(frozen=True)
+class CauseWanted:
+    """A host has a secondary failure, and asks for exceptions that are still unwinding."""
+
+
+@dataclass(frozen=True)
+class Finished:
+    """To the first host: the sender has finished. From it: all have."""
+
+
+News = FirstCause | CauseWanted | Finished
+
+Message = Report | Decision | News

@@ -1,57 +1,61 @@
 """The leader's part in finding a hang: when every host has stalled, it asks all for evidence."""
 
-from collections.abc import Callable, Collection
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
-from trainlaunch.coordinator.messages import Evidence, Inquiry, Message, Notice
+from trainlaunch.coordinator.messages import Evidence, Inquiry, Stalled, StallFound, Trouble
 from trainlaunch.diagnose.activity import Stall
-from trainlaunch.diagnose.cause import Cause, clip
 from trainlaunch.diagnose.hang import explain_hang, with_cleanup
-from trainlaunch.diagnose.reason import reason
-from trainlaunch.diagnose.verdict import Verdict
 from trainlaunch.job.settings import Settings
 
-_NOTICE_SIZE = 32_000
 
-
+@dataclass
 class Stalls:
-    def __init__(self, settings: Settings, announce: Callable[[Message], None]) -> None:
-        self.levels: dict[str, int] = {}
-        self._settings = settings
-        self._announce = announce
-        self._answers: dict[str, Evidence] | None = None
-        self._explained: int = Stall.MOVING
+    """In one step."""
 
-    def inquire_if_all_stalled(self, hosts: Collection[str]) -> None:
-        if self._answers is None and len(self.levels) >= len(hosts):
-            level = min(self.levels.values())
-            if level > self._explained or (level == Stall.STUCK and self._settings.hang_timeout):
-                self._answers = {}
-                self._announce(Inquiry())
+    # Of the hosts that are not moving.
+    levels: Mapping[str, Stall] = field(default_factory=dict)
+    # None unless an inquiry is under way.
+    answers: tuple[Evidence, ...] | None = None
+    # How much has been said of the present stall.
+    explained: Stall = Stall.MOVING
 
-    def answered(self, host: str, evidence: Evidence, hosts: Collection[str]) -> Cause | None:
-        """Return the cause, once all have answered, if the attempt is to fail."""
-        if self._answers is None:
-            return None
-        self._answers[host] = evidence
-        self.levels[host] = evidence.stall
-        if len(self._answers) < len(hosts):
-            return None
-        answers, self._answers = self._answers.values(), None
-        level = min(self.levels.values())
+    def hear(
+        self, host: str, report: Stalled | Evidence, hosts: int, settings: Settings
+    ) -> Iterator[Inquiry | StallFound | Trouble]:
+        self._note_level(host, report.level)
+        if self.answers is None:
+            level = self._least(hosts)
+            if level > self.explained or (level == Stall.STUCK and settings.hang_timeout):
+                self.answers = ()
+                yield Inquiry(report.step)
+        elif isinstance(report, Evidence):
+            self.answers = answers = (*self.answers, report)
+            if len(answers) == hosts:
+                self.answers = None
+                yield from self._explain(answers, settings)
+
+    def _note_level(self, host: str, level: Stall) -> None:
+        levels = {**self.levels, host: level}
+        if level == Stall.MOVING:
+            del levels[host]
+            self.explained = Stall.MOVING  # The next stall is news again.
+        self.levels = levels
+
+    def _least(self, hosts: int) -> Stall:
+        return min(self.levels.values()) if len(self.levels) == hosts else Stall.MOVING
+
+    def _explain(
+        self, answers: tuple[Evidence, ...], settings: Settings
+    ) -> Iterator[StallFound | Trouble]:
+        step, level = answers[0].step, self._least(len(answers))
         states = sorted((s for answer in answers for s in answer.states), key=lambda s: s.rank)
         if level == Stall.MOVING or all(state.state == "exited" for state in states):
-            return None
-        quiet = f"progress for {self._settings.patience:g} s"
-        if level == Stall.STUCK:
-            cause = explain_hang(states, f"No {quiet}")
-            if self._settings.hang_timeout:
-                return replace(cause, hung=True).cleaned(str)
-            ending = "The job runs on. To end a job that hangs, set hang_timeout."
+            return
+        what = "progress" if level == Stall.STUCK else "visible progress"
+        cause = explain_hang(states, f"No {what} for {settings.patience:g} s")
+        if level == Stall.STUCK and settings.hang_timeout:
+            yield Trouble(step, replace(cause, hung=True).cleaned(str))
         else:
-            cause = explain_hang(states, f"No visible {quiet}")
-            ending = "The job runs on: a rank spins or uses a device, and may be working."
-        self._explained = level
-        cause = with_cleanup(cause, states, inferred=True)
-        self._announce(Notice(clip(reason(Verdict(cause=cause)), _NOTICE_SIZE) + ending))
-        return None
+            self.explained = level
+            yield StallFound(step, level, with_cleanup(cause, states, inferred=True).cleaned(str))

@@ -59,7 +59,8 @@ def _works_meanwhile(before: Sample, now: Sample) -> bool:
     """Tell a rank that is busy beside an asynchronous call from one that waits and logs."""
     seconds, usage = now.time - before.time, now.usage
     main_thread_runs = (
-        usage.voluntary_switches != before.usage.voluntary_switches or now.pulse.position != before.pulse.position
+        usage.voluntary_switches != before.usage.voluntary_switches
+        or now.pulse.position != before.pulse.position
     )
     transfers = main_thread_runs and abs(usage.io - before.usage.io) > _LOG_RATE * seconds
     return transfers or usage.children_cpu - before.usage.children_cpu > _CHILD_CPU * seconds

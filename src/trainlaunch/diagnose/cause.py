@@ -1,10 +1,11 @@
 """Why a job failed, and how its ranks ended."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 
-from trainlaunch.diagnose.tracebacks import is_frame_line
+from trainlaunch.diagnose.tracebacks import Finding, is_frame_line
+from trainlaunch.serial import KEY
 
 _HEADLINE = 600
 _BRIEF = 160
@@ -14,6 +15,8 @@ _TEXT = 32_000
 
 @dataclass(frozen=True)
 class Cause:
+    """One failure, in words. `host` and `rank` say where it was seen."""
+
     headline: str
     host: str
     rank: int | None = None
@@ -25,18 +28,19 @@ class Cause:
     # What the script itself wrote to the failure file.
     script_reason: str = ""
     exit_code: int = 1
-    # It looks like the echo of a failure elsewhere, such as "connection closed by peer".
-    is_secondary: bool = False
+    # It looks like the result of a failure elsewhere, such as "connection closed by peer".
+    is_secondary: bool = field(default=False, metadata={KEY: "echo"})
     # Another attempt could end differently.
     retry: bool = False
     # No rank was making progress.
     hung: bool = False
-    # An echo that says a peer took too long, not that it left.
+    # A secondary failure that says a peer took too long, not that it left.
     timed_out: bool = False
     # The rank had raised this before the attempt was halted, and was still cleaning up.
     unwinding: bool = False
     # Nothing but an exit code: the script gave up by itself, perhaps because it had lost a peer.
     gave_up: bool = False
+    finding: Finding | None = None
 
     @property
     def brief(self) -> str:
@@ -54,8 +58,17 @@ class Cause:
         )
 
 
+class Failure(Exception):
+    """Ends a step with a cause that has more to it than a JobError's message."""
+
+    def __init__(self, cause: Cause) -> None:
+        self.cause = cause
+
+
 @dataclass(frozen=True)
 class RankExit:
+    """How one rank ended."""
+
     rank: int
     host: str
     # The exit code, or 128 plus the signal.
@@ -63,7 +76,7 @@ class RankExit:
     # It was still running when we sent SIGTERM, and when we sent SIGKILL.
     terminated: bool = False
     killed: bool = False
-    is_secondary: bool = False
+    is_secondary: bool = field(default=False, metadata={KEY: "echo"})
 
 
 def _redact_around_frames(text: str, redact: Callable[[str], str]) -> str:

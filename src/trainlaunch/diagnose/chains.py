@@ -54,8 +54,7 @@ def summarize(crash: Crash) -> tuple[str, tuple[Frame, ...]]:
     if complaint_of(last) and not complaint_of(first):  # Its clean-up met the peers that it failed.
         return name(first), first.frames
     shown = list(takewhile(lambda link: not link.hidden, earlier))
-    # Our own findings say all that there is to say.
-    if not shown or last.module.startswith("trainlaunch."):
+    if not shown:
         return name(last), last.frames
     root = shown[-1]
     top, newline, rest = name(last).partition("\n")

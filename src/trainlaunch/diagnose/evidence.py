@@ -1,14 +1,13 @@
 """What is known of where each rank stands: its stack and its last collectives."""
 
 import math
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from trainlaunch.diagnose import chains
 from trainlaunch.diagnose.cause import clip
 from trainlaunch.diagnose.native import Complaint, complaint_in, complaint_of, timed_out_operation
-from trainlaunch.diagnose.tracebacks import Crash, Frame, describe, place, user_frames
+from trainlaunch.diagnose.tracebacks import Crash, Frame, Refusal, describe, place, user_frames
 
 DEFAULT_GROUP = "0"
 _STACK = 12
@@ -16,8 +15,6 @@ _MESSAGE = 200
 # Others in torch.distributed write checkpoints.
 _WAITING_FILES = ("/distributed_c10d.py", "/rendezvous.py", "/_functional_collectives.py")
 _ORDER_CHECK = "inrank/order_check.py"
-# As `rank.order_check` words it.
-_REFUSAL = re.compile(r"check_order: .*? #(\d+) of group (\S+)\. .*? (\w+)\((.*)\) <(.*)>")
 
 
 @dataclass(frozen=True)
@@ -138,7 +135,7 @@ def rank_state(
         calls=tuple(calls),
         reached=snapshot.reached,
         groups=snapshot.groups,
-        refused=_refused(crash.message, here) if crash else None,
+        refused=_refused(crash.refusal, here) if crash and crash.refusal else None,
         handling=handling,
     )
 
@@ -183,12 +180,9 @@ def _call(recorded: Recorded, code: str, here: str) -> Call:
     )
 
 
-def _refused(message: str, here: str) -> Call | None:
-    found = _REFUSAL.search(message)
-    if not found:
-        return None
-    number, group, operation, tensors, signature = found.groups()
-    return Call(f"checked {group}", int(number), operation, tensors, signature, True, here)
+def _refused(call: Refusal, here: str) -> Call:
+    stream = f"checked {call.group}"
+    return Call(stream, call.number, call.operation, call.tensors, call.signature, True, here)
 
 
 def awaited_function(frames: Sequence[Frame]) -> str:

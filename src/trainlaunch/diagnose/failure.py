@@ -6,7 +6,7 @@ import traceback
 from dataclasses import dataclass, replace
 
 from trainlaunch.diagnose import chains
-from trainlaunch.diagnose.cause import Cause
+from trainlaunch.diagnose.cause import Cause, Failure
 from trainlaunch.diagnose.last_words import (
     dying_words,
     python_dump,
@@ -25,11 +25,21 @@ _BAD_ARGUMENTS = re.compile(
 )
 _FAULTS = {signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE}
 _DEVICE_MEMORY = re.compile(r"CUDA out of memory|CUDA error: out of memory|OutOfMemoryError")
+# As a data loader and multiprocessing report their workers.
+_CHILD_KILLED = re.compile("signal:? (Killed|SIGKILL)")
+_OUT_OF_MEMORY = (
+    "The container's memory cgroup confirms it. Lower the batch size or the data-loader workers, "
+    "or choose a larger instance."
+)
 _LAST_LINES = 40
+
+SCRIPT = "The script"
 
 
 @dataclass(frozen=True)
 class ExitEvidence:
+    """All that is known of how one rank ended."""
+
     host: str
     rank: int
     code_folder: str
@@ -45,6 +55,8 @@ class ExitEvidence:
     # Whether the cgroup counted an out-of-memory kill. None where it cannot be read.
     oom_killed: bool | None = None
     script_reason: str = ""
+    # What to call the program that it ran.
+    program: str = SCRIPT
 
 
 def exit_code(status: int) -> int:
@@ -59,26 +71,34 @@ def ending(status: int) -> str:
     return f"exited with code {status}"
 
 
-def explain(remains: ExitEvidence) -> Cause:
-    status = remains.status
+def explain(evidence: ExitEvidence) -> Cause:
+    status = evidence.status
     # A script that turns faulthandler on itself has the dump in its own stderr.
-    fault = remains.fault or (python_dump(remains.stderr) if exit_code(status) > 128 else "")
-    crash = remains.crash
+    fault = evidence.fault or (python_dump(evidence.stderr) if exit_code(status) > 128 else "")
+    crash = evidence.crash
     if not crash and status == 1 and not fault:
-        crash = _final_traceback(remains)
+        crash = _final_traceback(evidence)
 
+    if crash and (finding := crash.finding):
+        # Our own traceback says only where the finding was raised.
+        output = _detail("", evidence) if finding.with_output else ""
+        return Cause(crash.message, evidence.host, evidence.rank, detail=output, finding=finding)
     if crash:
         (headline, frames), trace = chains.summarize(crash), crash.text
         complaint = complaint_of(chains.trigger(crash))
     else:
-        said, complaint = _last_words(remains)
-        headline = f"The script {ending(status)}{said}"
+        said, complaint = _last_words(evidence)
+        headline = f"{evidence.program} {ending(status)}{said}"
         frames, trace = dumped_stack(fault), fault
 
     killed = exit_code(status) == 128 + signal.SIGKILL
-    if remains.oom_killed and (killed or re.search("signal:? (Killed|SIGKILL)", headline)):
+    out_of_memory = evidence.oom_killed and (killed or _CHILD_KILLED.search(headline))
+    advice = (
+        _OUT_OF_MEMORY if out_of_memory else _advice(headline, killed, evidence.oom_killed, fault)
+    )
+    if out_of_memory:
         headline = f"Out of memory: the kernel killed a process. {headline}"
-    stderr = remains.stderr[-8000:]
+    stderr = evidence.stderr[-8000:]
     repeats = (
         status in (126, 127)
         or (status == 2 and _USAGE_ERROR.search(stderr))
@@ -86,12 +106,12 @@ def explain(remains: ExitEvidence) -> Cause:
     )
     return Cause(
         headline=headline,
-        host=remains.host,
-        rank=remains.rank,
-        place=place(frames, remains.code_folder),
-        advice=_advice(headline, killed, remains.oom_killed, fault),
-        detail=_detail(trace, remains),
-        script_reason=remains.script_reason,
+        host=evidence.host,
+        rank=evidence.rank,
+        place=place(frames, evidence.code_folder),
+        advice=advice,
+        detail=_detail(trace, evidence),
+        script_reason=evidence.script_reason,
         exit_code=exit_code(status),
         is_secondary=complaint is not None,
         timed_out=complaint is Complaint.TIMEOUT,
@@ -117,6 +137,8 @@ def explain_engine(
 
 
 def cause_of_error(error: BaseException, host: str) -> Cause:
+    if isinstance(error, Failure):
+        return error.cause
     if isinstance(error, JobError):
         return Cause(str(error), host)
     return Cause(
@@ -127,25 +149,25 @@ def cause_of_error(error: BaseException, host: str) -> Cause:
     )
 
 
-def _last_words(remains: ExitEvidence) -> tuple[str, Complaint | None]:
+def _last_words(evidence: ExitEvidence) -> tuple[str, Complaint | None]:
     """What to add to the headline, and whether it only blames a peer."""
-    number = exit_code(remains.status) - 128
-    if remains.status in (-signal.SIGKILL, -signal.SIGSEGV):
+    number = exit_code(evidence.status) - 128
+    if evidence.status in (-signal.SIGKILL, -signal.SIGSEGV):
         return "", None
-    if remains.status < 0 or number == signal.SIGABRT:
-        words = dying_words(remains.stderr)
+    if evidence.status < 0 or number == signal.SIGABRT:
+        words = dying_words(evidence.stderr)
         line = "".join(re.findall(r"what\(\): +(.+)", words)[:1] or words.splitlines()[:1])
         label = "Its last line: " if line == words and not line.startswith("Fatal Python") else ""
         complaint = None if number in _FAULTS else complaint_in(words)
         return f". {label}{line}" if line else "", complaint
-    error, last = telling_lines(remains.stderr, remains.stdout)
+    error, last = telling_lines(evidence.stderr, evidence.stdout)
     said = (f". It said: {error}" if error else "") + (f". Its last line: {last}" if last else "")
     return said.replace(".. ", ". "), None if number in _FAULTS else complaint_in(last or error)
 
 
-def _final_traceback(remains: ExitEvidence) -> Crash | None:
+def _final_traceback(evidence: ExitEvidence) -> Crash | None:
     """An exception that other output follows was handled, and is not the cause."""
-    stderr = remains.stderr
+    stderr = evidence.stderr
     crash = last_traceback(stderr)
     if not crash:
         return None
@@ -153,14 +175,11 @@ def _final_traceback(remains: ExitEvidence) -> Crash | None:
         return replace(crash, message=crash.message.partition("\n")[0])
     message = without_afterthoughts(crash.message)
     # Further lines may be the message's own: surely, if a reporter's hint closes it.
-    went_on = remains.left_by_exit and message == crash.message and re.search(r"\n\S", message)
+    went_on = evidence.left_by_exit and message == crash.message and re.search(r"\n\S", message)
     return None if went_on or message.count("\n") >= 10 else replace(crash, message=message)
 
 
 def _advice(headline: str, killed: bool, oom_killed: bool | None, fault: str) -> str:
-    less_memory = "Lower the batch size or the data-loader workers, or choose a larger instance."
-    if headline.startswith("Out of memory"):
-        return f"The container's memory cgroup confirms it. {less_memory}"
     if killed:
         check = "could not be read" if oom_killed is None else "counted no such kill"
         return f"Out of memory is the likely cause, though the cgroup {check}."
@@ -174,13 +193,13 @@ def _advice(headline: str, killed: bool, oom_killed: bool | None, fault: str) ->
     return ""
 
 
-def _detail(trace: str, remains: ExitEvidence) -> str:
+def _detail(trace: str, evidence: ExitEvidence) -> str:
     parts = [trace.strip()]
-    for stream, output in (("stderr", remains.stderr), ("stdout", remains.stdout)):
+    for stream, output in (("stderr", evidence.stderr), ("stdout", evidence.stdout)):
         # The traceback stands above already.
         output = output.replace(trace, "") if trace else output
         if lines := "\n".join(output.splitlines()[-_LAST_LINES:]).strip():
-            parts.append(f"Last {stream} of rank {remains.rank}:\n{lines[-8000:]}")
+            parts.append(f"Last {stream} of rank {evidence.rank}:\n{lines[-8000:]}")
     return "\n\n".join(filter(None, parts))
 
 

@@ -35,18 +35,20 @@ def explain_hang(states: Sequence[RankState], lead: str) -> Cause:
     return _blame(odd, f"{lead}: {finding}.", states, advice)
 
 
-def behind_secondary(echo: Cause, states: Sequence[RankState]) -> Cause | None:
+def behind_secondary(secondary: Cause, states: Sequence[RankState]) -> Cause | None:
     """Find the cause when ranks have only complained of each other."""
     states = sorted(states, key=lambda state: state.rank)
-    if echo.timed_out:
+    if secondary.timed_out:
         found = _find_culprit(states, "torch's own timeout ran out")
     else:
         # When a connection just broke, a rank that had not arrived yet is not at fault.
         found = find_misorder(states) or find_absent(states, "A rank left", only_exited=True)
     if found is None:
         return None
-    seen = f"What rank {echo.rank} saw: {echo.headline}"
-    return replace(found, detail=f"{found.detail}\n\n{seen}", exit_code=echo.exit_code).cleaned(str)
+    seen = f"What rank {secondary.rank} saw: {secondary.headline}"
+    return replace(
+        found, detail=f"{found.detail}\n\n{seen}", exit_code=secondary.exit_code
+    ).cleaned(str)
 
 
 def with_cleanup(cause: Cause, states: Sequence[RankState], *, inferred: bool) -> Cause:

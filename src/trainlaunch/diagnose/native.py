@@ -12,7 +12,7 @@ from trainlaunch.diagnose.tracebacks import Crash
 class Complaint(Enum):
     """What a transport says about another rank."""
 
-    MISMATCH = r"^check_order: |gloo::EnforceNotMet|op\.preamble\.length <= op\.nbytes"
+    MISMATCH = r"gloo::EnforceNotMet|op\.preamble\.length <= op\.nbytes"
     TIMEOUT = r"(?i)timed out|(operation|socket|wait|application) timeout|pass monitoredBarrier"
     LOST_PEER = (
         r"(?i)connection (was likely )?(closed|reset|refused)|broken pipe|remote process exit|"
@@ -53,6 +53,8 @@ def complaint_in(message: str) -> Complaint | None:
 
 
 def complaint_of(crash: Crash) -> Complaint | None:
+    if crash.refusal:
+        return Complaint.MISMATCH
     name = f"{crash.module}.{crash.kind}" if crash.module else crash.kind
     plain = name in ("RuntimeError", "builtins.RuntimeError")
     in_transport = any(frame.file.endswith(_TRANSPORT_FILES) for frame in crash.frames[-1:])

@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Sequence
 
+from trainlaunch.diagnose.activity import Stall
 from trainlaunch.diagnose.cause import Cause, clip
 from trainlaunch.diagnose.verdict import Verdict
 
@@ -31,6 +32,14 @@ def reason(verdict: Verdict, attempt: str = "", earlier: Sequence[Verdict] = ())
     )
     detail = verdict.cause.detail if verdict.cause else ""
     return "\n\n".join(filter(None, (summary(verdict, attempt), history, detail))) + "\n"
+
+
+def stall_warning(cause: Cause, level: Stall) -> str:
+    if level == Stall.STUCK:
+        outlook = "The job runs on. To end a job that hangs, set hang_timeout."
+    else:
+        outlook = "The job runs on: a rank spins or uses a device, and may be working."
+    return reason(Verdict(cause=cause)) + outlook
 
 
 def one_line(cause: Cause) -> str:

@@ -36,6 +36,7 @@ class PlanSummary:
     engine: tuple[str, ...] = ()
     # Without the variables of SageMaker's contract.
     env: dict[str, str] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

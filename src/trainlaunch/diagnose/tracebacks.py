@@ -12,7 +12,7 @@ _MOST_BLOCKS = 16
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)
 _FRAME = re.compile(r'\s*File "(.+)", line (\d+)(?:,? in (.+))?')
 _EXCEPTION = re.compile(r"([A-Za-z_][\w.<>]*)(?:: ?(.*))?", re.DOTALL)
-_LIBRARY = re.compile(r"-packages/|/lib/python3|^<|/trainlaunch/rank/")
+_LIBRARY = re.compile(r"-packages/|/lib/python3|^<|/trainlaunch/(inrank|runners|stages|warm)/")
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,28 @@ class Frame:
     file: str
     line: int
     function: str = ""
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """The collective at which `check_order` stopped a rank."""
+
+    group: str
+    number: int
+    operation: str
+    tensors: str
+    signature: str
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Whom a check of ours blames, which need not be the rank that raises the fault."""
+
+    advice: str
+    host: str
+    rank: int | None = None
+    # The output of the rank that raised it is worth reading.
+    with_output: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,6 +65,9 @@ class Crash:
     # The script deals with it, there or further out. And a later `raise ... from None` hid it.
     swallowed: bool = False
     hidden: bool = False
+    # What our own exceptions carry. See `inrank.raised.EVIDENCE`.
+    refusal: Refusal | None = None
+    finding: Finding | None = None
 
 
 def last_traceback(output: str) -> Crash | None:

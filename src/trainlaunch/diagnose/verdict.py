@@ -17,6 +17,8 @@ _NOTHING_SAVED = (
 
 @dataclass(frozen=True)
 class Verdict:
+    """How a step, an attempt or the job has ended."""
+
     exit_code: int = 0
     cause: Cause | None = None
     # Who asked the job to stop, as "SIGTERM on algo-1"; and how the stop went.
@@ -35,7 +37,9 @@ def first_cause(causes: Sequence[Cause]) -> Cause | None:
     first = min(causes, key=lambda cause: cause.is_secondary, default=None)
     if first and (first.hung or first.gave_up):
         # An exception that was unwinding all the while is heard last, and explains both.
-        return next((cause for cause in causes if cause.unwinding and not cause.is_secondary), first)
+        return next(
+            (cause for cause in causes if cause.unwinding and not cause.is_secondary), first
+        )
     return first
 
 
@@ -44,12 +48,15 @@ def judge_failure(causes: Sequence[Cause], exits: Sequence[RankExit], stop: str 
     # A rank can exit with 0 after an uncaught exception. That counts, if no rank was cut short.
     clean = {exit.rank for exit in exits if exit.code == 0 and not exit.terminated}
     retracted = len(clean) == len(exits) and all(c.rank in clean and not c.hung for c in causes)
+    if cause is None and (failed := [exit for exit in exits if exit.code]):
+        rank, host, code = failed[0].rank, failed[0].host, failed[0].code
+        cause = Cause(f"The script exited with code {code}", host, rank, exit_code=code)
     if cause is None or retracted:
         return Verdict()
     victims = sum(exit.is_secondary and exit.rank != cause.rank for exit in exits)
     culprit = cause.host if cause.rank is None else f"rank {cause.rank}"
     aftermath = ""
-    if victims and not (cause.is_secondary or cause.hung):
+    if victims and not (cause.is_secondary or cause.hung or cause.finding):
         ranks, they = ("rank", "it") if victims == 1 else ("ranks", "they")
         aftermath = f"{victims} other {ranks} failed afterwards because {they} lost {culprit}."
     for other in [c for c in causes if c.unwinding and c.headline != cause.headline][:1]:

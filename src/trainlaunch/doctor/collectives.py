@@ -1,20 +1,23 @@
 """Runs the preflight on this machine, as a job with an empty script."""
 
-import re
+import json
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from trainlaunch.diagnose.reason import summary
 from trainlaunch.doctor.finding import Finding, error, ok, warning
 from trainlaunch.doctor.system import System
+from trainlaunch.errors import JobError
 from trainlaunch.hardware.devices import usable_devices
 from trainlaunch.job.settings import VARIABLE_PREFIX
+from trainlaunch.report.reading import read_records
+from trainlaunch.serial import load
+from trainlaunch.stages.preflight.contract import REMARKS_VARIABLE, Remark
 from trainlaunch.startup import SELF
 
 _LEVEL = f"{VARIABLE_PREFIX}PREFLIGHT"
-# A message of ours: its first line, and the indented ones after it.
-_MESSAGE = re.compile(r"^trainlaunch: (?:(warning|error): )?(.*(?:\n  .*)*)", re.MULTILINE)
 
 
 def check(system: System) -> Iterator[Finding]:
@@ -27,17 +30,24 @@ def check(system: System) -> Iterator[Finding]:
     with tempfile.TemporaryDirectory() as folder:
         script = Path(folder, "nothing.py")
         script.write_text("pass\n")
+        remarks = Path(folder, "remarks")
+        remarks.touch()
+        environ[REMARKS_VARIABLE] = str(remarks)
         result = replace(system, environ=environ, timeout=system.timeout * 2).run(
             *(*SELF, "run", str(script), f"--output={folder}/output"),
             *("--runner=torchrun", f"--processes-per-host={ranks}"),
             *(f"--set=preflight={level}", f"--set=preflight_timeout={system.timeout:g}"),
         )
-    said = _MESSAGE.findall(result.output)
-    for kind, text in said:
-        if kind == "warning":
-            yield warning(text, "")
-        elif text.startswith("The preflight passed"):
-            yield ok(text)
+        lines = remarks.read_text().splitlines()
+        try:
+            (record,), _ = read_records(Path(folder, "output"))
+        except JobError:
+            yield error(f"The preflight did not run: {result.problem}", "")
+            return
+    for text in record.plan.warnings if record.plan else ():
+        yield warning(text, "")
+    for remark in (load(Remark, json.loads(line)) for line in lines):
+        yield warning(remark.text, "") if remark.is_warning else ok(remark.text)
     if result.code:
-        reasons = [text for kind, text in said if kind == "error"]
-        yield error(reasons[0] if reasons else f"The preflight did not run: {result.problem}", "")
+        reason = summary(record.verdict) if record.verdict else ""
+        yield error(reason or f"The preflight did not end: {result.problem}", "")

@@ -61,7 +61,9 @@ class Census:
             with suppress(OSError):
                 cpu[pid] = time.clock_gettime(~pid << 3 | 2)  # As clock_getcpuclockid makes it.
                 if pid == main:
-                    voluntary_switches = sum(map(int, re.findall(rb"\nvoluntary\D+(\d+)", _read(pid, "status"))))
+                    voluntary_switches = sum(
+                        map(int, re.findall(rb"\nvoluntary\D+(\d+)", _read(pid, "status")))
+                    )
                 io += sum(map(int, re.findall(rb"(?:char|_bytes): (\d+)", _read(pid, "io"))))
                 for fd in os.listdir(f"/proc/{pid}/fd"):
                     io += self._traffic.get(os.readlink(f"/proc/{pid}/fd/{fd}"), 0)

@@ -1,1 +1,1 @@
-"""The little that runs around and inside a rank."""
+"""What runs around and inside a rank. Only the standard library may be used here."""

@@ -17,6 +17,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 
+COMMAND = (sys.executable, "-I", "-S", __file__)
 ADDRESS_VARIABLE = "_TRAINLAUNCH_SUPERVISOR"
 # Marks a keeper that is a fork of the warm-start template.
 WARM_VARIABLE = "_TRAINLAUNCH_WARM"
@@ -103,14 +104,14 @@ def keep(address: str, start: Spawn = spawn) -> None:
         if not streams:
             return
         with link.makefile("rb") as lines:
-            order = json.loads(lines.readline())
+            command = json.loads(lines.readline())
         for fd in streams:
             os.set_inheritable(fd, False)
         try:
-            os.chdir(order["cwd"])
-            pid = start(order["argv"], order["env"], streams)
+            os.chdir(command["cwd"])
+            pid = start(command["argv"], command["env"], streams)
         except OSError as error:
-            tell(error=error.strerror, folder_is_at_fault=error.filename == order["cwd"])
+            tell(error=error.strerror, folder_is_at_fault=error.filename == command["cwd"])
         else:
             tell(pid=pid)
         for fd in streams:

@@ -11,7 +11,6 @@ import sys
 from collections import Counter
 from datetime import timedelta
 from functools import partial
-from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
 # Operator: its usual name, and which of its arguments is shown and which must agree in size.
@@ -42,29 +41,7 @@ _counts: Counter[str] = Counter()
 _libraries: list[Any] = []
 
 
-def attach() -> None:
-    if "torch" in sys.modules:
-        _install()
-    else:
-        sys.meta_path.insert(0, _InstallOnImport())
-
-
-class _InstallOnImport:
-    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name) if name == "torch" else None
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def execute_and_install(module: Any) -> None:
-                execute(module)
-                _install()
-
-            spec.loader.exec_module = execute_and_install  # type: ignore[method-assign]
-        return spec
-
-
-def _install() -> None:
-    torch = sys.modules["torch"]
+def install(torch: Any) -> None:
     try:
         _libraries.append(library := torch.library.Library("c10d", "IMPL"))
         for name in _OPERATORS:
@@ -84,12 +61,12 @@ def _checked(torch: Any, name: str, keys: Any, *arguments: Any, **options: Any) 
         dtype = "".join(str(tensor.dtype).removeprefix("torch.") for tensor in tensors[:1])
         size = 0 if compared is None else sum(t.numel() for t in _flat(arguments[compared]))
         shapes = " ".join(str(list(tensor.shape)) for tensor in tensors[:3])
-        _agree(torch, group, f"{operation}({dtype}{shapes})", f"{operation} {dtype} {size}")
+        _agree(torch, group, operation, f"{dtype}{shapes}", f"{operation} {dtype} {size}")
     below = keys & torch._C._dispatch_keyset_full_after(getattr(torch._C.DispatchKey, _KEY))
     return getattr(torch.ops.c10d, name).default.redispatch(below, *arguments, **options)
 
 
-def _agree(torch: Any, group: Any, call: str, signature: str) -> None:
+def _agree(torch: Any, group: Any, operation: str, tensors: str, signature: str) -> None:
     store = torch.distributed.distributed_c10d._get_process_group_store(group)
     _counts[group.group_name] += 1
     number = _counts[group.group_name]
@@ -103,11 +80,14 @@ def _agree(torch: Any, group: Any, call: str, signature: str) -> None:
     # As long as the collective itself would wait.
     store.wait([f"{key}/all"], _timeout(group))
     if store.add(f"{key}/odd", 0):
-        # `diagnose.evidence` reads this back.
-        raise RuntimeError(
+        error = RuntimeError(
             f"check_order: ranks disagree on collective #{number} of group {group.group_name}. "
-            f"This one called {call} <{signature}>"
+            f"This one called {operation}({tensors})."
         )
+        call = {"operation": operation, "tensors": tensors, "signature": signature}
+        refusal = {"group": group.group_name, "number": number, **call}
+        vars(error)["_trainlaunch_evidence"] = {"refusal": refusal}  # See `raised.EVIDENCE`.
+        raise error
 
 
 def _timeout(group: Any) -> timedelta:

@@ -31,11 +31,11 @@ _GLOO_PATIENCE = 2
 _ANSWER_PATIENCE = 5
 
 
-def attach(order: str, load: Callable[[str], Any]) -> None:
-    rank, address, *parts = order.split(" ")
+def attach(config: str, load: Callable[[str], Any]) -> None:
+    rank, address, *parts = config.split(" ")
     Probe(int(rank), address, load)
     if "order_check" in parts:
-        load("order_check").attach()
+        load("import_hook").after_import("torch", load("order_check").install)
 
 
 class _Link:

@@ -10,11 +10,15 @@ import threading
 from types import FrameType, TracebackType
 from typing import Any
 
+# An exception of our own has more fields of a Crash in this attribute.
+EVIDENCE = "_trainlaunch_evidence"
+
 _MESSAGE = 16_000
 _TRACEBACK = 64_000
 _FRAMES = 200
 # Of a longer chain, this many exceptions are kept from each end.
 _CHAIN_END = 4
+_AS_MAIN = "inrank/as_main.py"
 _MAIN_FRAMES = ("<module>", "_run_module_as_main")
 
 
@@ -25,7 +29,7 @@ def uncaught() -> BaseException | None:
     if trace is None:
         return error if isinstance(error, SyntaxError) else None
     frame = trace.tb_frame
-    outermost = frame.f_back is None or frame.f_back.f_code.co_filename.endswith("rank/forked.py")
+    outermost = frame.f_back is None or frame.f_back.f_code.co_filename.endswith(_AS_MAIN)
     return error if outermost and frame.f_code.co_name in _MAIN_FRAMES else None
 
 
@@ -108,6 +112,7 @@ def _describe_link(error: BaseException) -> dict[str, object]:
         "message": _shorten(message, _MESSAGE),
         "frames": frames[-_FRAMES:],
         "text": "",
+        **vars(error).get(EVIDENCE, {}),
     }
 
 

@@ -13,6 +13,7 @@ from trainlaunch.job.arguments import script_arguments
 from trainlaunch.job.config import RESOURCES, Config, decode_hyperparameters
 from trainlaunch.job.paths import Paths
 from trainlaunch.job.placement import Placement
+from trainlaunch.job.runner_table import DEFAULT_RUNNER, RUNNERS
 from trainlaunch.job.settings import Settings, read_settings
 from trainlaunch.job.toolkit import read_contract
 from trainlaunch.source.packages import installed_version
@@ -88,7 +89,7 @@ def build_job(config: Config, paths: Paths, environ: Mapping[str, str], machine:
         # Scripts choose their device by these, so they count what is really there.
         gpus=machine.gpus,
         neuron_cores=devices.neuron_cores if "trn2" in instance_type else machine.neuron_cores,
-        distribute=settings.runner not in (None, "process"),
+        distribute=RUNNERS.get(settings.runner or "", DEFAULT_RUNNER).shares_fate,
     )
     distributed = contract.distribution_hosts
     _check_groups(config, platform, paths)

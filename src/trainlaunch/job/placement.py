@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+
+from trainlaunch.serial import dump, load
 
 VARIABLE = "_TRAINLAUNCH_PLACEMENT"
 
@@ -19,10 +21,10 @@ class Placement:
 
     @classmethod
     def from_environ(cls, environ: Mapping[str, str]) -> "Placement":
-        return cls(**json.loads(environ.get(VARIABLE, "{}")))
+        return load(cls, json.loads(environ.get(VARIABLE, "{}")))
 
     def to_environ(self) -> dict[str, str]:
-        return {VARIABLE: json.dumps(asdict(self))}
+        return {VARIABLE: json.dumps(dump(self))}
 
     def address_of(self, host: str) -> str:
         return "127.0.0.1" if self.local_run else host

@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 
 from trainlaunch.errors import JobError
 from trainlaunch.job import values
+from trainlaunch.job.runner_table import RUNNERS
 
 HYPERPARAMETER_PREFIX = "sagemaker_trainlaunch_"
 VARIABLE_PREFIX = "TRAINLAUNCH_"
-RUNNERS = ("process", "torchrun", "neuron", "mpi", "smddp", "xla")
 _EXPLAIN_AFTER = 300.0
 
 T = TypeVar("T")
@@ -36,8 +36,8 @@ class Settings:
     runner: str | None = _setting(
         None,
         values.choice(*RUNNERS),
-        "`process`, `torchrun`, `neuron`, `mpi`, `smddp` or `xla`. Unset: from the SDK's "
-        "distribution switches, and `process` without one.",
+        f"One of `{'`, `'.join(RUNNERS)}`. Unset: from the SDK's distribution switches, and "
+        "`process` without one.",
     )
     processes_per_host: int | None = _setting(
         None,

@@ -27,8 +27,8 @@ from trainlaunch.local.compose_file import (
 from trainlaunch.local.description import Description
 from trainlaunch.local.layout import Layout
 from trainlaunch.local.processes import first_failure, gpus_of_host, start_host
-from trainlaunch.startup import FORWARDED_SIGNALS, STOP_SIGNALS, is_under_nohup
 from trainlaunch.process.output import Console, Relay
+from trainlaunch.startup import FORWARDED_SIGNALS, STOP_SIGNALS, is_under_nohup
 
 log = logging.getLogger("trainlaunch")
 

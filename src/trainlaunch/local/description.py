@@ -8,8 +8,8 @@ from pathlib import Path
 
 from trainlaunch.errors import JobError
 from trainlaunch.job.config import Config, decode_hyperparameters
+from trainlaunch.job.runner_table import DEFAULT_RUNNER, RUNNERS, SWITCHES, Runner
 from trainlaunch.job.settings import Settings, read_settings
-from trainlaunch.runners import SWITCHES
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,11 @@ class Description:
     def with_defaults(self, **hyperparameters: object) -> "Description":
         defaults = {name: json.dumps(value) for name, value in hyperparameters.items()}
         return replace(self, hyperparameters={**defaults, **self.hyperparameters})
+
+    def runner(self, environ: Mapping[str, str]) -> Runner:
+        decoded = decode_hyperparameters(self.hyperparameters)
+        switched = [name for key, name in SWITCHES if decoded.get(f"sagemaker_{key}")]
+        return RUNNERS.get(self.settings(environ).runner or "".join(switched[:1]), DEFAULT_RUNNER)
 
     def distributed(self, environ: Mapping[str, str], devices: int = 0) -> "Description":
         """Turn torchrun on when there are several ranks and nothing else chooses a runner."""

@@ -16,9 +16,9 @@ from trainlaunch.hardware.devices import gpu_ids
 from trainlaunch.job.placement import Placement
 from trainlaunch.local.description import Description
 from trainlaunch.local.layout import Layout
-from trainlaunch.startup import FORWARDED_SIGNALS, SELF, STOP_SIGNALS, is_under_nohup
 from trainlaunch.process.inherited import Orphans
 from trainlaunch.process.output import Console, Relay
+from trainlaunch.startup import FORWARDED_SIGNALS, SELF, STOP_SIGNALS, is_under_nohup
 
 _PORT_VARIABLES = ("MASTER_PORT", "XLA_COORDINATOR_PORT")
 # They would name another job's code.

@@ -20,11 +20,10 @@ from trainlaunch.diagnose.activity import Pulse
 from trainlaunch.diagnose.evidence import Snapshot
 from trainlaunch.diagnose.tracebacks import Crash, Frame, dumped_stack
 from trainlaunch.inrank.probe import PULSE, SITE, STACK_SIGNAL, VARIABLE
-from trainlaunch.serial import load
-from trainlaunch.runners.plan import Plan
-from trainlaunch.process import signals
 from trainlaunch.monitor.blocks import with_fates
+from trainlaunch.process import signals
 from trainlaunch.process.keepers import LINE_LIMIT, peer
+from trainlaunch.serial import load
 
 log = logging.getLogger("trainlaunch")
 
@@ -35,8 +34,8 @@ _DUMP_TIMEOUT = 0.5
 
 
 @dataclass(eq=False)
-class Probe:
-    """One Python process of a rank. Behind a shell there may be several."""
+class ProbeLink:
+    """Our link to the probe in one Python process of a rank. A shell may run several."""
 
     process: psutil.Process
     changed: Callable[[], None]
@@ -136,23 +135,25 @@ def _warn_blind(why: str) -> None:
     log.warning("Hangs will be explained from stacks alone: no flight recorder (%s).", why)
 
 
-class Probes:
+class ProbeServer:
+    """Where probes connect."""
+
     def __init__(self, address: str) -> None:
         self._address = f"{address}/probe"
-        # By rank: gives the Probe for a process, or a new one.
-        self.owners: dict[int, Callable[[psutil.Process, bool], Probe]] = {}
+        # By rank: gives the ProbeLink for a process, or a new one.
+        self.owners: dict[int, Callable[[psutil.Process, bool], ProbeLink]] = {}
 
     async def open(self) -> None:
         await asyncio.start_unix_server(
             self._serve, f"\0{self._address}", limit=LINE_LIMIT, backlog=4096
         )
 
-    def variables(self, rank: int, python_path: str, plan: Plan) -> dict[str, str]:
+    def variables(self, rank: int, python_path: str, *, checks_order: bool) -> dict[str, str]:
         """What makes a rank's Python load the probe, which then takes both away."""
         entries = python_path.split(os.pathsep)
         shadowed = any(Path(entries[0]).glob("sitecustomize*"))
         entries.insert(0 if shadowed else 1, SITE)
-        parts = ["order_check"] * plan.checks_order
+        parts = ["order_check"] * checks_order
         return {
             "PYTHONPATH": os.pathsep.join(entries),
             VARIABLE: " ".join((str(rank), self._address, *parts)),

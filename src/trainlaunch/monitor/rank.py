@@ -9,9 +9,9 @@ import psutil
 from trainlaunch.background import all_of
 from trainlaunch.diagnose.failure import exit_code
 from trainlaunch.diagnose.tracebacks import Crash, Frame, user_frames
+from trainlaunch.monitor.probes import ProbeLink
 from trainlaunch.process import signals
 from trainlaunch.process.keepers import Process
-from trainlaunch.monitor.probes import Probe
 from trainlaunch.process.writing import Kills, open_for_writing
 
 # A rank's children can keep its pipes open, so its last words are awaited only this long.
@@ -25,7 +25,7 @@ _SURVIVOR_CHECK = 0.05
 class Rank:
     number: int
     process: Process
-    probes: dict[int, Probe] = field(default_factory=dict)
+    probes: dict[int, ProbeLink] = field(default_factory=dict)
     # Its own process has an uncaught exception, and may yet take long to exit.
     crashed: asyncio.Event = field(default_factory=asyncio.Event)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
@@ -39,21 +39,21 @@ class Rank:
     stack_when_signalled: tuple[Frame, ...] = ()
     _targets: signals.Targets = field(default_factory=signals.Targets)
 
-    def probe(self, process: psutil.Process, new: bool) -> Probe:
+    def probe(self, process: psutil.Process, new: bool) -> ProbeLink:
         def changed() -> None:
             if process.pid == self.process.pid and self.probes[process.pid].crash:
                 self.crashed.set()
 
         if new:  # The same pid comes again after an exec.
-            self.probes[process.pid] = Probe(process, changed)
+            self.probes[process.pid] = ProbeLink(process, changed)
         return self.probes[process.pid]
 
     @property
-    def live_probes(self) -> list[Probe]:
+    def live_probes(self) -> list[ProbeLink]:
         return [probe for probe in self.probes.values() if not probe.closed.is_set()]
 
     @property
-    def main_probe(self) -> Probe | None:
+    def main_probe(self) -> ProbeLink | None:
         """Behind a shell, the Python that uses collectives, or else the latest."""
         probes = self.live_probes or list(self.probes.values())
         return max(reversed(probes), key=lambda probe: probe.pulse.completed > 0, default=None)
@@ -77,7 +77,7 @@ class Rank:
         return probe.crash if said_last or (done_last and is_a_program) else None
 
     @property
-    def _trainer_behind_shell(self) -> Probe | None:
+    def _trainer_behind_shell(self) -> ProbeLink | None:
         """Its exception has failed the other ranks, whatever the shell goes on to do."""
         trainers = [probe for probe in self.probes.values() if probe.has_trained]
         return trainers[-1] if trainers and trainers[-1].crash else None
@@ -101,7 +101,7 @@ class Rank:
         return marker + dump.partition("Extension modules:")[0] if marker else ""
 
     @property
-    def _last_probe(self) -> Probe | None:
+    def _last_probe(self) -> ProbeLink | None:
         return self.probes.get(self.process.pid) or next(reversed(self.probes.values()), None)
 
     @property

@@ -6,19 +6,19 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from trainlaunch.background import any_of, in_background
-from trainlaunch.coordinator.messages import Evidence, Stalled
+from trainlaunch.background import in_background
 from trainlaunch.diagnose.activity import Pulse, Sample, Stall, judge_activity
 from trainlaunch.diagnose.evidence import RankState, Snapshot, aborted_state, rank_state
 from trainlaunch.diagnose.last_words import dying_words, python_dump
 from trainlaunch.diagnose.tracebacks import dumped_stack, place
 from trainlaunch.hardware.activity import Census, busy_gpus
 from trainlaunch.inrank.probe import HISTORY, HISTORY_WITH_LINES
-from trainlaunch.runners.plan import Plan
-from trainlaunch.process import signals
-from trainlaunch.supervise.context import Context
-from trainlaunch.monitor.probes import Probe
+from trainlaunch.job.job import Job
+from trainlaunch.job.secrets import Redactor
+from trainlaunch.monitor.probes import ProbeLink
 from trainlaunch.monitor.rank import Rank
+from trainlaunch.process import signals
+from trainlaunch.runners.plan import Plan
 
 _PULSE_TIMEOUT = 0.25
 _SNAPSHOT_TIMEOUT = 1.0
@@ -26,48 +26,39 @@ _MOST_WORKERS = 4
 
 
 class Watch:
-    def __init__(self, context: Context, plan: Plan, ranks: Sequence[Rank]) -> None:
-        self._context = context
-        self._settings = context.job.settings
+    """Samples the ranks of one launch."""
+
+    def __init__(self, job: Job, plan: Plan, ranks: Sequence[Rank], redact: Redactor) -> None:
+        # How stalled this host was at the last update.
+        self.level = Stall.MOVING
+        self._job = job
+        self._settings = job.settings
         self._plan = plan
         self._ranks = ranks
+        self._redact = redact
         self._samples: dict[Rank, Sample] = {}
-        self._stall = Stall.MOVING
-        self._evidence: tuple[RankState, ...] = ()
         # When we last saw a rank move, one that may have, and a collective complete.
         self._moved = self._maybe_moved = time.monotonic()
         self._completed = -float("inf")
 
-    async def keep_watch(self) -> None:
+    @property
+    def interval(self) -> float:
         settings = self._settings
-        interval = min(settings.patience / 4, settings.host_timeout / 4, 10)
-        interval = min(interval, 1.5) if settings.hang_timeout else interval
-        team = self._context.team
-        step = team.step
-        while True:
-            inquired = await any_of(step.inquired, timeout=interval)
-            if step.halted.is_set() or step.concluded.is_set():
-                return
-            if inquired:
-                step.inquired.clear()
-                # Lines are read only from ranks that are about to be ended: see the inspector.
-                ending = bool(settings.hang_timeout) and self._stall == Stall.STUCK
-                self._evidence = await self.states(with_lines=ending)
-                team.send(Evidence(int(self._stall), self._evidence))
-            elif (stall := await self._update()) != self._stall:
-                self._stall = stall
-                team.send(Stalled(int(stall)))
+        longest = 1.5 if settings.hang_timeout else 10
+        return min(settings.patience / 4, settings.host_timeout / 4, longest)
+
+    async def update(self) -> bool:
+        """Say whether the level has changed."""
+        before, self.level = self.level, await self._measure_level()
+        return self.level != before
 
     def still_trains(self) -> bool:
         return time.monotonic() - self._completed < self._settings.host_timeout
 
-    async def last_states(self, *, hung: bool) -> tuple[RankState, ...]:
-        return self._evidence if hung else await self.states(with_lines=True)
-
     async def states(self, *, with_lines: bool) -> tuple[RankState, ...]:
         return tuple(await asyncio.gather(*(self._state(r, with_lines) for r in self._ranks)))
 
-    async def _update(self) -> Stall:
+    async def _measure_level(self) -> Stall:
         stalls = await self.look()
         now = time.monotonic()
         least = min(stalls.values(), default=Stall.STUCK)
@@ -83,7 +74,7 @@ class Watch:
             return Stall.STUCK
         # One odd sample on the way to a verdict is not worth a warning.
         unsure = least == Stall.UNSURE and now - self._moved >= self._settings.patience
-        return Stall.UNSURE if unsure or (self._stall and least) else Stall.MOVING
+        return Stall.UNSURE if unsure or (self.level and least) else Stall.MOVING
 
     async def look(self) -> dict[Rank, Stall]:
         running = [rank for rank in self._ranks if rank.running]
@@ -104,7 +95,7 @@ class Watch:
         return stalls
 
     async def _devices(self) -> Stall:
-        job = self._context.job
+        job = self._job
         if job.machine.neuron_cores:
             return Stall.UNSURE
         if not job.machine.gpus:
@@ -118,7 +109,7 @@ class Watch:
 
     async def _state(self, rank: Rank, with_lines: bool) -> RankState:
         code = str(self._plan.cwd.resolve())
-        base = RankState(rank.number, self._context.job.host, "unknown")
+        base = RankState(rank.number, self._job.host, "unknown")
         probe, snapshot, crash = rank.main_probe, Snapshot(), None
         if probe and rank.running and not rank.crashed.is_set():
             base, snapshot = await _question(base, probe, code, with_lines)
@@ -131,18 +122,18 @@ class Watch:
                 return self._aborted_state(rank, base, code)
         elif not rank.running:
             base, snapshot = replace(base, state="exited"), Snapshot()
-        return rank_state(base, snapshot, crash, code, self._context.redact)
+        return rank_state(base, snapshot, crash, code, self._redact)
 
     def _aborted_state(self, rank: Rank, base: RankState, code: str) -> RankState:
         stderr = rank.process.relays[1].tail()
         # The main thread's. The one that aborts is the transport's own.
         stack = dumped_stack(rank.fault or python_dump(stderr), thread=None)
-        state = rank_state(base, Snapshot(stack), None, code, self._context.redact)
+        state = rank_state(base, Snapshot(stack), None, code, self._redact)
         return aborted_state(state, dying_words(stderr))
 
 
 async def _question(
-    base: RankState, probe: Probe, code: str, with_lines: bool
+    base: RankState, probe: ProbeLink, code: str, with_lines: bool
 ) -> tuple[RankState, Snapshot]:
     family = signals.family(probe.process)
     stopped = any(map(signals.is_stopped, family[:1]))

@@ -4,6 +4,7 @@ import asyncio
 import json
 import math
 import os
+import resource
 import signal
 import socket
 import struct
@@ -17,8 +18,7 @@ import psutil
 
 from trainlaunch.background import all_of, any_of
 from trainlaunch.errors import JobError
-from trainlaunch.inrank.keeper import ADDRESS_VARIABLE, WARM_VARIABLE, reap
-from trainlaunch.runners.plan import KEEPER
+from trainlaunch.inrank.keeper import ADDRESS_VARIABLE, COMMAND, WARM_VARIABLE, reap
 from trainlaunch.process import signals
 from trainlaunch.process.inherited import Orphans
 from trainlaunch.process.output import Console, Relay
@@ -77,6 +77,8 @@ def peer(link: asyncio.StreamWriter) -> psutil.Process | None:
 
 
 class Keepers:
+    """All keepers on this host, and the socket through which they report."""
+
     def __init__(self, address: str, console: Console) -> None:
         self.address = address
         # The keepers that an engine has started, one for each rank.
@@ -90,6 +92,8 @@ class Keepers:
         self._own_keepers: set[int] = set()
         self._lost_a_keeper = False
         self._orphans = Orphans()
+        # The leader raises its own limit. What it starts keeps the container's.
+        self._file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
         self.processes: list[Process] = []
 
     async def open(self) -> None:
@@ -108,12 +112,14 @@ class Keepers:
 
     async def _new_keeper(self, program: str) -> Process:
         pid = os.posix_spawn(
-            KEEPER[0],
-            KEEPER,
+            COMMAND[0],
+            COMMAND,
             os.environ | {ADDRESS_VARIABLE: self.address},
             file_actions=[(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)],
             setsid=True,
         )
+        with suppress(OSError):
+            resource.prlimit(pid, resource.RLIMIT_NOFILE, self._file_limit)
         self._own_keepers.add(pid)
         self._expected[pid] = asyncio.Future()
         process = await self._expected[pid]
@@ -140,8 +146,8 @@ class Keepers:
             streams.append(writable)
         with suppress(OSError), process.link.get_extra_info("socket").dup() as link:
             socket.send_fds(link, [b" "], streams)
-            order = {"argv": list(argv), "env": dict(env), "cwd": str(cwd)}
-            process.link.write(json.dumps(order).encode() + b"\n")
+            command = {"argv": list(argv), "env": dict(env), "cwd": str(cwd)}
+            process.link.write(json.dumps(command).encode() + b"\n")
         for fd in streams[1:]:
             os.close(fd)
         await any_of(process.started, process.keeper_gone)

@@ -13,9 +13,10 @@ import psutil
 from trainlaunch.background import all_of
 from trainlaunch.hardware.activity import Census
 from trainlaunch.job.secrets import MASKED
+from trainlaunch.job.settings import Settings
 from trainlaunch.process import signals
-from trainlaunch.supervise.context import Context
-from trainlaunch.monitor.rank import Rank
+from trainlaunch.process.keepers import Process
+from trainlaunch.process.stopping import Stopping
 from trainlaunch.process.writing import RECENT, Kills, is_saving, open_for_writing
 
 log = logging.getLogger("trainlaunch")
@@ -36,17 +37,25 @@ class Linger:
     After a stop or a failure, it waits for any child, for as long as one of them is at work.
     """
 
-    def __init__(self, context: Context, ranks: Sequence[Rank], *, failed: bool) -> None:
-        self._context = context
+    def __init__(
+        self,
+        ranks: Sequence[Process],
+        settings: Settings,
+        stopping: Stopping,
+        kills: Kills,
+        *,
+        failed: bool,
+    ) -> None:
+        self._settings = settings
+        self._stopping = stopping
         self._ranks = ranks
         self._failed = failed
-        self._relays = [relay for rank in ranks for relay in rank.process.relays]
-        self._kills = Kills(context.job.host, context.redact)
+        self._relays = [relay for rank in ranks for relay in rank.relays]
+        self._kills = kills
         self._start = self._worked = self._sampled = time.monotonic()
         self._io, self._cpu = 0, 0.0
 
-    async def run(self) -> tuple[str, ...]:
-        """Return what was killed."""
+    async def run(self) -> None:
         self._kill_loader_workers()
         drained = [relay.drained for relay in self._relays]
         announced = False
@@ -57,38 +66,35 @@ class Linger:
             awaited = self._awaited(children)
             if not children or (waited > _QUIET and not awaited):
                 self._kill(children, "the script had left it running")
-                return tuple(self._kills.notes)
+                return
             if waited > _QUIET and not announced:
                 announced = True
                 self._announce(awaited)
             await asyncio.sleep(_INTERVAL if all_closed else 0)
         self._kill(self._children(), f"it was still running after {self._setting()}")
-        return tuple(self._kills.notes)
 
     def _limit(self) -> float:
         """Seconds from our start."""
-        context = self._context
-        settings, team = context.job.settings, context.team
-        limits = [0 if context.hurry.is_set() else settings.linger]
+        settings, stopping = self._settings, self._stopping
+        limits = [0 if stopping.hurry.is_set() else settings.linger]
         limits += [settings.stop_grace] if self._failed else []
-        limits += [team.stopped_at + settings.stop_grace - self._start] if team.stop else []
-        return min(limits)
+        return min(*limits, stopping.deadline - self._start)
 
     def _setting(self) -> str:
-        return "linger" if self._limit() == self._context.job.settings.linger else "stop_grace"
+        return "linger" if self._limit() == self._settings.linger else "stop_grace"
 
     def _children(self) -> list[psutil.Process]:
         # After success, a program that waits in MPI_Finalize may have work to do behind it.
-        ending = self._failed or self._context.team.stop
+        ending = self._failed or self._stopping.begun.is_set()
         return [
             child
             for rank in self._ranks
-            for child in signals.descendants(rank.process.keeper)
-            if signals.is_alive(child) and not (ending and child in rank.process.finalizing)
+            for child in signals.descendants(rank.keeper)
+            if signals.is_alive(child) and not (ending and child in rank.finalizing)
         ]
 
     def _awaited(self, children: list[psutil.Process]) -> list[psutil.Process]:
-        if (self._failed or self._context.team.stop) and children and self._at_work(children):
+        if (self._failed or self._stopping.begun.is_set()) and children and self._at_work(children):
             return children
         inodes = {relay.inode for relay in self._relays}
         return [] if self._failed else [c for c in children if signals.holds_pipe(c, inodes)]
@@ -97,7 +103,7 @@ class Linger:
         now = time.monotonic()
         if now - self._sampled > 1:
             census = Census(ignored_port=0)
-            usages = [census.usage(rank.process.keeper.pid, 0) for rank in self._ranks]
+            usages = [census.usage(rank.keeper.pid, 0) for rank in self._ranks]
             io, cpu = sum(usage.io for usage in usages), sum(usage.cpu for usage in usages)
             seconds = now - self._sampled
             works = (
@@ -129,7 +135,7 @@ class Linger:
 
     def _kill(self, children: list[psutil.Process], why: str) -> None:
         # Ranks in MPI_Finalize have ended already, as far as the script goes.
-        finalizing = [process for rank in self._ranks for process in rank.process.finalizing]
+        finalizing = [process for rank in self._ranks for process in rank.finalizing]
         children = [child for child in children if child not in finalizing]
         for child in children:
             self._kills.note(self._kills.name(child), why, open_for_writing([child]))

@@ -11,7 +11,7 @@ from trainlaunch.errors import JobError
 
 
 def make_scratch(last_resort: Path) -> Path:
-    """Where nothing is writable, the folder does not exist. The plain runner can do without."""
+    """Where nothing is writable, the folder does not exist. The process runner can do without."""
     name = f"trainlaunch-{secrets.token_hex(4)}"
     chosen = (os.environ.get(variable) for variable in ("TMPDIR", "TEMP", "TMP"))
     for parent in filter(None, (*chosen, "/tmp", "/var/tmp", "/dev/shm", last_resort)):

@@ -187,7 +187,7 @@ def _attempt(spans: Sequence[Span]) -> Attempt:
 
 
 def _gravest(verdicts: Iterable[Verdict | None]) -> Verdict | None:
-    """The first failure that is no echo. Success needs every host's word."""
+    """The first failure that is not secondary. Success needs every host's word."""
 
     def mildness(verdict: Verdict | None) -> int:
         if verdict is None:

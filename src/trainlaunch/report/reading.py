@@ -10,8 +10,8 @@ from typing import IO
 from trainlaunch import __version__
 from trainlaunch.diagnose.record import FOLDER, FORMAT, Record
 from trainlaunch.errors import JobError
-from trainlaunch.serial import load
 from trainlaunch.report.words import printable
+from trainlaunch.serial import load
 
 _PLACES = (f"output/data/{FOLDER}", f"data/{FOLDER}", FOLDER)
 _LARGEST = 64 * 2**20

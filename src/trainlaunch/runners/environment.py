@@ -3,10 +3,10 @@
 import os
 from collections.abc import Mapping
 
+from trainlaunch.compile_cache.location import cache_variables, find_cache
 from trainlaunch.errors import JobError
 from trainlaunch.job import values
 from trainlaunch.job.job import Job
-from trainlaunch.compile_cache.location import cache_variables, find_cache
 from trainlaunch.runners.plan import Request, Variable
 
 CONTRACT = "SageMaker's contract"

@@ -1,17 +1,20 @@
 """What to start on one host, as data. `plan` prints this object and `train` runs it."""
 
-import sys
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from trainlaunch.inrank import keeper
 from trainlaunch.job.job import Job
+from trainlaunch.job.runner_table import RUNNERS, Runner
 from trainlaunch.runners.mpi.launch import MpiLaunch
+from trainlaunch.serial import KEY
 from trainlaunch.source.entry import Entry
 
 # Variables of this prefix are between our own processes. Scripts do not get them.
 PRIVATE = "_TRAINLAUNCH_"
-KEEPER = (sys.executable, "-I", "-S", str(Path(__file__).parents[1] / "rank" / "keeper.py"))
+KEEPER = keeper.COMMAND
+TRAINING = "train"
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class Request:
     code: Path
     # A private folder, removed when the job ends.
     scratch: Path
+    # What the runner's `survey` has found out about this host.
+    survey: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def script(self) -> tuple[str, ...]:
@@ -47,6 +52,8 @@ class Request:
 
 @dataclass(frozen=True)
 class Plan:
+    """One launch on one host."""
+
     runner: str
     # The hosts that share their fate, in rank order, and how many ranks run here and in all.
     hosts: tuple[str, ...]
@@ -75,18 +82,33 @@ class Plan:
     warm: bool = False
 
     # Plans that come before the training itself are named for what they do.
-    stage: str = "train"
+    stage: str = TRAINING
     # Seconds after which the launch counts as failed.
     deadline: float | None = None
     # Folders that are put back as they were when the launch ends, and the caches in them.
-    shielded: tuple[Path, ...] = ()
-    unshielded: tuple[Path, ...] = ()
+    rolled_back: tuple[Path, ...] = field(default=(), metadata={KEY: "shielded"})
+    not_rolled_back: tuple[Path, ...] = field(default=(), metadata={KEY: "unshielded"})
     why: str = ""
     # Programs and Python packages that must be there, each with how to get it.
-    required_programs: Mapping[str, str] = field(default_factory=dict)
-    required_packages: Mapping[str, str] = field(default_factory=dict)
-    required_releases: Mapping[str, Releases] = field(default_factory=dict)
+    required_programs: Mapping[str, str] = field(
+        default_factory=dict, metadata={KEY: "needs_programs"}
+    )
+    required_packages: Mapping[str, str] = field(
+        default_factory=dict, metadata={KEY: "needs_packages"}
+    )
+    required_releases: Mapping[str, Releases] = field(
+        default_factory=dict, metadata={KEY: "needs_releases"}
+    )
     warnings: tuple[str, ...] = ()
+
+    @property
+    def abilities(self) -> Runner:
+        return RUNNERS[self.runner]
+
+    def without_variables_in(self, folder: Path) -> "Plan":
+        inside = f"{folder}/"
+        env = {name: v for name, v in self.env.items() if not v.value.startswith(inside)}
+        return replace(self, env=env)
 
     def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
         return self._kept(inherited) | {name: variable.value for name, variable in self.env.items()}
@@ -105,3 +127,6 @@ class Plan:
 
     def _kept(self, inherited: Mapping[str, str]) -> dict[str, str]:
         return {name: value for name, value in inherited.items() if name not in self.unset}
+
+
+Planner = Callable[[Request], Plan]

@@ -1,4 +1,4 @@
-"""The plain runner: the script, once on each host."""
+"""The process runner: the script, once on each host."""
 
 from trainlaunch.runners.environment import script_environment
 from trainlaunch.runners.plan import PRIVATE, Plan, Request

@@ -10,11 +10,12 @@ _NEED_A_WATCH = ("hang_timeout", "check_order", "max_restarts")
 
 def watched(plan: Plan, job: Job) -> Plan:
     wanted = [name for name in _NEED_A_WATCH if getattr(job.settings, name)]
-    # A plain host cannot tell whether it waits for another, nor restart without the others.
-    if plan.runner != "process" or (wanted and len(job.peers) == 1):
+    # A host by itself cannot tell whether it waits for another, nor restart without the others.
+    if plan.abilities.shares_fate or (wanted and len(job.peers) == 1):
         return replace(plan, watched=True, checks_order=job.settings.check_order)
     warnings = (
-        f"{name} has no effect under the process runner on several hosts. Set runner=torchrun."
+        f"{name} has no effect under the {plan.runner} runner on several hosts. "
+        "Set runner=torchrun."
         for name in wanted
     )
     return replace(plan, warnings=(*plan.warnings, *warnings))

@@ -11,8 +11,8 @@ import signal
 import sys
 from functools import partial
 
-from trainlaunch.warm import forked
 from trainlaunch.inrank.keeper import ADDRESS_VARIABLE, WARM_VARIABLE, keep
+from trainlaunch.warm import forked
 
 
 class _Forked(BaseException):

@@ -1,29 +1,24 @@
 """Makes a fork of the template into what `python SCRIPT` or `python -m MODULE` would have been."""
 
-import builtins
 import copy
-import ctypes
 import importlib
 import os
-import runpy
 import signal
 import sys
 import threading
 from collections.abc import Callable, Mapping
 from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NoReturn
 
 from trainlaunch.inrank import probe
+from trainlaunch.inrank.as_main import run_as_main, script_folder
 
 # torch and the libraries under it read these as they load. docs/warm-start.md has the same list.
 _IMPORT_TIME = ("ATEN_", "GOMP_", "KMP_", "MKL_", "NPY_", "OMP_", "OPENBLAS_", "PYTORCH_", "TORCH_")
 _READ_LATER = ("TORCH_NCCL_", "TORCH_HOME")
 _PRELOADED = ("torch", "numpy")
-
-# Python would clear the template's own `__main__` once nothing refers to it.
-_template: list[ModuleType] = []
 
 
 def become(argv: list[str], env: dict[str, str]) -> None:
@@ -44,75 +39,24 @@ def become(argv: list[str], env: dict[str, str]) -> None:
         if changed and os.getpid() == pid and threading.main_thread().is_alive():
             start_cold(f"torch reads {min(changed)[0]} as it loads, and that was changed")
 
-    is_module = argv[1] == "-m"
+    module = argv[2] if argv[1] == "-m" else None
     sys.orig_argv = argv
-    sys.argv = ["-m", *argv[3:]] if is_module else argv[1:]
+    sys.argv = ["-m", *argv[3:]] if module else argv[1:]
     os.environ.clear()
     os.environ.update(env)
     # Only a rank has a probe. The other kind of child is torchrun.
-    if order := os.environ.pop(probe.VARIABLE, None):
+    if config := os.environ.pop(probe.VARIABLE, None):
         search_path = [
             entry for entry in env["PYTHONPATH"].split(os.pathsep) if entry != probe.SITE
         ]
         os.environ["PYTHONPATH"] = os.pathsep.join(search_path)
-        sys.path[:0] = (
-            cwd if is_module else os.path.dirname(os.path.realpath(argv[1])),
-            search_path[0],
-        )
+        sys.path[:0] = script_folder(module, argv[1]), search_path[0]
         if shadowed := _shadowed(sys.path[:2]):
             start_cold(f"the code has its own {shadowed}")
         _reseed()
-        probe.attach(order, lambda name: importlib.import_module(f"{__package__}.{name}"))
+        probe.attach(config, lambda name: importlib.import_module(f"{probe.__package__}.{name}"))
         sys.meta_path.insert(0, _Preloaded(check_variables))
-    _run_main(argv[2] if is_module else None, os.path.join(cwd, argv[1]))
-
-
-def _run_main(module: str | None, path: str) -> None:
-    _template.append(sys.modules["__main__"])
-    # Only `sys.modules` may hold the module, for its objects to go as they would in a new Python.
-    sys.modules["__main__"] = ModuleType("__main__")
-    names = vars(sys.modules["__main__"])
-    names.update(__builtins__=builtins, __annotations__={})
-    code = 0
-    try:
-        if module:
-            sys.modules.pop(module, None)  # Else runpy warns that torchrun is already loaded.
-            runpy._run_module_as_main(module)  # type: ignore[attr-defined]
-        else:
-            loader = SourceFileLoader("__main__", path)
-            names.update(__file__=path, __cached__=None, __loader__=loader)
-            exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), names)
-    except SystemExit:
-        raise
-    except BaseException as error:
-        trace = _below_our_frame(error).__traceback__
-        vars(sys).update(last_type=type(error), last_value=error, last_traceback=trace)
-        code = 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
-    if code:
-        _call_excepthook()
-    if not module:
-        names.pop("__file__", None)
-        names.pop("__cached__", None)
-    sys.exit(code)
-
-
-def _call_excepthook() -> None:
-    uncaught = sys.last_type, sys.last_value, sys.last_traceback
-    try:
-        sys.excepthook(*uncaught)  # type: ignore[arg-type]
-    except SystemExit:
-        # Python exits from inside the call, and so never frees what the traceback holds.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(uncaught))
-        raise
-    except BaseException as error:
-        sys.stderr.write("Error in sys.excepthook:\n")
-        sys.__excepthook__(type(error), error, _below_our_frame(error).__traceback__)
-        sys.stderr.write("\nOriginal exception was:\n")
-        sys.__excepthook__(*uncaught)  # type: ignore[arg-type]
-
-
-def _below_our_frame(error: BaseException) -> BaseException:
-    return error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
+    run_as_main(module, argv[1])
 
 
 def _import_time(environ: Mapping[str, str]) -> dict[str, str]:

@@ -3,36 +3,25 @@
 import asyncio
 import logging
 import sys
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from trainlaunch.errors import JobError
 from trainlaunch.job.job import Job
-from trainlaunch.planning import make_plans
-from trainlaunch.runners.plan import Plan, Request
-from trainlaunch.source.entry import Entry
 from trainlaunch.process.keepers import Keepers, Process
 from trainlaunch.process.scratch import require_scratch
+from trainlaunch.runners.plan import Plan
 
 log = logging.getLogger("trainlaunch")
 
-_ANY_SCRIPT = Entry((sys.executable, "train.py"), ("train.py",))
-
 
 class Template:
+    """The process that has imported torch, if there is one."""
+
     def __init__(self, job: Job, keepers: Keepers, scratch: Path) -> None:
         self._job = job
         self._keepers = keepers
         self._scratch = scratch
         self._process: Process | None = None
-
-    async def start_early(self) -> None:
-        """Import torch while we wait for the hosts and the code, on the guess that it is Python."""
-        job, scratch = self._job, self._scratch
-        if job.settings.warm_start:
-            with suppress(JobError):  # It is raised again when the real plan is made.
-                await self.start(make_plans(Request(job, _ANY_SCRIPT, job.paths.code, scratch))[-1])
 
     async def start(self, plan: Plan) -> None:
         if not plan.warm:

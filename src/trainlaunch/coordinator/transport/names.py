@@ -3,11 +3,9 @@
 import asyncio
 import logging
 import socket
-import time
-from collections.abc import Iterator
 from functools import partial
 
-from trainlaunch.background import in_background
+from trainlaunch.background import in_background, pauses
 from trainlaunch.diagnose.wording import name_hosts
 from trainlaunch.errors import JobError
 from trainlaunch.job.job import Job
@@ -15,7 +13,7 @@ from trainlaunch.job.job import Job
 log = logging.getLogger("trainlaunch")
 
 Addresses = dict[str, list[str]]
-PATIENCE = 10
+_REMINDER = 10
 _AT_ONCE = 32
 
 
@@ -40,7 +38,7 @@ async def resolve_hosts(job: Job) -> Addresses:
 
     timeout = job.settings.join_timeout
     notice = asyncio.get_running_loop().call_later(
-        PATIENCE, lambda: log.info("Waiting for these names to resolve: %s.", missing())
+        _REMINDER, lambda: log.info("Waiting for these names to resolve: %s.", missing())
     )
     try:
         await asyncio.wait_for(asyncio.gather(*map(resolve, job.hosts)), timeout)
@@ -52,13 +50,6 @@ async def resolve_hosts(job: Job) -> Addresses:
     finally:
         notice.cancel()
     return found
-
-
-def pauses() -> Iterator[float]:
-    """Pauses between tries: a tenth of the time spent so far, up to a second."""
-    start = time.monotonic()
-    while True:
-        yield min(1.0, 0.02 + (time.monotonic() - start) / 10)
 
 
 def _addresses(host: str) -> list[str]:

@@ -14,21 +14,26 @@ def _start() -> None:
     sys.path[:] = [entry for entry in sys.path if entry != here]
     entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     os.environ["PYTHONPATH"] = os.pathsep.join(entry for entry in entries if entry != here)
-    order = os.environ.pop("_TRAINLAUNCH_PROBE", None)
-    xla = os.environ.pop("_TRAINLAUNCH_XLA", None)
-    if xla:
-        _load(here, "xla").attach(xla)
-    if order:
-        _load(here, "probe").attach(order, lambda file: _load(here, file))
+    config = os.environ.pop("_TRAINLAUNCH_PROBE", None)
+    # A file of the runner's, which fits a library to the job.
+    adapter = os.environ.pop("_TRAINLAUNCH_ADAPTER", None)
+
+    def load(name: str) -> ModuleType:
+        return _load(os.path.join(os.path.dirname(here), name + ".py"))
+
+    if adapter:
+        _load(adapter).attach(load("import_hook").after_import)
+    if config:
+        load("probe").attach(config, load)
 
 
-def _load(here: str, file: str) -> ModuleType:
+def _load(path: str) -> ModuleType:
     from importlib.machinery import SourceFileLoader
 
-    name = "_trainlaunch_" + file
+    name = "_trainlaunch_" + os.path.basename(path)[: -len(".py")]
     module = ModuleType(name)
-    module.__file__ = os.path.join(os.path.dirname(here), file + ".py")
-    SourceFileLoader(name, module.__file__).exec_module(module)
+    module.__file__ = path
+    SourceFileLoader(name, path).exec_module(module)
     sys.modules[name] = module
     return module
 

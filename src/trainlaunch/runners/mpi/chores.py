@@ -1,47 +1,45 @@
-"""What hosts must arrange with each other before a launch."""
+"""What must be found out and arranged on each host before mpirun starts."""
 
 import shutil
 from tempfile import mkdtemp
 
 from trainlaunch.errors import JobError
-from trainlaunch.runners.mpi.rank_main import ADDRESS_VARIABLE
-from trainlaunch.runners.mpi.launch import SHARED_MEMORY
-from trainlaunch.runners.plan import Plan
-from trainlaunch.supervise.context import Context
+from trainlaunch.job.job import Job
+from trainlaunch.runners.chores import Chores, Site
+from trainlaunch.runners.mpi import ssh
 from trainlaunch.runners.mpi.finalize import watch_finalizing
-from trainlaunch.process.scratch import restore_scratch
+from trainlaunch.runners.mpi.hostname import hostname_preload
+from trainlaunch.runners.mpi.launch import HOSTNAME_LIBRARY, SHARED_MEMORY
+from trainlaunch.runners.mpi.rank_main import ADDRESS_VARIABLE
+from trainlaunch.runners.plan import Plan
 
 
-async def meet(context: Context, plan: Plan) -> None:
-    """Processes that are started here end with the launch."""
-    context.leftovers.close()
-    restore_scratch(context.scratch)
-    if plan.mpi is None:
-        # No host may still hold the last launch's port or store.
-        await context.team.exchange()
-        return
-    await context.team.do(_prepare_mpi(context, plan))
-    if plan.mpi.remote_hosts:
-        from trainlaunch.runners.mpi.ssh import connect_hosts
-
-        await connect_hosts(context, plan, plan.mpi)
+def survey(job: Job) -> dict[str, str]:
+    misnamed = job.machine.hostname != job.host and not job.placement.local_run
+    library = hostname_preload(job.host) if misnamed else None
+    return {HOSTNAME_LIBRARY: library} if library else {}
 
 
-async def _prepare_mpi(context: Context, plan: Plan) -> None:
-    _make_shared_memory(context)
-    if address := plan.env.get(ADDRESS_VARIABLE):
-        await watch_finalizing(context, address.value)
+def chores(plan: Plan) -> Chores:
+    over_ssh = ssh.CHORES if plan.mpi and plan.mpi.remote_hosts else {}
+    return Chores(before={"prepare for MPI": _prepare, **over_ssh})
 
 
-def _make_shared_memory(context: Context) -> None:
+async def _prepare(site: Site) -> None:
+    _make_shared_memory(site)
+    if address := site.plan.env.get(ADDRESS_VARIABLE):
+        await watch_finalizing(site, address.value)
+
+
+def _make_shared_memory(site: Site) -> None:
     """Ranks that are killed leave their segments behind, and /dev/shm is often small."""
-    link = context.scratch / SHARED_MEMORY
+    link = site.scratch / SHARED_MEMORY
     try:
         try:
             folder = mkdtemp(prefix="trainlaunch-", dir="/dev/shm")
         except OSError:
-            folder = mkdtemp(dir=context.scratch)
-        context.leftovers.callback(shutil.rmtree, folder, ignore_errors=True)
+            folder = mkdtemp(dir=site.scratch)
+        site.leftovers.callback(shutil.rmtree, folder, ignore_errors=True)
         link.unlink(missing_ok=True)
         link.symlink_to(folder)
     except OSError as error:

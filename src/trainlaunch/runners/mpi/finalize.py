@@ -1,4 +1,4 @@
-"""Counts a rank as ended when all that it has left to do is MPI_Finalize (see `rank/mpi_main.py`).
+"""Counts a rank as ended when all that it has left to do is MPI_Finalize (see `rank_main.py`).
 
 It lives on until all ranks have ended, because it may still hold messages for them.
 """
@@ -11,8 +11,8 @@ import psutil
 
 from trainlaunch.background import any_of
 from trainlaunch.process import signals
-from trainlaunch.supervise.context import Context
 from trainlaunch.process.keepers import peer
+from trainlaunch.runners.chores import Site
 
 # Where all ranks end together, they get this long to exit by themselves.
 _PATIENCE = 2.0
@@ -20,22 +20,22 @@ _PATIENCE = 2.0
 _LAST_PATIENCE = 10.0
 
 
-async def watch_finalizing(context: Context, address: str) -> None:
-    team, keepers = context.team, context.keepers
+async def watch_finalizing(site: Site, address: str) -> None:
+    keepers = site.keepers
 
     async def watch(program: psutil.Process, code: int) -> None:
-        step, line = team.step, [program, *program.parents()]
+        line = [program, *program.parents()]
         keeping = {process.keeper: process for process in keepers.processes}
         # The nearest keeper is the rank's. The engine's is above it.
         for keeper in [ancestor for ancestor in line if ancestor in keeping][:1]:
             process = keeping[keeper]
             if code == 0:
-                await any_of(process.exited, step.halted, timeout=_PATIENCE)
+                await any_of(process.exited, site.halted, timeout=_PATIENCE)
             if process.status is not None:
                 return
             keepers.count_as_exited(process, code, line[: line.index(keeper)])
-            await step.concluded.wait()
-            await any_of(process.keeper_gone, team.stopped, timeout=_LAST_PATIENCE)
+            await site.judged.wait()
+            await any_of(process.keeper_gone, site.stopped, timeout=_LAST_PATIENCE)
             signals.send([program], signal.SIGKILL)
 
     async def serve(reader: asyncio.StreamReader, link: asyncio.StreamWriter) -> None:
@@ -45,4 +45,4 @@ async def watch_finalizing(context: Context, address: str) -> None:
         link.close()
 
     server = await asyncio.start_unix_server(serve, f"\0{address}", backlog=4096)
-    context.leftovers.callback(server.close)
+    site.leftovers.callback(server.close)

@@ -4,13 +4,11 @@ import os
 import subprocess
 import sys
 from contextlib import suppress
-from functools import cache
 from importlib.util import find_spec
 
 _ASK = "import _socket; print(_socket.gethostname())"
 
 
-@cache
 def hostname_preload(host: str) -> str | None:
     """Try it first: some builds of it keep any program but Python from starting, and it cannot
     read a large config file, or one outside /opt/ml.

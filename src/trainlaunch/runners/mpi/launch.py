@@ -6,6 +6,8 @@ from dataclasses import dataclass
 # Both are in the scratch folder, which is mpirun's working folder.
 AGENT = "ssh/agent"
 SHARED_MEMORY = "shm"
+# In the survey: the library that makes gethostname() give the job's name for this host.
+HOSTNAME_LIBRARY = "hostname library"
 _OWN_PREFIXES = ("OMPI_", "OPAL_", "ORTE_", "PMIX_", "PRTE_")
 
 

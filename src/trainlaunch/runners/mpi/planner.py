@@ -6,15 +6,14 @@ import shutil
 from collections.abc import Mapping
 from dataclasses import replace
 
-from trainlaunch.runners.mpi.hostname import hostname_preload
 from trainlaunch.job.job import Job
-from trainlaunch.rank import mpi_main
 from trainlaunch.runners.environment import (
     Environment,
     distributed_environment,
     stale_rank_variables,
 )
-from trainlaunch.runners.mpi.launch import AGENT, SHARED_MEMORY, MpiLaunch
+from trainlaunch.runners.mpi import rank_main
+from trainlaunch.runners.mpi.launch import AGENT, HOSTNAME_LIBRARY, SHARED_MEMORY, MpiLaunch
 from trainlaunch.runners.mpi.options import Options, read_options
 from trainlaunch.runners.mpi.ranks import place_ranks
 from trainlaunch.runners.plan import KEEPER, Plan, Request
@@ -62,16 +61,16 @@ def plan_with(
     _rank_parameters(env, request, options)
     engine_env = {"TMPDIR": str(request.scratch)}  # Session files go there, and end with it.
     if job.machine.hostname not in (None, job.host) and not local:
-        engine_env |= _rename_host(env, job)
+        engine_env |= _rename_host(env, job, request.survey.get(HOSTNAME_LIBRARY))
     cwd = request.code / options.known.get("wdir", "")
     env.set("PWD", str(cwd), "the script's folder, not mpirun's")
     env.set("WORLD_SIZE", str(world_size), "as under torchrun")
     env.set("LOCAL_WORLD_SIZE", str(ranks), "as under torchrun")
     script = request.script
     if request.entry.python_args and installed_version("mpi4py"):
-        script = (script[0], mpi_main.__file__, *script[1:])
+        script = (script[0], rank_main.__file__, *script[1:])
         why = "where a rank that waits in MPI_Finalize tells its exit code"
-        env.set(mpi_main.ADDRESS_VARIABLE, f"{request.scratch.name}/finalize", why)
+        env.set(rank_main.ADDRESS_VARIABLE, f"{request.scratch.name}/finalize", why)
     engine: tuple[str, ...] = ()
     if job.host == leader:
         engine = _mpirun(job, options, counts)
@@ -79,11 +78,11 @@ def plan_with(
     if not ranks:
         env.warnings.append(f"{job.host} runs none of the {world_size} ranks. It only waits.")
     sshd = shutil.which("sshd", path=job.environ.get("PATH")) or "/usr/sbin/sshd"
-    needs = {"mpirun": _GET_MPI}
+    programs = {"mpirun": _GET_MPI}
     if remote and job.host == leader:
-        needs |= {"ssh": _GET_SSH, "ssh-keygen": _GET_SSH}
+        programs |= {"ssh": _GET_SSH, "ssh-keygen": _GET_SSH}
     elif job.host in remote:
-        needs |= {sshd: _GET_SSHD, "ssh-keygen": _GET_SSH}
+        programs |= {sshd: _GET_SSHD, "ssh-keygen": _GET_SSH}
     before = sum(counts.get(host, 0) for host in job.peers[: job.peers.index(job.host)])
     return Plan(
         runner="mpi",
@@ -98,7 +97,7 @@ def plan_with(
         engine_env=engine_env,
         rank_variable="OMPI_COMM_WORLD_RANK",
         mpi=MpiLaunch(remote, sshd, first_rank=before if local else None),
-        required_programs=needs,
+        required_programs=programs,
         warnings=(*env.warnings, *options.warnings),
     )
 
@@ -167,9 +166,8 @@ def _is_chosen(parameter: str, job: Job, options: Options) -> bool:
     return False
 
 
-def _rename_host(env: Environment, job: Job) -> dict[str, str]:
+def _rename_host(env: Environment, job: Job, preload: str | None) -> dict[str, str]:
     """Open MPI and Horovod tell hosts apart by name. Give what its daemon needs for that."""
-    preload = hostname_preload(job.host)
     if preload is None:
         env.warnings.append(
             f"gethostname() gives {job.machine.hostname}, not {job.host}, and sagemaker-training's "

@@ -6,12 +6,11 @@ call MPI_Abort instead, which kills ranks that are saving, and does nothing for 
 """
 
 import atexit
-import builtins
 import os
 import sys
 from collections.abc import Callable
-from importlib.machinery import SourceFileLoader
-from types import CodeType, ModuleType, TracebackType
+
+from trainlaunch.inrank.as_main import run_as_main, script_folder
 
 ADDRESS_VARIABLE = "_TRAINLAUNCH_FINALIZE"
 
@@ -48,53 +47,15 @@ class _Ending:
             # Python clears `sys` last, so the script's files are closed by the time this goes.
             vars(sys)["_trainlaunch_farewell"] = _Farewell(self._address, self.code)
 
-    def note(self, error: BaseException) -> None:
-        code = error.code if isinstance(error, SystemExit) else 1
-        self.code = code & 0xFF if isinstance(code, int) else int(code is not None)
-        if not isinstance(error, SystemExit):
-            self._hook, sys.excepthook = sys.excepthook, self._show
-
-    def _show(
-        self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
-    ) -> None:
-        """Call the script's excepthook, without our frame. It may choose another exit code."""
-        sys.excepthook = self._hook
-        while trace and trace.tb_frame.f_globals is globals():
-            trace = trace.tb_next
-        try:
-            sys.excepthook(kind, error.with_traceback(trace), trace)
-        except SystemExit as choice:
-            self.note(choice)
-            raise
-        # As Python does for a script. The probe learns from it that the hook has returned.
-        vars(sys.modules["__main__"]).pop("__file__", None)
-
-
-def _load(script: str, main: ModuleType) -> CodeType:
-    path = os.path.join(os.getcwd(), script)
-    loader = SourceFileLoader("__main__", path)
-    vars(main).update(__file__=path, __cached__=None, __loader__=loader)
-    return compile(loader.get_data(path), path, "exec", dont_inherit=True)
-
 
 if __name__ == "__main__":
     ending = _Ending()
     del sys.argv[0]
     module = sys.argv.pop(1) if sys.argv[0] == "-m" else None
     if not getattr(sys.flags, "safe_path", False):
-        sys.path[0] = os.getcwd() if module else os.path.dirname(os.path.realpath(sys.argv[0]))
-    sys.modules["__main__"] = main = ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, __annotations__={})
+        sys.path[0] = script_folder(module, sys.argv[0])
     try:
-        if module:
-            import runpy
-
-            # What `python -m` itself calls.
-            vars(runpy)["_run_module_as_main"](module)
-        else:
-            exec(_load(sys.argv[0], main), vars(main))
-    except BaseException as error:
-        ending.note(error)
+        run_as_main(module, sys.argv[0])
+    except SystemExit as end:
+        ending.code = end.code & 0xFF if isinstance(end.code, int) else int(end.code is not None)
         raise
-    finally:
-        del main  # So that the script's objects go when they would under plain Python.

@@ -3,7 +3,7 @@
 import shutil
 from dataclasses import replace
 
-from trainlaunch.runners import mpi
+from trainlaunch.runners.mpi import planner
 from trainlaunch.runners.mpi.options import read_options
 from trainlaunch.runners.mpi.ranks import place_ranks
 from trainlaunch.runners.plan import Plan, Request
@@ -16,7 +16,7 @@ def plan(request: Request) -> Plan:
     job = request.job
     options = read_options(job.platform, "distributed_dataparallel_custom_mpi_options")
     counts = place_ranks(job, options, None)
-    env = mpi.environment(request, options)
+    env = planner.environment(request, options)
     env.default("SAGEMAKER_INSTANCE_TYPE", job.instance_type, _WHY)
     if len(counts) > 1:
         env.set("SMDATAPARALLEL_USE_HOMOGENEOUS", "1", _WHY)
@@ -38,4 +38,4 @@ def plan(request: Request) -> Plan:
         if job.devices.rdma:
             env.default("FI_EFA_USE_DEVICE_RDMA", "1", _WHY)
     wrapper = (_LAUNCHER,) if installed else ()
-    return replace(mpi.plan_with(request, env, options, counts, wrapper), runner="smddp")
+    return replace(planner.plan_with(request, env, options, counts, wrapper), runner="smddp")

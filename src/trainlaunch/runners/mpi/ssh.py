@@ -16,40 +16,23 @@ from contextlib import suppress
 from pathlib import Path
 from tempfile import mkdtemp
 
-from trainlaunch.background import all_of
-from trainlaunch.coordinator.messages import Done
-from trainlaunch.coordinator.transport.names import pauses
+from trainlaunch.background import all_of, pauses
 from trainlaunch.diagnose.failure import ending
 from trainlaunch.errors import JobError
-from trainlaunch.runners.mpi.launch import AGENT, MpiLaunch
-from trainlaunch.runners.plan import KEEPER, Plan
-from trainlaunch.supervise.context import Context
 from trainlaunch.process.keepers import LINE_LIMIT, Process
+from trainlaunch.runners.chores import Chore, Site
+from trainlaunch.runners.mpi.launch import AGENT, MpiLaunch
+from trainlaunch.runners.plan import KEEPER
 
 _HELPER = (*KEEPER[:3], str(Path(__file__).with_name("ssh_helper.py")))
 _AT_ONCE = 32
 _LAST_WORDS = 1.0
 
 
-async def connect_hosts(context: Context, plan: Plan, mpi: MpiLaunch) -> None:
-    job, team = context.job, context.team
-    leader = plan.hosts[0]
-    if job.host != leader and job.host not in mpi.remote_hosts:
-        for _ in range(3):
-            await team.exchange()
-        return
-    folder = (context.scratch / AGENT).parent
-    keys = (await team.do(_make_key(context, folder))).facts
-    if job.host == leader:
-        servers = await team.exchange()
-        hosts = {host: keys[host] | servers[host] for host in mpi.remote_hosts}
-        await team.do(_open_tunnels(context, folder, hosts))
-    else:
-        await team.do(_serve(context, plan, mpi.sshd, folder / "key", keys[leader]["key"]))
-        await team.exchange()
-
-
-async def _make_key(context: Context, folder: Path) -> Done:
+async def _make_key(site: Site) -> dict[str, str]:
+    if not (_leads(site) or site.job.host in _launch(site).remote_hosts):
+        return {}
+    folder = _key_folder(site)
     try:
         pwd.getpwuid(os.getuid())
     except KeyError:
@@ -58,27 +41,29 @@ async def _make_key(context: Context, folder: Path) -> Done:
             "does not know it. Add it with useradd, or run as a user in the image's /etc/passwd."
         ) from None
     folder.mkdir()
-    context.leftovers.callback(shutil.rmtree, folder, ignore_errors=True)
+    site.leftovers.callback(shutil.rmtree, folder, ignore_errors=True)
     # Unlike Ed25519, ECDSA also works in FIPS mode.
     argv = ("ssh-keygen", "-q", "-t", "ecdsa", "-N", "", "-C", "", "-f", "key")
-    await _run(context, argv, folder, "Could not make an ssh key")
-    return Done({"key": (folder / "key.pub").read_text().strip()})
+    await _run(site, argv, folder, "Could not make an ssh key")
+    return {"key": (folder / "key.pub").read_text().strip()}
 
 
-async def _open_tunnels(
-    context: Context, folder: Path, hosts: Mapping[str, Mapping[str, str]]
-) -> None:
+async def _open_tunnels(site: Site) -> None:
+    if not _leads(site):
+        return
+    folder = _key_folder(site)
+    hosts = {host: site.facts[host] for host in _launch(site).remote_hosts}
     known = "".join(f"{host} {facts['key']}\n" for host, facts in hosts.items())
     (folder / "known_hosts").write_text(known)
     agent = shlex.join((*_HELPER, "agent", str(folder)))
-    (context.scratch / AGENT).write_text(f'exec {agent} "$@"\n')
+    (site.scratch / AGENT).write_text(f'exec {agent} "$@"\n')
     slots = asyncio.Semaphore(_AT_ONCE)
 
     async def open_tunnel(host: str, facts: Mapping[str, str]) -> None:
         log = folder / f"log-{host}"
         options = {
             "BatchMode": "yes",
-            "ConnectTimeout": max(1, round(context.job.settings.host_timeout)),
+            "ConnectTimeout": max(1, round(site.job.settings.host_timeout)),
             "ExitOnForwardFailure": "yes",
             "GlobalKnownHostsFile": os.devnull,
             "HostKeyAlias": host,
@@ -95,17 +80,20 @@ async def _open_tunnels(
         )
         advice = "Check that the job's security group lets its hosts reach each other on all ports."
         async with slots:
-            await _run(context, argv, folder, f"Could not reach {host} over ssh", advice, log)
+            await _run(site, argv, folder, f"Could not reach {host} over ssh", advice, log)
 
     await asyncio.gather(*(open_tunnel(host, facts) for host, facts in hosts.items()))
 
 
-async def _serve(context: Context, plan: Plan, sshd: str, key: Path, leader_key: str) -> Done:
-    job = context.job
+async def _serve(site: Site) -> dict[str, str]:
+    job, plan = site.job, site.plan
+    if job.host not in _launch(site).remote_hosts:
+        return {}
+    leader_key = site.facts[plan.hosts[0]]["key"]
     user = _server_account()
     folder = _server_folder()
-    context.leftovers.callback(shutil.rmtree, folder, ignore_errors=True)
-    shutil.copy(key, folder / "key")
+    site.leftovers.callback(shutil.rmtree, folder, ignore_errors=True)
+    shutil.copy(_key_folder(site) / "key", folder / "key")
     (folder / "authorized").write_text(f"restrict,port-forwarding {leader_key}\n")
 
     async def start_daemon(reader: asyncio.StreamReader, link: asyncio.StreamWriter) -> None:
@@ -116,13 +104,13 @@ async def _serve(context: Context, plan: Plan, sshd: str, key: Path, leader_key:
             argv = ("/bin/sh", "-c", os.fsdecode((await reader.readuntil(b"\0"))[:-1]))
             link.write(b".")
             what = f"Open MPI's daemon failed on {job.host}"
-            await _run(context, argv, context.scratch, what, env=env)
+            await _run(site, argv, site.scratch, what, env=env)
         except (JobError, OSError, EOFError) as error:
             link.write(os.fsencode(str(error)))
         link.close()
 
     server = await asyncio.start_unix_server(start_daemon, folder / "socket", limit=LINE_LIMIT)
-    context.leftovers.callback(server.close)
+    site.leftovers.callback(server.close)
     _hand_over(folder, user)
     address = job.machine.interfaces[job.interface]
     with socket.socket() as holder:
@@ -141,14 +129,34 @@ async def _serve(context: Context, plan: Plan, sshd: str, key: Path, leader_key:
             "StrictModes": "no",
         }
         files = ("-f", os.devnull, "-h", str(folder / "key"), "-E", str(folder / "log"))
-        argv = (sshd, "-D", *files, *_flags(options))
+        argv = (_launch(site).sshd, "-D", *files, *_flags(options))
         if user.pw_uid != os.getuid():
             argv = (*_HELPER, "run-as", user.pw_name, *argv)
-        process = await context.keepers.start(argv, job.environ, folder)
+        process = await site.keepers.start(argv, job.environ, folder)
         if not await _listens(process, address, port):
             raise await _failure(process, "Could not start sshd", log=folder / "log")
     facts = {"address": address, "port": port, "user": user.pw_name, "socket": folder / "socket"}
-    return Done({name: str(value) for name, value in facts.items()})
+    return {name: str(value) for name, value in facts.items()}
+
+
+CHORES: dict[str, Chore] = {
+    "make ssh keys": _make_key,
+    "start sshd": _serve,
+    "open ssh tunnels": _open_tunnels,
+}
+
+
+def _leads(site: Site) -> bool:
+    return site.job.host == site.plan.hosts[0]
+
+
+def _launch(site: Site) -> MpiLaunch:
+    assert site.plan.mpi
+    return site.plan.mpi
+
+
+def _key_folder(site: Site) -> Path:
+    return (site.scratch / AGENT).parent
 
 
 def _server_account() -> pwd.struct_passwd:
@@ -181,14 +189,14 @@ def _hand_over(folder: Path, user: pwd.struct_passwd) -> None:
 async def _listens(sshd: Process, address: str, port: int) -> bool:
     waits = pauses()
     while not await all_of(sshd.exited, timeout=next(waits)):
-        with socket.socket() as probe:
-            if probe.connect_ex((address, port)) == 0:
+        with socket.socket() as caller:
+            if caller.connect_ex((address, port)) == 0:
                 return True
     return False
 
 
 async def _run(
-    context: Context,
+    site: Site,
     argv: Sequence[str],
     cwd: Path,
     what: str,
@@ -196,7 +204,7 @@ async def _run(
     log: Path | None = None,
     env: Mapping[str, str] | None = None,
 ) -> None:
-    process = await context.keepers.start(argv, env or context.job.environ, cwd)
+    process = await site.keepers.start(argv, env or site.job.environ, cwd)
     await process.exited.wait()
     if process.status:
         raise await _failure(process, what, advice, log)

@@ -19,23 +19,25 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
+GRACE_VARIABLE = "_TRAINLAUNCH_XLA"
 _ESTABLISHED = "01"
 _POLL = 0.1
 # Ranks that end together need no line in the log.
 _QUIET_WAIT = 3.0
 
 
-def attach(grace: str) -> None:
+def attach(after_import: Callable[[str, Callable[[Any], None]], None]) -> None:
+    grace = float(os.environ.pop(GRACE_VARIABLE))
     # torch_xla 2.2 chooses the GPU by these alone.
     os.environ["PJRT_LOCAL_PROCESS_RANK"] = os.environ["LOCAL_RANK"]
     os.environ["PJRT_LOCAL_PROCESS_COUNT"] = os.environ["LOCAL_WORLD_SIZE"]
-    sys.meta_path.insert(0, _AdaptOnImport())
+    for module, (path, adapter) in _ADAPTERS.items():
+        after_import(module, functools.partial(_adapt, path=path, adapter=adapter))
     if os.environ["RANK"] == "0":
         port = int(os.environ["XLA_COORDINATOR_PORT"])
-        atexit.register(_outlast_other_ranks, os.getpid(), port, float(grace))
+        atexit.register(_outlast_other_ranks, os.getpid(), port, grace)
 
 
 def _outlast_other_ranks(pid: int, port: int, grace: float) -> None:
@@ -131,24 +133,6 @@ _ADAPTERS: dict[str, tuple[str, Callable[..., Any]]] = {
     "torch_xla.distributed.xla_backend": ("ProcessGroupXla.__init__", _make_group),
     "torch_xla._internal.pjrt": ("initialize_singleprocess", _initialize_singleprocess),
 }
-
-
-class _AdaptOnImport:
-    """Importing torch_xla ahead of the script would come before the variables that it sets."""
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name in _ADAPTERS else None
-        if spec is None:
-            return None
-        loader: Any = spec.loader
-        execute = loader.exec_module
-
-        def execute_and_adapt(module: Any) -> None:
-            execute(module)
-            _adapt(module, *_ADAPTERS[name])
-
-        loader.exec_module = execute_and_adapt
-        return spec
 
 
 def _adapt(owner: Any, path: str, adapter: Callable[..., Any]) -> None:

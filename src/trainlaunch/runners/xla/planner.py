@@ -11,6 +11,7 @@ from trainlaunch.job.job import Job
 from trainlaunch.runners import neuron, torchrun
 from trainlaunch.runners.environment import Environment
 from trainlaunch.runners.plan import PRIVATE, Plan, Releases, Request
+from trainlaunch.runners.xla import adapters
 from trainlaunch.source.entry import Entry
 
 _PORT = "XLA_COORDINATOR_PORT"
@@ -45,11 +46,9 @@ def plan(request: Request) -> Plan:
             f"{_PORT} is {env[_PORT]}, which MASTER_PORT or trainlaunch itself uses on "
             f"{job.master}. Set it to another port."
         )
-    env.set(
-        f"{PRIVATE}XLA",
-        f"{job.settings.stop_grace:g}",
-        "xmp.spawn runs in the rank itself, and rank 0 waits this long for the others",
-    )
+    env.set(f"{PRIVATE}ADAPTER", adapters.__file__, "xmp.spawn runs in the rank itself")
+    grace = f"{job.settings.stop_grace:g}"
+    env.set(adapters.GRACE_VARIABLE, grace, "rank 0 waits this long for the others")
     if device == "CPU" and base.world_size > 1:
         env.warnings.append(
             "On the CPU, torch_xla makes each rank a world of one, so its collectives do not "

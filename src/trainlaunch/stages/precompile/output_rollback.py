@@ -8,35 +8,40 @@ import logging
 import os
 import shutil
 import stat
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from trainlaunch.background import in_background
 from trainlaunch.diagnose import record
 from trainlaunch.errors import JobError
+from trainlaunch.runners.chores import Chores, Site
 from trainlaunch.runners.plan import Plan
 from trainlaunch.stages.precompile.planner import stand_in
-from trainlaunch.supervise.context import Context
 
 log = logging.getLogger("trainlaunch")
 
 
-@asynccontextmanager
-async def shielding(context: Context, plan: Plan) -> AsyncIterator[None]:
-    if not plan.shielded:
-        yield
-        return
-    records = context.job.paths.output_data / record.FOLDER
-    shield = OutputRollback(plan.shielded, (*plan.unshielded, records), context.scratch)
-    await context.team.do(in_background(shield.save))
-    try:
-        yield
-    finally:
-        await in_background(shield.restore)
+def chores(plan: Plan) -> Chores:
+    rollbacks = []
+
+    async def save(site: Site) -> None:
+        records = site.job.paths.output_data / record.FOLDER
+        rollback = OutputRollback(plan.rolled_back, (*plan.not_rolled_back, records), site.scratch)
+        rollbacks.append(rollback)
+        await in_background(rollback.save)
+
+    async def restore(_: Site) -> None:
+        await in_background(rollbacks.pop().restore)
+
+    if not plan.rolled_back:
+        return Chores()
+    return Chores(before={"save the outputs": save}, after={"roll the outputs back": restore})
 
 
 class OutputRollback:
+    """Copies of some folders, from which they can be put back."""
+
     def __init__(self, folders: tuple[Path, ...], exempt: tuple[Path, ...], scratch: Path) -> None:
         self._folders = folders
         self._exempt = exempt
@@ -100,7 +105,7 @@ class OutputRollback:
         return undone
 
     def _is_cache(self, folder: Path) -> bool:
-        # Where a shielded folder is itself the cache, Neuron's part of it has this name.
+        # Where such a folder is itself the cache, Neuron's part of it has this name.
         return folder in self._exempt or folder.name.startswith("neuronxcc-")
 
     def _entries(self) -> Iterator[tuple[Path, tuple[int, ...]]]:

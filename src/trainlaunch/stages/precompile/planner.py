@@ -6,42 +6,50 @@ finds them in the cache instead.
 """
 
 import re
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from trainlaunch.compile_cache.location import find_cache
 from trainlaunch.errors import JobError
 from trainlaunch.runners import process
-from trainlaunch.compile_cache.location import find_cache
 from trainlaunch.runners.environment import CONTRACT
-from trainlaunch.runners.plan import Plan, Request, Variable
+from trainlaunch.runners.plan import Plan, Planner, Request, Variable
 
 _COMPILER = "neuron_parallel_compile"
-_RUNNERS = ("neuron", "xla")
-_NEEDS = {_COMPILER: "install torch-neuronx (the XLA stack) from the Neuron index"}
+PROGRAMS = {"compilation": _COMPILER}
+_PREREQUISITES = {_COMPILER: "install torch-neuronx (the XLA stack) from the Neuron index"}
 _ONLY_COMPILES = (
     "RUN_NEURON_PARALLEL_COMPILE=1: this job only compiles. Its losses, checkpoints and "
     "outputs are not a trained model. To train afterwards, set neuron_precompile."
 )
 
 
-def plans(request: Request, training: Plan, runner: Callable[[Request], Plan]) -> list[Plan]:
-    """Return the training, with what comes before it or in its place."""
+def plans(request: Request, training: Plan, planner: Planner) -> list[Plan]:
     job = request.job
     if job.settings.neuron_precompile:
         _check(request, training)
         arguments = (*job.arguments, *job.settings.neuron_precompile_args)
-        trial = runner(replace(request, job=replace(job, arguments=arguments)))
+        trial = planner(replace(request, job=replace(job, arguments=arguments)))
         trial = replace(trial, warnings=(), why="neuron_precompile is on")
-        return [_shielded(request, _collecting(trial)), _compiling(request, trial), training]
-    on_neuron = training.runner in _RUNNERS and job.devices.neuron_cores
-    if on_neuron and job.environ.get("RUN_NEURON_PARALLEL_COMPILE") == "1":
+        return [_diverted(request, _collecting(trial)), _compiling(request, trial)]
+    if only_compiles(request, training):
         trial = replace(training, warnings=(*training.warnings, _ONLY_COMPILES))
         return [_collecting(trial), _compiling(request, trial)]
-    if job.settings.neuron_precompile_args:
-        unused = "neuron_precompile_args has no effect, as neuron_precompile is off."
-        return [replace(training, warnings=(*training.warnings, unused))]
-    return [training]
+    return []
+
+
+def only_compiles(request: Request, training: Plan) -> bool:
+    job, runner = request.job, training.abilities
+    on_neuron = runner.drives_neuron and runner.shares_fate and job.devices.neuron_cores
+    asked = job.environ.get("RUN_NEURON_PARALLEL_COMPILE") == "1"
+    return bool(on_neuron and asked and not job.settings.neuron_precompile)
+
+
+def warnings(request: Request) -> tuple[str, ...]:
+    settings = request.job.settings
+    if settings.neuron_precompile_args and not settings.neuron_precompile:
+        return ("neuron_precompile_args has no effect, as neuron_precompile is off.",)
+    return ()
 
 
 def stand_in(scratch: Path, folder: Path) -> Path:
@@ -56,8 +64,9 @@ def _check(request: Request, training: Plan) -> None:
             f"neuron_precompile is on, but there are no NeuronCores {job.devices.origin}. "
             "Choose a trn1, trn1n or trn2 instance type, or turn it off."
         )
-    # Hosts under the plain runner cannot wait for each other.
-    if training.runner not in _RUNNERS and (training.runner != "process" or len(job.peers) > 1):
+    runner = training.abilities
+    # Hosts that do not share their fate cannot wait for each other.
+    if not runner.drives_neuron or (len(job.peers) > 1 and not runner.shares_fate):
         raise JobError(
             f"neuron_precompile does not work with the {training.runner} runner on "
             f"{len(job.peers)} host(s). Use the torch_distributed distribution, or turn it off."
@@ -70,7 +79,7 @@ def _collecting(trial: Plan) -> Plan:
         stage="trial run",
         engine=(_COMPILER, "--command", "collect", *trial.engine),
         await_engine=True,
-        required_programs={**trial.required_programs, **_NEEDS},
+        required_programs={**trial.required_programs, **_PREREQUISITES},
     )
 
 
@@ -85,7 +94,7 @@ def _compiling(request: Request, trial: Plan) -> Plan:
     )
 
 
-def _shielded(request: Request, trial: Plan) -> Plan:
+def _diverted(request: Request, trial: Plan) -> Plan:
     """Point the script's variables and arguments away from the folders that SageMaker uploads."""
     paths, environ = request.job.paths, request.job.environ
     folders = (paths.model, paths.checkpoints, paths.output_data, paths.intermediate)
@@ -109,6 +118,6 @@ def _shielded(request: Request, trial: Plan) -> Plan:
         trial,
         script=tuple(map(diverted, trial.script)),
         env=env,
-        shielded=folders,
-        unshielded=tuple(cache for cache in caches if mention.match(str(cache))),
+        rolled_back=folders,
+        not_rolled_back=tuple(cache for cache in caches if mention.match(str(cache))),
     )

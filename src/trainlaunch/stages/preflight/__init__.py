@@ -1,1 +1,1 @@
-"""The preflight's two programs: `links` runs once a host, and then `__main__` on every rank."""
+"""The preflight. `links` runs once a host, and then `rank_main` on every rank."""

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import TypeVar
 
-from trainlaunch.stages.preflight.contract import Finding, listed
+from trainlaunch.stages.preflight.contract import Fault, listed
 
 T = TypeVar("T", bound=Hashable)
 Pair = tuple[str, str]
@@ -20,30 +20,30 @@ def common(pairs: Sequence[tuple[T, T]]) -> T | None:
     return shared.pop() if len(shared) == 1 else None
 
 
-def absent_hosts(hosts: list[str], absent: list[str], port: int, seconds: float) -> Finding:
-    leader, others = hosts[0], hosts[1:]
+def absent_hosts(hosts: Sequence[str], absent: list[str], port: int, seconds: float) -> Fault:
+    leader, others = hosts[0], list(hosts[1:])
     target = f"{leader} on MASTER_PORT {port} within {seconds:g} s"
     if absent == others and len(others) > 1:
-        return Finding(f"No other host reached {target}.", _NETWORK, leader)
-    return Finding(f"{listed(absent)} did not reach {target}.", _NETWORK, absent[0])
+        return Fault(f"No other host reached {target}.", _NETWORK, leader)
+    return Fault(f"{listed(absent)} did not reach {target}.", _NETWORK, absent[0])
 
 
-def broken_links(errors: Mapping[Pair, str]) -> Finding:
+def broken_links(errors: Mapping[Pair, str]) -> Fault:
     """`errors` is keyed by the host that called, and the host that it called."""
     (source, target), error = next(iter(errors.items()))
     example = f"({source} to {target}: {error})"
     links = sorted({(min(pair), max(pair)) for pair in errors})
     if culprit := common(links):
         others = [host for link in links for host in link if host != culprit]
-        return Finding(f"{culprit} is cut off from {listed(others)} {example}.", _NETWORK, culprit)
+        return Fault(f"{culprit} is cut off from {listed(others)} {example}.", _NETWORK, culprit)
     named = listed([f"{a} and {b}" for a, b in links])
     busiest = Counter(host for link in links for host in link).most_common(1)[0][0]
-    return Finding(f"There is no link between {named} {example}.", _NETWORK, busiest)
+    return Fault(f"There is no link between {named} {example}.", _NETWORK, busiest)
 
 
 def wrong_values(
     step: str, hosts: Sequence[str], wrong: Mapping[int, tuple[list[int], str]]
-) -> Finding:
+) -> Fault:
     """`hosts` is by rank. `wrong` has, by receiver, the bad senders (if known) and an example."""
     receiver, (_, example) = next(iter(wrong.items()))
     what = f"{step} gave wrong values (rank {receiver} {example})"
@@ -51,22 +51,22 @@ def wrong_values(
     if len(senders) == 1 and len(wrong) > 1:
         rank = senders[0]
         what += f". All of them came from rank {rank}."
-        return Finding(what, _REPLACE, hosts[rank], rank)
+        return Fault(what, _REPLACE, hosts[rank], rank)
     if len(wrong) == 1:
         what += f" from rank {senders[0]} on {hosts[senders[0]]}" * (len(senders) == 1)
-        return Finding(f"{what}.", _REPLACE, hosts[receiver], receiver)
+        return Fault(f"{what}.", _REPLACE, hosts[receiver], receiver)
     links = [
         (hosts[sender], hosts[rank])
         for rank, (found, _) in wrong.items()
         for sender in found or [rank]
     ]
     if host := common(links):
-        return Finding(f"{what}. All of them were to or from {host}.", _REPLACE, host)
+        return Fault(f"{what}. All of them were to or from {host}.", _REPLACE, host)
     what += f" on {len(wrong)} of {len(hosts)} ranks, and no one host explains it."
-    return Finding(what, "Check the image's collective library.", hosts[receiver])
+    return Fault(what, "Check the image's collective library.", hosts[receiver])
 
 
-def laggards(timeout: float, hosts: Sequence[str], steps: Sequence[tuple[int, str]]) -> Finding:
+def laggards(timeout: float, hosts: Sequence[str], steps: Sequence[tuple[int, str]]) -> Fault:
     """`steps` has the number and the name of the step that each rank is in."""
     number, name = min(steps)
     behind = [rank for rank, step in enumerate(steps) if step[0] == number]
@@ -74,10 +74,10 @@ def laggards(timeout: float, hosts: Sequence[str], steps: Sequence[tuple[int, st
     advice = "Look in that host's log. If it is only slow, raise preflight_timeout."
     if len(behind) == len(steps):
         advice = "No host is behind the others. Set NCCL_DEBUG=INFO, or raise preflight_timeout."
-        return Finding(f"{what} All ranks are still at: {name}.", advice, hosts[0])
+        return Fault(f"{what} All ranks are still at: {name}.", advice, hosts[0])
     named = listed([f"rank {rank} on {hosts[rank]}" for rank in behind])
     rank = behind[0] if len(behind) == 1 else None
-    return Finding(f"{what} Still at {name}: {named}.", advice, hosts[behind[0]], rank)
+    return Fault(f"{what} Still at {name}: {named}.", advice, hosts[behind[0]], rank)
 
 
 def rounds(hosts: Sequence[str], most: int) -> list[list[Pair]]:

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 from trainlaunch.stages.preflight import blame
-from trainlaunch.stages.preflight.store_exchange import StoreExchange
 from trainlaunch.stages.preflight.devices import DeviceGroup
+from trainlaunch.stages.preflight.store_exchange import StoreExchange
 from trainlaunch.stages.preflight.table import Row
 
 # Those that show whose data is wrong come before those that mix it.
@@ -33,44 +33,46 @@ class Case:
     senders: range = range(0)
 
 
-def message_size(lane: DeviceGroup) -> int:
-    return 2**22 if lane.on_cpu else 2**26
+def message_size(device_group: DeviceGroup) -> int:
+    return 2**22 if device_group.on_cpu else 2**26
 
 
-def measure(board: StoreExchange, lane: DeviceGroup, operation: str) -> Row:
-    step = f"{operation} on {lane.backend}"
-    chunk = max(1, message_size(lane) // 4 // board.world)
-    size = chunk * board.world * 4
+def measure(exchange: StoreExchange, device_group: DeviceGroup, operation: str) -> Row:
+    step = f"{operation} on {device_group.backend}"
+    chunk = max(1, message_size(device_group) // 4 // exchange.world)
+    size = chunk * exchange.world * 4
     try:
         latency, seconds = (
-            _check_and_time(board, lane, step, _case(operation, board, lane, elements))
+            _check_and_time(
+                exchange, device_group, step, _case(operation, exchange, device_group, elements)
+            )
             for elements in (1, chunk)
         )
     except RuntimeError as error:
-        refused = lane.on_cpu and _UNSUPPORTED.search(str(error))
+        refused = device_group.on_cpu and _UNSUPPORTED.search(str(error))
         if not (refused or isinstance(error, NotImplementedError)):
             raise
-        return Row(operation, lane.backend, size)
-    return Row(operation, lane.backend, size, latency, seconds)
+        return Row(operation, device_group.backend, size)
+    return Row(operation, device_group.backend, size, latency, seconds)
 
 
-def check_compiled(board: StoreExchange, lane: DeviceGroup) -> Row:
+def check_compiled(exchange: StoreExchange, device_group: DeviceGroup) -> Row:
     from torch.distributed import _functional_collectives as functional
 
-    group = lane.group or dist.group.WORLD
+    group = device_group.group or dist.group.WORLD
 
     def step(values: Any) -> Any:
         return functional.all_reduce(values * 2, "sum", group) + 1
 
-    backend = {"xla": "openxla", "neuron": "neuron"}.get(lane.backend, "inductor")
+    backend = {"xla": "openxla", "neuron": "neuron"}.get(device_group.backend, "inductor")
     compiled = torch.compile(step, backend=backend, fullgraph=True)
-    table = _values(board.world)
-    values = table[board.rank].to(lane.device)
+    table = _values(exchange.world)
+    values = table[exchange.rank].to(device_group.device)
     result = torch.empty_like(values)
     case = Case(lambda: result.copy_(compiled(values)), result, table.sum(0) * 2 + 1)
     name = f"torch.compile of an all_reduce with {backend}"
-    latency = _check_and_time(board, lane, name, case, least_repeats=1)
-    return Row("all_reduce, compiled", lane.backend, _PERIOD * 4, latency)
+    latency = _check_and_time(exchange, device_group, name, case, least_repeats=1)
+    return Row("all_reduce, compiled", device_group.backend, _PERIOD * 4, latency)
 
 
 def _values(world: int) -> Any:
@@ -85,10 +87,12 @@ def _stretch(periods: Any, start: int, length: int) -> Any:
     return rows.repeat(1, length // _PERIOD + 1)[:, :length].flatten()
 
 
-def _case(operation: str, board: StoreExchange, lane: DeviceGroup, chunk: int) -> Case:
-    rank, world, group = board.rank, board.world, lane.group
+def _case(operation: str, exchange: StoreExchange, device_group: DeviceGroup, chunk: int) -> Case:
+    rank, world, group = exchange.rank, exchange.world, device_group.group
     table, whole = _values(world), chunk * world
-    own = _stretch(table[rank], 0, chunk if operation == "all_gather" else whole).to(lane.device)
+    own = _stretch(table[rank], 0, chunk if operation == "all_gather" else whole).to(
+        device_group.device
+    )
     if operation == "all_reduce":
         total = _stretch(table.sum(0), 0, whole)
         return Case(lambda: dist.all_reduce(own, group=group), own, total)
@@ -104,33 +108,39 @@ def _case(operation: str, board: StoreExchange, lane: DeviceGroup, chunk: int) -
     else:
         call = dist.all_to_all_single
         expected, senders = _stretch(table, rank * chunk, chunk), range(world)
-    result = torch.full_like(expected, -1).to(lane.device)
+    result = torch.full_like(expected, -1).to(device_group.device)
     return Case(lambda: call(result, own, group=group), result, expected, senders)
 
 
 def _check_and_time(
-    board: StoreExchange, lane: DeviceGroup, step: str, case: Case, least_repeats: int = 0
+    exchange: StoreExchange,
+    device_group: DeviceGroup,
+    step: str,
+    case: Case,
+    least_repeats: int = 0,
 ) -> float:
     """Return the slowest rank's mean time for one call."""
 
     def timed(repeats: int) -> float:
-        board.begin(step)
+        exchange.begin(step)
         start = time.perf_counter()
         for _ in range(repeats):
             case.run()
-            lane.finish()
+            device_group.finish()
         return (time.perf_counter() - start) / repeats
 
-    lane.finish()
-    board.gather()
-    reports = board.gather((timed(1), _mistakes(case)))
+    device_group.finish()
+    exchange.gather()
+    reports = exchange.gather((timed(1), _mistakes(case)))
     if wrong := {rank: found for rank, (_, found) in enumerate(reports) if found}:
-        raise blame.wrong_values(step, board.hosts, wrong)
+        raise blame.wrong_values(step, exchange.hosts, wrong)
     first: float = max(seconds for seconds, _ in reports)
     # An accelerator's first call connects or compiles. Gloo's is slow only if its link is.
-    repeats = min(_MOST_REPEATS, int(_TIME_TO_REPEAT / first)) if lane.on_cpu else _MOST_REPEATS
+    repeats = (
+        min(_MOST_REPEATS, int(_TIME_TO_REPEAT / first)) if device_group.on_cpu else _MOST_REPEATS
+    )
     repeats = max(repeats, least_repeats)
-    return float(max(board.gather(timed(repeats)))) if repeats else first
+    return float(max(exchange.gather(timed(repeats)))) if repeats else first
 
 
 def _mistakes(case: Case) -> tuple[list[int], str] | None:

@@ -4,52 +4,74 @@ import atexit
 import json
 import os
 import sys
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import NoReturn
+
+from trainlaunch.diagnose.tracebacks import Finding
+from trainlaunch.inrank.raised import EVIDENCE
+from trainlaunch.serial import dump, load
+
+# Names a file that gets each Remark as a line of JSON. `doctor` sets it.
+REMARKS_VARIABLE = "_TRAINLAUNCH_REMARKS"
 
 
 @dataclass(frozen=True)
-class Order:
+class Config:
+    """The one argument of both programs."""
+
     # In rank order.
-    hosts: list[str]
+    hosts: tuple[str, ...]
     # "cpu", "cuda", "neuron" or "xla".
     device: str
     timeout: float
     compile: bool = False
 
     def to_argument(self) -> str:
-        return json.dumps(asdict(self))
+        return json.dumps(dump(self))
 
     @classmethod
-    def from_arguments(cls) -> "Order":
-        return cls(**json.loads(sys.argv[1]))
+    def from_arguments(cls) -> "Config":
+        return load(cls, json.loads(sys.argv[1]))
 
 
-class Finding(Exception):
-    """A fault, and who is at fault, which need not be who raises it.
+class Fault(Exception):
+    """What is wrong, and who is at fault, which need not be who raises it."""
 
-    `diagnose.stages` reads the message back.
-    """
+    with_output = False
 
     def __init__(self, what: str, advice: str, host: str, rank: int | None = None) -> None:
-        who = f"on {host}" if rank is None else f"rank {rank} on {host}"
-        super().__init__(f"{who}: {' '.join(what.split())}\n{advice}")
+        super().__init__(" ".join(what.split()))
+        self.finding = Finding(advice, host, rank, self.with_output)
+        setattr(self, EVIDENCE, {"finding": dump(self.finding)})
 
 
-class Breakdown(Finding):
-    """A finding whose traceback and output are worth reading."""
+class Breakdown(Fault):
+    """A fault whose traceback and output are worth reading."""
+
+    with_output = True
 
 
-def fail(finding: BaseException) -> NoReturn:
+def fail(fault: BaseException) -> NoReturn:
     sys.excepthook = lambda *_: None  # The supervisor words it, once.
     # Python's own exit would wait for, or abort on, a thread that is stuck in a collective.
     atexit.register(os._exit, 1)
-    raise finding
+    raise fault
 
 
-def say(text: str) -> None:
-    sys.stderr.write(f"trainlaunch: {text}\n")
+@dataclass(frozen=True)
+class Remark:
+    """Something that rank 0 has to say of a preflight that passes."""
+
+    text: str
+    is_warning: bool = False
+
+
+def say(remark: Remark) -> None:
+    sys.stderr.write(f"trainlaunch: {'warning: ' * remark.is_warning}{remark.text}\n")
     sys.stderr.flush()
+    if path := os.environ.get(REMARKS_VARIABLE):
+        with open(path, "a") as file:
+            print(json.dumps(dump(remark)), file=file)
 
 
 def listed(names: list[str], most: int = 6) -> str:

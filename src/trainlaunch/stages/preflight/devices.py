@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from trainlaunch.stages.preflight.contract import Fault, Remark, say
 from trainlaunch.stages.preflight.store_exchange import StoreExchange
-from trainlaunch.stages.preflight.contract import Finding, say
 
 _REPLACE = "Run `trainlaunch doctor` in the image. If it passes, start the job again."
 
@@ -45,41 +45,46 @@ def load_stack(device: str) -> str:
     return "nccl" if device == "cuda" else "gloo"
 
 
-def join(board: StoreExchange, backend: str) -> list[DeviceGroup]:
-    """Return the CPU's lane, and then the accelerator's."""
-    board.begin("the device check")
-    accelerator = _cuda(board) if backend == "nccl" else None
-    board.begin("init_process_group")
+def join(exchange: StoreExchange, backend: str) -> list[DeviceGroup]:
+    """Return the CPU's group, and then the accelerator's."""
+    exchange.begin("the device check")
+    accelerator = _cuda(exchange) if backend == "nccl" else None
+    exchange.begin("init_process_group")
     # XLA's and Neuron's back ends set their runtimes up as the default group, and alone.
     default = {"gloo": "cpu:gloo", "nccl": "cpu:gloo,cuda:nccl"}.get(backend, backend)
-    timeout = board.torch_timeout
-    store = dist.PrefixStore("default_pg", board.store)
+    timeout = exchange.torch_timeout
+    store = dist.PrefixStore("default_pg", exchange.store)
     dist.init_process_group(
-        default, store=store, rank=board.rank, world_size=board.world, timeout=timeout
+        default, store=store, rank=exchange.rank, world_size=exchange.world, timeout=timeout
     )
     gloo = None if "gloo" in default else dist.new_group(backend="gloo", timeout=timeout)
-    board.begin("the device check")
+    exchange.begin("the device check")
     if backend == "xla":
-        accelerator = _xla(board)
+        accelerator = _xla(exchange)
     elif backend == "neuron":
         accelerator = DeviceGroup(backend, torch.device("neuron"), torch.neuron.synchronize)
-    lanes = [DeviceGroup("gloo", torch.device("cpu"), group=gloo), *filter(None, [accelerator])]
-    for lane in lanes:
-        _check_arithmetic(board, lane)
-    return lanes
+    device_groups = [
+        DeviceGroup("gloo", torch.device("cpu"), group=gloo),
+        *filter(None, [accelerator]),
+    ]
+    for device_group in device_groups:
+        _check_arithmetic(exchange, device_group)
+    return device_groups
 
 
-def _cuda(board: StoreExchange) -> DeviceGroup:
+def _cuda(exchange: StoreExchange) -> DeviceGroup:
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if board.local_rank >= count:
+    if exchange.local_rank >= count:
         build = "" if torch.version.cuda else ", as it was built without CUDA"
-        what = f"GPU {board.local_rank} is missing: torch {torch.__version__} sees {count}{build}."
-        raise Finding(what, _REPLACE, board.host, board.rank)
-    torch.cuda.set_device(board.local_rank)
-    return DeviceGroup("nccl", torch.device("cuda", board.local_rank), torch.cuda.synchronize)
+        what = (
+            f"GPU {exchange.local_rank} is missing: torch {torch.__version__} sees {count}{build}."
+        )
+        raise Fault(what, _REPLACE, exchange.host, exchange.rank)
+    torch.cuda.set_device(exchange.local_rank)
+    return DeviceGroup("nccl", torch.device("cuda", exchange.local_rank), torch.cuda.synchronize)
 
 
-def _xla(board: StoreExchange) -> DeviceGroup | None:
+def _xla(exchange: StoreExchange) -> DeviceGroup | None:
     from torch_xla import runtime
     from torch_xla.core import xla_model
 
@@ -87,24 +92,24 @@ def _xla(board: StoreExchange) -> DeviceGroup | None:
         xla_model.mark_step()
         xla_model.wait_device_ops()
 
-    lane = DeviceGroup("xla", xla_model.xla_device(), finish)
-    if runtime.world_size() == board.world:
-        return lane
+    device_group = DeviceGroup("xla", xla_model.xla_device(), finish)
+    if runtime.world_size() == exchange.world:
+        return device_group
     kind = runtime.device_type()
-    what = f"XLA on {kind} sees {runtime.world_size()} of the {board.world} ranks"
-    if kind != "CPU" or board.order.device == "neuron":
-        raise Finding(f"{what}.", _REPLACE, board.host, board.rank)
-    _check_arithmetic(board, lane)
-    if board.rank == 0:
-        say(f"warning: {what}, so the preflight tests collectives on Gloo alone.")
+    what = f"XLA on {kind} sees {runtime.world_size()} of the {exchange.world} ranks"
+    if kind != "CPU" or exchange.config.device == "neuron":
+        raise Fault(f"{what}.", _REPLACE, exchange.host, exchange.rank)
+    _check_arithmetic(exchange, device_group)
+    if exchange.rank == 0:
+        say(Remark(f"{what}, so the preflight tests collectives on Gloo alone.", is_warning=True))
     return None
 
 
-def _check_arithmetic(board: StoreExchange, lane: DeviceGroup) -> None:
+def _check_arithmetic(exchange: StoreExchange, device_group: DeviceGroup) -> None:
     """A device that cannot multiply spoils every rank's sums, and only here is it alone."""
     # Small enough to be exact in any precision.
     index = torch.arange(128)
-    ones = (index[:, None] >= index).float().to(lane.device)
+    ones = (index[:, None] >= index).float().to(device_group.device)
     if not torch.equal((ones @ ones.T).cpu(), torch.minimum(index[:, None], index).float() + 1):
-        what = f"A matrix product on {lane.device} gave wrong values."
-        raise Finding(what, _REPLACE, board.host, board.rank)
+        what = f"A matrix product on {device_group.device} gave wrong values."
+        raise Fault(what, _REPLACE, exchange.host, exchange.rank)

@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from trainlaunch.stages.preflight import blame
-from trainlaunch.stages.preflight.contract import Finding, Order, fail
+from trainlaunch.stages.preflight.contract import Config, Fault, fail
 
 # TCP sends a lost SYN again after 1, 3 and 7 s.
 _LINK_PATIENCE = 10.0
@@ -39,24 +39,24 @@ async def _echo(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> N
 
 
 class Links:
-    def __init__(self, order: Order) -> None:
-        self._order = order
+    def __init__(self, config: Config) -> None:
+        self._config = config
         self._host = os.environ["SM_CURRENT_HOST"]
         self._master = os.environ["MASTER_ADDR"]
         self._port = int(os.environ["MASTER_PORT"])
         # In a local run, all hosts are this machine.
-        self._local = self._master not in order.hosts
+        self._local = self._master not in config.hosts
 
     async def check(self) -> None:
         server = await asyncio.start_server(_echo, self._own_address(), 0, backlog=4096)
         port = server.sockets[0].getsockname()[1]
-        await (self._lead if self._host == self._order.hosts[0] else self._follow)(port)
+        await (self._lead if self._host == self._config.hosts[0] else self._follow)(port)
 
     def _own_address(self) -> str:
         return self._master if self._local else "0.0.0.0"
 
     async def _lead(self, own_port: int) -> None:
-        hosts, patience = self._order.hosts, self._order.timeout
+        hosts, patience = self._config.hosts, self._config.timeout
         ports = {self._host: own_port}
         followers: dict[str, Stream] = {}
         complete = asyncio.Event()
@@ -75,7 +75,7 @@ class Links:
             )
         except OSError as error:
             what = f"{self._host} cannot listen on MASTER_PORT {self._port}: {_why(error)}."
-            raise Finding(what, "Set MASTER_PORT to a free port.", self._host) from None
+            raise Fault(what, "Set MASTER_PORT to a free port.", self._host) from None
         with suppress(asyncio.TimeoutError):
             await asyncio.wait_for(complete.wait(), patience)
         server.close()
@@ -95,7 +95,7 @@ class Links:
 
     async def _follow(self, own_port: int) -> None:
         # The leader sees who is missing, so it has the first word.
-        patience, leader = self._order.timeout + _LINK_PATIENCE, self._order.hosts[0]
+        patience, leader = self._config.timeout + _LINK_PATIENCE, self._config.hosts[0]
         try:
             stream = await asyncio.wait_for(self._dial(), patience)
         except asyncio.TimeoutError:
@@ -124,7 +124,7 @@ class Links:
             # It has failed or was stopped, and its supervisor is about to say why.
             await asyncio.sleep(_LINK_PATIENCE)
             what = f"{host} left in the middle of the network check."
-            raise Finding(what, "Look in that host's log.", host) from None
+            raise Fault(what, "Look in that host's log.", host) from None
 
     async def _call_all(self, ports: dict[str, int]) -> dict[str, str]:
         slots = asyncio.Semaphore(_AT_ONCE)
@@ -148,7 +148,7 @@ class Links:
                     errors[host] = _why(error)
 
         await asyncio.gather(*(call(host) for host in ports if host != self._host))
-        return {host: errors[host] for host in self._order.hosts if host in errors}
+        return {host: errors[host] for host in self._config.hosts if host in errors}
 
 
 def _why(error: Exception) -> str:
@@ -159,7 +159,7 @@ def _why(error: Exception) -> str:
 if __name__ == "__main__":
     try:
         # Not `asyncio.run`: followers must not see us leave before the finding is reported.
-        asyncio.new_event_loop().run_until_complete(Links(Order.from_arguments()).check())
-    except Finding as finding:
-        fail(finding)
+        asyncio.new_event_loop().run_until_complete(Links(Config.from_arguments()).check())
+    except Fault as fault:
+        fail(fault)
     os._exit(0)

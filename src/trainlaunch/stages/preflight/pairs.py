@@ -10,9 +10,9 @@ import torch.distributed as dist
 
 from trainlaunch.stages.preflight import blame
 from trainlaunch.stages.preflight.blame import Pair
-from trainlaunch.stages.preflight.store_exchange import StoreExchange
 from trainlaunch.stages.preflight.collectives import message_size
 from trainlaunch.stages.preflight.devices import DeviceGroup
+from trainlaunch.stages.preflight.store_exchange import StoreExchange
 
 # Enough for all pairs of 16 hosts. Among more, every host is tested but not every link.
 _MOST_ROUNDS = 15
@@ -26,10 +26,10 @@ _SECOND_CHANCE = 3.0
 _LONGEST_EXCUSE = 0.2
 
 
-def find_slow(board: StoreExchange, lane: DeviceGroup) -> list[str]:
-    pairs = _Pairs(board, lane)
+def find_slow(exchange: StoreExchange, device_group: DeviceGroup) -> list[str]:
+    pairs = _Pairs(exchange, device_group)
     # Less than this is the scheduler's noise.
-    margin = 0.02 if lane.on_cpu else 0.002
+    margin = 0.02 if device_group.on_cpu else 0.002
     rounds = blame.rounds(pairs.hosts, _MOST_ROUNDS)
     for matches in rounds:
         for _ in range(_FIRST_TRIES):
@@ -55,18 +55,18 @@ def _wait_for_cpu() -> float:
 
 
 class _Pairs:
-    def __init__(self, board: StoreExchange, lane: DeviceGroup) -> None:
-        self._board, self._lane = board, lane
+    def __init__(self, exchange: StoreExchange, device_group: DeviceGroup) -> None:
+        self._exchange, self._device_group = exchange, device_group
         self._ranks: dict[str, list[int]] = {}
-        for rank, host in enumerate(board.hosts):
+        for rank, host in enumerate(exchange.hosts):
             self._ranks.setdefault(host, []).append(rank)
         self.hosts = list(self._ranks)
         # Each GPU has its own way to the network. CPU ranks share one.
-        self._width = 1 if lane.on_cpu else min(map(len, self._ranks.values()))
-        self._out = torch.zeros(message_size(lane) // 4, device=lane.device)
+        self._width = 1 if device_group.on_cpu else min(map(len, self._ranks.values()))
+        self._out = torch.zeros(message_size(device_group) // 4, device=device_group.device)
         self._in = torch.zeros_like(self._out)
         # Bytes in each direction of one try.
-        self.size = message_size(lane) * self._width
+        self.size = message_size(device_group) * self._width
         self.best: dict[Pair, float] = {}
         self.unhindered: dict[Pair, float] = {}
         # Rank 0's, so that all ranks decide alike.
@@ -74,15 +74,15 @@ class _Pairs:
         self._wait = _wait_for_cpu()
 
     def play(self, matches: list[Pair]) -> None:
-        board = self._board
-        opponent = {a: b for pair in matches for a, b in (pair, pair[::-1])}.get(board.host)
-        place = self._ranks[board.host].index(board.rank)
-        board.begin(f"the test of pairs on {self._lane.backend}")
+        exchange = self._exchange
+        opponent = {a: b for pair in matches for a, b in (pair, pair[::-1])}.get(exchange.host)
+        place = self._ranks[exchange.host].index(exchange.rank)
+        exchange.begin(f"the test of pairs on {self._device_group.backend}")
         start = time.perf_counter()
         if opponent and place < self._width:
             self._swap(self._ranks[opponent][place])
         now = time.perf_counter()
-        reports = board.gather((now - start, now, self._waited()))
+        reports = exchange.gather((now - start, now, self._waited()))
         self.clock = reports[0][1]
         for pair in matches:
             ranks = [rank for host in pair for rank in self._ranks[host][: self._width]]
@@ -97,11 +97,11 @@ class _Pairs:
         return self._wait - before
 
     def _swap(self, peer: int) -> None:
-        group = self._lane.group
+        group = self._device_group.group
         both = [
             dist.P2POp(dist.irecv, self._in, peer, group),
             dist.P2POp(dist.isend, self._out, peer, group),
         ]
         for work in dist.batch_isend_irecv(both):
             work.wait()
-        self._lane.finish()
+        self._device_group.finish()

@@ -2,18 +2,18 @@
 
 import json
 import sys
-from collections.abc import Callable
 from dataclasses import replace
 
 from trainlaunch.errors import JobError
 from trainlaunch.hardware.instances import lookup
 from trainlaunch.job.job import Job
-from trainlaunch.stages.preflight.contract import Order
+from trainlaunch.job.runner_table import Runner
 from trainlaunch.runners import neuron, process, torchrun
-from trainlaunch.runners.plan import Plan, Request, Variable
+from trainlaunch.runners.plan import Plan, Planner, Request, Variable
 from trainlaunch.source.entry import Entry
+from trainlaunch.stages.preflight.contract import Config
 
-_PROGRAM = "trainlaunch.rank.preflight"
+PROGRAMS = {"network check": "Its program", "preflight": "Its program"}
 # Hosts that share their fate start the network check together.
 _PORT_PATIENCE = 15.0
 # The programs keep their own time, as they know who is behind. The plan's deadline is for an
@@ -21,31 +21,32 @@ _PORT_PATIENCE = 15.0
 _BACKSTOP = 30.0
 
 
-def plans(request: Request, training: Plan, runner: Callable[[Request], Plan]) -> list[Plan]:
+def plans(request: Request, training: Plan, planner: Planner) -> list[Plan]:
     job = request.job
     if job.settings.preflight == "false":
         return []
     _check_device_count(job)
     timeout = job.settings.preflight_timeout
     patience = min(timeout, _PORT_PATIENCE)
-    if training.runner == "process":
+    runner = training.abilities
+    if not runner.shares_fate:
         job, patience = _as_distributed(job), timeout
-        runner = neuron.plan if job.devices.neuron_cores else torchrun.plan
-    ranks = 1 if training.runner == "process" else -(-training.world_size // len(job.peers))
-    order = Order(
-        hosts=list(job.peers),
-        device=_device(job, training.runner, ranks),
+        planner = neuron.plan if job.devices.neuron_cores else torchrun.plan
+    ranks = -(-training.world_size // len(job.peers)) if runner.shares_fate else 1
+    config = Config(
+        hosts=job.peers,
+        device=_device(job, runner, ranks),
         timeout=timeout,
         compile=job.settings.preflight == "compile",
     )
 
-    def running(module: str, order: Order) -> Request:
+    def running(module: str, config: Config) -> Request:
         entry = Entry((sys.executable, "-m", module), ("-m", module))
-        return replace(request, job=replace(job, arguments=(order.to_argument(),)), entry=entry)
+        return replace(request, job=replace(job, arguments=(config.to_argument(),)), entry=entry)
 
-    network = process.plan(running(f"{_PROGRAM}.links", replace(order, timeout=patience)))
-    collectives = runner(running(_PROGRAM, order))
-    if order.compile:
+    network = process.plan(running(f"{__package__}.links", replace(config, timeout=patience)))
+    collectives = planner(running(f"{__package__}.rank_main", config))
+    if config.compile:
         cold = Variable(str(request.scratch / "preflight"), "a cache would hide a broken compiler")
         caches = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"), cold)
         collectives = replace(collectives, env={**collectives.env, **caches})
@@ -57,7 +58,7 @@ def plans(request: Request, training: Plan, runner: Callable[[Request], Plan]) -
 
 
 def _as_distributed(job: Job) -> Job:
-    """A script under the plain runner starts its own ranks, most likely one for each device."""
+    """A script under the process runner starts its own ranks, most likely one for each device."""
     group = json.loads(job.variables.get("SM_CURRENT_INSTANCE_GROUP_HOSTS") or "[]")
     alike = tuple(host for host in job.peers if host in group) or job.peers
     return replace(
@@ -69,12 +70,12 @@ def _as_distributed(job: Job) -> Job:
     )
 
 
-def _device(job: Job, runner: str, ranks: int) -> str:
+def _device(job: Job, runner: Runner, ranks: int) -> str:
     if job.environ.get("XLA_USE_SPMD") == "1":
         return "cpu"  # Under SPMD, XLA has no process group.
-    if runner == "xla":
+    if runner.drives_xla:
         return "xla"
-    if job.devices.neuron_cores and runner in ("neuron", "process"):
+    if job.devices.neuron_cores and runner.drives_neuron:
         return "neuron"
     # NCCL refuses ranks that share a GPU, so such a script uses Gloo.
     return "cuda" if job.devices.gpus >= ranks else "cpu"

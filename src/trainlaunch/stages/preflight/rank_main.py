@@ -5,7 +5,7 @@ import threading
 import time
 import traceback
 
-from trainlaunch.stages.preflight.contract import Breakdown, Finding, Order, fail
+from trainlaunch.stages.preflight.contract import Breakdown, Config, Fault, fail
 
 # The deadline includes the import of torch.
 _START = time.monotonic()
@@ -16,31 +16,32 @@ _MOMENT = 3.0
 
 def main() -> None:
     os.dup2(2, 1)  # Gloo and NCCL print banners, and stdout is the script's.
-    order = Order.from_arguments()
+    config = Config.from_arguments()
     step = "the import of torch"
     try:
-        from trainlaunch.stages.preflight import board, checks, devices
+        from trainlaunch.stages.preflight import checks, devices
+        from trainlaunch.stages.preflight.store_exchange import StoreExchange
 
-        step = f"the import of the {order.device} stack"
-        backend = devices.load_stack(order.device)
+        step = f"the import of the {config.device} stack"
+        backend = devices.load_stack(config.device)
     except Exception as error:
         fail(_breakdown(step, error, os.environ["SM_CURRENT_HOST"]))
-    notes = board.StoreExchange(order)
+    notes = StoreExchange(config)
     outcome: list[BaseException | None] = []
 
     def work() -> None:
         try:
             checks.run(notes, backend)
             outcome.append(None)
-        except Finding as finding:
-            outcome.append(finding)
+        except Fault as fault:
+            outcome.append(fault)
         except BaseException as error:
             outcome.append(_breakdown(notes.step, error, notes.host, notes.rank))
 
     # A collective that hangs cannot be interrupted, so this thread keeps the time.
     worker = threading.Thread(target=work, daemon=True)
     worker.start()
-    time_left = max(_START + order.timeout - time.monotonic(), _MOMENT)
+    time_left = max(_START + config.timeout - time.monotonic(), _MOMENT)
     worker.join(time_left + _MOMENT * bool(notes.rank))
     if failure := outcome[0] if outcome else notes.overdue():
         fail(failure)

@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from trainlaunch.stages.preflight import blame
-from trainlaunch.stages.preflight.contract import Finding, Order
+from trainlaunch.stages.preflight.contract import Config, Fault
 
 _LAST_LOOK = timedelta(seconds=3)
 _PREFIX = "preflight"
@@ -19,14 +19,16 @@ def _number(name: str, mpi_name: str) -> int:
 
 
 class StoreExchange:
-    def __init__(self, order: Order) -> None:
-        self.order = order
+    """One rank's way to give values to all others."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
         self.rank = _number("RANK", "RANK")
         self.world = _number("WORLD_SIZE", "SIZE")
         self.local_rank = _number("LOCAL_RANK", "LOCAL_RANK")
         self.host = os.environ["SM_CURRENT_HOST"]
         # Longer than ours, which can say who is behind.
-        self.torch_timeout = timedelta(seconds=order.timeout + 60)
+        self.torch_timeout = timedelta(seconds=config.timeout + 60)
         # By rank, once all have told theirs.
         self.hosts: list[str] = []
         self.step = "the rendezvous"
@@ -56,7 +58,7 @@ class StoreExchange:
             self._notes.set(key, b"[" + values + b"]")
         return list(json.loads(self._notes.get(key)))
 
-    def overdue(self) -> Finding:
+    def overdue(self) -> Fault:
         """Ask on a new connection, as a waiting thread holds the first."""
         try:
             address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
@@ -64,13 +66,13 @@ class StoreExchange:
             # Unlike `get`, this does not wait for a missing key.
             found = [notes.compare_set(f"step/{rank}", "", "[]") for rank in range(self.world)]
         except RuntimeError:
-            what = f"preflight_timeout ({self.order.timeout:g} s) ran out. No store answers."
-            return Finding(what, "Look in that host's log.", self.order.hosts[0])
+            what = f"preflight_timeout ({self.config.timeout:g} s) ran out. No store answers."
+            return Fault(what, "Look in that host's log.", self.config.hosts[0])
         # A rank that has said nothing is on the host that an even share would give it.
-        hosts = self.order.hosts
+        hosts = self.config.hosts
         places = [
             json.loads(note) or (hosts[rank * len(hosts) // self.world], 0, "start-up")
             for rank, note in enumerate(found)
         ]
         steps = [(number, name) for _, number, name in places]
-        return blame.laggards(self.order.timeout, [host for host, *_ in places], steps)
+        return blame.laggards(self.config.timeout, [host for host, *_ in places], steps)

@@ -1,0 +1,68 @@
+"""The log's view of the coordinator's orders, and the words of the outcome."""
+
+import logging
+
+from trainlaunch.coordinator.course import MEET, Step
+from trainlaunch.coordinator.messages import Begin, StallFound, Stop
+from trainlaunch.coordinator.orders import (
+    AwaitingHosts,
+    AwaitingLeader,
+    AwaitingNeighbours,
+    FailedElsewhere,
+    Finish,
+    Order,
+    Restarting,
+)
+from trainlaunch.diagnose.reason import one_line, reason, stall_warning, summary
+from trainlaunch.diagnose.stages import in_stage
+from trainlaunch.diagnose.verdict import Verdict
+from trainlaunch.diagnose.wording import name_hosts
+from trainlaunch.job.secrets import MASKED
+
+log = logging.getLogger("trainlaunch")
+
+# The number of a job's first MEET.
+_FIRST_MEET = 2
+
+
+def narrate(order: Order, max_restarts: int) -> None:
+    match order:
+        case AwaitingHosts(hosts):
+            log.info("Waiting for %s to join.", name_hosts(hosts))
+        case AwaitingLeader(host):
+            log.info("Waiting for the leader, %s.", host)
+        case Begin(step):
+            log.debug("Step %d: %s.", step.number, step.task)
+            if step.task == MEET and step.attempt == 1:
+                _name_stage(step)
+        case Stop(by):
+            log.info("Stopping (%s).", by)
+        case FailedElsewhere(cause):
+            log.warning("Another host has failed: %s", one_line(cause), extra=MASKED)
+        case StallFound(_, level, cause):
+            log.warning("%s", stall_warning(cause, level), extra=MASKED)
+        case Restarting(verdict, step):
+            text = summary(verdict, _attempt(step, max_restarts))
+            log.warning("%s\n  Restarting all ranks.", text, extra=MASKED)
+        case AwaitingNeighbours():
+            log.info("Waiting for the other hosts, as local mode stops all when one exits.")
+
+
+def conclusion(finish: Finish, max_restarts: int) -> tuple[Verdict, str]:
+    """The job's verdict as the user gets it, and its reason."""
+    verdict, step = finish.verdict, finish.step
+    if step.outline and step.is_before_training:
+        verdict = in_stage(verdict, step.outline.stage)
+    return verdict, reason(verdict, _attempt(step, max_restarts), finish.failed_attempts)
+
+
+def _name_stage(step: Step) -> None:
+    if step.outline and step.is_before_training:
+        log.info("Starting the %s.", step.outline.stage)
+    elif step.number > _FIRST_MEET:
+        log.info("Starting the script.")
+
+
+def _attempt(step: Step, max_restarts: int) -> str:
+    counts = max_restarts and step.is_training
+    return f"attempt {step.attempt} of {max_restarts + 1}" if counts else ""

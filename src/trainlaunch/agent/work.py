@@ -1,0 +1,183 @@
+"""This host's part in each step of the job."""
+
+import asyncio
+from contextlib import ExitStack
+from pathlib import Path
+
+from trainlaunch.agent.banner import announce
+from trainlaunch.agent.halting import Halting
+from trainlaunch.agent.intermediate import IntermediateSync
+from trainlaunch.agent.journal import Journal
+from trainlaunch.agent.launch import Launch
+from trainlaunch.agent.prepare import Preparation
+from trainlaunch.agent.reporter import Reporter
+from trainlaunch.agent.starter import Starter
+from trainlaunch.compile_cache.cache import CompileCache
+from trainlaunch.coordinator.course import (
+    END_ENGINE,
+    JOIN,
+    LAUNCH,
+    LINGER,
+    MEET,
+    PREPARE,
+    Course,
+    Outline,
+    Step,
+)
+from trainlaunch.coordinator.messages import Begin, Done, Gone, Halt
+from trainlaunch.coordinator.transport.names import Addresses, resolve_hosts
+from trainlaunch.diagnose.failure import cause_of_error
+from trainlaunch.job.job import Job
+from trainlaunch.job.secrets import Redactor
+from trainlaunch.planning import chores_of, program_of
+from trainlaunch.process.keepers import Keepers
+from trainlaunch.process.scratch import restore_scratch
+from trainlaunch.process.stopping import Stopping
+from trainlaunch.runners.chores import Chores, Site
+from trainlaunch.runners.plan import TRAINING, Plan
+from trainlaunch.warm.template import Template
+
+
+class Work:
+    """Does one step at a time, and reports it as Done however it has gone."""
+
+    def __init__(
+        self,
+        job: Job,
+        keepers: Keepers,
+        scratch: Path,
+        stopping: Stopping,
+        journal: Journal,
+        redact: Redactor,
+    ) -> None:
+        self.addresses: Addresses = {}
+        # The latest.
+        self.launch: Launch | None = None
+        self._job = job
+        self._keepers = keepers
+        self._scratch = scratch
+        self._stopping = stopping
+        self._journal = journal
+        self._template = Template(job, keepers, scratch)
+        self._preparation = Preparation(job, keepers, self._template, scratch, redact)
+        self._starter = Starter(job, keepers, self._template, scratch)
+        self._sync = IntermediateSync(job, keepers, scratch)
+        self._cache = CompileCache(job, scratch)
+        self._plans: dict[Outline | None, tuple[Plan, Chores]] = {}
+        self._step = Step()
+        self._task: asyncio.Task[Done | None] | None = None
+        # Of the present attempt.
+        self._site: Site | None = None
+        self._halting = Halting()
+
+    async def open(self) -> None:
+        await self._keepers.open()
+        await self._starter.open()
+
+    def begin(self, order: Begin, reporter: Reporter) -> None:
+        def report(task: "asyncio.Task[Done | None]") -> None:
+            done = None
+            if not task.cancelled() and (error := task.exception()):
+                reporter.trouble(cause_of_error(error, self._job.host))
+            elif not task.cancelled():
+                done = task.result()
+            reporter.done(done or Done(reporter.step))
+
+        self._step = order.step
+        self._task = asyncio.create_task(self._do(order, reporter))
+        self._task.add_done_callback(report)
+
+    def halt(self, order: Halt) -> None:
+        """Ranks are given their grace. All other work is just dropped."""
+        if self._step.task == LAUNCH:
+            self._halting.cause = order.cause
+            self._halting.begun.set()
+        elif self._task:
+            self._task.cancel()
+
+    def note_gone(self, gone: Gone) -> None:
+        self._halting.gone |= gone
+
+    async def end_attempt(self) -> None:
+        if self.launch:
+            self.launch.end_engine()
+        await self._starter.end()
+        if self._site:
+            self._site.leftovers.close()
+
+    async def store(self) -> None:
+        """Send off what is to outlast the job, in the time that is left."""
+        restore_scratch(self._scratch)
+        for finish in (self._cache.close, self._sync.drain):
+            seconds = min(self._job.settings.linger, self._stopping.time_left())
+            await finish(seconds, self._stopping.hurry)
+
+    async def _do(self, order: Begin, reporter: Reporter) -> Done | None:
+        step = order.step
+        if step.task == JOIN:
+            await self._preparation.warm_up()
+            self.addresses = await resolve_hosts(self._job)
+        elif step.task == PREPARE:
+            return Done(step.number, course=await self._prepare())
+        elif step.task == MEET:
+            await self._meet(step)
+        elif step.task == LAUNCH:
+            plan, _ = self._plans[step.outline]
+            self.launch = Launch(
+                self._job, plan, self._starter, self._stopping, self._halting, reporter
+            )
+            return await self.launch.run(step.attempt)
+        elif step.task == LINGER:
+            assert self.launch
+            assert self._site
+            self._site.judged.set()
+            failed = order.verdict.cause is not None
+            return Done(step.number, killed=await self.launch.linger(failed=failed))
+        elif step.task == END_ENGINE:
+            assert self.launch
+            self.launch.end_engine()
+        else:
+            return Done(step.number, facts=await self._do_chore(order))
+        return None
+
+    async def _prepare(self) -> Course:
+        await self._sync.start()
+        plans = await self._preparation.plans()
+        if unusable := await self._cache.open():
+            plans = tuple(plan.without_variables_in(unusable) for plan in plans)
+        await self._template.start(plans[-1])
+        main = next(plan for plan in reversed(plans) if not program_of(plan))
+        announce(self._job, main)
+        self._journal.planned(main)
+        for plan in plans:
+            chores = chores_of(plan)
+            tasks = tuple(chores.before), tuple(chores.after)
+            outline = Outline(plan.stage, plan.stage == TRAINING, plan.watched, *tasks)
+            self._plans[outline] = plan, chores
+        return tuple(filter(None, self._plans))
+
+    async def _meet(self, step: Step) -> None:
+        await self.end_attempt()
+        restore_scratch(self._scratch)
+        self._starter.begin()
+        self._halting = Halting()
+        self._site = Site(
+            job=self._job,
+            plan=self._plans[step.outline][0],
+            scratch=self._scratch,
+            keepers=self._keepers,
+            leftovers=ExitStack(),
+            halted=self._halting.begun,
+            judged=asyncio.Event(),
+            stopped=self._stopping.begun,
+        )
+
+    async def _do_chore(self, order: Begin) -> dict[str, str]:
+        site, step = self._site, order.step
+        assert site
+        for host, facts in order.facts.items():
+            site.facts[host] = site.facts.get(host, {}) | facts
+        if step.follows_launch:
+            await self.end_attempt()
+        _, chores = self._plans[step.outline]
+        return await {**chores.before, **chores.after}[step.task](site) or {}

@@ -1,1 +1,0 @@
-"""The control channel between the supervisors of a job's hosts."""

@@ -1,0 +1,1 @@
+"""Keeps what compilers have built for the next job."""

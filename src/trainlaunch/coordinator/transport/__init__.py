@@ -1,0 +1,1 @@
+"""Carries the coordinators' messages between a job's hosts, and notices when a host is lost."""

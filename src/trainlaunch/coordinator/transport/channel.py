@@ -1,0 +1,161 @@
+"""A host's links. The first host listens, and admits each other host once, by address and name."""
+
+import asyncio
+import logging
+import resource
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+
+from trainlaunch.background import pauses
+from trainlaunch.coordinator.events import CannotListen, Event, LinkOpened
+from trainlaunch.coordinator.messages import Message
+from trainlaunch.coordinator.terms import Terms
+from trainlaunch.coordinator.transport.connection import BROKEN, HELLO_TIMEOUT, Connection
+from trainlaunch.coordinator.transport.names import Addresses
+from trainlaunch.coordinator.transport.wire import Hello, ProtocolError, encode
+from trainlaunch.diagnose.cause import Cause
+from trainlaunch.job.job import Job
+
+log = logging.getLogger("trainlaunch")
+
+# Connections that have not said hello, beyond one for each host. With more, the oldest is dropped.
+_MOST_STRANGERS = 256
+# For the pipes and sockets of the leader's own ranks.
+_OTHER_DESCRIPTORS = 64
+
+
+@dataclass(frozen=True)
+class Venue:
+    """Where a job's hosts meet."""
+
+    job: str
+    port: int
+    addresses: Addresses
+    # The addresses that the first host listens on.
+    own: Collection[str]
+
+    @classmethod
+    def of(cls, job: Job, addresses: Addresses) -> "Venue":
+        interfaces = job.machine.interfaces
+        # On a host with several networks, the others may know it by another one.
+        named = set(addresses[job.host]) & set(interfaces.values())
+        own = {interfaces.get(job.interface, "127.0.0.1"), *named}
+        return cls(job.name, job.placement.control_port, addresses, own)
+
+
+class Channel:
+    def __init__(
+        self, terms: Terms, post: Callable[[Event], None], still_trains: Callable[[], bool] = bool
+    ) -> None:
+        """While `still_trains`, collectives complete, which proves that a silent host is there."""
+        self._terms = terms
+        self._post = post
+        self._still_trains = still_trains
+        self._connections: dict[str, Connection] = {}
+        self._servers: list[asyncio.Server] = []
+        self._expected: set[str] = set()
+        self._unadmitted: dict[Connection, None] = {}
+        self._warn_once = cache(log.warning)
+
+    async def listen(self, venue: Venue) -> None:
+        hosts = self._terms.hosts
+        self._expected = set(hosts[1:])
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        if 0 <= most < len(hosts) + _OTHER_DESCRIPTORS:
+            self._cannot_listen(
+                f"The leader needs a descriptor for each of {len(hosts)} hosts, and may open only "
+                f"{most}. Raise the container's hard limit on open files (ulimit -Hn)."
+            )
+            return
+        for address in venue.own:
+            try:
+                server = await asyncio.start_server(
+                    lambda reader, writer: self._accept(venue, reader, writer),
+                    *(address, venue.port),
+                    backlog=len(hosts) + _MOST_STRANGERS,
+                )
+            except OSError as error:
+                self._cannot_listen(
+                    f"The hosts' control channel cannot listen on {address}:{venue.port}: "
+                    f"{error.strerror}. End the program or the other job that uses this port."
+                )
+                return
+            self._servers.append(server)
+
+    async def dial(self, venue: Venue, *, patient: bool = False) -> None:
+        """Try until the first host admits this one, and then serve the link."""
+        first = self._terms.hosts[0]
+        for pause in pauses():
+            for address in venue.addresses[first]:
+                if connection := await self._knock(venue, address):
+                    await self._serve(first, connection, lambda: patient or self._still_trains())
+                    return
+            await asyncio.sleep(pause)
+
+    def send(self, message: Message, to: str | None = None) -> None:
+        frame = encode(message)
+        for host in self._connections if to is None else self._connections.keys() & {to}:
+            self._connections[host].send(frame)
+
+    async def leave(self) -> None:
+        for server in self._servers:
+            server.close()
+        await asyncio.gather(*(connection.leave() for connection in self._connections.values()))
+
+    def _cannot_listen(self, why: str) -> None:
+        self._post(CannotListen(Cause(why, self._terms.host)))
+
+    async def _knock(self, venue: Venue, address: str) -> Connection | None:
+        terms = self._terms
+        with suppress(*BROKEN):
+            opening = asyncio.open_connection(address, venue.port)
+            streams = await asyncio.wait_for(opening, HELLO_TIMEOUT)
+            connection = Connection(*streams, terms.settings.host_timeout)
+            connection.send(encode(Hello(venue.job, terms.host)))
+            with suppress(*BROKEN):
+                if await connection.hello() == Hello(venue.job, terms.hosts[0]):
+                    return connection
+            connection.drop()
+        return None
+
+    async def _accept(
+        self, venue: Venue, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        terms = self._terms
+        connection = Connection(reader, writer, terms.settings.host_timeout)
+        address = (writer.get_extra_info("peername") or [""])[0]
+        self._unadmitted[connection] = None
+        if len(self._unadmitted) > len(terms.hosts) + _MOST_STRANGERS:
+            oldest = next(iter(self._unadmitted))
+            del self._unadmitted[oldest]
+            oldest.drop()
+        try:
+            host = self._admit(venue, await connection.hello(), address)
+        except BROKEN:
+            connection.drop()
+            return
+        finally:
+            self._unadmitted.pop(connection, None)
+        connection.send(encode(Hello(venue.job, terms.host)))
+        await self._serve(host, connection, self._still_trains)
+
+    def _admit(self, venue: Venue, hello: Hello, address: str) -> str:
+        if hello.host not in self._expected or address not in venue.addresses[hello.host]:
+            raise ProtocolError("a stranger")
+        if hello.job != venue.job:
+            self._warn_once("Refused %s: its job name is not %r.", hello.host, venue.job)
+            raise ProtocolError("another job")
+        self._expected.remove(hello.host)
+        return hello.host
+
+    async def _serve(
+        self, host: str, connection: Connection, is_known_alive: Callable[[], bool]
+    ) -> None:
+        self._connections[host] = connection
+        self._post(LinkOpened(host))
+        await connection.serve(host, self._post, is_known_alive)
+        del self._connections[host]

@@ -1,0 +1,73 @@
+"""The runners that a job can ask for, and what each can do. Nothing else tests a runner's name."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Runner:
+    name: str
+    # The module in `runners` that has its `plan(request)`. And the one, if it needs any, that has
+    # its `survey(job)` and `chores(plan)`: see `runners.chores`.
+    planner: str
+    chores: str = ""
+    # The ranks of all hosts form one world, so the hosts halt, restart and end together.
+    shares_fate: bool = True
+    # It sets Neuron's runtime up, or leaves that to the script. Or it leaves all devices to XLA.
+    drives_neuron: bool = False
+    drives_xla: bool = False
+    # The runner that takes its place where there are NeuronCores.
+    on_neuron: str = ""
+    # Its ranks may spin in a collective that no recorder shows.
+    waits_in_mpi: bool = False
+    # Why its ranks cannot fork from a template. Empty if they can.
+    starts_cold: str = "warm_start works only under the torchrun runner"
+    # How the SDK's estimators ask for it.
+    distribution: str = ""
+
+
+_TORCH_DISTRIBUTED = '{"torch_distributed": {"enabled": True}}'
+_ROWS = (
+    Runner("process", "process", shares_fate=False, drives_neuron=True),
+    Runner(
+        "torchrun", "torchrun", on_neuron="neuron", starts_cold="", distribution=_TORCH_DISTRIBUTED
+    ),
+    Runner(
+        "neuron",
+        "neuron",
+        drives_neuron=True,
+        starts_cold="torch-neuronx reads each rank's variables as it is imported",
+        distribution=_TORCH_DISTRIBUTED,
+    ),
+    Runner(
+        "mpi",
+        "mpi.planner",
+        "mpi.chores",
+        waits_in_mpi=True,
+        distribution='{"mpi": {"enabled": True}}',
+    ),
+    Runner(
+        "smddp",
+        "mpi.smddp",
+        "mpi.chores",
+        waits_in_mpi=True,
+        distribution='{"smdistributed": {"dataparallel": {"enabled": True}}}',
+    ),
+    Runner(
+        "xla",
+        "xla.planner",
+        drives_neuron=True,
+        drives_xla=True,
+        starts_cold="torch_xla reads each rank's variables as it is imported",
+    ),
+)
+RUNNERS = {runner.name: runner for runner in _ROWS}
+DEFAULT_RUNNER = _ROWS[0]
+
+# The SDK's switches, in their order of precedence.
+SWITCHES = (
+    ("mpi_enabled", "mpi"),
+    ("pytorch_ddp_enabled", "smddp"),
+    ("torch_distributed_enabled", "torchrun"),
+    ("distributed_dataparallel_enabled", "smddp"),
+    ("pytorch_xla_multi_worker_enabled", "xla"),
+)

@@ -1,0 +1,1 @@
+"""Looks at running ranks: their probes, their activity and their stacks."""

@@ -1,0 +1,70 @@
+"""Puts a host's launches together, from the runner, the stages and the settings."""
+
+from dataclasses import replace
+from importlib import import_module
+from typing import Any
+
+from trainlaunch.job.arguments import check_fits
+from trainlaunch.job.job import Job
+from trainlaunch.job.runner_table import DEFAULT_RUNNER, RUNNERS, SWITCHES, Runner
+from trainlaunch.runners.chores import Chores
+from trainlaunch.runners.plan import Plan, Planner, Request
+from trainlaunch.runners.watching import watched
+from trainlaunch.stages.table import STAGES
+from trainlaunch.warm.planner import warmed
+
+
+def choose_runner(job: Job) -> tuple[Runner, str]:
+    """Return the runner, and why."""
+    chosen = [(name, f"sagemaker_{key} is on") for key, name in SWITCHES if job.platform.get(key)]
+    if job.settings.runner:
+        chosen.insert(0, (job.settings.runner, f"the runner setting is {job.settings.runner}"))
+    if not chosen:
+        return DEFAULT_RUNNER, "no distribution is set"
+    runner, why = RUNNERS[chosen[0][0]], chosen[0][1]
+    if runner.shares_fate and not job.in_distribution:
+        return DEFAULT_RUNNER, "this host's instance group is not distributed"
+    if runner.on_neuron and job.devices.neuron_cores:
+        return RUNNERS[runner.on_neuron], f"{why}, and there are NeuronCores {job.devices.origin}"
+    return runner, why
+
+
+def make_plans(request: Request) -> tuple[Plan, ...]:
+    """Plan this host's launches, in order. Each ends on all hosts before the next begins."""
+    job = request.job
+    runner, why = choose_runner(job)
+    planner: Planner = _module(runner.planner).plan
+    training = replace(planner(request), why=why)
+    plans = [plan for stage in STAGES for plan in stage.plans(request, training, planner)]
+    if not any(stage.replaces_training(request, training) for stage in STAGES):
+        warnings = [warning for stage in STAGES for warning in stage.warnings(request)]
+        training = replace(training, warnings=(*training.warnings, *warnings))
+        plans.append(warmed(watched(training, job), request))
+    given = {f"sagemaker_{key}": value for key, value in job.platform.items()}
+    for plan in plans:
+        check_fits(plan.script, plan.environment(job.environ), {**job.hyperparameters, **given})
+    return tuple(plans)
+
+
+def program_of(plan: Plan) -> str | None:
+    """What to call a plan's program, unless it is the user's script."""
+    return next((s.programs[plan.stage] for s in STAGES if plan.stage in s.programs), None)
+
+
+def survey(job: Job) -> dict[str, str]:
+    """Find out what the runner must know, but may not find out itself. This may start processes."""
+    runner, _ = choose_runner(job)
+    return dict(_module(runner.chores).survey(job)) if runner.chores else {}
+
+
+def chores_of(plan: Plan) -> Chores:
+    own = plan.abilities.chores
+    chores: Chores = _module(own).chores(plan) if own else Chores()
+    for stage in STAGES:
+        chores = stage.chores(plan).around(chores)
+    return chores
+
+
+def _module(name: str) -> Any:
+    """Imported when needed, as `train` is on every job's critical path."""
+    return import_module(f"trainlaunch.runners.{name}")

@@ -1,0 +1,1 @@
+"""Child processes: keepers, signals, output, and waiting for what they leave behind."""

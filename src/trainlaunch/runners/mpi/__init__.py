@@ -1,0 +1,1 @@
+"""The mpi and smddp runners: their plans, and the chores that Open MPI needs, ssh included."""

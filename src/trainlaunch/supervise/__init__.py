@@ -1,1 +1,0 @@
-"""Runs a Plan: processes, signals, output and attempts."""

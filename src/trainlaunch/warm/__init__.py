@@ -1,0 +1,1 @@
+"""Warm start: ranks fork from a template that has imported torch."""
