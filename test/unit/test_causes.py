@@ -223,7 +223,12 @@ def test_without_its_source_an_exception_is_not_said_to_be_fatal():
 
 @pytest.mark.parametrize(
     ("first", "wins"),
-    [({"hung": True}, False), ({"gave_up": True}, False), ({"echo": True}, False), ({}, True)],
+    [
+        ({"hung": True}, False),
+        ({"gave_up": True}, False),
+        ({"is_secondary": True}, False),
+        ({}, True),
+    ],
 )
 def test_an_unwinding_exception_beats_only_what_it_can_have_caused(first, wins):
     causes = [Cause("first", "h", 0, **first), Cause("late", "h", 1, unwinding=True)]

@@ -39,7 +39,7 @@ def job(tmp_path):
 
 def test_without_a_distribution_it_is_one_plain_process(job, tmp_path):
     plain = job({}, {"amp": "true"}, args=["--seed", 7])
-    assert choose_runner(plain)[0] == "process"
+    assert choose_runner(plain)[0].name == "process"
     assert (plain.program, plain.source) == ("train.py", f"{tmp_path}/input/data/code")
     assert plain.arguments == ("--amp", "true", "--seed", "7")
     assert plain.settings.install == "none"
@@ -47,14 +47,14 @@ def test_without_a_distribution_it_is_one_plain_process(job, tmp_path):
 
 def test_rank_0_is_on_the_host_that_sm_master_addr_names(job):
     torchrun = job(TORCHRUN)
-    assert choose_runner(torchrun)[0] == "torchrun"
+    assert choose_runner(torchrun)[0].name == "torchrun"
     assert (torchrun.master, torchrun.peers) == ("algo-1", ("algo-1", "algo-2"))
     assert torchrun.settings.processes_per_host == 4
 
 
 def test_mpi_keeps_its_options(job):
     mpi = job({"process_count_per_node": None, "mpi_additional_options": ["-x", "A=b c"]})
-    assert choose_runner(mpi)[0] == "mpi"
+    assert choose_runner(mpi)[0].name == "mpi"
     assert mpi.platform["mpi_custom_mpi_options"] == "-x 'A=b c'"
 
 

@@ -8,19 +8,23 @@ from pathlib import Path
 import pytest
 
 from trainlaunch.diagnose.cause import Cause
+from trainlaunch.diagnose.failure import ExitEvidence, explain
 from trainlaunch.diagnose.stages import in_stage
+from trainlaunch.diagnose.tracebacks import Crash
 from trainlaunch.diagnose.verdict import Verdict
 from trainlaunch.errors import JobError
 from trainlaunch.hardware.machine import Machine
+from trainlaunch.inrank import raised
 from trainlaunch.job.config import Config
 from trainlaunch.job.job import build_job
 from trainlaunch.job.paths import Paths
 from trainlaunch.planning import make_plans
 from trainlaunch.runners.plan import Request
+from trainlaunch.serial import load
 from trainlaunch.source.entry import Entry
 from trainlaunch.stages.precompile.output_rollback import OutputRollback
-from trainlaunch.stages.preflight import blame
-from trainlaunch.stages.preflight.contract import Config, Fault
+from trainlaunch.stages.preflight import blame, contract
+from trainlaunch.stages.preflight.contract import Fault
 from trainlaunch.stages.preflight.table import Row, bus_bandwidth, render
 
 HOSTS = list("aabbcc")
@@ -39,8 +43,8 @@ def plans(instance, settings, hosts=2, machine=None, env=None, script=None, **re
     return {plan.stage: plan for plan in make_plans(Request(job, entry, Path("/c"), Path("/s")))}
 
 
-def order(plan):
-    return Config(**json.loads(plan.script[-1]))
+def config_of(plan):
+    return load(contract.Config, json.loads(plan.script[-1]))
 
 
 def test_the_stages_and_their_order():
@@ -71,7 +75,7 @@ def test_the_preflight_is_launched_as_the_script_will_be():
 )
 def test_each_device_gets_a_rank(instance, settings, device, ranks):
     plan = plans(instance, {**settings, "preflight": True})["preflight"]
-    assert (order(plan).device, plan.local_ranks) == (device, ranks)
+    assert (config_of(plan).device, plan.local_ranks) == (device, ranks)
 
 
 def test_under_the_plain_runner_each_instance_group_tests_itself():
@@ -81,7 +85,7 @@ def test_under_the_plain_runner_each_instance_group_tests_itself():
     ]
     own = {"hosts": 3, "instance_groups": groups, "current_group_name": "train"}
     plan = plans("ml.g5.xlarge", {"preflight": True}, **own)["preflight"]
-    assert order(plan).hosts == ["algo-1", "algo-3"]
+    assert config_of(plan).hosts == ("algo-1", "algo-3")
 
 
 @pytest.mark.parametrize(
@@ -120,25 +124,25 @@ def test_a_trial_is_pointed_away_from_outputs_but_not_from_its_cache():
         "/s/trial/checkpoints",
         env["NEURON_CC_FLAGS"],
     )
-    assert Path("/opt/ml/checkpoints/cc") in planned["trial run"].unshielded
+    assert Path("/opt/ml/checkpoints/cc") in planned["trial run"].not_rolled_back
 
 
 def test_the_trial_and_the_compilation_fill_the_trainings_cache():
     settings = {"neuron_precompile": True, "compile_cache": "checkpoints"}
     planned = plans("ml.trn1.2xlarge", settings, 1)
     assert len({plan.env["NEURON_COMPILE_CACHE_URL"] for plan in planned.values()}) == 1
-    (store,) = planned["trial run"].unshielded
+    (store,) = planned["trial run"].not_rolled_back
     assert store.parent == Path("/opt/ml/checkpoints/compile-cache")
 
 
-def test_the_shield_puts_back_links_and_changed_kinds_and_keeps_a_new_cache(tmp_path):
+def test_the_rollback_puts_back_links_and_changed_kinds_and_keeps_a_new_cache(tmp_path):
     folder = tmp_path / "checkpoints"
     (folder / "one").mkdir(parents=True)
     (folder / "one/weights").write_text("real")
     (folder / "notes").write_text("kept")
     (folder / "latest").symlink_to("one")
-    shield = OutputRollback((folder,), (folder / "caches/neuron",), tmp_path)
-    shield.save()
+    rollback = OutputRollback((folder,), (folder / "caches/neuron",), tmp_path)
+    rollback.save()
     (folder / "one").rename(folder / "two")
     (folder / "one").write_text("a file now")
     for name in ("latest", "notes"):
@@ -146,7 +150,7 @@ def test_the_shield_puts_back_links_and_changed_kinds_and_keeps_a_new_cache(tmp_
         (folder / name).symlink_to("two")
     (folder / "caches/neuron").mkdir(parents=True)
     (folder / "caches/neuron/graph").touch()
-    shield.restore()
+    rollback.restore()
     assert sorted(os.listdir(folder)) == ["caches", "latest", "notes", "one"]
     assert [(folder / name).read_text() for name in ("latest/weights", "notes")] == ["real", "kept"]
     assert (folder / "caches/neuron/graph").exists()
@@ -204,31 +208,37 @@ def test_a_wait_for_a_cpu_is_not_slowness():
 @pytest.mark.parametrize(
     ("senders", "who"),
     [
-        ({0: [3], 1: [3], 4: [3]}, "rank 3 on b:"),
-        ({4: [0, 1, 2]}, "rank 4 on c:"),
-        ({0: [4, 5], 2: [5], 4: [0, 2]}, "on c:"),
-        ({2: [], 3: []}, "on b:"),
+        ({0: [3], 1: [3], 4: [3]}, ("b", 3)),
+        ({4: [0, 1, 2]}, ("c", 4)),
+        ({0: [4, 5], 2: [5], 4: [0, 2]}, ("c", None)),
+        ({2: [], 3: []}, ("b", None)),
     ],
 )
 def test_wrong_values_are_traced_to_what_they_have_in_common(senders, who):
     wrong = {rank: (found, "got 1 for 2") for rank, found in senders.items()}
-    assert str(blame.wrong_values("all_to_all", HOSTS, wrong)).startswith(who)
+    finding = blame.wrong_values("all_to_all", HOSTS, wrong).finding
+    assert (finding.host, finding.rank) == who
 
 
 def test_nobody_is_blamed_for_what_all_share():
     wrong = dict.fromkeys(range(6), ([], "got 1 for 2"))
     assert "no one host explains it" in str(blame.wrong_values("all_reduce", HOSTS, wrong))
-    assert "No host is behind" in str(blame.laggards(600, HOSTS, [(4, "all_reduce")] * 6))
+    assert "No host is behind" in blame.laggards(600, HOSTS, [(4, "all_reduce")] * 6).finding.advice
 
 
 def test_a_leader_that_nobody_reaches_is_at_fault():
-    assert str(blame.absent_hosts(["a", "b", "c"], ["b", "c"], 7777, 15)).startswith("on a:")
+    assert blame.absent_hosts(["a", "b", "c"], ["b", "c"], 7777, 15).finding.host == "a"
 
 
 def test_a_finding_moves_the_cause_to_the_host_at_fault():
-    finding = Fault("It is\nbroken.", "Mend it.", "b", 3)
-    raised = Cause(f"Fault: {finding}", "a", 0, "blame.py:1", detail="Traceback")
-    assert in_stage(Verdict(1, raised), "preflight").cause == Cause(
+    crash = load(Crash, raised.describe(Fault("It is\nbroken.", "Mend it.", "b", 3)))
+    cause = explain(ExitEvidence("a", 0, "/code", 1, crash, stderr="A banner"))
+    assert in_stage(Verdict(1, cause), "preflight").cause == Cause(
         "The preflight failed. It is broken.", "b", 3, advice="Mend it."
     )
-    assert in_stage(Verdict(1, raised), "train").cause == raised
+
+
+def test_an_exception_that_only_reads_like_a_finding_is_not_one():
+    crash = load(Crash, raised.describe(ValueError("Finding: rank 3 on b: broken.\nMend it.")))
+    cause = in_stage(Verdict(1, explain(ExitEvidence("a", 0, "/c", 1, crash))), "trial run").cause
+    assert (cause.host, cause.rank) == ("a", 0)

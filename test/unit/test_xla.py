@@ -163,7 +163,7 @@ STAND_IN = {
 )
 def test_a_rank_joins_and_spawns_nothing(tmp_path, entry, name):
     write_files(tmp_path, STAND_IN)
-    site = Path(trainlaunch.__file__).parent / "rank/site"
+    site = Path(trainlaunch.__file__).parent / "inrank/site"
     env = {"_TRAINLAUNCH_ADAPTER": adapters.__file__, "_TRAINLAUNCH_XLA": "1"}
     env |= {"RANK": "7", "LOCAL_RANK": "3", "LOCAL_WORLD_SIZE": "4"}
     output = subprocess.check_output(

@@ -1,0 +1,1 @@
+"""Runs the coordinators of a whole job against each other, with no process, socket or clock."""

@@ -1,0 +1,118 @@
+"""What must hold after every run. Each check yields what it finds wrong."""
+
+from simulation.host import STALLS
+from trainlaunch.coordinator.course import LAUNCH, MEET
+
+
+def every_live_host_ends(world):
+    for host in world.hosts:
+        if host.is_running or len(host.finishes) > 1 or (host.has_left and not host.finishes):
+            yield f"{host.name} is {host.state.phase.name} after {len(host.finishes)} verdict(s)"
+
+
+def orders_make_sense(world):
+    for host in world.hosts:
+        yield from (f"{host.name} {offence}" for offence in host.offences)
+        if [beginning.step.number for beginning in host.begun] != list(range(len(host.begun))):
+            yield f"{host.name} skipped or repeated a step"
+        if any(f.verdict.cause and f.verdict.cause.headline == "late" for f in host.finishes):
+            yield f"{host.name} heeded a message from an earlier step"
+
+
+def linked_hosts_give_one_verdict(world):
+    leader, *followers = world.hosts
+    for host in followers if world.scenario.shares_fate else ():
+        linked = host.finishes and not (host.lost_a_link or host.ended_unlinked)
+        if linked and host.finishes != leader.finishes:
+            yield f"{host.name} has {host.finishes}, and the leader {leader.finishes}"
+
+
+def no_host_restarts_alone(world):
+    """Nor does it launch at all, unless every host was there at the end of the step before."""
+    for host in world.hosts if world.scenario.shares_fate else ():
+        for began in host.begun:
+            together = began.leader_has_begun and began.hosts_ready == len(world.hosts)
+            if began.step.task in (MEET, LAUNCH) and (began.after_loss or not together):
+                yield f"{host.name} began {began.step} without the others"
+
+
+def no_restart_after_a_stop(world):
+    """A follower may be told to, while its stop is on its way to the leader. It starts nothing."""
+    for host in world.hosts[:1] if world.scenario.shares_fate else world.hosts:
+        for began in host.begun:
+            if began.step.task in (MEET, LAUNCH) and began.after_stop:
+                yield f"{host.name} began {began.step} after a stop"
+
+
+def no_success_unless_every_rank_succeeded(world):
+    checked = set()
+    for host in world.hosts:
+        if not host.finishes or (verdict := host.finishes[0].verdict).exit_code:
+            continue
+        last = [began.step for began in host.begun if began.step.task == LAUNCH][-1]
+        if world.scenario.shares_fate and (last, verdict) in checked:
+            continue
+        checked.add((last, verdict))
+        peers = world.hosts if world.scenario.shares_fate else [host]
+        exits = [peer.exits.get(last.number) for peer in peers]
+        if None in exits:
+            is_right = False
+        elif verdict.stop:
+            # The table of stops: a rank has saved, and the others died of the signal at worst.
+            codes = {exit.code for exit in exits}
+            is_right = 0 in codes and codes <= {0, 143}
+        else:
+            is_right = last.is_training and not any(exit.code for exit in exits)
+        if not is_right:
+            yield f"{host.name} has {verdict} after {exits[:8]}"
+
+
+def a_lone_mishap_is_blamed_on_its_host(world):
+    """Both sides of a partition can only blame the other, so that is left out."""
+    if [mishap.kind for mishap in world.struck] not in (["kill"], ["power cut"], ["freeze"]):
+        return
+    victim = world.hosts[world.struck[0].host]
+    for host in world.hosts:
+        cause = host.finishes and host.finishes[0].verdict.cause
+        if cause and cause.headline.startswith("Lost the host") and cause.host != victim.name:
+            yield f"{host.name} blames {cause.host}, not {victim.name}"
+
+
+def an_undisturbed_job_does_what_its_script_says(world):
+    job = world.scenario
+    if world.struck or job.failing_task or not job.shares_fate or job.settings.join_timeout < 60:
+        return
+    scripts, stalls, fails = (script for script, _ in job.scripts), 0, False
+    for outline in job.course:
+        hangs = outline.restartable and job.settings.hang_timeout
+        for _ in range(1 + job.settings.max_restarts * outline.restartable):
+            script = next(scripts)
+            stalls += STALLS * (script == "stall" and outline.restartable and not hangs)
+            fails = script not in ("succeed", "stall") and (script != "hang" or bool(hangs))
+            if not fails or script == "crash for good":
+                break
+        if fails:
+            break
+    for host in world.hosts:
+        if host.finishes and bool(host.finishes[0].verdict.exit_code) != fails:
+            yield f"{host.name} has {host.finishes[0].verdict}"
+        if len(host.stalls_found) != stalls:
+            yield f"{host.name} told of {len(host.stalls_found)} of {stalls} stalls"
+
+
+CHECKS = (
+    every_live_host_ends,
+    orders_make_sense,
+    linked_hosts_give_one_verdict,
+    no_host_restarts_alone,
+    no_restart_after_a_stop,
+    no_success_unless_every_rank_succeeded,
+    a_lone_mishap_is_blamed_on_its_host,
+    an_undisturbed_job_does_what_its_script_says,
+)
+
+
+def breaches(world):
+    """By check, the first thing that it found."""
+    found = {check.__name__: next(check(world), None) for check in CHECKS}
+    return {name: what for name, what in found.items() if what}

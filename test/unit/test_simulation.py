@@ -1,0 +1,103 @@
+"""Some seconds' worth of `scripts/simulate`, and proof that its invariants have teeth."""
+
+import copy
+from dataclasses import replace
+
+import pytest
+from simulation.invariants import breaches
+from simulation.scenario import Scenario
+from simulation.world import World
+
+from trainlaunch.coordinator import faults, machine
+from trainlaunch.coordinator.leader import Leader
+from trainlaunch.coordinator.stalls import Stalls
+
+
+def play(seed, hosts=None):
+    return breaches(World(Scenario.of(seed, hosts)).run())
+
+
+@pytest.mark.parametrize("first", range(0, 3000, 1000))
+def test_no_invariant_breaks(first):
+    assert {seed: found for seed in range(first, first + 1000) if (found := play(seed))} == {}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_nor_among_a_thousand_hosts(seed):
+    assert play(seed, hosts=1000) == {}
+
+
+def test_advance_leaves_the_state_as_it_was_and_repeats_itself(monkeypatch):
+    advance = machine.advance
+
+    def checked(state, event):
+        before = copy.deepcopy(state)
+        result = advance(state, event)
+        assert state == before
+        assert advance(before, event) == result
+        return result
+
+    monkeypatch.setattr(machine, "advance", checked)
+    for seed in range(30):
+        play(seed, hosts=2)
+
+
+def restart_without_the_leader(monkeypatch):
+    may_restart = Leader._may_restart
+    monkeypatch.setattr(Leader, "_may_restart", lambda it: may_restart(replace(it, setback=None)))
+
+
+def blame_the_peer_after_a_freeze(monkeypatch):
+    monkeypatch.setattr(faults, "_was_given_up", lambda *_: False)
+
+
+def explain_only_the_first_stall(monkeypatch):
+    note_level = Stalls._note_level
+
+    def never_forget(stalls, *report):
+        explained = stalls.explained
+        note_level(stalls, *report)
+        stalls.explained = explained
+
+    monkeypatch.setattr(Stalls, "_note_level", never_forget)
+
+
+def restart_after_a_stop(monkeypatch):
+    may_restart = Leader._may_restart
+    monkeypatch.setattr(Leader, "_may_restart", lambda it: may_restart(replace(it, stop="")))
+
+
+def heed_late_messages(monkeypatch):
+    report = machine._report
+    monkeypatch.setattr(
+        machine, "_report", lambda state, it: report(state, replace(it, step=state.step.number))
+    )
+
+
+def overlook_a_lost_host(monkeypatch):
+    def lose(leader, host, _):
+        leader.lost |= {host}
+        return leader._conclude_if_all_done()
+
+    monkeypatch.setattr(Leader, "lose", lose)
+
+
+def wait_for_a_lost_host(monkeypatch):
+    monkeypatch.setattr(Leader, "lose", lambda leader, _, cause: leader._note_trouble(cause))
+
+
+@pytest.mark.parametrize(
+    ("plant", "check"),
+    [
+        (restart_without_the_leader, "no_host_restarts_alone"),
+        (blame_the_peer_after_a_freeze, "a_lone_mishap_is_blamed_on_its_host"),
+        (explain_only_the_first_stall, "an_undisturbed_job_does_what_its_script_says"),
+        (restart_after_a_stop, "no_restart_after_a_stop"),
+        (heed_late_messages, "orders_make_sense"),
+        (overlook_a_lost_host, "no_success_unless_every_rank_succeeded"),
+        (wait_for_a_lost_host, "every_live_host_ends"),
+    ],
+)
+def test_a_planted_fault_is_caught(monkeypatch, plant, check):
+    plant(monkeypatch)
+    assert any(check in play(seed, hosts=3) for seed in range(1000))
