@@ -30,9 +30,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     overview = Overview(*read_records(options.source))
     if options.html is None:
-        _show(as_text(overview))
+        print(as_text(overview), flush=True)
         return 0
     try:
         if options.html.exists() and options.html.samefile(options.source):
@@ -42,10 +43,5 @@ def main(options: argparse.Namespace) -> int:
         raise JobError(
             f"Cannot write {options.html}: {error.strerror}. Give --html another name."
         ) from None
-    _show(f"Wrote {options.html}")
+    print(f"Wrote {options.html}", flush=True)
     return 0
-
-
-def _show(text: str) -> None:
-    encoding = sys.stdout.encoding
-    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
