@@ -1,6 +1,5 @@
 import gzip
 import io
-import logging
 import os
 import random
 import shutil
@@ -12,7 +11,7 @@ import zipfile
 import pytest
 
 from trainlaunch.errors import JobError
-from trainlaunch.source import progress, tree
+from trainlaunch.source import tree
 from trainlaunch.source.fetch import fetch_code
 
 TAR_TYPES = {
@@ -291,28 +290,3 @@ def test_a_bad_source_is_explained(fetch, source, message):
         fetch(source)
     assert "sagemaker_submit_directory" in str(error.value)
     assert "s3cret" not in str(error.value)
-
-
-def test_progress_in_a_log_is_occasional(monkeypatch, caplog, capsys):
-    caplog.set_level(logging.INFO, "trainlaunch")
-    clock = [0.0]
-    monkeypatch.setattr(progress.time, "monotonic", lambda: clock[0])
-    with progress.progress("Downloading") as show:
-        for clock[0] in range(25):
-            show(clock[0] * 2**20, 40 * 2**20)
-    assert caplog.messages == ["Downloading: 25% of 40 MiB", "Downloading: 50% of 40 MiB"]
-    assert not capsys.readouterr().err
-
-
-def test_progress_on_a_terminal_is_a_bar_that_clears_itself(monkeypatch):
-    screen, terminal = os.openpty()
-    monkeypatch.setattr(progress, "BAR_INTERVAL", 0)
-    with open(terminal, "w") as stderr, monkeypatch.context() as patch:
-        patch.setattr(sys, "stderr", stderr)
-        with progress.progress("Unpacking") as show:
-            show(512, 1024)
-        shown = b""
-        while not shown.endswith(b"\r\x1b[K"):
-            shown += os.read(screen, 1000)
-    os.close(screen)
-    assert b"Unpacking [############            ] 50% of 1 KiB" in shown

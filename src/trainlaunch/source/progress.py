@@ -4,62 +4,60 @@ import asyncio
 import contextlib
 import logging
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
+from typing import Any
 
 from trainlaunch.background import any_of, in_background
 from trainlaunch.job.text import readable_size
 
 logger = logging.getLogger("trainlaunch")
 
-BAR_INTERVAL = 0.2
+BAR_DELAY = 0.2
 LOG_INTERVAL = 10.0
-_BAR_WIDTH = 24
 
 
 @contextlib.contextmanager
 def progress(doing: str) -> Iterator[Callable[[int, int], None]]:
     """Yield a function to call with the bytes done and due. A quick step shows nothing."""
-    on_terminal = sys.stderr.isatty()
-    interval = BAR_INTERVAL if on_terminal else LOG_INTERVAL
-    last_shown = time.monotonic()
-    bar_drawn = False
+    last_logged = time.monotonic()
 
-    def show(done: int, total: int) -> None:
-        nonlocal last_shown, bar_drawn
-        if time.monotonic() - last_shown < interval:
-            return
-        last_shown = time.monotonic()
-        share = min(done / max(total, 1), 1)
-        amount = f"{share:.0%} of {readable_size(total)}"
-        if on_terminal:
-            bar_drawn = True
-            _draw(f"{doing} [{'#' * round(share * _BAR_WIDTH):<{_BAR_WIDTH}}] {amount}")
-        else:
-            logger.info("%s: %s", doing, amount)
+    def log(done: int, total: int) -> None:
+        nonlocal last_logged
+        if time.monotonic() - last_logged >= LOG_INTERVAL:
+            last_logged = time.monotonic()
+            logger.info("%s: %.0f%% of %s", doing, 100 * done / max(total, 1), readable_size(total))
 
-    try:
-        yield show
-    finally:
-        if bar_drawn:
-            _draw("")
+    def draw(done: int, total: int) -> None:
+        bar.total = total
+        bar.update(done - bar.n)
+
+    if sys.stderr.isatty():
+        with _bar(doing, unit="B", unit_scale=True, unit_divisor=1024) as bar:
+            yield draw
+    else:
+        yield log
 
 
 async def wait_showing_progress(doing: str, done: asyncio.Event) -> None:
     """For a step of unknown length, whose own output may appear meanwhile."""
-    on_terminal = sys.stderr.isatty()
+    if sys.stderr.isatty():
+        # The cursor goes back, so that the next line of output replaces the bar.
+        bar = _bar(doing, bar_format="{desc} {elapsed}\r")
+        while not await any_of(done, timeout=1):
+            await in_background(bar.update)  # A paused terminal blocks whoever writes to it.
+        await in_background(bar.close)
+        return
     start = time.monotonic()
-    while not await any_of(done, timeout=1 if on_terminal else LOG_INTERVAL):
-        seconds = round(time.monotonic() - start)
-        if on_terminal:
-            bar = f"{' ' * (seconds % (_BAR_WIDTH - 2))}###"
-            # The cursor goes back, so that the next line of output replaces the bar.
-            await in_background(partial(_draw, f"[{bar:<{_BAR_WIDTH}}] {seconds} s", end="\r"))
-        else:
-            logger.info("Still %s, after %d s.", doing, seconds)
+    while not await any_of(done, timeout=LOG_INTERVAL):
+        logger.info("Still %s, after %d s.", doing, round(time.monotonic() - start))
 
 
-def _draw(line: str, end: str = "") -> None:
-    with contextlib.suppress(OSError):
-        print(f"\r{line}\x1b[K", end=end, file=sys.stderr, flush=True)
+def _bar(doing: str, **options: Any) -> Any:
+    from tqdm import tqdm
+
+    tqdm.set_lock(threading.RLock())  # Its own lock is a semaphore, shared between processes.
+    tqdm.monitor_interval = 0
+    # A container's terminal may report a size of 0, and tqdm would then draw nothing.
+    return tqdm(desc=doing, leave=False, delay=BAR_DELAY, miniters=0, ncols=79, nrows=24, **options)
