@@ -1,6 +1,5 @@
 """Runs shell scripts and other executables, whatever a zip file or an editor did to them."""
 
-import codecs
 import json
 import logging
 import os
@@ -61,9 +60,7 @@ def command_argv(code: Path, name: str) -> tuple[str, ...]:
 
 def check_python_source(path: Path) -> None:
     if path.suffix == ".py":
-        head = _head(path)
-        if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in head[:2]:
-            _refuse_wide_text(path, json.detect_encoding(head), "Python")
+        _refuse_wide_text(path, json.detect_encoding(_head(path)), "Python")
 
 
 def _refuse_wide_text(path: Path, encoding: str, reader: str) -> None:

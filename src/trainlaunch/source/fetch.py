@@ -164,6 +164,7 @@ def _place_file(file: IO[bytes], name: str, staging: Path) -> None:
 
 
 def _copy_folder(source: Path, target: Path, root: Path, destination: Path) -> None:
+    """Not ``copytree``, which breaks links that lead out and keeps a folder read-only."""
     for item in source.iterdir():
         copy = target / item.name
         if item.is_symlink():

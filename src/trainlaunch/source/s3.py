@@ -29,7 +29,8 @@ def download(url: str, file: IO[bytes], region: str | None, endpoint_url: str | 
         s3 = aws.client("s3", region, endpoint_url)
         version: dict[str, str] = {}
 
-        # Not boto3's download_file: its threads would keep a stopped job from exiting.
+        # Not boto3's download_fileobj: its threads would keep a stopped job from exiting, and
+        # its HEAD request cannot tell a missing key from a missing bucket.
         def get_the_rest() -> None:
             resume = {"Range": f"bytes={file.tell()}-", **version} if file.tell() else {}
             response = s3.get_object(Bucket=bucket, Key=key, **resume)

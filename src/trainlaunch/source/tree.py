@@ -1,4 +1,8 @@
-"""Writes an archive's members into a new folder, and nowhere else."""
+"""Writes an archive's members into a new folder, and nowhere else.
+
+Not ``extractall``: tarfile's ``data`` filter has no limits, refuses the members that we rename or
+skip, and doubles the time. zipfile's ``extract`` loses modes, times and links.
+"""
 
 import contextlib
 import logging
