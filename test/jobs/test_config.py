@@ -36,7 +36,7 @@ def test_a_bad_file_is_named(cluster, name, content, words):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"settings": {"stop_grase": 5}}, ["sagemaker_trainlaunch_stop_grase", "'stop_grace'?"]),
+        ({"settings": {"stop_grase": 5}}, ["sagemaker_trainlaunch_stop_grase", ", stop_grace,"]),
         ({"settings": {"linger": "soon"}}, ["sagemaker_trainlaunch_linger", "such as 90"]),
         ({"env": {"TRAINLAUNCH_RUNNER": "slurm"}}, ["TRAINLAUNCH_RUNNER", "one of process"]),
         ({"env": {"MASTER_PORT": "http"}}, ["MASTER_PORT", "65535"]),

@@ -40,7 +40,7 @@ def test_config_files_from_windows(cluster):
     ("name", "content", "message"),
     [
         (CONFIG_FILES[0], '{"a": "1",\n"a": "2"}', ", line 2: the key 'a' appears twice"),
-        (CONFIG_FILES[1], '{\n"hosts": ["algo-1"],\n}', ", line 2: there is a trailing comma"),
+        (CONFIG_FILES[1], '{\n"hosts": ["algo-1"],}', ", line 2, column "),
         (CONFIG_FILES[2], "", " is empty"),
     ],
     ids=CONFIG_FILES,

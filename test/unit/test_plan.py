@@ -89,8 +89,9 @@ def test_missing_software_is_only_a_warning(plan):
     assert "warning: The neuron runner needs neuron_parallel_compile" in done.stdout
 
 
-def test_a_mistyped_instance_type_gets_the_nearest(plan):
-    assert "the nearest is ml.p5.48xlarge" in plan("--instance-type", "ml.p5.48xlarg").stdout
+def test_a_mistyped_instance_type_is_pointed_to_the_table(plan):
+    shown = plan("--instance-type", "ml.p5.48xlarg").stdout
+    assert "ml.p5.48xlarg is not in the instance table (trainlaunch/hardware/" in shown
 
 
 def test_a_job_that_cannot_run_is_refused(plan):

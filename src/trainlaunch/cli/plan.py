@@ -1,7 +1,6 @@
 """`trainlaunch plan`: what each host would run on SageMaker, and why. It runs nothing."""
 
 import argparse
-import difflib
 import json
 import os
 import shlex
@@ -69,10 +68,9 @@ def _unknown(instance_type: str) -> list[str]:
         ("local", "ml.c", "ml.m", "ml.r", "ml.t3")
     ):
         return []
-    nearest = difflib.get_close_matches(instance_type, table, n=1, cutoff=0)[0]
     return [
-        f"{instance_type} is not in the instance table (the nearest is {nearest}), so this plan "
-        "has no devices. A real job uses those that it finds."
+        f"{instance_type} is not in the instance table (trainlaunch/hardware/instances.csv), so "
+        "this plan has no devices. A real job uses those that it finds."
     ]
 
 

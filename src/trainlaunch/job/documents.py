@@ -1,5 +1,6 @@
 """Config and hyperparameter files, as people and platforms save them."""
 
+import io
 import itertools
 import json
 import re
@@ -8,22 +9,16 @@ from typing import Any
 
 from trainlaunch.errors import JobError
 from trainlaunch.job.arguments import REMEDY
-from trainlaunch.job.text import decode_text, os_fault, pasting_fault, readable_size
+from trainlaunch.job.text import os_fault, readable_size
 
 MAX_BYTES = 8 * 2**20
 MAX_DEPTH = 100
 # No job can start with more: all must fit in one variable of 128 KiB, at two bytes or more each.
 MAX_VALUES = 2**16
 MAX_TEXT = 2**20  # Eight times what fits there, as JSON inside a string is longer than its value.
-MAX_DIGITS = 4300  # Python's own default: reading more takes quadratic time.
 
 SIZE_LIMIT = f"the limit of {MAX_VALUES:,} names and values, or {MAX_TEXT:,} characters in them"
 _TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep. Flatten it."
-_STRING_OR_MARK = re.compile(r'("(?:[^"\\]|\\.)*")\s*(:)?|[{}]')
-
-
-class _DuplicateKey(Exception):
-    pass
 
 
 class Budget:
@@ -44,17 +39,17 @@ class Budget:
 
 def read_object(path: Path) -> dict[str, Any]:
     text = read_text(path)
-    if not text.strip():
-        raise JobError(f"{path} is empty. Write {{}} in it if there is nothing to set.")
     try:
         if path.suffix.lower() in (".yaml", ".yml"):
             from trainlaunch.job.yaml_documents import parse_yaml
 
             document = parse_yaml(text, path)
         else:
-            document = _parse_json(text, path)
+            document = _parse_json(text, path) if text.strip() else None
     except RecursionError:
         raise JobError(f"{path} {_TOO_DEEP}") from None
+    if document is None:
+        raise JobError(f"{path} is empty. Write {{}} in it if there is nothing to set.")
     if not isinstance(document, dict):
         found = "a list" if isinstance(document, list) else "a single value"
         raise JobError(
@@ -65,6 +60,7 @@ def read_object(path: Path) -> dict[str, Any]:
 
 
 def read_text(path: Path) -> str:
+    """Read UTF-8, -16 or -32, with or without byte-order marks. Lines end in ``\\n``."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -76,14 +72,22 @@ def read_text(path: Path) -> str:
         ) from None
     if len(data) > MAX_BYTES:
         raise JobError(f"{path} is larger than the limit of {readable_size(MAX_BYTES)}. {REMEDY}")
-    return decode_text(data, path)
+    try:
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise JobError(
+            f"{path}, line {line}: this is not valid {error.encoding.upper()} text. "
+            "Save the file as UTF-8."
+        ) from None
+    return text.lstrip("\ufeff")
 
 
 def decode_value(name: str, value: object) -> Any:
     """The SDK sends JSON inside each string; pipelines and API callers send plain text."""
     try:
         if isinstance(value, str):
-            value = json.loads(value, parse_int=_parse_int)
+            value = json.loads(value)
     except ValueError:
         pass
     except RecursionError:
@@ -99,76 +103,26 @@ def decode_value(name: str, value: object) -> Any:
 
 
 def _parse_json(text: str, path: Path) -> Any:
-    # Each comma follows a value or is text, so the widest files need not be parsed.
-    Budget(path).spend(values=text.count(",") - MAX_TEXT)
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        mapping = {}
+        for key, value in pairs:
+            if key in mapping:  # json would keep the last in silence. It gives hooks no position.
+                found = [*re.finditer(rf'"{re.escape(key)}"\s*:', text)]
+                line = text.count("\n", 0, found[1].start()) + 1 if len(found) == 2 else None
+                place = f"{path}, line {line}" if line else path
+                raise JobError(f"{place}: the key {key!r} appears twice. Keep one.")
+            mapping[key] = value
+        return mapping
+
     try:
-        return json.loads(text, object_pairs_hook=_unique_keys, parse_int=_parse_int)
+        return json.loads(text, object_pairs_hook=unique)
     except json.JSONDecodeError as error:
-        raise JobError(f"{path}, {_explain(error)}") from None
-    except _DuplicateKey:
-        raise JobError(f"{path}, {_find_duplicate(text)} appears twice. Keep one.") from None
-    except ValueError:
-        digits = re.search(rf"(?<!\d)\d{{{MAX_DIGITS}}}", text)
         raise JobError(
-            f"{path}, line {_line(text, digits.start() if digits else 0)}: a number has more "
-            f"than {MAX_DIGITS} digits. Put it in quotes."
+            f"{path}, line {error.lineno}, column {error.colno}: this is not valid JSON "
+            f"({error.msg.removesuffix(' at')}). Correct it."
         ) from None
-
-
-def _parse_int(digits: str) -> int:
-    if len(digits.lstrip("-")) > MAX_DIGITS:
-        raise ValueError
-    return int(digits)
-
-
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    mapping = dict(pairs)
-    if len(mapping) < len(pairs):
-        raise _DuplicateKey
-    return mapping
-
-
-def _find_duplicate(text: str) -> str:
-    """The parser's hook gets no positions, so look again."""
-    open_objects: list[set[str]] = []
-    for token in _STRING_OR_MARK.finditer(text):
-        if token[0] == "{":
-            open_objects.append(set())
-        elif token[0] == "}":
-            open_objects.pop()
-        elif token[2]:
-            key = json.loads(token[1])
-            if key in open_objects[-1]:
-                return f"line {_line(text, token.start())}: the key {key!r}"
-            open_objects[-1].add(key)
-    return "a key"
-
-
-def _explain(error: json.JSONDecodeError) -> str:
-    """Never quotes the file, which may hold secrets."""
-    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
-    place = f"line {error.lineno}, column {error.colno}"
-    if before.endswith(",") and after.startswith(("}", "]")):
-        return f"line {_line(before, len(before))}: there is a trailing comma. Remove it."
-    if "trailing comma" in error.msg:  # Python 3.13 says so itself.
-        return f"line {error.lineno}: there is a trailing comma. Remove it."
-    if fault := pasting_fault(after[:3] if after.startswith("`") else after[:1]):
-        return f"{place}: {fault}"
-    if not after.strip():
-        return f"{place}: the JSON stops before it is complete. Was the file cut short?"
-    if after.startswith(("//", "/*", "#")):
-        return f"{place}: JSON has no comments. Remove this one."
-    if after.startswith(("'", "\u2018", "\u201c", "\u201d", "\u201e")):
-        return f'{place}: JSON needs straight double quotes ("). Replace these.'
-    if after.startswith(("True", "False", "None")):
-        return f"{place}: this is Python's spelling. Write true, false or null."
-    if "escape" in error.msg:
-        return f"{place}: a backslash starts an escape in JSON. Write it twice, or use /."
-    return f"{place}: this is not valid JSON ({error.msg.removesuffix(' at')}). Correct it."
-
-
-def _line(text: str, position: int) -> int:
-    return text.count("\n", 0, position) + 1
+    except ValueError:
+        raise JobError(f"{path} has a number with too many digits. Put it in quotes.") from None
 
 
 def _check_size(value: object, origin: object) -> None:

@@ -1,7 +1,6 @@
 """Every setting, declared once. Parsing, errors and the reference page come from here."""
 
 import contextlib
-import difflib
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
@@ -154,11 +153,7 @@ def read_settings(hyperparameters: Mapping[str, object], environ: Mapping[str, s
 
 def parse_setting(name: str, value: object, origin: str) -> object:
     if name not in DECLARED:
-        nearest = difflib.get_close_matches(name, DECLARED, n=1, cutoff=0)[0]
-        raise JobError(
-            f"Unknown setting {name!r} in {origin}. Did you mean {nearest!r}? "
-            f"The settings are: {', '.join(DECLARED)}."
-        )
+        raise JobError(f"Unknown setting {name!r} in {origin}. Use one of: {', '.join(DECLARED)}.")
     declared = DECLARED[name]
     if isinstance(value, str) and value.startswith('"'):
         with contextlib.suppress(ValueError):  # The SDK's tuner encodes values twice.
