@@ -3,21 +3,19 @@
 import contextlib
 import os
 import stat
-import tarfile
 import time
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 from typing import IO, cast
 
 from trainlaunch.errors import JobError
 from trainlaunch.source.progress import progress
-from trainlaunch.source.tree import Tree
+from trainlaunch.source.tree import Tree, tarfile
 
-_CHUNK = 2**20
-_MAX_READ = 16 * _CHUNK
+_MAX_READ = 2**24
 _SUFFIXES = (".tar", ".gz", ".tgz", ".bz2", ".xz", ".zip", ".zst", ".7z", ".rar")
 _ZIP_MAGIC = (b"PK\x03\x04", b"PK\x05\x06")
 _DECOMPRESSORS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "lzma"}
@@ -67,17 +65,12 @@ def _head(file: IO[bytes]) -> bytes:
     return head
 
 
-def _chunks(stream: IO[bytes], tick: Callable[[], None]) -> Iterator[bytes]:
-    while chunk := stream.read(_CHUNK):
-        tick()
-        yield chunk
-
-
 class _TarStream:
     """tarfile takes a bad header for the end of the archive; the last block read tells which."""
 
-    def __init__(self, stream: IO[bytes]) -> None:
+    def __init__(self, stream: IO[bytes], tick: Callable[[], None]) -> None:
         self._stream = stream
+        self._tick = tick
         self.seek = stream.seek
         self.tell = stream.tell
         self.seekable = stream.seekable
@@ -86,6 +79,7 @@ class _TarStream:
     def read(self, size: int) -> bytes:
         if not 0 <= size <= _MAX_READ:  # tarfile reads a header whole, whatever size it claims.
             raise tarfile.ReadError("a header has an impossible size")
+        self._tick()
         self.last_read = self._stream.read(size)
         return self.last_read
 
@@ -94,11 +88,13 @@ def _read_tar(file: IO[bytes], tree: Tree, tick: Callable[[], None]) -> None:
     head = _head(file)
     codec = next((name for magic, name in _DECOMPRESSORS.items() if head.startswith(magic)), None)
     with import_module(codec).open(file) if codec else contextlib.nullcontext(file) as plain:
-        stream = _TarStream(plain)
+        stream = _TarStream(plain, tick)
         with tarfile.TarFile(fileobj=cast(IO[bytes], stream), encoding="utf-8") as tar:
             while member := tar.next():
                 tar.members.clear()  # type: ignore[attr-defined]  # Else it keeps every header.
-                _add_tar_member(tar, member, tree, tick)
+                if member.size < 0:
+                    raise tarfile.ReadError("a header has an impossible size")
+                tar.extract(member, tree.root, filter=lambda member, _: tree.admit(member))
         # A compressed stream has a checksum to vouch for it, with or without an end marker.
         if stream.last_read != bytes(tarfile.BLOCKSIZE) and (stream.last_read or not codec):
             raise tarfile.ReadError("it is cut short, or has a bad header")
@@ -107,44 +103,36 @@ def _read_tar(file: IO[bytes], tree: Tree, tick: Callable[[], None]) -> None:
             raise tarfile.ReadError("it goes on after its end marker")
 
 
-def _add_tar_member(
-    tar: tarfile.TarFile, member: tarfile.TarInfo, tree: Tree, tick: Callable[[], None]
-) -> None:
-    if member.size < 0:
-        raise tarfile.ReadError("a header has an impossible size")
-    if member.isdir():
-        tree.add_folder(member.name)
-    elif member.issym():
-        tree.add_symlink(member.name, member.linkname)
-    elif member.islnk():
-        tree.add_hard_link(member.name, member.linkname)
-    elif content := tar.extractfile(member):
-        tree.add_file(member.name, member.size, member.mode, member.mtime, _chunks(content, tick))
-    else:
-        tree.skip(member.name, "it is a device or a pipe")
-
-
 def _read_zip(file: IO[bytes], tree: Tree, tick: Callable[[], None]) -> None:
     with zipfile.ZipFile(file) as archive:
         members = archive.infolist()
         tree.check_limits(len(members), sum(member.file_size for member in members))
         for member in members:
-            name = _zip_name(member)
-            mode = member.external_attr >> 16
+            tick()
             if member.flag_bits & 1:
-                raise zipfile.BadZipFile(f"{name!r} is encrypted")
+                raise zipfile.BadZipFile(f"{member.filename!r} is encrypted")
             if member.header_offset < 0:
                 raise zipfile.BadZipFile("a part of it is missing")
-            # Opening a member checks its name against the second copy that a zip file keeps.
-            with archive.open(member) as content:
-                if name.endswith(("/", "\\")) or stat.S_ISDIR(mode):
-                    tree.add_folder(name)
-                elif stat.S_ISLNK(mode):
-                    tree.add_symlink(name, content.read(4096).decode("utf-8", "surrogateescape"))
-                else:
-                    mtime = time.mktime((*member.date_time, 0, 0, -1))
-                    chunks = _chunks(content, tick)
-                    tree.add_file(name, member.file_size, mode & 0o777 or 0o644, mtime, chunks)
+            if admitted := tree.admit(_as_tar_member(archive, member)):
+                member.filename = admitted.name + "/" * admitted.isdir()
+                path = archive.extract(member, tree.root)
+                if admitted.isreg():  # zipfile keeps neither modes nor times.
+                    os.chmod(path, admitted.mode)
+                    os.utime(path, (admitted.mtime, admitted.mtime))
+
+
+def _as_tar_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> tarfile.TarInfo:
+    twin, mode = tarfile.TarInfo(_zip_name(member)), member.external_attr >> 16
+    twin.mode, twin.mtime = mode & 0o777 or 0o644, time.mktime((*member.date_time, 0, 0, -1))
+    # Opening a member checks its name against the second copy that a zip file keeps.
+    with archive.open(member) as content:
+        if twin.name.endswith(("/", "\\")) or stat.S_ISDIR(mode):
+            twin.type = tarfile.DIRTYPE
+        elif stat.S_ISLNK(mode):
+            twin.type, twin.linkname = tarfile.SYMTYPE, os.fsdecode(content.read(4096))
+        else:
+            twin.size = member.file_size
+    return twin
 
 
 def _zip_name(member: zipfile.ZipInfo) -> str:

@@ -17,6 +17,7 @@ from trainlaunch.job.text import for_os
 logger = logging.getLogger("trainlaunch")
 
 _STAGING_PREFIX = ".trainlaunch-unpacking-"
+_CHECK = "Check that path, its permissions and the free space on its disk."
 _REMEDY = (
     "Set sagemaker_submit_directory (the estimator's source_dir) to an s3:// URL, "
     "or to an archive, folder or file in the container."
@@ -46,18 +47,21 @@ def fetch_code(
                     download(source, file, region, endpoint_url)
                     _place_file(file, source, staging)
             elif local.is_dir():
-                _copy_folder(local.resolve(), staging, local.resolve(), folder.resolve())
+                _copy_folder(local.resolve(), staging, folder.resolve())
             elif local.is_file():
                 with local.open("rb") as file:
                     _place_file(file, str(local), staging)
             else:
                 raise JobError(f"There is no code at {local}: it is a device or pipe. {_REMEDY}")
         return folder
+    except shutil.Error as failures:
+        _, _, why = failures.args[0][0]
+        raise JobError(f"Cannot fetch the code from {source}: {why}. {_CHECK}") from None
     except OSError as error:
         path = re.sub(rf"/{re.escape(_STAGING_PREFIX)}[^/]+", "", str(error.filename or code))
         raise JobError(
             f"Cannot fetch the code from {source}: {error.strerror or error} ({path[:300]}). "
-            "Check that path, its permissions and the free space on its disk."
+            f"{_CHECK}"
         ) from None
 
 
@@ -163,16 +167,20 @@ def _place_file(file: IO[bytes], name: str, staging: Path) -> None:
     target.chmod(os.fstat(file.fileno()).st_mode & 0o755 | 0o644)
 
 
-def _copy_folder(source: Path, target: Path, root: Path, destination: Path) -> None:
-    """Not ``copytree``, which breaks links that lead out and keeps a folder read-only."""
-    for item in source.iterdir():
-        copy = target / item.name
-        if item.is_symlink():
+def _copy_folder(source: Path, target: Path, destination: Path) -> None:
+    def left_out(folder: str, names: list[str]) -> list[str]:
+        """Pipes and sockets, and the code folder, which may lie inside."""
+        paths = [Path(folder, name) for name in names if not Path(folder, name).is_symlink()]
+        return [p.name for p in paths if p == destination or not (p.is_file() or p.is_dir())]
+
+    shutil.copytree(source, target, symlinks=True, ignore=left_out, dirs_exist_ok=True)
+    for parent, folders, files in os.walk(target):
+        os.chmod(parent, os.stat(parent).st_mode | 0o700)  # pip builds in the code folder.
+        for link in filter(Path.is_symlink, (Path(parent, name) for name in folders + files)):
             # A link out of the folder must still reach its file from the new place.
-            end = Path(os.path.realpath(item))
-            copy.symlink_to(os.path.relpath(end, source) if end.is_relative_to(root) else end)
-        elif item.is_file():
-            shutil.copy2(item, copy)
-        elif item.is_dir() and item != destination:
-            copy.mkdir()
-            _copy_folder(item, copy, root, destination)
+            original = source / link.relative_to(target)
+            end = Path(os.path.realpath(original))
+            link.unlink()
+            link.symlink_to(
+                os.path.relpath(end, original.parent) if end.is_relative_to(source) else end
+            )

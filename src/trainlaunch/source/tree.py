@@ -1,15 +1,20 @@
-"""Writes an archive's members into a new folder, and nowhere else.
+"""The extraction filter for a code archive: tarfile's ``data`` filter, and what that lacks.
 
-Not ``extractall``: tarfile's ``data`` filter has no limits, refuses the members that we rename or
-skip, and doubles the time. zipfile's ``extract`` loses modes, times and links.
+It has no limits, and it refuses a whole archive for a member that we rename or skip.
 """
 
 import contextlib
 import logging
 import os
 import shutil
-from collections.abc import Iterable
+import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING or sys.version_info >= (3, 12):
+    import tarfile as tarfile
+else:  # Filters came to earlier Pythons only in late patch releases.
+    from backports import tarfile
 
 from trainlaunch.errors import JobError
 from trainlaunch.job.text import for_os, readable_size
@@ -20,6 +25,7 @@ MAX_BYTES = 100 * 2**30
 MAX_MEMBERS = 500_000
 MAX_DEPTH = 100
 _MAX_WARNINGS = 10
+_LATEST = 2**33
 _REMEDY = "Leave data, checkpoints and virtual environments out of it; pass data as a channel."
 
 
@@ -27,7 +33,7 @@ class Tree:
     """Symbolic links are made last, so no write can pass through one."""
 
     def __init__(self, root: Path, archive: str) -> None:
-        self._root = os.path.realpath(root)
+        self.root = os.path.realpath(root)
         self._archive = archive
         self._free_bytes = shutil.disk_usage(root).free
         self._folders = {""}
@@ -47,87 +53,68 @@ class Tree:
             return
         raise JobError(f"The code archive {self._archive} {excess}. {_REMEDY}")
 
-    def count(self, members: int, size: int) -> None:
-        self._members += members
-        self._bytes += size
-        self.check_limits(self._members, self._bytes)
-
-    def add_folder(self, name: str) -> None:
-        path = self._relative(name)
-        if path in self._folders:
-            self.count(1, 0)
-        self._make_folder(path)
-
-    def add_file(
-        self, name: str, size: int, mode: int, mtime: float, chunks: Iterable[bytes]
-    ) -> None:
-        self.count(0, size)
-        if path := self._claim(name):
-            with open(f"{self._root}/{path}", "xb") as file:
-                file.writelines(chunks)
-                file.flush()
-                os.fchmod(file.fileno(), mode & 0o755 | 0o600)
-                with contextlib.suppress(OverflowError, ValueError):
-                    os.utime(file.fileno(), (mtime, mtime))
-
-    def add_symlink(self, name: str, target: str) -> None:
-        self.count(0, len(target))
-        if path := self._claim(name):
-            self._links[path] = for_os(target)
-
-    def add_hard_link(self, name: str, target: str) -> None:
-        original = self._relative(target)
-        if original == self._relative(name):  # tar's way to store a file that was named twice.
-            self.count(1, 0)
-        elif original in self._links:
-            self.add_symlink(name, self._links[original])
-        elif not os.path.isfile(f"{self._root}/{original}"):
-            self.skip(name, f"it is a link to {target!r}, which is not in the archive")
-        elif path := self._claim(name):
-            os.link(f"{self._root}/{original}", f"{self._root}/{path}")
-
-    def skip(self, name: str, why: str) -> None:
-        self.count(1, 0)
-        self._warn(f"Skipped {name!r} in {self._archive}: {why}.")
+    def admit(self, member: tarfile.TarInfo) -> tarfile.TarInfo | None:
+        """Give the member as it is to be written, or None if there is nothing to write."""
+        path = self._relative(member.name)
+        target = self._relative(member.linkname) if member.islnk() else for_os(member.linkname)
+        self._count(path, member.size + len(target))
+        if path in self._folders and not member.isdir():
+            self._skip(path, "a folder has the same name")
+        elif member.islnk() and target == path:
+            pass  # tar's way to store a file that was named twice.
+        elif member.issym() or (member.islnk() and target in self._links):
+            self._make_room(path)
+            self._links[path] = target if member.issym() else self._links[target]
+        elif member.islnk() and not os.path.isfile(f"{self.root}/{target}"):
+            self._skip(path, f"it is a link to {member.linkname!r}, which is not in the archive")
+        else:
+            member.name, member.linkname = path, target
+            member.mtime = max(0, min(_LATEST, member.mtime))
+            try:
+                member = tarfile.data_filter(member, self.root)
+            except tarfile.SpecialFileError:
+                self._skip(path, "it is a device or a pipe")
+                return None
+            if member.isdir():
+                self._folders.add(path)
+            else:
+                self._make_room(path)
+            return member
+        return None
 
     def finish(self) -> None:
         for path, target in self._links.items():
             if path in self._folders:
-                self.skip(path, "it is both a link and a folder")
+                self._skip(path, "it is both a link and a folder")
             else:
-                os.symlink(target, f"{self._root}/{path}")
+                os.makedirs(os.path.dirname(f"{self.root}/{path}"), exist_ok=True)
+                os.symlink(target, f"{self.root}/{path}")
         # Only now can a chain of links be followed to its end.
         for path in [path for path in self._links if self._leads_outside(path)]:
-            os.unlink(f"{self._root}/{path}")
-            self.skip(path, f"it is a link to {self._links[path]!r}, outside the code folder")
+            os.unlink(f"{self.root}/{path}")
+            self._skip(path, f"it is a link to {self._links[path]!r}, outside the code folder")
         if self._warnings > _MAX_WARNINGS:
             logger.warning("%d more such warnings are left out.", self._warnings - _MAX_WARNINGS)
 
     def _leads_outside(self, path: str) -> bool:
-        return not f"{os.path.realpath(f'{self._root}/{path}')}/".startswith(f"{self._root}/")
+        return not f"{os.path.realpath(f'{self.root}/{path}')}/".startswith(f"{self.root}/")
 
-    def _claim(self, name: str) -> str | None:
-        """Make room for a member. Of two with one name the later wins, as with tar."""
-        path = self._relative(name)
-        if path in self._folders:
-            self.skip(name, "a folder has the same name")
-            return None
-        self.count(1, 0)
-        self._make_folder(os.path.dirname(path))
+    def _count(self, path: str, size: int) -> None:
+        self._members += 1
+        self._bytes += size
+        while (path := os.path.dirname(path)) not in self._folders:
+            self._folders.add(path)
+            self._members += 1
+        self.check_limits(self._members, self._bytes)
+
+    def _make_room(self, path: str) -> None:
+        """Of two members with one name the later wins, and it must not write into a hard link."""
         self._links.pop(path, None)
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(f"{self._root}/{path}")
-        return path
+            os.unlink(f"{self.root}/{path}")
 
-    def _make_folder(self, path: str) -> None:
-        if path not in self._folders:
-            self._make_folder(os.path.dirname(path))
-            self.count(1, 0)
-            try:
-                os.mkdir(f"{self._root}/{path}")
-            except FileExistsError:
-                raise ValueError(f"{path!r} is both a file and a folder") from None
-            self._folders.add(path)
+    def _skip(self, name: str, why: str) -> None:
+        self._warn(f"Skipped {name!r} in {self._archive}: {why}.")
 
     def _relative(self, name: str) -> str:
         parts = for_os(name).replace("\\", "/").split("/")
