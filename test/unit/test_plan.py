@@ -101,3 +101,11 @@ def test_a_job_that_cannot_run_is_refused(plan):
         "trainlaunch: error: 3 ranks a host do not fit the 2 NeuronCores on ml.trn1.2xlarge. "
         "Set processes_per_host to a count that fits: 1, 2.\n"
     )
+
+
+def test_json_keeps_the_keys_of_the_first_release(plan):
+    (host,) = json.loads(plan("--json", "--instance-type", "ml.c5.xlarge").stdout)
+    released = """host runner hosts local_ranks world_size script cwd env unset engine engine_env
+        rank_variable await_engine mpi watched checks_order warm stage deadline shielded unshielded
+        why needs_programs needs_packages needs_releases warnings"""
+    assert set(released.split()) <= host.keys()

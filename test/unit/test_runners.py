@@ -1,16 +1,19 @@
 """Choosing a runner, and what it plans, on described hardware."""
 
+import ast
 import json
 import os
 from pathlib import Path
 
 import pytest
 
+import trainlaunch
 from trainlaunch.errors import JobError
 from trainlaunch.hardware.machine import Machine
 from trainlaunch.job.config import Config
 from trainlaunch.job.job import build_job
 from trainlaunch.job.paths import Paths
+from trainlaunch.job.runner_table import RUNNERS
 from trainlaunch.planning import choose_runner, make_plans
 from trainlaunch.runners.plan import Request
 from trainlaunch.source.entry import Entry
@@ -193,3 +196,28 @@ def test_planning_changes_nothing():
     before = dict(os.environ)
     plan({**TORCHRUN, "job_name": "a", "region": "b"}, env={"SAGEMAKER_PROGRAM": "c.py"})
     assert dict(os.environ) == before
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_planning_starts_no_process(runner, monkeypatch):
+    described = job(
+        {"trainlaunch_runner": runner, "trainlaunch_preflight": True},
+        "ml.trn1.32xlarge",
+        machine=Machine(hostname="aws"),
+    )
+    for name in ("subprocess.Popen", "os.fork", "os.posix_spawn", "os.posix_spawnp", "os.system"):
+        monkeypatch.setattr(name, lambda *what, **_: pytest.fail(f"It started {what}."))
+    request = Request(described, Entry(("python", "t.py"), ("t.py",)), Path("/code"), Path("/s"))
+    assert make_plans(request)[-1].abilities.shares_fate == RUNNERS[runner].shares_fate
+
+
+def test_only_the_table_tests_a_runners_name():
+    found = [
+        f"{path}:{node.lineno}"
+        for path in Path(trainlaunch.__file__).parent.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Compare)
+        and "runner" in ast.unparse(node.left)
+        and any(getattr(part, "value", None) in list(RUNNERS) for part in ast.walk(node))
+    ]
+    assert found == []
