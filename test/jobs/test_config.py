@@ -1,4 +1,4 @@
-"""Odd and bad config, under `trainlaunch train`."""
+"""Odd and bad config, under `trainlaunch train`. unit/test_job_input.py has more of the bad."""
 
 import json
 
@@ -18,18 +18,14 @@ def assert_refused(job, *words):
 @pytest.mark.parametrize(
     ("name", "content", "words"),
     [
-        ("resourceconfig.json", None, []),
-        ("hyperparameters.json", None, []),
         ("hyperparameters.json", '{"a": ', ["line 1"]),
         ("inputdataconfig.json", "[]", ["holds a list"]),
-        ("resourceconfig.json", '{"current_host": "algo-1"}', ['"hosts"', "Make it a list"]),
-        ("resourceconfig.json", '{"current_host": "algo-9", "hosts": ["algo-1"]}', ["algo-9"]),
     ],
 )
 def test_a_bad_file_is_named(cluster, name, content, words):
     job = cluster.prepare(SHOW)
     path = job[0].base / "input/config" / name
-    path.unlink() if content is None else path.write_text(content)
+    path.write_text(content)
     assert_refused(job, f"/opt/ml/input/config/{name}", *words)
 
 
@@ -37,13 +33,8 @@ def test_a_bad_file_is_named(cluster, name, content, words):
     ("options", "words"),
     [
         ({"settings": {"stop_grase": 5}}, ["sagemaker_trainlaunch_stop_grase", "'stop_grace'?"]),
-        ({"settings": {"linger": "soon"}}, ["sagemaker_trainlaunch_linger", "such as 90"]),
-        ({"env": {"TRAINLAUNCH_RUNNER": "slurm"}}, ["TRAINLAUNCH_RUNNER", "one of process"]),
-        ({"env": {"MASTER_PORT": "http"}}, ["MASTER_PORT", "65535"]),
-        ({"hyperparameters": {"sagemaker_mpi_enabled": "maybe"}}, ["sagemaker_mpi_enabled"]),
         ({"hyperparameters": {"sagemaker_program": "trian.py"}}, ["trian.py", "train.py"]),
         ({"hyperparameters": {"sagemaker_s3_output": "ftp://x"}}, ["sagemaker_s3_output"]),
-        ({"resources": {"instance_groups": [{"hosts": 3}]}}, ['"instance_groups"']),
     ],
 )
 def test_a_bad_value_is_named(cluster, options, words):
@@ -83,10 +74,6 @@ def test_neuron_starts_a_rank_for_each_core_that_it_finds(cluster):
     job = trainium(cluster).start().expect(0)
     assert [env["SM_NUM_NEURONS"] for env in job.marks("env").values()] == ["2", "2"]
     assert "runner:  neuron" in job[0].log
-
-
-def test_neuron_refuses_more_ranks_than_cores(cluster):
-    assert_refused(trainium(cluster, ranks=3), "3 ranks a host do not fit the 2 NeuronCores")
 
 
 def test_neuron_restarts_too(cluster):

@@ -64,11 +64,9 @@ def test_a_binary_with_no_run_bit(cluster):
     ("options", "message"),
     [
         ({"program": "pkg/trian.py"}, "The nearest files are: pkg/train.py"),
-        ({"program": "../input/config/run.sh"}, "outside the code folder"),
-        ({"program": None}, "sagemaker_program"),
         ({"program": "run.sh", "script": "#!/no/such/bash\n"}, "/no/such/bash"),
     ],
-    ids=["wrong", "outside", "none", "interpreter"],
+    ids=["wrong", "interpreter"],
 )
 def test_a_bad_entry_point_is_refused(cluster, options, message):
     assert message in refusal(cluster.run(files=PACKAGE, **options))

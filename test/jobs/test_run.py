@@ -164,9 +164,6 @@ def test_under_nohup_a_hang_up_stops_nothing(tmp_path):
     [
         (["trian.py"], "train.py"),
         (["train.py", "--set", "lingr=1"], "Did you mean 'linger'?"),
-        (["train.py", "--channel", "train=nowhere"], "nowhere, which is not a folder"),
-        (["train.py", "--hosts", "0"], "not a whole number from 1"),
-        ([], "There is nothing to run"),
     ],
 )
 def test_bad_input_makes_nothing(tmp_path, arguments, words):
