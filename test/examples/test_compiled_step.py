@@ -9,7 +9,7 @@ pytestmark = pytest.mark.needs_programs("g++")
 STEPS = 30
 # Runs the example as it is, and then keeps the compiler's own counts.
 OBSERVER = """
-    import json, os, runpy
+    import json, marks, os, runpy
     from torch._dynamo.utils import counters
 
     runpy.run_path("train.py", run_name="__main__")

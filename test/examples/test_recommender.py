@@ -2,11 +2,12 @@ import json
 
 import pytest
 from harness import examples
+from harness.cluster import SCALAR_INDUCTOR
 
 pytestmark = pytest.mark.needs_programs("g++")
 # Runs the example as it is, and then keeps Gloo's flight recorder and the compiler's counts.
 OBSERVER = """
-    import json, os, runpy, torch
+    import json, marks, os, runpy, torch
     from torch._dynamo.utils import counters
 
     runpy.run_path("train.py", run_name="__main__")
@@ -19,7 +20,7 @@ OBSERVER = """
 @pytest.fixture(scope="module")
 def env(tmp_path_factory):
     """All hosts and tests share Inductor's default folder, so that they compile once."""
-    return {"TMPDIR": str(tmp_path_factory.mktemp("inductor"))}
+    return {**SCALAR_INDUCTOR, "TMPDIR": str(tmp_path_factory.mktemp("inductor"))}
 
 
 def test_sharded_tables_learn_with_collectives_in_one_order(cluster, env):

@@ -9,6 +9,7 @@ import sys
 import textwrap
 from contextlib import suppress
 from pathlib import Path
+from unittest import SkipTest
 
 import psutil
 
@@ -26,6 +27,8 @@ SWITCHES = {
     "smddp": {"sagemaker_distributed_dataparallel_enabled": True},
     "xla": {"sagemaker_pytorch_xla_multi_worker_enabled": True},
 }
+# The runner for a test that needs ranks which share their fate, and looks at nothing of the engine.
+ANY_ENGINE = "any"
 ENVIRONMENT = {
     "PATH": f"{BIN}:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin",
     "LANG": "C.UTF-8",
@@ -34,6 +37,8 @@ ENVIRONMENT = {
     "AWS_SECRET_ACCESS_KEY": "dummy-key",
     "AWS_EC2_METADATA_DISABLED": "true",
 }
+# Else Inductor first tries each vector instruction set, with a compiler and an import of torch.
+SCALAR_INDUCTOR = {"ATEN_CPU_CAPABILITY": "default", "TORCHINDUCTOR_VEC_ISA_OK": "1"}
 
 
 def write_files(folder, files):
@@ -238,6 +243,8 @@ class Cluster:
         """Hyperparameters are JSON-encoded as by SDK v2; pass bytes for a value sent as it is."""
         names = [f"algo-{n + 1}" for n in range(hosts)] if isinstance(hosts, int) else hosts
         needs.hosts()
+        if runner == ANY_ENGINE:
+            runner = self._cheapest_engine(several_hosts=len(names) > 1)
         if runner in ("mpi", "smddp") or "sagemaker_pytorch_ddp_enabled" in (hyperparameters or {}):
             needs.mpi(several_hosts=len(names) > 1)
         job = Job(self.root / f"job-{len(self.jobs)}")
@@ -283,3 +290,11 @@ class Cluster:
     def close(self):
         for job in self.jobs:
             job.close()
+
+    def _cheapest_engine(self, several_hosts):
+        """torchrun imports torch on each host, which triples the cost of an empty job."""
+        try:
+            needs.mpi(several_hosts)
+        except SkipTest:
+            return "torchrun"
+        return "torchrun" if self.warm else "mpi"

@@ -1,9 +1,13 @@
 """Copied beside every test script, so that scripts and tests can wait for each other."""
 
+import gc
 import json
 import os
 import time
 from pathlib import Path
+
+# At the default, a fifth of the import of torch goes to collections that free nothing.
+gc.set_threshold(1_000_000)
 
 SHARED = Path(os.environ.get("SM_MODEL_DIR", "/opt/ml/model")).parent / "checkpoints"
 HOST = os.environ.get("SM_CURRENT_HOST", "")

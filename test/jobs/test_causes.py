@@ -3,6 +3,7 @@
 import textwrap
 
 import pytest
+from harness.cluster import ANY_ENGINE
 
 START = """\
 import datetime, marks, os, signal, sys, time, torch, torch.distributed as dist
@@ -17,7 +18,7 @@ dist.barrier()
 CAUSE = "ValueError: shard 17 is corrupt\n  rank 1 on algo-2, train.py:4 in load\n"
 
 
-def start(cluster, body, runner="torchrun", **settings):
+def start(cluster, body, runner=ANY_ENGINE, **settings):
     script = START + textwrap.dedent(body).lstrip()
     if runner == "process":
         script = script.replace('"gloo"', '"gloo", rank=marks.RANK, world_size=2')
@@ -151,7 +152,7 @@ def test_an_exception_is_the_cause_while_its_shell_cleans_up(cluster):
         exit 1
     """
     files = {"train.py": f"{START}load(), step()"}
-    job = cluster.start(shell, program="run.sh", files=files, runner="torchrun", hosts=2)
+    job = cluster.start(shell, program="run.sh", files=files, runner=ANY_ENGINE, hosts=2)
     job[1].wait_for_log("It has raised ValueError")
     job.mark("go")
     assert job.expect(1)[0].reason.startswith(CAUSE)

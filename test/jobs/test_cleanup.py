@@ -5,6 +5,7 @@ import subprocess
 import textwrap
 
 import pytest
+from harness.cluster import ANY_ENGINE
 
 # `save` writes half a file, and the rest when the test says so.
 SAVE = """\
@@ -85,13 +86,16 @@ BUSY = {
 }
 
 
-@pytest.mark.parametrize("how", BUSY)
-def test_a_stop_does_not_end_a_script_that_is_busy_and_has_no_handler(cluster, how):
-    job = cluster.start(script(BUSY[how]))
-    job.wait_for_marks("saving").signal()
-    job[0].wait_for_log(HELD)
-    job.mark("go")
-    assert weights(job.wait()[0]) == b"first half, second half"
+def test_a_stop_does_not_end_a_script_that_is_busy_and_has_no_handler(cluster):
+    # Side by side, as each only waits.
+    jobs = {how: cluster.start(script(body)) for how, body in BUSY.items()}
+    for job in jobs.values():
+        job.wait_for_marks("saving").signal()
+    for job in jobs.values():
+        job[0].wait_for_log(HELD)
+        job.mark("go")
+    saved = {how: weights(job.wait()[0]) for how, job in jobs.items()}
+    assert saved == dict.fromkeys(BUSY, b"first half, second half")
 
 
 def test_a_script_gets_the_stop_once_it_has_cleaned_up(cluster):
@@ -142,7 +146,7 @@ def test_a_rank_that_saved_through_a_stop_is_not_blamed_for_missing_its_peers(cl
             save()
             dist.barrier()
     """
-    job = cluster.start(script(JOIN, body), runner="torchrun", ranks=2)
+    job = cluster.start(script(JOIN, body), runner=ANY_ENGINE, ranks=2)
     job.wait_for_marks("saving").signal()
     job[0].wait_for_log(HELD)
     let_finish(job, 143)
@@ -160,7 +164,7 @@ def test_a_victim_is_not_signalled_while_it_saves_in_an_except_block(cluster):
         except RuntimeError:
             idle_then_save()
     """
-    job = cluster.start(script(JOIN, body), runner="torchrun", hosts=2)
+    job = cluster.start(script(JOIN, body), runner=ANY_ENGINE, hosts=2)
     job[0].wait_for_log(HELD)
     let_finish(job, 42)
 
@@ -180,7 +184,7 @@ def test_after_a_hang_a_handler_raises_and_an_idle_except_block_saves(cluster):
             save()
     """
     job = cluster.start(
-        script(JOIN, body), runner="torchrun", ranks=2, settings={"hang_timeout": 2}
+        script(JOIN, body), runner=ANY_ENGINE, ranks=2, settings={"hang_timeout": 2}
     )
     let_finish(job, 1)
     assert job[0].reason.startswith("No progress for 2 s")
@@ -201,7 +205,7 @@ def test_ranks_that_save_together_outlast_a_dead_rank_of_another_group(cluster):
         dist.barrier(savers)
         marks.mark("saved")
     """
-    job = cluster.run(script(JOIN, body), runner="torchrun", ranks=3).expect(42)
+    job = cluster.run(script(JOIN, body), runner=ANY_ENGINE, ranks=3).expect(42)
     assert set(job.marks("saved")) == {0, 1}
 
 

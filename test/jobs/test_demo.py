@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 from harness import wait_until
-from harness.cluster import BIN
+from harness.cluster import ANY_ENGINE, BIN
 
 DEMO = Path(__file__).parents[2] / "examples/digits/train.py"
 
@@ -40,10 +40,10 @@ def test_2_hosts_x_2_ranks_give_the_weights_of_one_process(tmp_path):
 
 
 def test_a_kill_a_hang_and_a_stop_change_no_weight(cluster):
-    def prepare(epochs):
-        settings = {"max_restarts": 2, "hang_timeout": 3, "warm_start": True}
+    def prepare(epochs, runner=ANY_ENGINE, **settings):
         options = {"hosts": 2, "settings": settings, "hyperparameters": {"epochs": epochs}}
-        return cluster.prepare(DEMO.read_text(), runner="torchrun", **options)
+        env = {"OMP_NUM_THREADS": "1"}
+        return cluster.prepare(DEMO.read_text(), runner=runner, env=env, **options)
 
     def await_an_epoch(restarts):
         job[0].wait_for_log("step=")
@@ -51,7 +51,7 @@ def test_a_kill_a_hang_and_a_stop_change_no_weight(cluster):
         seen = job[0].stdout.count(b"step=")
         wait_until(lambda: job[0].stdout.count(b"step=") > seen, job.logs)
 
-    job = prepare(10**6).start()
+    job = prepare(10**6, "torchrun", max_restarts=2, hang_timeout=3, warm_start=True).start()
     for restarts, number in enumerate((signal.SIGKILL, signal.SIGSTOP)):
         await_an_epoch(restarts)
         job[1].only_rank().send_signal(number)

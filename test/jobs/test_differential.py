@@ -1,7 +1,9 @@
 """A few seeds of `scripts/differential`, chosen to cover much."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
-from harness.differential import Script, disagreements
+from harness.differential import MODES, Script, disagreements
 
 # With a part that each is there for, as a change to the generator gives every seed a new script.
 SEEDS = {
@@ -19,4 +21,6 @@ SEEDS = {
 def test_a_script_ends_as_under_plain_python(tmp_path, seed):
     script = Script.of(seed)
     assert SEEDS[seed] in script.parts
-    assert not disagreements(seed, tmp_path), script.text
+    with ThreadPoolExecutor() as pool:  # A slow clean-up is then waited for once.
+        found = list(pool.map(lambda mode: disagreements(seed, tmp_path / mode, [mode]), MODES))
+    assert not any(found), f"{found}\n{script.text}"

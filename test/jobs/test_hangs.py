@@ -4,6 +4,7 @@ import sys
 import textwrap
 
 import pytest
+from harness.cluster import ANY_ENGINE
 
 START = """\
 import ctypes, datetime, os, signal, socket, subprocess, sys, threading, time
@@ -17,7 +18,7 @@ def step(**options):
 OFFSET = START.count("\n")
 
 
-def run(cluster, body, hosts=2, ranks=1, runner="torchrun", settings=None, **options):
+def run(cluster, body, hosts=2, ranks=1, runner=ANY_ENGINE, settings=None, **options):
     settings = {"hang_timeout": 3} if settings is None else settings
     script = START + textwrap.dedent(body).lstrip()
     return cluster.start(
@@ -70,7 +71,7 @@ def test_a_sleeping_rank_is_named_though_the_others_log(cluster, runner):
 )
 def test_a_rank_that_cannot_answer(cluster, stuck, note):
     body = f"def stall():\n    {stuck}\njoin()\nif marks.RANK:\n    stall()\nstep()"
-    reason = reason_everywhere(run(cluster, body))
+    reason = reason_everywhere(run(cluster, body, settings={"hang_timeout": 3, "stop_grace": 2}))
     assert f"rank 1 on algo-2, {line(2)} in stall" in reason
     assert note in reason
 
@@ -111,14 +112,15 @@ def test_a_stuck_data_loader_worker(cluster):
 
 
 def test_a_rank_that_left_early(cluster):
-    reason = reason_everywhere(run(cluster, "join()\nif not marks.RANK:\n    step()", settings={}))
+    body = "join()\nif not marks.RANK:\n    step()"
+    reason = reason_everywhere(run(cluster, body, runner="torchrun", settings={}))
     assert "rank 1 did not arrive, and rank 0 waits in all_reduce #2" in reason
     assert "rank 1 on algo-2\n  It has already exited, with code 0." in reason
 
 
 def test_a_rank_that_never_joins(cluster):
     body = "lock = threading.Lock()\nif marks.RANK:\n    lock.acquire(), lock.acquire()\njoin()"
-    reason = reason_everywhere(run(cluster, body))
+    reason = reason_everywhere(run(cluster, body, runner="torchrun"))
     assert "rank 1 did not arrive, and rank 0 waits in init_process_group" in reason
     assert f"rank 1 on algo-2, {line(3)}" in reason
 
@@ -173,7 +175,8 @@ def test_work_of_any_kind_is_no_hang(cluster):
         def download():
             near.send(b"x"), far.recv(1), time.sleep(0.3)
         def delegate():
-            subprocess.run([sys.executable, "-c", "import time\\nwhile time.process_time() < 3: 0"])
+            spin = f"import time\\nwhile time.monotonic() < {end}: 0"
+            subprocess.run([sys.executable, "-c", spin])
         server = socket.create_server(("127.0.0.1", 0))
         near, far = socket.create_connection(server.getsockname()), server.accept()[0]
         join()
@@ -190,7 +193,7 @@ def test_work_of_any_kind_is_no_hang(cluster):
         late or dist.all_reduce(torch.ones(1))
         dist.destroy_process_group()
     """
-    job = run(cluster, body, settings={"hang_timeout": 2}).expect(0)
+    job = run(cluster, body, runner="torchrun", settings={"hang_timeout": 2}).expect(0)
     assert "No progress" not in job[0].log
 
 

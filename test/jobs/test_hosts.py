@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from harness.cluster import ENTRYPOINT, STOCK
+from harness.cluster import ANY_ENGINE, ENTRYPOINT, STOCK, write_files
 
 from trainlaunch.cluster.messages import Hello, Stop, encode
 from trainlaunch.job.placement import Placement
@@ -95,16 +95,31 @@ def test_names_that_never_resolve_are_named(cluster):
     )
 
 
-def test_a_slow_host_is_waited_for(cluster):
-    """Its name comes late, and its install takes longer than either timeout."""
-    setup = "import time, setuptools\ntime.sleep(2)\nsetuptools.setup(name='slow', py_modules=[])"
-    env = {"PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0", "PIP_TARGET": "/opt/ml/packages"}
-    job = cluster.prepare("pass", runner="torchrun", hosts=2, env=env, settings={"host_timeout": 3})
-    (job[1].base / "code/setup.py").write_text(setup)
+def test_a_name_that_comes_late_is_waited_for(cluster):
+    job = cluster.prepare("pass", runner=ANY_ENGINE, hosts=2, settings={"host_timeout": 3})
     job.publish_names(["algo-1"])
     job.start()
     job[0].wait_for_log("Waiting for these names to resolve: algo-2")
     job.publish_names(["algo-1", "algo-2"])
+    job.expect(0)
+
+
+def test_a_slow_host_is_waited_for(cluster):
+    """Its install takes longer than either timeout."""
+    setup = """
+        import runpy, setuptools
+        marks = runpy.run_path("marks.py")
+        marks["mark"]("installing"), marks["await_marks"]("go")
+        setuptools.setup(name="slow", py_modules=[])
+    """
+    env = {"PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0", "PIP_TARGET": "/opt/ml/packages"}
+    timeouts = {"host_timeout": 3, "join_timeout": 4}
+    job = cluster.prepare("pass", runner=ANY_ENGINE, hosts=2, env=env, settings=timeouts)
+    write_files(job[1].base / "code", {"setup.py": setup})
+    job.start().wait_for_marks("installing")
+    with pytest.raises(subprocess.TimeoutExpired):
+        job[0].process.wait(max(timeouts.values()) + 1)
+    job.mark("go")
     job.expect(0)
 
 
@@ -135,7 +150,7 @@ def test_a_blocked_log_stops_no_heartbeat(cluster):
             marks.mark("up")
             sys.stdout.write("x" * 10_000_000)
     """
-    job = cluster.prepare(script, runner="torchrun", hosts=2, settings={"host_timeout": 3})
+    job = cluster.prepare(script, runner=ANY_ENGINE, hosts=2, settings={"host_timeout": 3})
     readable, writable = os.pipe()
     job[0].start()
     job[1].start(stdout=writable)
@@ -169,7 +184,7 @@ except ConnectionError:
 
 
 def test_strangers_and_garbage_change_nothing(cluster):
-    job = cluster.prepare(WAIT, runner="torchrun", hosts=2)
+    job = cluster.prepare(WAIT, runner=ANY_ENGINE, hosts=2)
     stranger, peer = job.network.add("stranger"), job[1].namespace
     leader = job.network.addresses["algo-1"]
     stop = encode(Stop("an intruder"))

@@ -1,6 +1,7 @@
 """Ranks that disagree on a collective."""
 
 import pytest
+from harness.cluster import ANY_ENGINE
 
 SCRIPT = """
     import marks, torch, torch.distributed as dist
@@ -21,7 +22,7 @@ BROADCAST = "dist.broadcast(torch.ones(4), 0)"
 
 
 def disagree(cluster, odd, hosts=2, **settings):
-    job = cluster.run(SCRIPT.format(odd=odd), runner="torchrun", hosts=hosts, settings=settings)
+    job = cluster.run(SCRIPT.format(odd=odd), runner=ANY_ENGINE, hosts=hosts, settings=settings)
     assert len({(host.code, host.failure) for host in job.hosts}) == 1
     assert job[0].code != 0
     return job
@@ -103,7 +104,7 @@ def test_check_order_waits_as_long_as_the_group_would(cluster):
             marks.forever()
         dist.all_reduce(torch.ones(1), group=group)
     """
-    job = cluster.run(script, runner="torchrun", hosts=2, settings={"check_order": True}).expect(1)
+    job = cluster.run(script, runner=ANY_ENGINE, hosts=2, settings={"check_order": True}).expect(1)
     assert job[0].reason.startswith(
         "torch's own timeout ran out: rank 1 did not arrive, and rank 0 waits in all_reduce at "
         "train.py:7"

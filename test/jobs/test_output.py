@@ -2,7 +2,7 @@
 
 import pytest
 from harness import wait_until
-from harness.cluster import ENTRYPOINT, STOCK
+from harness.cluster import ANY_ENGINE, ENTRYPOINT, STOCK
 
 PAYLOAD = (
     "".join(f"    línea {n} ✓ \n" for n in range(20_000)).encode()
@@ -41,7 +41,7 @@ def test_lines_of_ranks_do_not_tear(cluster, prefix):
         for n in range(600):
             print(marks.RANK, n, str(marks.RANK) * (300_000 if n % 100 == 0 else 50))
     """
-    job = cluster.run(script, runner="torchrun", ranks=3, settings={"log_prefix": prefix}).expect(0)
+    job = cluster.run(script, runner=ANY_ENGINE, ranks=3, settings={"log_prefix": prefix}).expect(0)
     lines = job[0].stdout.decode().splitlines()
     assert len(lines) == 1800
     for rank in "012":
@@ -56,7 +56,7 @@ def test_an_unfinished_line_does_not_silence_other_ranks(cluster):
         print("working", end="") if marks.RANK == 0 else (marks.await_marks("next"), print("other"))
         marks.await_marks("go")
     """
-    job = cluster.start(script, runner="torchrun", ranks=2)
+    job = cluster.start(script, runner=ANY_ENGINE, ranks=2)
     wait_until(lambda: job[0].stdout == b"working", job.logs)
     job.mark("next")
     wait_until(lambda: job[0].stdout == b"working\nother\n", job.logs)

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 import torch
-from harness.cluster import BIN, ENVIRONMENT, write_files
+from harness.cluster import ANY_ENGINE, BIN, ENVIRONMENT, SCALAR_INDUCTOR, write_files
 from harness.waiting import wait_until
 
 SCRIPT = "print('trained')"
@@ -107,7 +107,7 @@ def test_a_blocked_master_port_names_the_host_that_cannot_reach_it(cluster):
 
 
 def test_a_slowed_host_is_a_warning(cluster):
-    job = cluster.prepare(SCRIPT, hosts=3, runner="torchrun")
+    job = cluster.prepare(SCRIPT, hosts=3, runner=ANY_ENGINE)
     limit = "qdisc add dev eth0 root tbf rate 80mbit burst 128k latency 1s"
     job[1].namespace.run("tc", *limit.split())
     job.start().expect(0)
@@ -117,7 +117,7 @@ def test_a_slowed_host_is_a_warning(cluster):
 
 
 def test_a_slowed_link_is_a_warning(cluster):
-    job = cluster.prepare(SCRIPT, hosts=3, runner="torchrun")
+    job = cluster.prepare(SCRIPT, hosts=3, runner=ANY_ENGINE)
     far = job.network.addresses["algo-3"]
     commands = f"""
         qdisc add dev eth0 root handle 1: htb
@@ -131,7 +131,7 @@ def test_a_slowed_link_is_a_warning(cluster):
 
 
 def test_a_busy_host_is_not_a_slow_one(cluster):
-    job = cluster.prepare(SCRIPT, hosts=3, runner="torchrun")
+    job = cluster.prepare(SCRIPT, hosts=3, runner=ANY_ENGINE)
     in_ranks_of(
         job[1],
         "    import subprocess, torch\n"
@@ -144,7 +144,7 @@ def test_a_busy_host_is_not_a_slow_one(cluster):
 
 
 def test_a_wrong_value_names_its_sender_and_not_its_receivers(cluster):
-    job = cluster.prepare(SCRIPT, hosts=2, runner="torchrun")
+    job = cluster.prepare(SCRIPT, hosts=2, runner=ANY_ENGINE)
     in_ranks_of(
         job[1],
         "    import torch.distributed as dist\n"
@@ -180,7 +180,7 @@ def test_the_deadline_names_the_rank_that_the_others_wait_for(cluster):
 
 
 def test_a_stop_during_the_preflight_is_no_success(cluster):
-    job = cluster.prepare(SCRIPT, runner="torchrun")
+    job = cluster.prepare(SCRIPT, runner=ANY_ENGINE)
     in_ranks_of(
         job[0],
         "    import marks, signal\n"
@@ -195,7 +195,10 @@ def test_a_stop_during_the_preflight_is_no_success(cluster):
 
 @pytest.mark.needs_programs("g++")
 def test_the_compile_level_checks_a_compiled_all_reduce(cluster):
-    job = cluster.start(SCRIPT, ranks=2, runner="torchrun", settings={"preflight": "compile"})
+    # A precompiled header does not pay for one kernel.
+    env = {**SCALAR_INDUCTOR, "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": "0"}
+    settings = {"preflight": "compile"}
+    job = cluster.start(SCRIPT, ranks=2, runner=ANY_ENGINE, settings=settings, env=env)
     wait_until(lambda: job[0].code is not None, job.logs, timeout=280)  # The caches are cold.
     assert re.search(r"all_reduce, compiled +gloo +[\d,]+ us", job.expect(0)[0].log)
 
