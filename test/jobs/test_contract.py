@@ -129,7 +129,7 @@ def test_the_script_cannot_tell(cluster):
             marks.mark("seen", {
                 "site": sys.modules["sitecustomize"].OWNER,
                 "path": os.environ["PYTHONPATH"],
-                "traces": re.findall("rank/site|_TRAINLAUNCH", str([*os.environ, *sys.path])),
+                "traces": re.findall("inrank/site|_TRAINLAUNCH", str([*os.environ, *sys.path])),
                 "threads": threading.active_count(),
                 "hook": sys.excepthook is sys.__excepthook__,
                 "blocked": list(signal.pthread_sigmask(signal.SIG_BLOCK, [])),

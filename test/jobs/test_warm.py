@@ -3,7 +3,7 @@
 import pytest
 
 WARM = {"runner": "torchrun", "settings": {"warm_start": True}}
-FORKED = "b'rank.template' in open('/proc/self/cmdline', 'rb').read()"
+FORKED = "b'warm.fork_server' in open('/proc/self/cmdline', 'rb').read()"
 OBSERVER = f"""
     import atexit, os, random, signal, sys, threading
     import marks
