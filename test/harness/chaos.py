@@ -4,10 +4,13 @@ import argparse
 import random
 import shutil
 import tempfile
+import time
 from collections import Counter
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 from harness import sandbox
 from harness.cgroup import memory_limit
@@ -22,15 +25,22 @@ MENDABLE = {
     "segfault": "SIGSEGV",
     "oom": "Out of memory: the kernel",
     "hang": "did not arrive",
+    "stopped rank": "is stopped",
     "misorder": "Ranks disagree",
     "full disk": "No space left",
 }
-FAULTS = (*MENDABLE, "stop", "cut link", "killed supervisor", "none")
+LOSSES = ("cut link", "killed supervisor", "frozen host")
+FROM_OUTSIDE = (*LOSSES, "stop", "paused supervisor")
+FAULTS = (*MENDABLE, *FROM_OUTSIDE, "none")
+# Where the script is. At "launch" it has not begun, and at "exit" it has left its group.
+IN_GROUP = ("resume", "step", "checkpoint", "finish")
+IN_SCRIPT = ("start-up", *IN_GROUP, "exit")
+MOMENTS = ("launch", *IN_SCRIPT)
 COUNTS = (
     *("false success", "false failure", "wrong culprit"),
     *("past its deadline", "leaked processes", "different weights"),
 )
-HOSTS, STEPS, DEADLINE = 3, 40, 180
+HOSTS, STEPS, DEADLINE, HOST_TIMEOUT = 3, 40, 180, 8
 # PID 1 stays when the supervisor has gone, so that what it leaks can be seen.
 INIT = ["sh", "-c", '"$@"; echo $? > $HOME/exit; mv $HOME/exit $HOME/code; exec tail -f /dev/null']
 SCRIPT = f"""
@@ -47,6 +57,8 @@ SCRIPT = f"""
             hoard = [b"x" * 2**26 for _ in range(64)]
         if fault == "hang":
             time.sleep(999)
+        if fault == "stopped rank":
+            os.kill(os.getpid(), signal.SIGSTOP)
         if fault == "misorder":
             dist.broadcast(torch.zeros(8), 0 if marks.RANK else 1)
         if fault == "full disk":
@@ -54,29 +66,40 @@ SCRIPT = f"""
         marks.mark("moment")
         marks.await_marks("struck")
 
+    def at(moment, step=0):
+        restarts = os.environ["TORCHELASTIC_RESTART_COUNT"]
+        if f"{{marks.RANK}} {{moment}} {{step}} {{restarts}}" == os.environ["AT"]:
+            strike(os.environ["FAULT"])
+
+    at("launch"), at("start-up")
+    dist.init_process_group("gloo")
     stop = []
     signal.signal(signal.SIGTERM, lambda *_: stop.append(1))
-    dist.init_process_group("gloo")
+    dist.barrier()
+    at("resume")
     path = marks.SHARED / "checkpoint.pt"
     first, weights = torch.load(path) if path.exists() else (0, torch.zeros(8))
     dist.barrier()
     for step in range(first, {STEPS}):
-        restarts = os.environ["TORCHELASTIC_RESTART_COUNT"]
-        if f"{{marks.RANK}} {{step}} {{restarts}}" == os.environ["AT"]:
-            strike(os.environ["FAULT"])
+        at("step", step)
         data = torch.randn(7, generator=torch.Generator().manual_seed(step * 10 + marks.RANK))
         update = torch.cat([(data - weights[:7]) / 10, torch.tensor([float(len(stop))])])
         dist.all_reduce(update)
         weights[:7] += update[:7]
-        if marks.RANK == 0 and (update[7] or step % 5 == 0):
-            torch.save((step + 1, weights), path.with_suffix(".part"))
-            path.with_suffix(".part").replace(path)
+        if update[7] or step % 5 == 0:
+            part = path.with_suffix(f".{{marks.RANK}}")
+            torch.save((step + 1, weights), part)
+            at("checkpoint", step)
+            if marks.RANK == 0:
+                part.replace(path)
         if update[7]:
             break
     else:
         marks.mark("weights", weights.tolist())
+    at("finish")
     dist.barrier()
     dist.destroy_process_group()
+    at("exit")
 """
 
 
@@ -85,23 +108,29 @@ class Trial:
     mode: str
     fault: str
     rank: int = 0
+    moment: str = "never"
     step: int = 0
 
     @classmethod
     def of(cls, seed):
         dice = random.Random(seed)
         mode, fault = dice.choice(MODES), dice.choice(FAULTS)
-        return cls(mode, fault, dice.randrange(HOSTS), dice.randrange(STEPS - 1))
+        if fault == "none":
+            return cls(mode, fault)
+        possible = MOMENTS if fault in FROM_OUTSIDE else IN_SCRIPT
+        moment = dice.choice(IN_GROUP if fault == "misorder" else possible)
+        steps = {"step": range(STEPS), "checkpoint": range(0, STEPS, 5)}.get(moment, [0])
+        return cls(mode, fault, dice.randrange(HOSTS), moment, dice.choice(steps))
 
 
 def prepare(cluster, trial):
-    settings = {"warm_start": trial.mode == "warm", "max_restarts": 1, "host_timeout": 8}
+    settings = {"warm_start": trial.mode == "warm", "max_restarts": 1, "hang_timeout": 3}
     return cluster.prepare(
         SCRIPT,
         hosts=HOSTS,
         runner="mpi" if trial.mode == "mpi" else "torchrun",
-        settings={**settings, "hang_timeout": 3},
-        env={"FAULT": trial.fault, "AT": f"{trial.rank} {trial.step} 0" * (trial.fault != "none")},
+        settings={**settings, "host_timeout": HOST_TIMEOUT},
+        env={"FAULT": trial.fault, "AT": f"{trial.rank} {trial.moment} {trial.step} 0"},
         command=[*INIT, "-", *ENTRYPOINT],
     )
 
@@ -129,20 +158,22 @@ def play(cluster, trial, expected_weights=None):
             target.setup.append("mount -t tmpfs -o size=1m tmpfs /opt/ml/output")
         job.start()
         try:
-            if trial.fault in ("stop", "cut link", "killed supervisor"):
-                job.wait_for_marks("moment")
-                strike_from_outside(job, target, trial.fault)
+            if trial.fault in FROM_OUTSIDE:
+                strike_from_outside(job, target, trial)
             codes, leaked = outcome(job)
         except AssertionError:
             return ["past its deadline"], None
     found = ["leaked processes"] * leaked
-    if trial.fault in ("cut link", "killed supervisor"):
-        witnesses = [host for host in job.hosts if host is not target]
+    if trial.fault in LOSSES:
+        witnesses = [h for h in job.hosts if h is not target or trial.fault == "frozen host"]
         found += ["false success"] * (0 in codes)
         named = all(f"error: Lost the host {target.name}" in host.log for host in witnesses)
         return found + ["wrong culprit"] * (not named), None
 
-    found += ["false failure"] * any(codes)
+    # Before the script has a handler, a stop leaves nothing saved, and the job must say so.
+    unsaved = trial.fault == "stop" and trial.moment in ("launch", "start-up")
+    found += ["false success"] * (unsaved and 0 in codes)
+    found += ["false failure"] * (set(codes) != {143 if unsaved else 0})
     for host in job.hosts:
         warning, restarted, _ = host.log.partition("Restarting all ranks")
         reason = warning.rpartition("trainlaunch: warning:")[2]
@@ -157,23 +188,47 @@ def play(cluster, trial, expected_weights=None):
             found += ["wrong culprit"]
     if trial.fault == "stop" and not job.marks("weights"):
         stopped, job = job, prepare(cluster, Trial(trial.mode, "none"))
-        shutil.copy(stopped.shared / "checkpoint.pt", job.shared)
+        if not unsaved:
+            shutil.copy(stopped.shared / "checkpoint.pt", job.shared)
         found += ["false failure"] * any(outcome(job.start())[0])
     weights = job.marks("weights")
     found += ["different weights"] * bool(expected_weights and weights != expected_weights)
     return sorted(set(found)), weights
 
 
-def strike_from_outside(job, target, fault):
+def strike_from_outside(job, target, trial):
+    if trial.moment == "launch":
+        target.wait_for_log("  command: ")
+    else:
+        job.wait_for_marks("moment")
     supervisor = target.processes()[0].children()[0]
-    if fault == "cut link":
+    if trial.fault == "cut link":
         job.network.cut(target.name)
-    elif fault == "stop":
+    elif trial.fault == "killed supervisor":
+        supervisor.kill()
+    elif trial.fault == "stop":
         supervisor.terminate()
         target.wait_for_log("Stopping")
+    elif trial.fault == "paused supervisor":
+        with frozen([supervisor]):
+            job.mark("struck")
+            time.sleep(HOST_TIMEOUT / 2)  # The pause is the fault.
     else:
-        supervisor.kill()
+        others = [host.root / "code" for host in job.hosts if host is not target]
+        with frozen([supervisor, *supervisor.children(recursive=True)]):
+            wait_until(lambda: all(file.exists() for file in others), job.logs, DEADLINE)
     job.mark("struck")
+
+
+@contextmanager
+def frozen(processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.suspend()
+    yield
+    for process in reversed(processes):
+        with suppress(psutil.NoSuchProcess):
+            process.resume()
 
 
 def undisturbed_weights(folder):
