@@ -116,7 +116,7 @@ def test_an_image_with_a_user_of_its_own_runs_mpi(runs, engine, image):
     assert owners(run.output) == {(4242, 4343)}
 
 
-def test_plain_hosts_end_on_their_own_and_keep_their_names(runs, engine):
+def test_independent_hosts_end_on_their_own_and_keep_their_names(runs, engine):
     script = runs.script("""
         import socket
         from marks import *

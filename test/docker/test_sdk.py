@@ -106,7 +106,7 @@ def test_v2_trains_a_model_that_loads(v2, switch, runner):
     assert f"runner:  {runner}" in job.log()
 
 
-def test_v2_lets_the_slower_plain_host_finish(v2, code):
+def test_v2_lets_the_slower_independent_host_finish(v2, code):
     script = """
         import os, pathlib, time
         host = os.environ["SM_CURRENT_HOST"][:6]

@@ -196,7 +196,7 @@ def test_a_script_that_empties_tmp_is_restarted(cluster, runner, warm):
 
 
 @pytest.mark.parametrize("runner", ["process", "torchrun"])
-def test_with_nothing_writable_only_the_plain_runner_runs(cluster, runner):
+def test_with_nothing_writable_only_the_process_runner_runs(cluster, runner):
     job = cluster.prepare("import os\nprint(*os.listdir('/'))", runner=runner)
     job[0].setup += [
         f"mount --rbind {folder} {folder}; mount -o remount,bind,ro {folder}"

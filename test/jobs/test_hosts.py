@@ -1,4 +1,4 @@
-"""Several hosts: one cause everywhere, lost and slow hosts, and the plain runner's freedom."""
+"""Several hosts: one cause everywhere, lost and slow hosts, and the process runner's freedom."""
 
 import os
 import signal
@@ -208,7 +208,7 @@ def test_strangers_and_garbage_change_nothing(cluster):
     assert "intruder" not in job[0].log
 
 
-def test_plain_hosts_exit_each_with_its_own_script(cluster):
+def test_under_the_process_runner_each_host_exits_with_its_script(cluster):
     script = f"import marks, sys\nif marks.RANK != 1:\n    sys.exit(marks.RANK * 3)\n{WAIT}"
     job = cluster.start(script, hosts=3, settings={"host_timeout": 1})
     assert (job[0].wait().code, job[2].wait().code) == (0, 6)
@@ -216,7 +216,7 @@ def test_plain_hosts_exit_each_with_its_own_script(cluster):
     assert job[1].wait().code == 0
 
 
-def test_a_plain_host_reports_the_cause_behind_its_echo(cluster):
+def test_under_the_process_runner_a_host_reports_the_cause_behind_its_own(cluster):
     script = """
         import marks
         if marks.RANK == 1:

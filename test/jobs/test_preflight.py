@@ -160,7 +160,7 @@ def test_a_wrong_value_names_its_sender_and_not_its_receivers(cluster):
     assert "All of them came from rank 1.\n  rank 1 on algo-2\n" in reason
 
 
-def test_a_missing_gpu_fails_even_hosts_under_the_plain_runner(cluster):
+def test_a_missing_gpu_fails_even_hosts_under_the_process_runner(cluster):
     def resources(host):
         return {"current_instance_type": "ml.g5.xlarge"} if host == "algo-2" else {}
 

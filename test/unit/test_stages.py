@@ -78,7 +78,7 @@ def test_each_device_gets_a_rank(instance, settings, device, ranks):
     assert (config_of(plan).device, plan.local_ranks) == (device, ranks)
 
 
-def test_under_the_plain_runner_each_instance_group_tests_itself():
+def test_under_the_process_runner_each_instance_group_tests_itself():
     groups = [
         {"instance_group_name": "train", "hosts": ["algo-3", "algo-1"]},
         {"instance_group_name": "data", "hosts": ["algo-2"]},

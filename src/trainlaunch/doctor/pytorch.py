@@ -41,7 +41,7 @@ def check(system: System) -> Iterator[Finding]:
         yield ok(f"torch {version}, with torchrun and {', '.join(backends)}")
     else:
         yield warning(
-            f"torch {version} was built without torch.distributed, so only plain jobs can run.",
+            f"torch {version} was built without torch.distributed, so no distributed job can run.",
             "Install an official build, or build with USE_DISTRIBUTED=1.",
         )
 

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from trainlaunch.inrank import probe
 from trainlaunch.inrank.as_main import run_as_main, script_folder
 
-# torch and the libraries under it read these as they load. docs/warm-start.md has the same list.
+# torch and the libraries under it read these as they load. docs/restarts.md has the same list.
 _IMPORT_TIME = ("ATEN_", "GOMP_", "KMP_", "MKL_", "NPY_", "OMP_", "OPENBLAS_", "PYTORCH_", "TORCH_")
 _READ_LATER = ("TORCH_NCCL_", "TORCH_HOME")
 _PRELOADED = ("torch", "numpy")
