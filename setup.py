@@ -1,3 +1,16 @@
-from setuptools import setup
+import shutil
+from pathlib import Path
 
-setup()
+from setuptools import setup
+from setuptools.command.build_py import build_py
+
+
+class FreshBuild(build_py):
+    """setuptools reuses build/, so a module that has been removed would stay in every wheel."""
+
+    def run(self):
+        shutil.rmtree(Path(self.build_lib, "trainlaunch"), ignore_errors=True)
+        super().run()
+
+
+setup(cmdclass={"build_py": FreshBuild})

@@ -105,6 +105,13 @@ class Host:
                         found.append(process)
         return found
 
+    def commands(self):
+        found = []
+        for process in self.processes():
+            with suppress(psutil.Error):
+                found.append(" ".join(process.cmdline()))
+        return sorted(found)
+
     def only_rank(self):
         # Of the processes in the code folder, the rank is the last: its keeper is the other.
         return [p for p in self.processes() if p.cwd() == "/opt/ml/code"][-1]

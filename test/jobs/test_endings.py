@@ -170,10 +170,7 @@ def test_a_killed_keepers_orphans_are_ended_and_inherited_children_are_not(clust
     """
     shell = 'bash -c \'sleep 999 & exec "$@"\' - "$@"; exec tail -f /dev/null'
     job = cluster.start(script, command=["sh", "-c", shell, "-", *ENTRYPOINT])
-
-    def left():
-        return sorted(" ".join(process.cmdline()) for process in job[0].processes())
-
+    left = job[0].commands
     wait_until(lambda: left() == ["sleep 999", "tail -f /dev/null"], lambda: str(left()))
 
 

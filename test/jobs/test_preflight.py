@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+import sys
 
 import pytest
 import torch
@@ -176,6 +177,17 @@ def test_the_deadline_names_the_rank_that_the_others_wait_for(cluster):
     assert failed(job.start()).startswith(
         "The preflight failed. preflight_timeout (4 s) ran out. Still at start-up: rank 1 on "
         "algo-2.\n  rank 1 on algo-2\n"
+    )
+
+
+def test_ranks_that_cannot_even_keep_their_deadline_are_ended(cluster):
+    quick = "import trainlaunch.stages.preflight.planner as it, trainlaunch.cli; it._BACKSTOP = 2"
+    command = [sys.executable, "-c", f"{quick}; trainlaunch.cli.main()", "train"]
+    settings = {"preflight_timeout": 4}
+    job = cluster.prepare(SCRIPT, runner=ANY_ENGINE, settings=settings, command=command)
+    in_ranks_of(job[0], "    import marks; marks.forever()\n")
+    assert failed(job.start()).startswith(
+        "The preflight failed. It did not end within 6 s: its ranks are still running."
     )
 
 

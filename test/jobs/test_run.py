@@ -190,6 +190,7 @@ def test_the_installed_package_trains(tmp_path, source):
         (target,) = checkout.glob("dist/*-py3-none-any.whl")
     else:
         git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com"]
+        write_files(checkout, {"build/lib/trainlaunch/from_an_earlier_build.py": ""})
         for step in (["init"], ["add", "."], ["commit", "-m", "All"]):
             run(*git, *step, cwd=checkout)
         target = f"git+file://{checkout}"
@@ -201,6 +202,7 @@ def test_the_installed_package_trains(tmp_path, source):
     pip = [env / "bin/python", "-m", "pip", "install", "--no-index", "--no-build-isolation"]
     run(*pip, "--no-deps", "--ignore-installed", target)
     shutil.rmtree(checkout)
+    assert not (packages / "trainlaunch/from_an_earlier_build.py").exists()
 
     write_files(
         tmp_path, {"code/train.py": ALL_REDUCE + "    import trainlaunch; print(trainlaunch)"}

@@ -60,6 +60,7 @@ class Launch:
         self._ranks: list[Rank] = []
         self._engine: Process | None = None
         self._tasks: set[asyncio.Task[None]] = set()
+        self._all_started = asyncio.Event()
         self._all_ended = asyncio.Event()
         self._over = False
         self._inquired = asyncio.Event()
@@ -137,6 +138,7 @@ class Launch:
         while len(self._ranks) < self._plan.local_ranks:
             self._ranks.append(await self._starter.next_rank(self._plan))
             self._spawn(self._run_rank(self._ranks[-1], attempt))
+        self._all_started.set()
 
     async def _run_rank(self, rank: Rank, attempt: int) -> None:
         try:
@@ -183,9 +185,11 @@ class Launch:
                 reporter.post(Stalled(reporter.step, watch.level))
 
     async def _enforce_deadline(self, seconds: float) -> None:
-        await asyncio.sleep(seconds)
+        """The ranks get all of it, so that a slow engine does not keep them from saying more."""
+        if await any_of(self._all_started, timeout=seconds):
+            await asyncio.sleep(seconds)
         if not self._over:
-            state = "are still running" if self._ranks else "never started"
+            state = "are still running" if self._all_started.is_set() else "never started"
             headline = f"It did not end within {seconds:g} s: its ranks {state}."
             self._reporter.trouble(Cause(headline, self._job.host))
 
