@@ -187,11 +187,12 @@ def test_the_script_cannot_tell(cluster, module):
             raise ValueError("plain")
     """
     options = {"program": "pkg/train.py", "settings": {"module": module} if module else {}}
+    options["files"] = {"trainlaunch.py": "print('A launcher of the same name ran.')"}
     plain = cluster.start(script, **options)
     job = start(cluster, script, **options).expect(1)
     assert job[0].stdout == plain.expect(1)[0].stdout != b""
     assert job[0].failure == plain[0].failure
-    assert "mpi_main" not in job[0].log.partition("Traceback")[2]
+    assert "_main.py" not in job[0].log.partition("Traceback")[2]
 
 
 def test_smddp_runs_each_rank_through_smddprun(cluster):

@@ -152,8 +152,7 @@ class World:
                 self._fall_silent(end.far, mishap.seconds)
 
     def _fall_silent(self, end, seconds):
-        """`end` hears nothing for so long. It counts that in beats, and so a little unevenly."""
-        beat = beat_interval(HOST_TIMEOUT)
-        patience = HOST_TIMEOUT + self.dice.uniform(-beat, beat)
+        """`end` hears nothing for so long. It counts that in beats, and so may be one late."""
+        patience = HOST_TIMEOUT + self.dice.uniform(0, beat_interval(HOST_TIMEOUT))
         if seconds > patience:
             self.after(patience, end.host, self._end_link, end, Ending.SILENT)

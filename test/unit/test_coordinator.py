@@ -164,7 +164,7 @@ def test_its_own_exception_counts_though_the_leader_never_heard_of_it(gave_up, b
     assert job.verdict("b").cause.host == blamed
 
 
-@pytest.mark.parametrize(("own_silence", "blamed"), [(0, "b"), (4, "b"), (7.5, "a"), (99, "a")])
+@pytest.mark.parametrize(("own_silence", "blamed"), [(0, "b"), (7.5, "b"), (8.1, "a"), (99, "a")])
 def test_a_host_that_was_frozen_blames_itself(own_silence, blamed):
     job = Job(host_timeout=8).run_to(LAUNCH)
     job.linked.remove("b")

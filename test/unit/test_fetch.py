@@ -101,6 +101,19 @@ def test_hard_links_times_and_repeated_names(tmp_path, code, fetch):
     assert (code / "a").stat().st_mtime == 10**9
 
 
+def test_a_link_or_a_skipped_member_changes_no_other(tmp_path, code, fetch):
+    members = [member("run", "x", mode=0o755), member("twin", "run", "hard", mode=0o600)]
+    fetch(pack(tmp_path / "c.tar", *members, member("p/pipe", kind="pipe"), member("p", "kept")))
+    assert contents(code) == {"run": "x", "twin": "x", "p": "kept"}
+    assert stat.S_IMODE((code / "run").stat().st_mode) == 0o755
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_a_name_that_is_a_file_and_then_a_folder_is_refused(tmp_path, fetch, suffix):
+    with pytest.raises(JobError, match="'a' is both a file and a folder"):
+        fetch(pack(tmp_path / f"c.{suffix}", member("a"), member("a/b/c")))
+
+
 @pytest.mark.parametrize("suffix", FORMATS)
 def test_the_content_decides_the_format(tmp_path, code, fetch, suffix):
     archive = pack(tmp_path / f"c.{suffix}", member("train.py", "x"))
@@ -264,6 +277,13 @@ def test_a_folder_is_copied_with_working_links(tmp_path, code, fetch, spelling):
         "outer": f"-> {tmp_path}/shared",
     }
     assert os.access(code / "inner", os.X_OK)
+
+
+def test_a_read_only_folder_is_copied_as_one_that_pip_can_build_in(tmp_path, code, fetch):
+    (tmp_path / "source/pkg").mkdir(parents=True)
+    (tmp_path / "source/pkg").chmod(0o2555)
+    fetch(tmp_path / "source")
+    assert stat.S_IMODE((code / "pkg").stat().st_mode) == 0o755
 
 
 def test_a_folder_around_the_code_folder_is_not_copied_into_itself(code, fetch):

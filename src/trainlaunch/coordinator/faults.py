@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from trainlaunch.coordinator.course import Course
 from trainlaunch.coordinator.events import Ending, LinkEnded
-from trainlaunch.coordinator.terms import Terms, beat_interval
+from trainlaunch.coordinator.terms import Terms
 from trainlaunch.diagnose.cause import Cause
 from trainlaunch.diagnose.wording import name_hosts
 
@@ -36,8 +36,7 @@ def lost_host(end: LinkEnded, terms: Terms) -> Cause:
 
 def _was_given_up(end: LinkEnded, timeout: float) -> bool:
     """A host that was frozen wakes up to a closed link. The fault is its own, not the peer's."""
-    # The peer counts silence in whole beats, and so may be one early.
-    return end.own_silence > timeout - beat_interval(timeout)
+    return end.own_silence > timeout
 
 
 def other_course(host: str, theirs: Course, ours: Course) -> Cause:

@@ -173,9 +173,11 @@ def _copy_folder(source: Path, target: Path, destination: Path) -> None:
         paths = [Path(folder, name) for name in names if not Path(folder, name).is_symlink()]
         return [p.name for p in paths if p == destination or not (p.is_file() or p.is_dir())]
 
-    shutil.copytree(source, target, symlinks=True, ignore=left_out, dirs_exist_ok=True)
+    try:
+        shutil.copytree(source, target, symlinks=True, ignore=left_out, dirs_exist_ok=True)
+    finally:
+        _open_up(target)
     for parent, folders, files in os.walk(target):
-        os.chmod(parent, os.stat(parent).st_mode | 0o700)  # pip builds in the code folder.
         for link in filter(Path.is_symlink, (Path(parent, name) for name in folders + files)):
             # A link out of the folder must still reach its file from the new place.
             original = source / link.relative_to(target)
@@ -184,3 +186,10 @@ def _copy_folder(source: Path, target: Path, destination: Path) -> None:
             link.symlink_to(
                 os.path.relpath(end, original.parent) if end.is_relative_to(source) else end
             )
+
+
+def _open_up(folder: Path) -> None:
+    """copytree keeps a folder read-only, but pip builds in it, and a failed copy must go again."""
+    folder.chmod(0o755)
+    for child in filter(_is_real_folder, folder.iterdir()):
+        _open_up(child)

@@ -4,6 +4,7 @@ It has no limits, and it refuses a whole archive for a member that we rename or 
 """
 
 import contextlib
+import functools
 import logging
 import os
 import shutil
@@ -27,6 +28,21 @@ MAX_DEPTH = 100
 _MAX_WARNINGS = 10
 _LATEST = 2**33
 _REMEDY = "Leave data, checkpoints and virtual environments out of it; pass data as a channel."
+
+
+@functools.lru_cache(maxsize=64)
+def _filtered_mode(root: str, folder: str, mode: int) -> int:
+    """The filter doubles a small file's time, so one stands for all like it in its folder."""
+    file = tarfile.TarInfo(os.path.join(folder, "file"))
+    file.mode = mode
+    return tarfile.data_filter(file, root).mode
+
+
+def _without(member: tarfile.TarInfo, *attributes: str) -> tarfile.TarInfo:
+    """tarfile does not apply an attribute that is None."""
+    for attribute in attributes:
+        setattr(member, attribute, None)
+    return member
 
 
 class Tree:
@@ -57,9 +73,11 @@ class Tree:
         """Give the member as it is to be written, or None if there is nothing to write."""
         path = self._relative(member.name)
         target = self._relative(member.linkname) if member.islnk() else for_os(member.linkname)
-        self._count(path, member.size + len(target))
+        self._count(member.size + len(target))
         if path in self._folders and not member.isdir():
             self._skip(path, "a folder has the same name")
+        elif member.isdev():
+            self._skip(path, "it is a device or a pipe")
         elif member.islnk() and target == path:
             pass  # tar's way to store a file that was named twice.
         elif member.issym() or (member.islnk() and target in self._links):
@@ -69,17 +87,8 @@ class Tree:
             self._skip(path, f"it is a link to {member.linkname!r}, which is not in the archive")
         else:
             member.name, member.linkname = path, target
-            member.mtime = max(0, min(_LATEST, member.mtime))
-            try:
-                member = tarfile.data_filter(member, self.root)
-            except tarfile.SpecialFileError:
-                self._skip(path, "it is a device or a pipe")
-                return None
-            if member.isdir():
-                self._folders.add(path)
-            else:
-                self._make_room(path)
-            return member
+            member.mtime = max(-_LATEST, min(_LATEST, member.mtime))
+            return self._filter(member)
         return None
 
     def finish(self) -> None:
@@ -96,19 +105,39 @@ class Tree:
         if self._warnings > _MAX_WARNINGS:
             logger.warning("%d more such warnings are left out.", self._warnings - _MAX_WARNINGS)
 
+    def _filter(self, member: tarfile.TarInfo) -> tarfile.TarInfo:
+        if member.isdir():
+            self._note_folder(member.name)
+            return tarfile.data_filter(member, self.root)
+        self._make_room(member.name)
+        if member.islnk():  # It must not change the file that it shares its mode and time with.
+            return tarfile.data_filter(_without(member, "mode", "mtime"), self.root)
+        member.mode = _filtered_mode(self.root, os.path.dirname(member.name), member.mode)
+        return _without(member, "uid", "gid", "uname", "gname")
+
     def _leads_outside(self, path: str) -> bool:
         return not f"{os.path.realpath(f'{self.root}/{path}')}/".startswith(f"{self.root}/")
 
-    def _count(self, path: str, size: int) -> None:
+    def _count(self, size: int = 0) -> None:
         self._members += 1
         self._bytes += size
-        while (path := os.path.dirname(path)) not in self._folders:
-            self._folders.add(path)
-            self._members += 1
         self.check_limits(self._members, self._bytes)
+
+    def _note_folder(self, path: str) -> None:
+        if path not in self._folders:
+            if os.path.lexists(f"{self.root}/{path}"):
+                raise ValueError(f"{path!r} is both a file and a folder")
+            self._note_parents(path)
+            self._folders.add(path)
+
+    def _note_parents(self, path: str) -> None:
+        if (parent := os.path.dirname(path)) not in self._folders:
+            self._count()
+            self._note_folder(parent)
 
     def _make_room(self, path: str) -> None:
         """Of two members with one name the later wins, and it must not write into a hard link."""
+        self._note_parents(path)
         self._links.pop(path, None)
         with contextlib.suppress(FileNotFoundError):
             os.unlink(f"{self.root}/{path}")

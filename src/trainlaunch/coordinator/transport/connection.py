@@ -1,6 +1,7 @@
 """One link between two hosts: messages, heartbeats and goodbyes."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
 
@@ -24,9 +25,10 @@ class Connection:
     ) -> None:
         self._reader = reader
         self._writer = writer
-        self._timeout = host_timeout
         self._interval = beat_interval(host_timeout)
-        self._peer_silence = 0.0
+        # Rounded up, as a peer that we give up must find that it was silent for all of the timeout.
+        self._most_missed = math.ceil(host_timeout / self._interval)
+        self._missed = 0
         # When we last sent a beat. And our longest gap that the peer may not have waited out.
         self._beaten_at = self._woke_at = time.monotonic()
         self._own_silence = 0.0
@@ -83,11 +85,11 @@ class Connection:
 
     async def _beat(self, is_known_alive: Callable[[], bool]) -> None:
         # Silence is counted in beats, not by the clock, so a pause of our own accuses nobody.
-        while self._peer_silence <= self._timeout or is_known_alive():
+        while self._missed <= self._most_missed or is_known_alive():
             self._note_own_silence()
             self.send(_BEAT)
             await asyncio.sleep(self._interval)
-            self._peer_silence += self._interval
+            self._missed += 1
         self.drop()
 
     def _note_own_silence(self) -> None:
@@ -97,7 +99,7 @@ class Connection:
             self._own_silence, self._woke_at = max(gap, self._own_silence), now
 
     def _note_sign_of_life(self) -> None:
-        self._peer_silence = 0
+        self._missed = 0
         # What we read just after a freeze is old, and does not show that the peer has waited.
         if self._own_silence and time.monotonic() > self._woke_at + self._interval:
             self._own_silence = 0

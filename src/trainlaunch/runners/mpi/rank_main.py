@@ -9,8 +9,8 @@ import atexit
 import os
 import sys
 from collections.abc import Callable
-
-from trainlaunch.inrank.as_main import run_as_main, script_folder
+from importlib.machinery import SourceFileLoader
+from types import ModuleType
 
 ADDRESS_VARIABLE = "_TRAINLAUNCH_FINALIZE"
 
@@ -48,14 +48,22 @@ class _Ending:
             vars(sys)["_trainlaunch_farewell"] = _Farewell(self._address, self.code)
 
 
+def _load_as_main() -> ModuleType:
+    """By path, as the code folder comes first and may have a `trainlaunch` of its own."""
+    path = os.path.normpath(os.path.join(__file__, "../../../inrank/as_main.py"))
+    module = ModuleType("_trainlaunch_as_main")
+    SourceFileLoader(module.__name__, path).exec_module(module)
+    return module
+
+
 if __name__ == "__main__":
-    ending = _Ending()
+    ending, as_main = _Ending(), _load_as_main()
     del sys.argv[0]
     module = sys.argv.pop(1) if sys.argv[0] == "-m" else None
     if not getattr(sys.flags, "safe_path", False):
-        sys.path[0] = script_folder(module, sys.argv[0])
+        sys.path[0] = as_main.script_folder(module, sys.argv[0])
     try:
-        run_as_main(module, sys.argv[0])
+        as_main.run_as_main(module, sys.argv[0])
     except SystemExit as end:
         ending.code = end.code & 0xFF if isinstance(end.code, int) else int(end.code is not None)
         raise
