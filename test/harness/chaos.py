@@ -122,6 +122,12 @@ class Trial:
         steps = {"step": range(STEPS), "checkpoint": range(0, STEPS, 5)}.get(moment, [0])
         return cls(mode, fault, dice.randrange(HOSTS), moment, dice.choice(steps))
 
+    @property
+    def words(self):
+        """Once the other ranks have exited, none waits for one that hangs: its place must do."""
+        alone = (self.fault, self.moment) == ("hang", "exit")
+        return " in strike" if alone else MENDABLE[self.fault]
+
 
 def prepare(cluster, trial):
     settings = {"warm_start": trial.mode == "warm", "max_restarts": 1, "hang_timeout": 3}
@@ -129,7 +135,7 @@ def prepare(cluster, trial):
         SCRIPT,
         hosts=HOSTS,
         runner="mpi" if trial.mode == "mpi" else "torchrun",
-        settings={**settings, "host_timeout": HOST_TIMEOUT},
+        settings={**settings, "host_timeout": HOST_TIMEOUT, "stop_grace": 15},
         env={"FAULT": trial.fault, "AT": f"{trial.rank} {trial.moment} {trial.step} 0"},
         command=[*INIT, "-", *ENTRYPOINT],
     )
@@ -181,10 +187,7 @@ def play(cluster, trial, expected_weights=None):
             found += ["false failure"] * bool(restarted)
         elif not restarted:
             found += ["false success"] * (not any(codes))
-        elif (
-            MENDABLE[trial.fault] not in reason
-            or f"rank {trial.rank} on {target.name}" not in reason
-        ):
+        elif trial.words not in reason or f"rank {trial.rank} on {target.name}" not in reason:
             found += ["wrong culprit"]
     if trial.fault == "stop" and not job.marks("weights"):
         stopped, job = job, prepare(cluster, Trial(trial.mode, "none"))
