@@ -129,22 +129,11 @@ def _not_found(code: Path, name: str, what: str) -> JobError:
     problem = "is a folder" if (code / name).is_dir() else "is not"
     if (code / name).is_symlink() and not (code / name).exists():
         problem = "is a link to a missing file"
+    nearest = ", ".join(difflib.get_close_matches(name, files, n=5, cutoff=0))
     return JobError(
-        f"{what} {problem} in {code}. The nearest files are: {', '.join(_nearest(name, files))}. "
+        f"{what} {problem} in {code}. The nearest files are: {nearest}. "
         f"{_SET_PROGRAM} a path relative to that folder, or the setting 'module' to a module."
     )
-
-
-def _nearest(name: str, files: list[str]) -> list[str]:
-    whole = difflib.SequenceMatcher(b=name.lower())
-    last = difflib.SequenceMatcher(b=os.path.basename(name).lower())
-
-    def likeness(file: str) -> float:
-        whole.set_seq1(file.lower())
-        last.set_seq1(os.path.basename(file).lower())
-        return whole.ratio() + 2 * last.ratio()
-
-    return sorted(files, key=likeness, reverse=True)[:5]
 
 
 def _files(code: Path) -> Iterator[str]:
