@@ -1,6 +1,7 @@
 """Simulates jobs from seeds, and checks the coordinator's invariants in each."""
 
 import argparse
+import traceback
 from collections import Counter
 from multiprocessing import Pool
 
@@ -10,7 +11,10 @@ from simulation.world import World
 
 
 def play(seed):
-    world = World(Scenario.of(seed)).run()
+    try:
+        world = World(Scenario.of(seed)).run()
+    except Exception:
+        return seed, {"no exception": traceback.format_exc()}, set()
     steps = [began.step for began in world.hosts[0].begun]
     verdicts = [finish.verdict for host in world.hosts for finish in host.finishes]
     seen = {

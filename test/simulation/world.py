@@ -131,7 +131,7 @@ class World:
         self.struck.append(mishap)
         ends = list(host.links.values())
         if mishap.kind == "stop":
-            self.after(0 if host.has_started else 2, host, host.handle, StopRequested("SIGTERM"))
+            self.after(0, host, self._ask_to_stop, host)
         elif mishap.kind == "kill":
             host.die()
             for end in ends:
@@ -150,6 +150,13 @@ class World:
             for end in ends:
                 self._fall_silent(end, mishap.seconds)
                 self._fall_silent(end.far, mishap.seconds)
+
+    def _ask_to_stop(self, host):
+        """The agent heeds signals only once it has posted Started."""
+        if host.has_started:
+            host.handle(StopRequested("SIGTERM"))
+        else:
+            self.after(1, host, self._ask_to_stop, host)
 
     def _fall_silent(self, end, seconds):
         """`end` hears nothing for so long. It counts that in beats, and so may be one late."""

@@ -22,6 +22,11 @@ def test_no_invariant_breaks(first):
     assert {seed: found for seed in range(first, first + 1000) if (found := play(seed))} == {}
 
 
+@pytest.mark.parametrize("seed", [12314, 16859, 22199])
+def test_nor_when_a_link_opens_just_after_its_host_has_given_up(seed):
+    assert play(seed) == {}
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_nor_among_a_thousand_hosts(seed):
     assert play(seed, hosts=1000) == {}

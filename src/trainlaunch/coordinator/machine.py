@@ -273,7 +273,9 @@ def _part(state: State, end: LinkEnded) -> Orders:
 
 
 def _said_so_far(state: State) -> tuple[Report | Stop, ...]:
-    return (*([Stop(state.stop)] if state.stop else []), *state.reported)
+    """Done goes last, or the leader would end the step before it heard that this host gave up."""
+    reports = sorted(state.reported, key=lambda report: isinstance(report, Done))
+    return (*([Stop(state.stop)] if state.stop else []), *reports)
 
 
 def _go_on_alone(state: State, loss: Cause | None) -> Orders:
