@@ -72,9 +72,11 @@ def a_lone_mishap_is_blamed_on_its_host(world):
     if [mishap.kind for mishap in world.struck] not in (["kill"], ["power cut"], ["freeze"]):
         return
     victim = world.hosts[world.struck[0].host]
+    # A host that left at join_timeout, before the answer to its hello came, is lost as well.
+    lost = {victim.name, *(h.name for h in world.hosts[1:] if h.has_left and not h.was_admitted)}
     for host in world.hosts:
         cause = host.finishes and host.finishes[0].verdict.cause
-        if cause and cause.headline.startswith("Lost the host") and cause.host != victim.name:
+        if cause and cause.headline.startswith("Lost the host") and cause.host not in lost:
             yield f"{host.name} blames {cause.host}, not {victim.name}"
 
 
