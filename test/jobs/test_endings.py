@@ -154,6 +154,13 @@ def test_a_filter_that_train_inherits_gets_to_finish(cluster, pid_1):
     assert len(job[0].stdout.splitlines()) == 500
 
 
+def test_a_filter_gets_to_finish_once_another_writer_has_gone(cluster):
+    ended = "until [ -e /opt/ml/output/success ]; do sleep 0.05; done"
+    shell = f'exec > >({ended}; sleep 4; cat); ({ended}; sleep 1) & exec "$@"'
+    job = cluster.run("print('all')", command=["bash", "-c", shell, "-", *ENTRYPOINT])
+    assert job.expect(0)[0].stdout == b"all\n"
+
+
 def test_a_filter_that_run_inherits_gets_to_finish(tmp_path):
     write_files(tmp_path, {"train.py": LINES.format(count=500)})
     shell = f"exec {BIN / 'trainlaunch'} run train.py > >({SLOW_FILTER})"

@@ -44,8 +44,12 @@ def outlast_log_readers(patience: float, out_of_time: Callable[[], bool] = bool)
         return
     for fd in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
-    deadline = time.monotonic() + (patience if set(holders) <= filters else _SHARED_PATIENCE)
-    while any(map(signals.is_alive, filters)) and time.monotonic() < deadline and not out_of_time():
+    start, others = time.monotonic(), set(holders) - filters
+    while any(map(signals.is_alive, filters)) and not out_of_time():
+        # Asked anew each time: a filter's own child may have ended before its family was listed.
+        is_shared = any(map(signals.is_alive, others))
+        if time.monotonic() - start > (_SHARED_PATIENCE if is_shared else patience):
+            return
         time.sleep(_INTERVAL)
 
 
