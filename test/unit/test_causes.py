@@ -170,6 +170,7 @@ def test_earlier_output_makes_no_echo(status):
         ("no data\n[rank0]:[W1226 10:00:00 Proc.cpp:1] Warning: x\n", "", "Its last line: no data"),
         ("the loss is NaN\n", "epoch 3: val error 0.12\n", "Its last line: the loss is NaN"),
         ("╭─ Error ─╮\n│ Missing 'lr' │\n╰───╯\n", "", "Its last line: Missing 'lr'"),
+        ("", "no data\n[Gloo] Rank 0 is connected to 1 peer ranks.\n", "Its last line: no data"),
         ("loading\n", "ERROR: no data\n", "Its last line: ERROR: no data"),
         (
             "ERROR: no data.\nCleaning up\n",

@@ -8,10 +8,11 @@ _NEAR = 5
 _PYTHON_DUMP = re.compile(r"(?m)^Fatal Python error: .*")
 _CRASH_NOTICE = re.compile(r"Fatal Python error: (Aborted|Segmentation fault|Bus error)")
 _UNCAUGHT = "terminate called after throwing"
-# What programs and libraries add after the message: hints, warnings and progress bars.
+# What programs and libraries add after the message: hints, warnings, bars and Gloo's greeting.
 _AFTERTHOUGHT = re.compile(
     r"(?i)\s*$|(set the environment variable|see|try|for more|(re-?)?run with|hint:|note:) "
     r"|(\[rank\d+\]: ?)?\[W\d*[ :]|\S+:\d+: \w*Warning: |\s+warnings\.warn\(|.*\d+%\|"
+    r"|\[Gloo\] Rank \d+ is connected to "
 )
 _MARKED_ERROR = re.compile(r"\b(ERROR|FATAL|CRITICAL)\b|(?i:error|fatal):")
 _ERROR = re.compile(
