@@ -176,3 +176,36 @@ def test_an_option_that_mpirun_refuses_is_named(cluster):
     for host in start(cluster, "pass", hosts=2, hyperparameters=given).wait().hosts:
         assert host.code != 0
         assert "no-such-option" in host.reason.splitlines()[0]
+
+
+def test_a_rank_that_saves_beside_a_busy_thread_is_not_taken_to_wait_in_mpi(cluster):
+    script = """
+        import marks, os, signal, threading, time
+        def monitor():
+            while True:
+                sum(range(500_000)), time.sleep(0.02)
+        threading.Thread(target=monitor, daemon=True).start()
+        asked = []
+        signal.signal(signal.SIGTERM, lambda *_: asked.append(1))
+        marks.mark("ready"), marks.await_marks("ready", 2)
+        if marks.RANK == 1:
+            os._exit(42)
+        while not asked:
+            time.sleep(0.01)
+        time.sleep(4)  # A slow upload, which outlasts the looks for blocked ranks.
+        marks.mark("saved")
+    """
+    assert set(start(cluster, script, hosts=2).expect(42).marks("saved")) == {0}
+
+
+def test_a_rank_with_a_handler_that_waits_in_mpi_for_a_dead_one_gets_no_grace(cluster):
+    script = f"""{PRELUDE}
+import signal
+signal.signal(signal.SIGTERM, lambda *_: None)
+if world.rank:
+    marks.await_marks("ready")
+    os._exit(42)
+marks.mark("ready"), world.Barrier()
+"""
+    job = start(cluster, script, hosts=2, settings={"stop_grace": 999}).expect(42)
+    assert "Killed rank 0 on algo-1: it was spinning at one place" in job[0].reason

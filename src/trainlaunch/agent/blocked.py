@@ -1,6 +1,7 @@
 """Finds the ranks that wait for a dead peer. Python runs no handler there, so grace is no use."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,6 +23,8 @@ from trainlaunch.runners.plan import Plan
 _ANSWER_TIMEOUT = 1.0
 # A rank that stands still for this many looks is blocked.
 _BLOCKED_LOOKS, _BLOCKED_INTERVAL = 3, 0.5
+# Seconds of CPU over those looks. More than two ticks, which rounding alone can give.
+_SPIN_CPU = 0.025
 
 
 @dataclass(frozen=True)
@@ -36,17 +39,22 @@ class BlockedRanks:
     kills: Kills
 
     async def kill(self) -> None:
-        still = dict.fromkeys(self.ranks, 0)
+        # The main thread's CPU time, at each look since the rank last moved.
+        still: dict[Rank, list[float]] = defaultdict(list)
         await self.watch.look()
         while any(rank.running for rank in self.ranks):
             await asyncio.sleep(_BLOCKED_INTERVAL)
             stalls = await self.watch.look()
+            checks = []
             for rank, stall in stalls.items():
-                still[rank] = 0 if stall == Stall.MOVING else still.get(rank, 0) + 1
-            due = [rank for rank in stalls if still[rank] >= _BLOCKED_LOOKS]
-            await asyncio.gather(*(self._kill_if_blocked(rank, stalls[rank]) for rank in due))
+                cpu = [] if stall == Stall.MOVING else [*still[rank], _main_thread_cpu(rank)]
+                still[rank] = cpu = cpu[-_BLOCKED_LOOKS:]
+                if len(cpu) == _BLOCKED_LOOKS:
+                    spins = stall == Stall.UNSURE and cpu[-1] - cpu[0] > _SPIN_CPU
+                    checks.append(self._kill_if_blocked(rank, spins=spins))
+            await asyncio.gather(*checks)
 
-    async def _kill_if_blocked(self, rank: Rank, stall: Stall) -> None:
+    async def _kill_if_blocked(self, rank: Rank, *, spins: bool) -> None:
         probe = rank.main_probe
         if not (rank.terminated or rank.held) or any(map(is_saving, rank.processes())):
             return
@@ -59,7 +67,7 @@ class BlockedRanks:
         in_mpi = self.plan.abilities.waits_in_mpi and (
             rank.terminated or any(map(_has_mpi, rank.processes()))
         )
-        if in_mpi and stall == Stall.UNSURE and not (snapshot.in_handler or joins_threads):
+        if in_mpi and spins and not (snapshot.in_handler or joins_threads):
             rank.kill(self.kills, "it was spinning at one place, as a rank does that waits in MPI")
             return
         cleans_up = not rank.terminated or cleanup_in(snapshot) > Cleanup.NO
@@ -89,6 +97,17 @@ class BlockedRanks:
         # Nothing says who the other end of a send or a receive is.
         p2p = awaited_function(snapshot.stack) in ("send", "recv") or any(c.p2p for c in pending)
         return bool(peers & dead) and (peers <= dead or not p2p)
+
+
+def _main_thread_cpu(rank: Rank) -> float:
+    """Other threads say nothing: trackers and back ends keep them busy while the script saves."""
+    process = rank.main_probe.process if rank.main_probe else rank.process.handle
+    with suppress(psutil.Error):
+        if process:
+            return sum(
+                t.user_time + t.system_time for t in process.threads() if t.id == process.pid
+            )
+    return 0.0
 
 
 def _has_mpi(process: psutil.Process) -> bool:
