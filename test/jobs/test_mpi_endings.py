@@ -207,5 +207,6 @@ if world.rank:
     os._exit(42)
 marks.mark("ready"), world.Barrier()
 """
-    job = start(cluster, script, hosts=2, settings={"stop_grace": 999}).expect(42)
+    # On one host, as Open MPI 5 itself aborts a rank whose TCP peer dies.
+    job = start(cluster, script, ranks=2, settings={"stop_grace": 999}).expect(42)
     assert "Killed rank 0 on algo-1: it was spinning at one place" in job[0].reason
