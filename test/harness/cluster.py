@@ -66,6 +66,7 @@ class Host:
         self.process = None
         for folder in ("input/config", "input/data", "model", "output/data", "checkpoints"):
             (self.base / folder).mkdir(parents=True)
+        (self.base / job.shared_as).mkdir(exist_ok=True)
 
     def write_config(self, name, content):
         (self.base / "input/config" / name).write_text(json.dumps(content))
@@ -75,7 +76,7 @@ class Host:
         steps = [
             f"mount -t overlay overlay -o lowerdir={root}/opt:/opt /opt",
             f"mount --bind {self.base} /opt/ml",
-            f"mount --bind {self.job.shared} /opt/ml/checkpoints",
+            f"mount --bind {self.job.shared} /opt/ml/{self.job.shared_as}",
             f"mount --bind {root}/hosts /etc/hosts",
             f"mount --bind {root}/nsswitch.conf /etc/nsswitch.conf",
             "mount -t tmpfs tmpfs /dev/shm",
@@ -154,9 +155,11 @@ class Host:
 
 
 class Job:
-    def __init__(self, root):
+    def __init__(self, root, separate_disks=False):
         self.root = root
-        self.shared = root / "shared"  # Every host's /opt/ml/checkpoints.
+        # Every host sees this folder in /opt/ml, and marks go there.
+        self.shared = root / "shared"
+        self.shared_as = "marks" if separate_disks else "checkpoints"
         self.network = Network()
         self.hosts = []
         for folder in (self.shared, root / "opt/ml"):
@@ -246,6 +249,7 @@ class Cluster:
         channels=None,
         env=None,
         command=ENTRYPOINT,
+        separate_disks=False,
     ):
         """Hyperparameters are JSON-encoded as by SDK v2; pass bytes for a value sent as it is."""
         names = [f"algo-{n + 1}" for n in range(hosts)] if isinstance(hosts, int) else hosts
@@ -254,7 +258,7 @@ class Cluster:
             runner = self._cheapest_engine(several_hosts=len(names) > 1)
         if runner in ("mpi", "smddp") or "sagemaker_pytorch_ddp_enabled" in (hyperparameters or {}):
             needs.mpi(several_hosts=len(names) > 1)
-        job = Job(self.root / f"job-{len(self.jobs)}")
+        job = Job(self.root / f"job-{len(self.jobs)}", separate_disks)
         self.jobs.append(job)
         settings = {**self.settings, **(settings or {})}
         if self.warm and runner == "torchrun":

@@ -9,7 +9,8 @@ from pathlib import Path
 # At the default, a fifth of the import of torch goes to collections that free nothing.
 gc.set_threshold(1_000_000)
 
-SHARED = Path(os.environ.get("SM_MODEL_DIR", "/opt/ml/model")).parent / "checkpoints"
+BASE = Path(os.environ.get("SM_MODEL_DIR", "/opt/ml/model")).parent
+SHARED = BASE / ("marks" if (BASE / "marks").exists() else "checkpoints")
 HOST = os.environ.get("SM_CURRENT_HOST", "")
 RANK = int(os.environ.get("RANK") or json.loads(os.environ.get("SM_HOSTS", '[""]')).index(HOST))
 

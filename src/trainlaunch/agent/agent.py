@@ -60,7 +60,9 @@ class Agent:
         self._scratch = make_scratch(job.paths.base)
         self._stopping = Stopping(job.settings.stop_grace)
         self._journal = Journal(job, redact)
-        self._work = Work(job, self._keepers, self._scratch, self._stopping, self._journal, redact)
+        self._work = Work(
+            job, self._channel, self._keepers, self._scratch, self._stopping, self._journal, redact
+        )
 
     async def run(self) -> int:
         self._spawn(self._obey())

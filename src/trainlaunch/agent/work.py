@@ -25,6 +25,7 @@ from trainlaunch.coordinator.course import (
     Step,
 )
 from trainlaunch.coordinator.messages import Begin, Done, Gone, Halt
+from trainlaunch.coordinator.transport.channel import Channel
 from trainlaunch.coordinator.transport.names import Addresses, resolve_hosts
 from trainlaunch.diagnose.failure import cause_of_error
 from trainlaunch.job.job import Job
@@ -44,6 +45,7 @@ class Work:
     def __init__(
         self,
         job: Job,
+        channel: Channel,
         keepers: Keepers,
         scratch: Path,
         stopping: Stopping,
@@ -54,6 +56,7 @@ class Work:
         # The latest.
         self.launch: Launch | None = None
         self._job = job
+        self._channel = channel
         self._keepers = keepers
         self._scratch = scratch
         self._stopping = stopping

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from trainlaunch.coordinator.messages import Message, Report
+from trainlaunch.coordinator.messages import Claims, Message, Report
 from trainlaunch.diagnose.cause import Cause
 
 
@@ -81,6 +81,7 @@ Event = (
     Started
     | StopRequested
     | Report
+    | Claims
     | Unwinding
     | Tidied
     | TimerRang

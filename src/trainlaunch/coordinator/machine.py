@@ -26,6 +26,7 @@ from trainlaunch.coordinator.leader import Leader, Rulings, Tally
 from trainlaunch.coordinator.messages import (
     Begin,
     CauseWanted,
+    Claims,
     Decision,
     Done,
     End,
@@ -96,6 +97,8 @@ def _react(state: State, event: Event) -> Orders:
         case Unwinding(cause):
             if state.neighbours:
                 yield from _spread(state, state.neighbours.share(cause))
+        case Claims():
+            pass
         case Tidied():
             yield from _prepare_to_leave(state)
         case _:

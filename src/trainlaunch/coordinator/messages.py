@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from trainlaunch.coordinator.course import Course, Step
 from trainlaunch.diagnose.activity import Stall
 from trainlaunch.diagnose.cause import Cause, RankExit
-from trainlaunch.diagnose.evidence import RankState
+from trainlaunch.diagnose.evidence import Claim, RankState
 from trainlaunch.diagnose.verdict import Verdict
 
 # By host: public facts that a step has brought forth, such as a port or a public key.
@@ -72,6 +72,14 @@ class Evidence:
     step: int
     level: Stall
     states: tuple[RankState, ...]
+
+
+@dataclass(frozen=True)
+class Claims:
+    """Those of a host's ranks, whenever they have changed. A rank that ends keeps its claim."""
+
+    step: int
+    claims: tuple[Claim, ...]
 
 
 Report = Trouble | Done | Gone | Stalled | Evidence

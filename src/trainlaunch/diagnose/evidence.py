@@ -57,6 +57,22 @@ class Snapshot:
 
 
 @dataclass(frozen=True)
+class Claim:
+    """The place in a process group that a process has been given, has asked for, or has got."""
+
+    rank: int
+    size: int
+    # Of the group's store, as "algo-1:7777". Empty if it is a file, or the script's own object.
+    address: str = ""
+    # "assigned" by its launcher, "waiting" in the rendezvous, or "joined".
+    stage: str = "assigned"
+    # Who chose the rank, where that is known: "torchrun", "DeepSpeed", "Lightning" or "mp.spawn".
+    launcher: str = ""
+    # It is torchrun's agent, which meets the other hosts' agents. `rank` and `size` count hosts.
+    of_agent: bool = False
+
+
+@dataclass(frozen=True)
 class Call:
     # Back end and group, as "gloo 0". Each numbers its collectives by itself.
     stream: str
@@ -97,6 +113,7 @@ class RankState:
     handling: str = ""
     # It died in a collective whose tensors were larger on another rank, and its recorder with it.
     overrun: bool = False
+    claim: Claim | None = None
 
     @property
     def awaited(self) -> Call | None:

@@ -69,6 +69,11 @@ class Settings:
         values.boolean,
         "Put host and rank before each line. This breaks `^` in metric patterns.",
     )
+    log_bars: float | None = _setting(
+        None,
+        values.positive_duration,
+        "Keep one redraw of a progress bar in this much time, and the last. Unset: keep all.",
+    )
     stop_grace: float = _setting(
         110.0,
         values.duration,
@@ -102,6 +107,11 @@ class Settings:
         0,
         values.whole_number(0),
         "Restarts of the whole job after a crash or a hang, inside the running containers.",
+    )
+    share_checkpoints: bool = _setting(
+        True,
+        values.boolean,
+        "Before a restart, each host gets the checkpoint files that the others wrote.",
     )
     preflight: str = _setting(
         "false",

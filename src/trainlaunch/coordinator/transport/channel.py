@@ -50,6 +50,8 @@ class Channel:
         self, terms: Terms, post: Callable[[Event], None], still_trains: Callable[[], bool] = bool
     ) -> None:
         """While `still_trains`, collectives complete, which proves that a silent host is there."""
+        # Keep the link to the first host however long that is silent.
+        self.patient = False
         self._terms = terms
         self._post = post
         self._still_trains = still_trains
@@ -89,10 +91,13 @@ class Channel:
     async def dial(self, venue: Venue, *, patient: bool = False) -> None:
         """Try until the first host admits this one, and then serve the link."""
         first = self._terms.hosts[0]
+        self.patient = patient
         for pause in pauses():
             for address in venue.addresses[first]:
                 if connection := await self._knock(venue, address):
-                    await self._serve(first, connection, lambda: patient or self._still_trains())
+                    await self._serve(
+                        first, connection, lambda: self.patient or self._still_trains()
+                    )
                     return
             await asyncio.sleep(pause)
 
