@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+
+from trainlaunch.diagnose.frameworks import telling_function
 
 _START = "Traceback (most recent call last):"
 _LINK = re.compile(
@@ -20,6 +22,8 @@ class Frame:
     file: str
     line: int
     function: str = ""
+    # As "Class.method". Only the probe knows it, and its frames must equal the recorder's.
+    qualified: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True)
@@ -121,11 +125,21 @@ def user_frames(frames: Sequence[Frame]) -> list[Frame]:
 
 
 def place(frames: Sequence[Frame], code: str) -> str:
-    """Name the innermost line in the code folder, else outside libraries, else anywhere."""
+    """Name the innermost line in the code folder, else outside libraries, else anywhere.
+
+    Where that line hands over to a framework, name also what the framework was doing.
+    """
     own = user_frames(frames)
     submitted = [frame for frame in own if frame.file.startswith(f"{code}/")]
     candidates = submitted or own or frames
-    return describe(candidates[-1], code) if candidates else ""
+    if not candidates:
+        return ""
+    line = candidates[-1]
+    depth = max(index for index, frame in enumerate(frames) if frame is line)
+    called_by_framework = telling_function(frames[:depth])
+    if not called_by_framework and (function := telling_function(frames[depth + 1 :])):
+        return f"{describe(replace(line, function=''), code)}, in {function}"
+    return describe(line, code)
 
 
 def describe(frame: Frame, code: str) -> str:
