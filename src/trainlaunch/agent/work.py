@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import ExitStack
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from trainlaunch.agent.banner import announce
 from trainlaunch.agent.halting import Halting
@@ -20,6 +21,7 @@ from trainlaunch.coordinator.course import (
     LINGER,
     MEET,
     PREPARE,
+    SHARE,
     Course,
     Outline,
     Step,
@@ -37,6 +39,9 @@ from trainlaunch.process.stopping import Stopping
 from trainlaunch.runners.chores import Chores, Site
 from trainlaunch.runners.plan import TRAINING, Plan
 from trainlaunch.warm.template import Template
+
+if TYPE_CHECKING:
+    from trainlaunch.agent.sharing import Sharing
 
 
 class Work:
@@ -66,6 +71,7 @@ class Work:
         self._starter = Starter(job, keepers, self._template, scratch)
         self._sync = IntermediateSync(job, keepers, scratch)
         self._cache = CompileCache(job, scratch)
+        self._sharing: Sharing | None = None
         self._plans: dict[Outline | None, tuple[Plan, Chores]] = {}
         self._step = Step()
         self._task: asyncio.Task[Done | None] | None = None
@@ -124,8 +130,15 @@ class Work:
             return Done(step.number, course=await self._prepare())
         elif step.task == MEET:
             await self._meet(step)
+            if sharing := self._sharing_in(step):
+                return Done(step.number, facts=await sharing.meet(step.attempt))
+        elif step.task == SHARE:
+            assert self._sharing
+            await self._sharing.share(order.facts)
         elif step.task == LAUNCH:
             plan, _ = self._plans[step.outline]
+            if sharing := self._sharing_in(step):
+                plan = sharing.with_sentinels(plan)
             self.launch = Launch(
                 self._job, plan, self._starter, self._stopping, self._halting, reporter
             )
@@ -154,10 +167,24 @@ class Work:
         self._journal.planned(main)
         for plan in plans:
             chores = chores_of(plan)
-            tasks = tuple(chores.before), tuple(chores.after)
+            before = tuple(chores.before)
+            if self._shares(plan):
+                from trainlaunch.agent.sharing import Sharing
+
+                self._sharing = Sharing(self._job, self._channel, self._scratch)
+                before = (SHARE, *before)
+            tasks = before, tuple(chores.after)
             outline = Outline(plan.stage, plan.stage == TRAINING, plan.watched, *tasks)
             self._plans[outline] = plan, chores
         return tuple(filter(None, self._plans))
+
+    def _shares(self, plan: Plan) -> bool:
+        settings = self._job.settings
+        restarts = plan.stage == TRAINING and plan.watched and settings.max_restarts > 0
+        return restarts and settings.share_checkpoints and len(self._job.peers) > 1
+
+    def _sharing_in(self, step: Step) -> "Sharing | None":
+        return self._sharing if step.outline and SHARE in step.outline.before else None
 
     async def _meet(self, step: Step) -> None:
         await self.end_attempt()

@@ -7,6 +7,8 @@ JOIN, PREPARE = "join", "prepare"
 # The tasks of every attempt. Between MEET and LAUNCH, no host holds the last launch's port or
 # store. An engine may span hosts, so none ends its other processes until END_ENGINE is over.
 MEET, LAUNCH, LINGER, END_ENGINE = "meet", "launch", "linger", "end the engine"
+# The first task before the launch, where several hosts may restart. All old processes are gone.
+SHARE = "share checkpoints"
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -27,6 +27,9 @@ _ENDLESS = re.compile(
 _NOT_FILES = ("/dev/", "/proc/", "/sys/")
 _COMMAND = 120
 _FILES = 400
+
+# Each is told which files are open in a process that this host kills.
+before_kills: list[Callable[[list[str]], None]] = []
 
 
 def is_saving(process: psutil.Process, *, appending: bool = False, within: float = RECENT) -> bool:
@@ -78,6 +81,8 @@ class Kills:
     def note(self, who: str, why: str, files: list[str]) -> None:
         note = f"{who} on {self._host}: {why}"
         if files:
+            for tell in before_kills:
+                tell(files)
             names = clip(self._redact(name_hosts(files, most=5)), _FILES)
             note += f". Open for writing, and perhaps incomplete: {names}"
         log.warning("Killing: %s.", note, extra=MASKED)

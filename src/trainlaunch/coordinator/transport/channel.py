@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import resource
+import socket
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from trainlaunch.coordinator.messages import Message
 from trainlaunch.coordinator.terms import Terms
 from trainlaunch.coordinator.transport.connection import BROKEN, HELLO_TIMEOUT, Connection
 from trainlaunch.coordinator.transport.names import Addresses
+from trainlaunch.coordinator.transport.side_links import Arrivals, outwait_leader
 from trainlaunch.coordinator.transport.wire import Hello, ProtocolError, encode
 from trainlaunch.diagnose.cause import Cause
 from trainlaunch.job.job import Job
@@ -60,6 +62,9 @@ class Channel:
         self._expected: set[str] = set()
         self._unadmitted: dict[Connection, None] = {}
         self._warn_once = cache(log.warning)
+        # Where the first host has answered.
+        self._way: tuple[Venue, str] | None = None
+        self._arrivals: Arrivals | None = None
 
     async def listen(self, venue: Venue) -> None:
         hosts = self._terms.hosts
@@ -95,6 +100,7 @@ class Channel:
         for pause in pauses():
             for address in venue.addresses[first]:
                 if connection := await self._knock(venue, address):
+                    self._way = venue, address
                     await self._serve(
                         first, connection, lambda: self.patient or self._still_trains()
                     )
@@ -106,6 +112,25 @@ class Channel:
         for host in self._connections if to is None else self._connections.keys() & {to}:
             self._connections[host].send(frame)
 
+    def issue_ticket(self) -> str:
+        """On the first host: let each admitted host open one side link, for bulk data."""
+        if self._arrivals:
+            self._arrivals.close()
+        self._arrivals = Arrivals(self._terms.hosts[1:])
+        return self._arrivals.ticket
+
+    async def side_links(self, ticket: str, patience: float) -> dict[str, socket.socket]:
+        """Blocking sockets, by host: all others on the first host, and elsewhere the first.
+
+        The others must speak first. Raise ConnectionError if a link is missing.
+        """
+        first = self._terms.hosts[0]
+        if self._arrivals:
+            return await self._arrivals.collect(patience)
+        if not (self._way and (connection := await self._knock(*self._way, ticket))):
+            raise ConnectionError(f"{self._terms.host} could not connect to {first}")
+        return {first: outwait_leader(connection.detach(), patience)}
+
     async def leave(self) -> None:
         for server in self._servers:
             server.close()
@@ -114,13 +139,13 @@ class Channel:
     def _cannot_listen(self, why: str) -> None:
         self._post(CannotListen(Cause(why, self._terms.host)))
 
-    async def _knock(self, venue: Venue, address: str) -> Connection | None:
+    async def _knock(self, venue: Venue, address: str, ticket: str = "") -> Connection | None:
         terms = self._terms
         with suppress(*BROKEN):
             opening = asyncio.open_connection(address, venue.port)
             streams = await asyncio.wait_for(opening, HELLO_TIMEOUT)
             connection = Connection(*streams, terms.settings.host_timeout)
-            connection.send(encode(Hello(venue.job, terms.host)))
+            connection.send(encode(Hello(venue.job, terms.host, ticket)))
             with suppress(*BROKEN):
                 if await connection.hello() == Hello(venue.job, terms.hosts[0]):
                     return connection
@@ -139,7 +164,11 @@ class Channel:
             del self._unadmitted[oldest]
             oldest.drop()
         try:
-            host = self._admit(venue, await connection.hello(), address)
+            hello = await connection.hello()
+            if hello.ticket:
+                self._admit_side_link(venue, hello, address, connection)
+                return
+            host = self._admit(venue, hello, address)
         except BROKEN:
             connection.drop()
             return
@@ -156,6 +185,16 @@ class Channel:
             raise ProtocolError("another job")
         self._expected.remove(hello.host)
         return hello.host
+
+    def _admit_side_link(
+        self, venue: Venue, hello: Hello, address: str, connection: Connection
+    ) -> None:
+        is_member = hello.host in self._connections and address in venue.addresses[hello.host]
+        arrivals = self._arrivals
+        if not (is_member and hello.job == venue.job and arrivals and arrivals.awaits(hello)):
+            raise ProtocolError("a stranger")
+        connection.send(encode(Hello(venue.job, self._terms.host)))
+        arrivals.add(hello.host, connection.detach())
 
     async def _serve(
         self, host: str, connection: Connection, is_known_alive: Callable[[], bool]

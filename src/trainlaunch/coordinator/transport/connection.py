@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import socket
 import time
 from collections.abc import Callable
 
@@ -74,6 +75,14 @@ class Connection:
         # messages.
         await any_of(self._closed, timeout=_GOODBYE_TIMEOUT)
         self.drop()
+
+    def detach(self) -> socket.socket:
+        """Give the socket to another protocol. The peer must not have begun to speak that."""
+        try:
+            detached: socket.socket = self._writer.get_extra_info("socket").dup()
+        finally:
+            self.drop()
+        return detached
 
     def drop(self) -> None:
         self._writer.transport.abort()

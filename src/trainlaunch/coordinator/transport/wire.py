@@ -19,6 +19,8 @@ class ProtocolError(Exception):
 class Hello:
     job: str
     host: str
+    # Only for a side link. The first host has given it out on the control link.
+    ticket: str = ""
 
 
 @dataclass(frozen=True)
