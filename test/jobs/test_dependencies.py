@@ -36,11 +36,11 @@ def env(tmp_path):
 
 @pytest.mark.parametrize(
     ("runner", "program"),
-    [("process", "pkg/train.py"), ("torchrun", "pkg.train"), ("mpi", "pkg/train.py")],
+    [("process", "fit"), ("torchrun", "pkg.train"), ("mpi", "pkg/train.py")],
 )
 def test_setup_py_and_requirements_are_installed(cluster, env, tmp_path, runner, program):
     package = {"pkg/__init__.py": USES_TINYDEP, "pkg/train.py": "from . import tinydep"}
-    files = {"setup.py": SETUP, **package, **REQUIREMENTS}
+    files = {"setup.py": SETUP, "fit": "#!/usr/bin/python3\nimport pkg", **package, **REQUIREMENTS}
     job = cluster.run(program=program, files=files, env=env, runner=runner).expect(0)
     assert job.marks("version") == {0: "1.0"}
     assert (tmp_path / "site/pkg/train.py").exists()

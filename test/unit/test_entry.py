@@ -7,6 +7,7 @@ import pytest
 
 from trainlaunch.errors import JobError
 from trainlaunch.source.entry import find_entry
+from trainlaunch.source.install import plan_install
 
 SHOW = "import sys; print(*sys.argv, sep='|')"
 BASH = """#!/bin/bash -u
@@ -78,6 +79,45 @@ def test_beside_setup_py_it_runs_as_a_module(tmp_path, program):
 def test_other_layouts_beside_setup_py(tmp_path, file, program, python_args):
     write(tmp_path, {"setup.py": "", file: ""})
     assert find_entry(tmp_path, program, None).python_args == python_args
+
+
+@pytest.mark.parametrize(
+    ("content", "is_python"),
+    [
+        ("#!/usr/bin/env python3\npass", True),
+        ("#!/usr/bin/env -S python -u\npass", True),
+        ("\ufeff#!/usr/bin/python3.8 -u\r\npass", True),
+        ("#!/home/me/gone/bin/python\npass", True),
+        ("import pkg", True),
+        ("print('\\d')\r\n", True),
+        pytest.param(f"text = '{'x' * 70_000}'\nprint(text)", True, id="long"),
+        ("#!{code}/python\nimport pkg", False),
+        ("#!/usr/bin/env bash\npython -m pkg", False),
+        ("python train.py", False),
+        ("make -j4", False),
+        ("\x7fELF\0", False),
+    ],
+)
+def test_without_a_suffix_beside_setup_py_python_is_known_by_content(tmp_path, content, is_python):
+    content = content.replace("{code}", str(tmp_path))
+    write(tmp_path, {"setup.py": "", "python": "", "bin/train": content})
+    entry = find_entry(tmp_path, "bin/train", None)
+    assert entry.python_args == (("bin/train",) if is_python else None)
+    assert bool(plan_install(tmp_path, entry, "default", {})) == is_python
+
+
+@pytest.mark.parametrize(
+    ("module", "python_args"),
+    [
+        ("train.py", ("-m", "train")),
+        ("src/train/__main__.py", ("-m", "train")),
+        ("lib/train.py", ("-m", "train")),
+        ("examples/train.py", ("train",)),
+    ],
+)
+def test_an_installed_module_wins_over_a_file_of_its_name(tmp_path, module, python_args):
+    write(tmp_path, {"setup.py": "setup(package_dir={'': 'lib'})", "train": SHOW, module: ""})
+    assert find_entry(tmp_path, "train", None).python_args == python_args
 
 
 def test_a_module_wins_over_the_program_and_may_come_from_the_install(tmp_path):

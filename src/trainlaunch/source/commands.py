@@ -1,10 +1,13 @@
 """Runs shell scripts and other executables, whatever a zip file or an editor did to them."""
 
+import ast
 import json
 import logging
 import os
+import re
 import shlex
 import sys
+import warnings
 from pathlib import Path
 
 from trainlaunch.errors import JobError
@@ -12,6 +15,8 @@ from trainlaunch.errors import JobError
 logger = logging.getLogger("trainlaunch")
 
 _SHELLS = {"sh", "ash", "bash", "dash", "ksh", "zsh"}
+_PYTHON = re.compile(r"python[0-9.]*")
+_SYSTEM_FOLDERS = ("/bin", "/usr/bin", "/usr/local/bin")
 _HEAD_BYTES = 64 * 1024
 _CLEANER = Path(__file__).with_name("clean_script.py")
 
@@ -58,8 +63,30 @@ def command_argv(code: Path, name: str) -> tuple[str, ...]:
     return (*options, "-c", f'eval "$({cleaner} "$0" {encoding} || echo exit 126)"', script)
 
 
+def is_python_script(path: Path) -> bool:
+    """Whether a file is for our Python, by its #! line or else by its syntax."""
+    head = _head(path)
+    lines = head.decode(json.detect_encoding(head), "replace").splitlines()
+    if named := _interpreter("".join(lines[:1])):
+        program = Path(named[0])
+        if program.name == "env":
+            words = "".join(named[1:]).split()
+            return any(_PYTHON.fullmatch(word) for word in words[:2])
+        # Whoever names the Python of another environment wants that one.
+        usual = str(program.parent) in (*_SYSTEM_FOLDERS, os.path.dirname(sys.executable))
+        return bool(_PYTHON.fullmatch(program.name)) and (usual or not program.exists())
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            tree = ast.parse("\n".join(lines) if len(head) < _HEAD_BYTES else path.read_bytes())
+    except (SyntaxError, ValueError, RecursionError):
+        return False
+    # A shell script such as `make -j4` is valid Python too.
+    return any(isinstance(n, ast.Import | ast.ImportFrom | ast.Call) for n in ast.walk(tree))
+
+
 def check_python_source(path: Path) -> None:
-    if path.suffix == ".py":
+    if path.suffix != ".pyc":
         _refuse_wide_text(path, json.detect_encoding(_head(path)), "Python")
 
 

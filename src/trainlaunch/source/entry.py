@@ -3,6 +3,7 @@
 import difflib
 import itertools
 import os
+import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,9 +13,11 @@ from unicodedata import normalize
 
 from trainlaunch.errors import JobError
 from trainlaunch.job.text import for_os, os_fault
-from trainlaunch.source.commands import check_python_source, command_argv
+from trainlaunch.source.commands import check_python_source, command_argv, is_python_script
 
 _MAX_FILES_SEARCHED = 20_000
+# As in package_dir={"": "lib"}.
+_PACKAGE_ROOT = re.compile(r"""(?:""|'')\s*:\s*["']([\w./-]+)["']""")
 _SET_PROGRAM = "Set sagemaker_program (the estimator's entry_point) to"
 
 
@@ -65,16 +68,30 @@ def _inside(code: Path, name: str) -> str:
 def _program_entry(code: Path, name: str) -> Entry:
     is_file = (code / name).is_file()
     if (code / "setup.py").is_file() and not name.endswith(".sh"):
-        if not name.endswith(".py") and (not is_file or _module_file(code, name)):
+        if name.endswith(".py"):
+            if _runs_as_module(code, name):
+                return _module_entry(code, name)
+        elif not is_file or any(_module_file(root, name) for root in _package_roots(code)):
             return _module_entry(code, name)
-        if name.endswith(".py") and _runs_as_module(code, name):
-            return _module_entry(code, name)
+        elif is_python_script(code / name):
+            # Not by its #! line, which may name another Python than the one that pip installs to.
+            return _script_entry(code, name)
     if not is_file:
         raise _not_found(code, name, f"The entry point {name!r}")
     if not name.endswith(".py"):
         return Entry(command_argv(code, name), None)
+    return _script_entry(code, name)
+
+
+def _script_entry(code: Path, name: str) -> Entry:
     check_python_source(code / name)
     return _python(f"./{name}" if name.startswith("-") else name)
+
+
+def _package_roots(code: Path) -> list[Path]:
+    """The folders whose modules can be imported once setup.py has been installed."""
+    named = _PACKAGE_ROOT.findall((code / "setup.py").read_text("utf-8", "replace"))
+    return [code, *(code / folder for folder in ("src", *named))]
 
 
 def _runs_as_module(code: Path, script: str) -> bool:
