@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import Any
 
 from trainlaunch.job.arguments import check_fits
+from trainlaunch.job.instance_types import usual_ranks
 from trainlaunch.job.job import Job
 from trainlaunch.job.runner_table import DEFAULT_RUNNER, RUNNERS, SWITCHES, Runner
 from trainlaunch.runners.chores import Chores
@@ -38,12 +39,26 @@ def make_plans(request: Request) -> tuple[Plan, ...]:
     plans = [plan for stage in STAGES for plan in stage.plans(request, training, planner)]
     if not any(stage.replaces_training(request, training) for stage in STAGES):
         warnings = [warning for stage in STAGES for warning in stage.warnings(request)]
-        training = replace(training, warnings=(*training.warnings, *warnings))
+        training = replace(
+            training,
+            warnings=(*training.warnings, *warnings),
+            world_size=_world_size(training, job),
+        )
         plans.append(warmed(watched(training, job), request))
     given = {f"sagemaker_{key}": value for key, value in job.platform.items()}
     for plan in plans:
         check_fits(plan.script, plan.environment(job.environ), {**job.hyperparameters, **given})
     return tuple(plans)
+
+
+def _world_size(plan: Plan, job: Job) -> int:
+    """Under torchrun each host counts its own devices, and instance groups may differ in them."""
+    counted = job.settings.processes_per_host or job.platform.get("mpi_num_of_processes_per_host")
+    if plan.runner != "torchrun" or counted:
+        return plan.world_size
+    own = job.instance_types.get(job.host)
+    types = (job.instance_types.get(host) for host in plan.hosts)
+    return sum(usual_ranks(kind) if kind and kind != own else plan.local_ranks for kind in types)
 
 
 def program_of(plan: Plan) -> str | None:

@@ -25,6 +25,14 @@ class Config:
     hyperparameters: Mapping[str, Any]
     resources: Mapping[str, Any]
     channels: Mapping[str, Any]
+    # A distribution spans all instance groups, and ranks follow the hosts' sorted names.
+    spans_groups: bool = False
+
+    @property
+    def instance_types(self) -> dict[str, str]:
+        """By host, as far as the instance groups tell."""
+        groups = self.resources.get("instance_groups") or []
+        return {host: str(g.get("instance_type") or "") for g in groups for host in g["hosts"]}
 
     def __post_init__(self) -> None:
         _decode_values(self.hyperparameters)  # Too many are refused before any other work on them.

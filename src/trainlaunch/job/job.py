@@ -39,6 +39,8 @@ class Job:
     in_distribution: bool
 
     instance_type: str
+    # Of all hosts that are in an instance group, by host.
+    instance_types: Mapping[str, str]
     machine: Machine
     devices: Devices
     interface: str
@@ -90,6 +92,7 @@ def build_job(config: Config, paths: Paths, environ: Mapping[str, str], machine:
         gpus=machine.gpus,
         neuron_cores=devices.neuron_cores if "trn2" in instance_type else machine.neuron_cores,
         distribute=RUNNERS.get(settings.runner or "", DEFAULT_RUNNER).shares_fate,
+        spans_groups=config.spans_groups,
     )
     distributed = contract.distribution_hosts
     _check_groups(config, platform, paths)
@@ -116,6 +119,7 @@ def build_job(config: Config, paths: Paths, environ: Mapping[str, str], machine:
         master=contract.master,
         in_distribution=contract.in_distribution,
         instance_type=instance_type,
+        instance_types=config.instance_types,
         machine=machine,
         devices=devices,
         interface=str(interface),

@@ -10,8 +10,16 @@ from typing import Any
 from trainlaunch.errors import JobError
 from trainlaunch.job.config import Config
 from trainlaunch.job.documents import read_object
+from trainlaunch.job.instance_types import is_known, usual_ranks
 from trainlaunch.job.paths import Paths
 from trainlaunch.job.settings import HYPERPARAMETER_PREFIX, VARIABLE_PREFIX
+
+_GROUPS = "sagemaker_distribution_instance_groups"
+_COUNTS = (
+    f"{HYPERPARAMETER_PREFIX}processes_per_host",
+    f"{VARIABLE_PREFIX}PROCESSES_PER_HOST",
+    "sagemaker_mpi_num_of_processes_per_host",
+)
 
 
 def with_model_trainer(config: Config, paths: Paths, environ: Mapping[str, str]) -> Config:
@@ -21,6 +29,9 @@ def with_model_trainer(config: Config, paths: Paths, environ: Mapping[str, str])
         return config
     source = read_object(drivers / "sourcecode.json")
     platform, settings = _distribution(drivers / "distributed.json")
+    counted = any(name in config.hyperparameters or name in environ for name in _COUNTS)
+    if platform.get("mpi_enabled") and not (counted or settings["processes_per_host"]):
+        settings["processes_per_host"] = _leaders_ranks(config)
     platform["program"] = source.get("entry_script")
     if source.get("source_dir"):
         platform["submit_directory"] = str(paths.channels / "code")
@@ -32,7 +43,8 @@ def with_model_trainer(config: Config, paths: Paths, environ: Mapping[str, str])
         if VARIABLE_PREFIX + name.upper() not in environ
     }
     encoded = {name: json.dumps(value) for name, value in defaults.items() if value}
-    # SM_MASTER_ADDR and SM_CURRENT_HOST_RANK follow the sorted names, so the ranks must too.
+    # SM_MASTER_ADDR, SM_HOST_COUNT and SM_CURRENT_HOST_RANK follow the sorted names of all hosts,
+    # so the ranks must too.
     groups = [
         {**group, "hosts": sorted(group["hosts"])}
         for group in config.resources.get("instance_groups") or []
@@ -41,7 +53,25 @@ def with_model_trainer(config: Config, paths: Paths, environ: Mapping[str, str])
         config,
         hyperparameters={**encoded, **config.hyperparameters},
         resources={**config.resources, "instance_groups": groups},
+        spans_groups=True,
     )
+
+
+def _leaders_ranks(config: Config) -> int | None:
+    """The SDK starts as many MPI ranks on each host as the first has devices.
+
+    Hosts of another type can only look that number up. None if each can count its own.
+    """
+    types = config.instance_types
+    if len(set(types.values())) < 2 or _GROUPS in config.hyperparameters:
+        return None
+    leader = min(types)
+    if not is_known(types[leader]):
+        raise JobError(
+            f"The hosts differ in type, and the devices of {leader} ({types[leader]}) are not in "
+            "trainlaunch's instance table. Set process_count_per_node in MPI()."
+        )
+    return usual_ranks(types[leader])
 
 
 def _distribution(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -48,8 +48,9 @@ def read_contract(
     gpus: int,
     neuron_cores: int,
     distribute: bool,
+    spans_groups: bool,
 ) -> Contract:
-    """`distribute` stands in for the SDK's distribution switches."""
+    """`distribute` stands in for the SDK's distribution switches. `Config` has `spans_groups`."""
     toolkit = environment_module(paths)
     path = environ.get("PATH")
     session = SimpleNamespace(
@@ -66,9 +67,13 @@ def read_contract(
 
     class Environment(toolkit.Environment):  # type: ignore[misc, name-defined]
         def get_distribution_instance_groups_from_resource_config(self) -> Any:
-            if distribute:
-                return [self.current_instance_group]
-            return super().get_distribution_instance_groups_from_resource_config()
+            switched = super().get_distribution_instance_groups_from_resource_config()
+            own = [self.current_instance_group] if distribute else switched
+            return (self.get_instance_groups() or own) if own and spans_groups else own
+
+        def get_distribution_hosts(self) -> Any:
+            hosts = super().get_distribution_hosts()
+            return sorted(hosts) if spans_groups else hosts
 
     given = {key: value for key, value in resources.items() if value or key == "topology"}
     visible: dict[str, str | None] = {name: environ.get(name) or None for name in _READS}
