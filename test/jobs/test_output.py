@@ -1,5 +1,7 @@
 """The script's output, and ours."""
 
+import re
+
 import pytest
 from harness import wait_until
 from harness.cluster import ANY_ENGINE, ENTRYPOINT, STOCK
@@ -60,6 +62,37 @@ def test_an_unfinished_line_does_not_silence_other_ranks(cluster):
     wait_until(lambda: job[0].stdout == b"working", job.logs)
     job.mark("next")
     wait_until(lambda: job[0].stdout == b"working\nother\n", job.logs)
+    job.mark("go")
+    job.expect(0)
+
+
+def test_log_bars_keeps_every_line_and_each_ranks_last_redraw_before_a_kill(cluster):
+    script = """
+        import marks, os, signal, sys
+        from tqdm import tqdm
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        marks.mark("up")
+        marks.await_marks("up", 2)
+        bar = tqdm(desc=f"bar {marks.RANK}", total=999, mininterval=0, miniters=1)
+        for step in range(1, 301):
+            bar.update()
+            if step % 100 == 50:
+                tqdm.write(f"loss {marks.RANK} {step}", file=sys.stderr)
+        os.kill(os.getpid(), signal.SIGKILL)
+    """
+    settings = {"log_bars": "1h", "log_prefix": True}
+    log = cluster.run(script, runner=ANY_ENGINE, ranks=2, settings=settings).expect(137)[0].log
+    for rank in "01":
+        redraws = re.findall(rf"\rbar {rank}:[^\r\n]* (\d+)/999", log)
+        assert (redraws[-1], len(redraws) < 10) == ("300", True), redraws
+        lines = re.findall(rf"(?m)^\[algo-1 rank {rank}\] .*loss {rank} (\d+)$", log)
+        assert lines == ["50", "150", "250"]
+
+
+def test_log_bars_shows_a_redraw_though_no_other_follows(cluster):
+    script = "import marks\nprint('\\r1/9\\r2/9\\r3/9', end='')\nmarks.await_marks('go')"
+    job = cluster.start(script, settings={"log_bars": 0.5})
+    wait_until(lambda: job[0].stdout == b"\r1/9\r3/9", job.logs)
     job.mark("go")
     job.expect(0)
 

@@ -12,13 +12,15 @@ from trainlaunch.diagnose.failure import cause_of_error
 from trainlaunch.diagnose.verdict import Verdict
 from trainlaunch.hardware.machine import discover_machine
 from trainlaunch.job.config import read_config
-from trainlaunch.job.job import build_job
+from trainlaunch.job.job import Job, build_job
 from trainlaunch.job.model_trainer import with_model_trainer
 from trainlaunch.job.paths import Paths
 from trainlaunch.job.secrets import Redactor
 from trainlaunch.job.settings import Settings
+from trainlaunch.planning import choose_runner
 from trainlaunch.process.inherited import outlast_log_readers
 from trainlaunch.process.output import Console
+from trainlaunch.runners.torchrun import ranks_per_host
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -48,6 +50,7 @@ def _train(console: Console, redact: Redactor) -> int:
         for source in (job.hyperparameters, job.platform, job.settings.args):
             redact.learn(source)
         logging.getLogger("trainlaunch").setLevel(min(job.log_level, logging.ERROR))
+        _set_up_output(console, job)
         return _supervise(Agent(job, console, redact, outcome))
     except BaseException as error:
         cause = cause_of_error(error, "").cleaned(redact)
@@ -57,6 +60,17 @@ def _train(console: Console, redact: Redactor) -> int:
         console.deliver(Settings().stop_grace)
         outlast_log_readers(Settings().stop_grace)
         return cause.exit_code
+
+
+def _set_up_output(console: Console, job: Job) -> None:
+    console.log_bars = job.settings.log_bars
+    # Several ranks would draw over each other, and a bar over its prefix.
+    if job.placement.terminals and not job.settings.log_prefix and _has_one_rank(job):
+        console.terminals, console.window = job.placement.terminals, job.placement.window
+
+
+def _has_one_rank(job: Job) -> bool:
+    return not choose_runner(job)[0].shares_fate or ranks_per_host(job) == 1
 
 
 def _supervise(agent: Agent) -> int:

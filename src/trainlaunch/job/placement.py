@@ -18,6 +18,9 @@ class Placement:
     parent: int | None = None
     # Set by `run --image`. Unlike the SDK's local mode, it lets each host end on its own.
     compose_run: bool = False
+    # Which of 1 and 2 lead to the user's terminal, and its columns and rows at the start.
+    terminals: tuple[int, ...] = ()
+    window: tuple[int, ...] = (0, 0)
 
     @classmethod
     def from_environ(cls, environ: Mapping[str, str]) -> "Placement":

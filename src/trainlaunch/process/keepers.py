@@ -98,6 +98,8 @@ class Keepers:
 
     async def open(self) -> None:
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
+        if self._console.terminals:
+            asyncio.get_running_loop().add_signal_handler(signal.SIGWINCH, self._resize)
         await asyncio.start_unix_server(
             self._serve, f"\0{self.address}", limit=LINE_LIMIT, backlog=4096
         )
@@ -137,18 +139,12 @@ class Keepers:
         prefix: str = "",
         ours: bool = False,
     ) -> None:
-        """The output of our own tools goes to stderr, and is redacted like our log."""
-        console = self._console
-        streams = [0]
-        for sink in (console.stderr if ours else console.stdout, console.stderr):
-            readable, writable = os.pipe()
-            process.relays.append(Relay(readable, sink, prefix, console.redact if ours else None))
-            streams.append(writable)
+        streams, process.relays = self._console.connect(prefix, ours=ours)
         with suppress(OSError), process.link.get_extra_info("socket").dup() as link:
-            socket.send_fds(link, [b" "], streams)
+            socket.send_fds(link, [b" "], [0, *streams])
             command = {"argv": list(argv), "env": dict(env), "cwd": str(cwd)}
             process.link.write(json.dumps(command).encode() + b"\n")
-        for fd in streams[1:]:
+        for fd in streams:
             os.close(fd)
         await any_of(process.started, process.keeper_gone)
         if process.folder_is_at_fault:
@@ -190,6 +186,13 @@ class Keepers:
     ) -> None:
         process.finalizing = finalizing
         self._exited(process.pid, status)
+
+    def _resize(self) -> None:
+        for process in self.processes:
+            for relay in process.relays:
+                relay.resize()
+            if process.handle:
+                signals.send(signals.family(process.handle), signal.SIGWINCH)
 
     def _reap(self) -> None:
         for pid, status in reap():

@@ -5,8 +5,10 @@ flat, and leaves the event loop free for heartbeats and signals.
 """
 
 import asyncio
+import errno
 import fcntl
 import logging
+import math
 import os
 import queue
 import select
@@ -18,6 +20,9 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
+from trainlaunch.process.bars import ESCAPE, Thinner
+from trainlaunch.process.terminal import copy_size, open_terminal
+
 _CHUNK = 2**16
 _TAIL = 2**16
 # How long a writer may keep others waiting with half a line, unless it writes in bulk.
@@ -27,6 +32,7 @@ _BULK = 4096
 _STALLED = 10.0
 _MOMENT = 1.0
 _INTERVAL = 0.002
+_LONGEST_POLL = 3600
 
 
 class Sink:
@@ -38,7 +44,7 @@ class Sink:
         self.dropped = 0
         self.waiting: dict[object, int] = {}
         self.relays: list[Relay] = []
-        self._fd = fd
+        self.fd = fd
         self._turn = threading.Condition()
         self._queue: deque[object] = deque()
         self._open_line: object | None = None
@@ -99,9 +105,9 @@ class Sink:
             while rest:
                 try:
                     # In small pieces, so that a slow reader is seen to make headway.
-                    count = os.write(self._fd, rest[: select.PIPE_BUF])
+                    count = os.write(self.fd, rest[: select.PIPE_BUF])
                 except BlockingIOError:
-                    select.select([], [self._fd], [])
+                    select.select([], [self.fd], [])
                 else:
                     rest = rest[count:]
                     self.written += count
@@ -110,35 +116,50 @@ class Sink:
 
 
 class Relay:
-    """Copies a pipe to a sink, and remembers the end of it."""
+    """Copies a pipe or a pseudo-terminal to a sink, and remembers the end of it."""
 
     def __init__(
-        self, pipe: int, sink: Sink, prefix: str = "", redact: Callable[[str], str] | None = None
+        self,
+        pipe: int,
+        sink: Sink,
+        prefix: str = "",
+        redact: Callable[[str], str] | None = None,
+        log_bars: float | None = None,
     ) -> None:
         self.inode = os.fstat(pipe).st_ino
         self.drained = asyncio.Event()
         self._pipe = pipe
+        self._sink = sink
+        self._is_terminal = os.isatty(pipe)
         self._tail = bytearray()
         self._ahead = b""
         self._reading = threading.Lock()
         self._loop = asyncio.get_running_loop()
         sink.relays.append(self)
-        chunks = _redacted_lines(self._chunks(), redact) if redact else self._chunks()
+        chunks = self._thinned(Thinner(log_bars)) if log_bars else self._chunks()
+        chunks = _redacted_lines(chunks, redact) if redact else chunks
         threading.Thread(
             target=self._copy, args=(chunks, sink, prefix.encode()), daemon=True
         ).start()
 
     def tail(self) -> str:
         text = self._tail[-_TAIL:].decode(errors="replace")
+        text = ESCAPE.sub("", text) if self._is_terminal else text
         # Where the start was cut off, it might be the end of a secret.
         return (text.partition("\n")[2] or text[1024:]) if len(self._tail) > _TAIL else text
 
     def read_ahead(self) -> None:
         """Get the last words of a process that has ended, though a slow log is far from them."""
         if self._reading.acquire(blocking=False):  # Else they are being read anyway.
-            if count := self._in_pipe():
-                self._ahead += self._remember(os.read(self._pipe, count))
+            # A terminal gives 4 KiB at a time, and does not tell how much more it has.
+            enough = len(self._ahead) + (2 * _CHUNK if self._is_terminal else self._in_pipe())
+            while len(self._ahead) < enough and self._is_ready(0) and (data := self._read()):
+                self._ahead += data
             self._reading.release()
+
+    def resize(self) -> None:
+        if self._is_terminal:
+            copy_size(self._sink.fd, self._pipe)
 
     def unread(self) -> int:
         return len(self._ahead) + self._in_pipe()
@@ -150,20 +171,45 @@ class Relay:
             )
         return 0
 
-    def _remember(self, data: bytes) -> bytes:
+    def _is_ready(self, timeout: float) -> bool:
+        if self._pipe < 0:
+            return False
+        poll = select.poll()
+        poll.register(self._pipe, select.POLLIN)
+        return bool(poll.poll(1000 * min(max(0, timeout), _LONGEST_POLL)))
+
+    def _read(self) -> bytes:
+        try:
+            data = os.read(self._pipe, _CHUNK)
+        except OSError as error:
+            if error.errno != errno.EIO:
+                raise
+            return b""  # That is how a terminal ends.
         self._tail += data
         if len(self._tail) > 4 * _TAIL:
             del self._tail[: -2 * _TAIL]
         return data
 
+    def _next(self, deadline: float = math.inf) -> bytes:
+        """Nothing at the end, or at the deadline."""
+        with self._reading:
+            is_timed = deadline < math.inf and not self._ahead
+            if is_timed and not self._is_ready(deadline - time.monotonic()):
+                return b""
+            data, self._ahead = self._ahead or self._read(), b""
+            if not data:
+                pipe, self._pipe = self._pipe, -1
+                os.close(pipe)
+            return data
+
     def _chunks(self) -> Iterator[bytes]:
         while self._pipe >= 0:
-            with self._reading:
-                data, self._ahead = self._ahead or self._remember(os.read(self._pipe, _CHUNK)), b""
-                if not data:
-                    pipe, self._pipe = self._pipe, -1
-                    os.close(pipe)
-            yield data
+            yield self._next()
+
+    def _thinned(self, thinner: Thinner) -> Iterator[bytes]:
+        while self._pipe >= 0:
+            data = self._next(thinner.deadline)
+            yield thinner.feed(data, time.monotonic(), ended=self._pipe < 0)
 
     def _copy(self, chunks: Iterator[bytes], sink: Sink, prefix: bytes) -> None:
         for data in filter(None, chunks):
@@ -193,12 +239,37 @@ class Console(logging.Handler):
         self.stdout = Sink(1)
         self.stderr = self.stdout if os.path.sameopenfile(1, 2) else Sink(2)
         self.redact = redact
+        # For the output of ranks: the setting, and which streams they get as terminals.
+        self.log_bars: float | None = None
+        self.terminals: tuple[int, ...] = ()
+        self.window: tuple[int, ...] = (0, 0)
         self._lines: queue.Queue[bytes] = queue.Queue()
         threading.Thread(target=self._write_lines, daemon=True).start()
         log = logging.getLogger("trainlaunch")
         log.addHandler(self)
         log.setLevel(logging.INFO)
         log.propagate = False
+
+    def connect(self, prefix: str, *, ours: bool) -> tuple[list[int], list[Relay]]:
+        """Make a child's stdout and stderr: their descriptors, and their relays.
+
+        The output of our own tools goes to stderr, and is redacted like our log.
+        """
+        terminals = () if ours else self.terminals
+        redact, log_bars = (self.redact, None) if ours else (None, self.log_bars)
+        # Two relays would swap the writes to one screen, and so garble its bars.
+        merged = terminals == (1, 2)
+        streams, relays = [], []
+        for fd, sink in ((1, self.stderr if ours else self.stdout), (2, self.stderr)):
+            is_terminal = fd in terminals and not (merged and fd == 1)
+            readable, writable = open_terminal(fd, self.window) if is_terminal else os.pipe()
+            relays.append(Relay(readable, sink, prefix, redact, log_bars))
+            streams.append(writable)
+            if is_terminal:  # Its two ends are different files, and the child holds this one.
+                relays[-1].inode = os.fstat(writable).st_ino
+        if merged:
+            os.dup2(streams[1], streams[0], inheritable=False)
+        return streams, relays
 
     def emit(self, record: logging.LogRecord) -> None:
         level = "" if record.levelno == logging.INFO else f"{record.levelname.lower()}: "
