@@ -56,6 +56,7 @@ def test_any_text_arrives_unchanged_and_the_users_folders_stay_as_they_were(runs
         mark("seen", {
             "argv": sys.argv[1:],
             "variable": os.environ["TRAINLAUNCH_ARGS"],
+            "env": [os.environ[name] for name in ("NOTE", "OFF", "EMPTY", "DOCKER_HOST", "KEY")],
             "sample": (channel / "sample").read_text(),
             "writable": os.access(channel, os.W_OK),
             "installed": importlib.metadata.version("own"),
@@ -67,14 +68,17 @@ def test_any_text_arrives_unchanged_and_the_users_folders_stay_as_they_were(runs
     run = runs.start(
         script,
         *(f"--channel=train={channel}", f"--hyperparameters={tmp_path}/values.json"),
+        *(f"--env=NOTE={AWKWARD}", "--env=OFF=no", "--env=EMPTY=", "--env=KEY"),
+        f"--env=DOCKER_HOST=unix://{tmp_path}/none",
         *("--", AWKWARD, ""),
         output=code / "out ${put}",
-        env={"TRAINLAUNCH_ARGS": json.dumps([AWKWARD], ensure_ascii=False) + "\n"},
+        env={"TRAINLAUNCH_ARGS": json.dumps([AWKWARD], ensure_ascii=False) + "\n", "KEY": "hush"},
     ).expect(0)
     assert run.marks("seen") == [
         {
             "argv": ["--note", AWKWARD, AWKWARD, ""],
             "variable": json.dumps([AWKWARD], ensure_ascii=False) + "\n",
+            "env": [AWKWARD, "no", "", f"unix://{tmp_path}/none", "hush"],
             "sample": "seven",
             "writable": False,
             "installed": "0.0.0",
@@ -83,6 +87,7 @@ def test_any_text_arrives_unchanged_and_the_users_folders_stay_as_they_were(runs
         }
     ]
     assert run.stdout == "no end of line"
+    assert "hush" not in (run.output / "hosts/compose.yaml").read_text()
     assert set(code.iterdir()) == before | {run.output}
 
 
@@ -100,6 +105,25 @@ def test_a_failure_gives_its_exit_code_and_outputs_that_the_user_owns(runs):
     assert "rank 2 on algo-3" in run.reason("algo-1")
     assert len(list(run.output.glob("model/algo-?"))) == 3
     assert owners(run.output) == {(4242, 4343)}
+
+
+def test_separate_disks_start_with_the_checkpoints_and_are_gathered(runs, tmp_path):
+    script = runs.script("""
+        from marks import *
+
+        mark("seen", os.listdir(SHARED))
+        Path(os.environ["SM_MODEL_DIR"], HOST).touch(mode=0o600)
+    """)
+    output = tmp_path / "spot"
+    (output / "checkpoints").mkdir(parents=True)
+    (output / "checkpoints/earlier").touch()
+    options = ("--hosts=2", "--runner=process", "--separate-disks")
+    run = runs.start(script, *options, output=output, before=STRANGER).expect(0)
+    assert run.marks("seen") == [["earlier"], ["earlier"]]
+    assert sorted(path.name for path in output.glob("model/*")) == ["algo-1", "algo-2"]
+    assert [path.name for path in output.glob("hosts/algo-2/model/*")] == ["algo-2"]
+    assert len(list(output.glob("data/trainlaunch/*.json"))) == 2
+    assert owners(output / "model") == {(4242, 4343)}
 
 
 def test_an_image_with_a_user_of_its_own_runs_mpi(runs, engine, image):

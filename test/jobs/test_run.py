@@ -78,6 +78,49 @@ def test_channels_settings_arguments_and_outputs(tmp_path):
     assert Path(err.rpartition("reason:")[2].strip()).read_text().startswith("The script exited")
 
 
+def test_variables_reach_every_host_as_they_are_and_secrets_are_masked(tmp_path):
+    script = '#!/bin/sh\nprintf "%s|" "$NOTE" "${EMPTY-unset}" "$HOME" "$HF_TOKEN" > "$0.$RANK"'
+    write_files(tmp_path, {"run.sh": script + '\necho "error: refused $HF_TOKEN" >&2; exit 3'})
+    given = ["NOTE=no", "NOTE=a=$b 'é'\n", "EMPTY=", "HOME", "HF_TOKEN=hunter2", "RANK=7"]
+    given.append("TRAINLAUNCH_RUNNER=process")
+    run = start(tmp_path, "run.sh", "--hosts=2", "--output=out", *(f"--env={v}" for v in given))
+    err = run.communicate()[1]
+    assert (run.returncode, "The same on SageMaker" in err) == (3, False), err
+    assert (tmp_path / "run.sh.7").read_text() == f"a=$b 'é'\n||{tmp_path}|hunter2|"
+    ours = [path.read_text() for path in (tmp_path / "out").rglob("*") if path.is_file()]
+    assert "refused ***" in "".join(ours)
+    assert "hunter2" not in "".join(ours)
+
+
+def test_separate_disks_are_gathered_and_the_next_run_starts_as_after_a_spot_interruption(tmp_path):
+    script = """
+        #!/bin/sh
+        cd "$SM_MODEL_DIR/.."
+        echo $(ls checkpoints) / $(ls model)
+        for folder in checkpoints model output/data; do touch $folder/$1-$SM_CURRENT_HOST; done
+        test $SM_CURRENT_HOST = algo-2 || rm -f checkpoints/a-algo-1
+    """
+    write_files(tmp_path, {"code/run.sh": script})
+    out = tmp_path / "out"
+
+    def run(name, *options):
+        job = start(
+            tmp_path, "code/run.sh", "--output=out", "--runner=process", *options, "--", name
+        )
+        seen, err = job.communicate()
+        assert (job.returncode, "warning" in err) == (0, False), err
+        assert (f"each host's: {out}/hosts\n" in err) == bool(options)
+        return sorted(seen.splitlines())
+
+    separate = ("--separate-disks", "--hosts=2")
+    assert run("a", *separate) == ["algo-1 | /", "algo-2 | /"]
+    assert os.listdir(out / "hosts/algo-2/model") == ["a-algo-2"]
+    assert run("b", *separate) == ["algo-1 | a-algo-2 /", "algo-2 | a-algo-2 /"]
+    assert [record.host for record in read_records(out)[0]] == ["algo-1", "algo-2"]
+    assert set(os.listdir(out / "data")) - set(os.listdir(out / "model")) == {"trainlaunch"}
+    assert run("c") == ["a-algo-2 b-algo-1 b-algo-2 / a-algo-1 a-algo-2 b-algo-1 b-algo-2"]
+
+
 def test_a_second_run_in_one_folder_replaces_only_our_files(tmp_path):
     script = '#!/bin/sh\necho "$1" > "$SM_OUTPUT_DIR/wrote-$1"; exit "$1"'
     write_files(tmp_path, {"code/run.sh": script, "rows/a": ""})

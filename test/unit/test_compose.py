@@ -4,21 +4,22 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from string import Template
 
 import pytest
 import yaml
 
 from trainlaunch.errors import JobError
-from trainlaunch.local.compose_file import SOURCE, Project, compose_file
+from trainlaunch.local.compose_file import SOURCE, Project, compose_file, compose_variables
 from trainlaunch.local.description import Description
 from trainlaunch.local.layout import Layout
 from trainlaunch.local.processes import gpus_of_host
 
 
-def services(code, output, environ=(), channels=(), gpus=((),)):
+def services(code, output, environ=(), channels=(), gpus=((),), variables=(), **options):
     project = Project("job", "image", "", 2**30, gpus)
-    description = Description(code, len(gpus), {}, dict(channels))
-    text = compose_file(project, description, Layout.create(output), dict(environ))
+    description = Description(code, len(gpus), {}, dict(channels), dict(variables))
+    text = compose_file(project, description, Layout.create(output, **options), dict(environ))
     return yaml.safe_load(text)["services"]
 
 
@@ -63,6 +64,25 @@ def test_a_folder_from_a_run_in_containers_can_be_used_again(tmp_path):
     assert (earlier / "intermediate/b").exists()
 
 
+def test_the_jobs_variables_are_neither_written_down_nor_given_to_compose(tmp_path):
+    variables = {"HF_TOKEN": "hunter2", "DOCKER_HOST": "$elsewhere"}
+    found = services(tmp_path, tmp_path / "out", variables=variables)["algo-1"]["environment"]
+    carried = compose_variables(Description(tmp_path, 1, {}, {}, variables))
+    assert {name: Template(found[name]).substitute(carried) for name in variables} == variables
+    assert "hunter2" not in str(found)
+    assert carried.keys().isdisjoint(variables)
+    with pytest.raises(JobError, match="value of NOTE: it is not UTF-8"):
+        compose_variables(Description(tmp_path, 1, {}, {}, {"NOTE": os.fsdecode(b"\xe9")}))
+
+
+def test_with_separate_disks_a_container_writes_only_to_its_own_folder(tmp_path):
+    found = services(tmp_path / "code", tmp_path, gpus=[(), ()], separate_disks=True)
+    for host in ("algo-1", "algo-2"):
+        mounts = {v["target"]: v["source"] for v in found[host]["volumes"] if not v["read_only"]}
+        places = ("model", "output", "output/data", "checkpoints")
+        assert mounts == {f"/opt/ml/{p}": f"{tmp_path}/hosts/{host}/{p}" for p in places}
+
+
 def test_a_path_that_is_not_utf8_is_refused(tmp_path):
     with pytest.raises(JobError, match="not UTF-8"):
         services(tmp_path, tmp_path / "out", channels={"train": Path(os.fsdecode(b"/caf\xe9"))})
@@ -74,7 +94,7 @@ def test_a_path_that_is_not_utf8_is_refused(tmp_path):
 )
 def test_hosts_divide_the_visible_gpus(tmp_path, monkeypatch, visible, shares):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    gpus = [gpus_of_host(index, 2, len(visible.split(","))) for index in range(2)]
+    gpus = [gpus_of_host(index, 2, len(visible.split(",")), os.environ) for index in range(2)]
     found = services(tmp_path, tmp_path / "out", gpus=gpus)
     asked = [found[f"algo-{n}"]["deploy"]["resources"]["reservations"]["devices"] for n in (1, 2)]
     assert [devices[0]["device_ids"] for devices in asked] == shares

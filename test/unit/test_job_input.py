@@ -123,6 +123,14 @@ def test_a_bad_entry_point_is_refused(refusal, program, message):
         (["train.py", "--channel", "train=nowhere"], "nowhere, which is not a folder"),
         (["train.py", "--hosts", "0"], "not a whole number from 1"),
         ([], "There is nothing to run"),
+        (["train.py", "--note", "a b"], "trainlaunch run SCRIPT -- --note 'a b'"),
+        (["train.py", "fit", "--hosts=2", "--token=hush"], "SCRIPT -- fit '--token=***'\n"),
+        (["train.py", "--env", "NOT_SET_HERE"], "not set here. Export it"),
+        (["train.py", "--env", "=hush"], "'' in --env is not the name"),
+        (["train.py", "--env", "1ST=hush"], "'1ST' in --env is not the name"),
+        (["train.py", "--env", "TOKEN:hush"], "'TOKEN:...' in --env is not the name"),
+        (["train.py", "--env", "SAGEMAKER_BASE_DIR=/"], "sets SAGEMAKER_BASE_DIR itself"),
+        (["train.py", "--env", "TRAINLAUNCH_LINGER=soon"], "the variable TRAINLAUNCH_LINGER"),
     ],
 )
 def test_a_local_run_with_bad_input_makes_nothing(tmp_path, monkeypatch, capsys, arguments, words):

@@ -1,6 +1,7 @@
 """`trainlaunch report`. The samples in records/ are from real jobs. Never change or remove one."""
 
 import json
+import os
 import random
 import shutil
 import sys
@@ -162,6 +163,34 @@ def test_records_are_found_from_any_folder_above_them(report, tmp_path, given):
     shutil.copytree(RESTARTS, tmp_path / "ml/output/data/trainlaunch")
     (tmp_path / "ml/output/data/metrics.json").write_text("{}")
     assert report(given) == report(RESTARTS)
+
+
+@pytest.mark.parametrize("given", [[], ["trainlaunch-output"], ["."]])
+def test_of_several_runs_the_one_that_started_last_is_taken(report, tmp_path, given):
+    samples = sorted(RESTARTS.parent.iterdir(), key=lambda job: read_records(job)[0][0].started)
+    runs = tmp_path / "trainlaunch-output"
+    for number, sample in enumerate(reversed(samples)):  # Neither names nor file times tell.
+        shutil.copytree(sample, runs / str(number) / "data/trainlaunch", copy_function=shutil.copy)
+    for folder in (tmp_path, runs):
+        (folder / "values.json").write_text("{}")
+    assert report(*given) == report(samples[-1])
+
+    (runs / "empty/hosts").mkdir(parents=True)
+    (runs / "empty/hosts/.trainlaunch").touch()
+    os.utime(runs / "empty/hosts/.trainlaunch", (2**32, 2**32))
+    assert "empty has no job record" in report(*given, code=2)
+
+
+def test_without_a_folder_or_a_run_it_says_what_to_name(report):
+    assert "There is no run in trainlaunch-output/ here" in report(code=2)
+
+
+def test_records_that_are_still_on_the_hosts_own_disks(report, tmp_path):
+    for record in RESTARTS.iterdir():
+        folder = tmp_path / "out/hosts" / record.stem / "output/data/trainlaunch"
+        folder.mkdir(parents=True)
+        shutil.copy(record, folder)
+    assert report("out") == report(RESTARTS)
 
 
 @pytest.mark.parametrize("name", ["trainlaunch", "./trainlaunch", "data/trainlaunch"])

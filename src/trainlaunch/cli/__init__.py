@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import shlex
 import sys
 from typing import NoReturn
 
@@ -37,7 +38,11 @@ def main() -> NoReturn:
             module = importlib.import_module(f"{__name__}.{name}")
             module.configure(command)
             command.set_defaults(main=module.main, script_args=arguments[split + 1 :])
-    options = parser.parse_args(arguments[:split])
+    options, unknown = parser.parse_known_args(arguments[:split])
+    if unknown and "takes_script_args" in options:
+        parser.exit(2, f"trainlaunch: error: {_without_dashes(arguments[0], unknown)}\n")
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     try:
         sys.exit(options.main(options))
     except JobError as error:
@@ -47,3 +52,16 @@ def main() -> NoReturn:
     except BrokenPipeError:
         sys.stderr.close()  # Python would complain again as it flushes stdout.
         sys.exit(141)
+
+
+def _without_dashes(command: str, unknown: list[str]) -> str:
+    from trainlaunch.job.secrets import Redactor
+
+    redact = Redactor()
+    redact.learn(unknown)
+    words = shlex.join(redact.arguments(unknown))
+    return (
+        f"unrecognized arguments: {words}\n"
+        "If they are for the script, put -- before them, after trainlaunch's own options:\n"
+        f"  trainlaunch {command} SCRIPT -- {words}"
+    )

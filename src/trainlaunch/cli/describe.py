@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ _MOST_HOSTS = 4096
 
 def add_job_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
+    parser.set_defaults(takes_script_args=True)
     parser.epilog = "Arguments after -- go to the script as they are."
     add("script", nargs="?", metavar="SCRIPT", help="the entry point")
     add("-m", "--module", metavar="NAME", help="run a module in place of SCRIPT")
@@ -30,6 +32,13 @@ def add_job_options(parser: argparse.ArgumentParser) -> None:
     pairs: dict[str, Any] = {"type": _pair, "action": "append", "default": []}
     add("--channel", **pairs, metavar="NAME=PATH", help="an input channel")
     add("--set", **pairs, metavar="NAME=VALUE", help="a trainlaunch setting")
+    add(
+        "--env",
+        action="append",
+        default=[],
+        metavar="NAME[=VALUE]",
+        help="a variable of the job (default value: the one in your environment)",
+    )
 
 
 def describe(options: argparse.Namespace) -> Description:
@@ -53,7 +62,28 @@ def describe(options: argparse.Namespace) -> Description:
     elif not {"sagemaker_program", f"{HYPERPARAMETER_PREFIX}module"} & hyperparameters.keys():
         raise JobError("There is nothing to run. Name a script, or a module with -m.")
     channels = {name: Path(path).expanduser().absolute() for name, path in options.channel}
-    return Description(code, options.hosts, hyperparameters, channels)
+    return Description(
+        code, options.hosts, hyperparameters, channels, dict(map(_variable, options.env))
+    )
+
+
+def _variable(text: str) -> tuple[str, str]:
+    """No message shows the value, which may be a secret."""
+    name, equals, value = text.partition("=")
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        shown = re.sub(r"(?s)(?<=[^\w.-]).+", "...", name)
+        raise JobError(
+            f"{shown!r} in --env is not the name of a variable. Write NAME=VALUE or NAME, with "
+            "letters, digits and underscores in the name, and no digit first."
+        )
+    if name == "SAGEMAKER_BASE_DIR" or name.startswith("_TRAINLAUNCH_"):
+        raise JobError(f"trainlaunch sets {name} itself. Take it out of --env.")
+    if not equals and name not in os.environ:
+        raise JobError(
+            f"--env {name} passes on a variable that is not set here. Export it, or write "
+            f"--env {name}=VALUE. If the option is the script's, put -- before it."
+        )
+    return name, value if equals else os.environ[name]
 
 
 def _as_text(name: str, value: object) -> str:

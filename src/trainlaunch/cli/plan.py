@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import shlex
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from trainlaunch.cli.describe import add_job_options, describe
 from trainlaunch.hardware import instances
 from trainlaunch.hardware.machine import Machine, discover_machine
+from trainlaunch.job.instance_types import is_known
 from trainlaunch.job.job import Job, build_job
 from trainlaunch.job.paths import Paths
 from trainlaunch.job.secrets import Redactor
@@ -34,23 +36,23 @@ def main(options: argparse.Namespace) -> int:
     instance_type = options.instance_type or "local"
     if options.instance_type and not instance_type.startswith(("ml.", "local")):
         instance_type = f"ml.{instance_type}"
-    machine = _machine(instance_type)
-    description = describe(options).distributed(os.environ, machine.gpus or machine.neuron_cores)
-    entry = find_entry(
-        description.code, description.program, description.settings(os.environ).module
-    )
+    description = describe(options)
+    environ = description.environ(os.environ)
+    machine = _machine(instance_type, environ)
+    description = description.distributed(environ, machine.gpus or machine.neuron_cores)
+    entry = find_entry(description.code, description.program, description.settings(environ).module)
     paths, redact = Paths(), Redactor()
     launches = []
     for host in description.hosts:
-        job = build_job(description.config(host, instance_type, "eth0"), paths, os.environ, machine)
+        job = build_job(description.config(host, instance_type, "eth0"), paths, environ, machine)
         for plan in make_plans(Request(job, entry, paths.code, _SCRATCH)):
             warnings = (
                 *_unknown(instance_type),
                 *plan.warnings,
-                *unmet_prerequisites(plan, os.environ),
+                *unmet_prerequisites(plan, environ),
             )
             launches.append((job, replace(plan, warnings=warnings)))
-    for source in (os.environ, job.hyperparameters, job.platform, job.settings.args):
+    for source in (environ, job.hyperparameters, job.platform, job.settings.args):
         redact.learn(source)
     if options.json:
         data = [_data(job, plan, redact) for job, plan in launches]
@@ -60,18 +62,15 @@ def main(options: argparse.Namespace) -> int:
     return 0
 
 
-def _machine(instance_type: str) -> Machine:
+def _machine(instance_type: str, environ: Mapping[str, str]) -> Machine:
     if instance_type.startswith("local"):
-        return replace(discover_machine(os.environ), interfaces=Machine().interfaces, hostname=None)
+        return replace(discover_machine(environ), interfaces=Machine().interfaces, hostname=None)
     listed = instances.lookup(instance_type)
     return Machine(listed.gpus, listed.neuron_cores, efa=listed.efa)
 
 
 def _unknown(instance_type: str) -> list[str]:
-    table = instances.table()
-    if instance_type in table or instance_type.startswith(
-        ("local", "ml.c", "ml.m", "ml.r", "ml.t3")
-    ):
+    if is_known(instance_type):
         return []
     return [
         f"{instance_type} is not in the instance table (trainlaunch/hardware/instances.csv), so "

@@ -5,19 +5,26 @@ import sys
 from pathlib import Path
 
 from trainlaunch.errors import JobError
+from trainlaunch.report.latest import DEFAULT_PARENT, latest_run
 from trainlaunch.report.overview import Overview
 from trainlaunch.report.page import as_page
-from trainlaunch.report.reading import read_records
+from trainlaunch.report.reading import job_files, read_records
 from trainlaunch.report.text import as_text
+from trainlaunch.report.words import printable
 
 _PAGE = Path("trainlaunch-report.html")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [-h] DIR [--html [FILE]]"
+    parser.usage = "%(prog)s [-h] [DIR] [--html [FILE]]"
     parser.epilog = "Exits with 0 if there is a record to show, however the job ended."
     parser.add_argument(
-        "source", type=Path, metavar="DIR", help="the job's output folder, or its output.tar.gz"
+        "source",
+        type=Path,
+        nargs="?",
+        metavar="DIR",
+        help="the job's output folder or output.tar.gz, or a folder of runs, for the latest "
+        f"(default: {DEFAULT_PARENT}/)",
     )
     parser.add_argument(
         "--html",
@@ -31,12 +38,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    overview = Overview(*read_records(options.source))
+    source = _choose(options.source)
+    overview = Overview(*read_records(source))
     if options.html is None:
         print(as_text(overview), flush=True)
         return 0
     try:
-        if options.html.exists() and options.html.samefile(options.source):
+        if options.html.exists() and options.html.samefile(source):
             raise JobError(f"{options.html} is the report's source. Give --html another name.")
         options.html.write_text(as_page(overview), encoding="utf-8")
     except OSError as error:
@@ -45,3 +53,16 @@ def main(options: argparse.Namespace) -> int:
         ) from None
     print(f"Wrote {options.html}", flush=True)
     return 0
+
+
+def _choose(given: Path | None) -> Path:
+    # From inside a run's folder, or their parent, no name is needed either.
+    source = given or (DEFAULT_PARENT if DEFAULT_PARENT.is_dir() else Path())
+    if latest := latest_run(source):
+        print(f"The latest run is {printable(str(latest))}", file=sys.stderr, flush=True)
+    elif given is None and not job_files(source):
+        raise JobError(
+            f"There is no run in {DEFAULT_PARENT}/ here. Name the job's output folder, or its "
+            "output.tar.gz."
+        )
+    return latest or source

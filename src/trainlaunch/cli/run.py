@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import logging
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 from trainlaunch.cli.describe import add_job_options, describe
@@ -25,6 +26,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--output", type=Path, metavar="DIR", help="default: a new folder in trainlaunch-output/"
     )
+    parser.add_argument(
+        "--separate-disks",
+        action="store_true",
+        help="give each host its own model, output and checkpoint folders, as on SageMaker",
+    )
     parser.add_argument("--image", help="run each host in a container, through Docker Compose")
     parser.add_argument("--gpus", action="store_true", help="give the containers the GPUs")
 
@@ -33,31 +39,37 @@ def main(options: argparse.Namespace) -> int:
     description = describe(options).distributed(os.environ)
     description = description.with_defaults(sagemaker_job_name="local")
     _check(description)
-    gpus = _count_gpus(options)
+    environ = description.environ(os.environ)
+    # In a container, --env CUDA_VISIBLE_DEVICES chooses among that container's GPUs.
+    gpus = _count_gpus(options, environ if options.image is None else os.environ)
     containers = None
     if options.image is not None:
         from trainlaunch.local.compose import ComposeRun
 
         containers = ComposeRun(description, options.image, gpus)
-    elif f"{VARIABLE_PREFIX}INSTALL" not in os.environ:
+    elif f"{VARIABLE_PREFIX}INSTALL" not in environ:
         # This is the user's own Python environment, not a container's.
         description = description.with_defaults(sagemaker_trainlaunch_install="none")
-    layout = Layout.create(options.output)
+    layout = Layout.create(options.output, separate_disks=options.separate_disks)
+    if layout.separate_disks:
+        layout.disks.set_up(description.hosts)
     console = Console()
     _show_distribution(description)
     if containers:
         code = asyncio.run(containers.run(layout, console))
     else:
         code = asyncio.run(run_hosts(description, layout, console, gpus))
+    if layout.separate_disks:
+        layout.disks.gather()
     _show_results(code, description, layout)
     console.deliver(description.settings(os.environ).stop_grace)
     return code
 
 
-def _count_gpus(options: argparse.Namespace) -> int:
+def _count_gpus(options: argparse.Namespace, environ: Mapping[str, str]) -> int:
     if options.image is not None and not options.gpus:
         return 0
-    gpus = usable_devices("local", discover_machine(os.environ), os.environ).gpus
+    gpus = usable_devices("local", discover_machine(environ), environ).gpus
     if options.gpus and not gpus:
         raise JobError(
             "--gpus asks for GPUs, and there are none here. Check `nvidia-smi --list-gpus` and "
@@ -89,6 +101,8 @@ def _show_results(code: int, description: Description, layout: Layout) -> None:
     places = {"model": layout.model, "outputs": layout.data}
     if any(layout.checkpoints.iterdir()):
         places["checkpoints"] = layout.checkpoints
+    if layout.separate_disks:
+        places["each host's"] = layout.hosts
     failures = (layout.paths(host).failure for host in description.hosts)
     if failure := next((path for path in failures if code and path.exists()), None):
         places["reason"] = failure

@@ -15,6 +15,7 @@ import psutil
 
 from trainlaunch.background import any_of, in_background
 from trainlaunch.errors import JobError
+from trainlaunch.job.placement import Placement
 from trainlaunch.local.compose_engine import afterwards, call, complaint, find_compose, image_user
 from trainlaunch.local.compose_file import (
     LEND,
@@ -23,10 +24,12 @@ from trainlaunch.local.compose_file import (
     Project,
     address_service,
     compose_file,
+    compose_variables,
 )
 from trainlaunch.local.description import Description
 from trainlaunch.local.layout import Layout
 from trainlaunch.local.processes import first_failure, gpus_of_host, start_host
+from trainlaunch.local.terminal import with_terminal
 from trainlaunch.process.output import Console, Relay
 from trainlaunch.startup import FORWARDED_SIGNALS, STOP_SIGNALS, is_under_nohup
 
@@ -48,9 +51,11 @@ class ComposeRun:
             user=image_user(image),
             # Docker's 64 MiB is too little for data loaders.
             shared_memory=psutil.virtual_memory().total // 2,
-            gpus=[gpus_of_host(index, count, gpus) for index in range(count)],
+            gpus=[gpus_of_host(index, count, gpus, os.environ) for index in range(count)],
             compose_v1=version.startswith("1."),
+            placement=with_terminal(Placement(compose_run=True), count),
         )
+        self._environ = {**os.environ, **compose_variables(description)}
         self._description = description.with_defaults(sagemaker_submit_directory=str(SOURCE))
         container = self._project.container
         self._containers = [container(host) for host in description.hosts]
@@ -101,7 +106,7 @@ class ComposeRun:
             *(("docker", "start", "--attach", name) for name in self._lending),
         )
         for argv in steps:
-            done = await in_background(partial(call, *argv, cwd=file.parent))
+            done = await in_background(partial(call, *argv, cwd=file.parent, env=self._environ))
             if self._stopped_by:
                 return
             if done.returncode:

@@ -5,7 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -21,11 +21,14 @@ sys.stdout.buffer.write(b"".join(step.stderr for step in steps if step.returncod
 """
 
 
-def call(*argv: str, cwd: Path | None = None) -> subprocess.CompletedProcess[str]:
+def call(
+    *argv: str, cwd: Path | None = None, env: Mapping[str, str] | None = None
+) -> subprocess.CompletedProcess[str]:
     """In a session of its own, where Ctrl-C does not cut it short."""
     return subprocess.run(
         argv,
         cwd=cwd,
+        env=env,
         stdin=subprocess.DEVNULL,
         capture_output=True,
         errors="replace",

@@ -13,12 +13,15 @@ from trainlaunch.job.paths import Paths
 from trainlaunch.job.placement import Placement
 from trainlaunch.job.settings import VARIABLE_PREFIX
 from trainlaunch.local.description import Description
-from trainlaunch.local.layout import DEFAULT_PARENT, Layout
+from trainlaunch.local.layout import Layout
+from trainlaunch.report.latest import DEFAULT_PARENT
 
 # Each host copies the code from here, as it would download it on SageMaker.
 SOURCE = Path("/opt/ml/source")
 LEND, TAKE_BACK = "lend-outputs", "take-outputs-back"
 _OUTPUTS = Path("/outputs")
+_IN_CONTAINERS = Placement(compose_run=True)
+_TERMINAL_VARIABLES = ("TERM", "COLORTERM")
 
 Service = dict[str, Any]
 
@@ -33,9 +36,33 @@ class Project:
     # For each host, the GPUs that it gets.
     gpus: Sequence[Sequence[str]]
     compose_v1: bool = False
+    placement: Placement = _IN_CONTAINERS
 
     def container(self, service: str) -> str:
         return f"{self.name}-{service}"
+
+
+@dataclass(frozen=True)
+class _Reference:
+    """A value that Compose takes from a variable of its own, so that it is not in the file."""
+
+    variable: str
+
+
+def compose_variables(description: Description) -> dict[str, str]:
+    """The values of --env, under names that mean nothing to Compose, unlike DOCKER_HOST or PATH."""
+    for name, value in description.variables.items():
+        try:
+            os.fsencode(value).decode()
+        except UnicodeError:
+            raise JobError(
+                f"Docker cannot take the value of {name}: it is not UTF-8. Correct --env."
+            ) from None
+    return {_carrier(name): value for name, value in description.variables.items()}
+
+
+def _carrier(name: str) -> str:
+    return f"_TRAINLAUNCH_ENV_{name}"
 
 
 def address_service(host: str) -> str:
@@ -47,12 +74,19 @@ def compose_file(
 ) -> str:
     # With no value, Compose takes each from its own environment, untouched.
     settings = {name: None for name in environ if name.startswith(VARIABLE_PREFIX)}
+    terminal = _TERMINAL_VARIABLES if project.placement.terminals else ()
+    variables = {
+        **settings,
+        **{name: None for name in terminal if name in environ},
+        **{name: _Reference(_carrier(name)) for name in description.variables},
+        **project.placement.to_environ(),
+    }
     code = [_bind(description.code, SOURCE, read_only=True), *_left_out(description.code, layout)]
     services = _ownership_services(project, description, layout)
     for host, gpus in zip(description.hosts, project.gpus, strict=True):
         services[host] = {
             "command": ["train"],
-            "environment": {**settings, **Placement(compose_run=True).to_environ()},
+            "environment": variables,
             "volumes": [*code, *_folders(host, description, layout)],
             "shm_size": project.shared_memory,
             "network_mode": f"service:{address_service(host)}",
@@ -85,7 +119,7 @@ def _folders(host: str, description: Description, layout: Layout) -> list[Servic
         _bind(outside.output, inside.output),
         *(
             _bind(folder, place, read_only=place.parent == inside.channels)
-            for place, folder in layout.shared(inside, description).items()
+            for place, folder in layout.folders(host, inside, description).items()
             if place != inside.code
         ),
     ]
@@ -139,6 +173,8 @@ def _literal(data: Any) -> Any:
         return {key: _literal(value) for key, value in data.items()}
     if isinstance(data, list):
         return [_literal(item) for item in data]
+    if isinstance(data, _Reference):
+        return f"${{{data.variable}}}"
     if not isinstance(data, str):
         return data
     try:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from trainlaunch.errors import JobError
@@ -18,6 +18,8 @@ class Description:
     host_count: int
     hyperparameters: Mapping[str, str]
     channels: Mapping[str, Path]
+    # The job's own environment variables.
+    variables: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name in self.channels:
@@ -36,7 +38,10 @@ class Description:
         return decode_hyperparameters(self.hyperparameters).get("sagemaker_program")
 
     def settings(self, environ: Mapping[str, str]) -> Settings:
-        return read_settings(decode_hyperparameters(self.hyperparameters), environ)
+        return read_settings(decode_hyperparameters(self.hyperparameters), self.environ(environ))
+
+    def environ(self, inherited: Mapping[str, str]) -> dict[str, str]:
+        return {**inherited, **self.variables}
 
     def with_defaults(self, **hyperparameters: object) -> "Description":
         defaults = {name: json.dumps(value) for name, value in hyperparameters.items()}

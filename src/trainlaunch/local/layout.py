@@ -16,32 +16,33 @@ from trainlaunch.job import config
 from trainlaunch.job.documents import read_object
 from trainlaunch.job.paths import Paths
 from trainlaunch.local.description import Description
+from trainlaunch.local.disks import Disks
+from trainlaunch.report.latest import DEFAULT_PARENT, RUN_MARK
 from trainlaunch.report.reading import parse_record
 
 log = logging.getLogger("trainlaunch")
 
-DEFAULT_PARENT = Path("trainlaunch-output")
-_MARK = ".trainlaunch"
 _HOST = re.compile(r"algo-[0-9]+")
 
 
 @dataclass(frozen=True)
 class Layout:
     root: Path
+    separate_disks: bool = False
 
     @classmethod
-    def create(cls, output: Path | None) -> "Layout":
+    def create(cls, output: Path | None, *, separate_disks: bool = False) -> "Layout":
         """A folder that is used again keeps all but the files that we made for the last run."""
         try:
             if output is None:
                 DEFAULT_PARENT.mkdir(exist_ok=True)
                 output = Path(mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=DEFAULT_PARENT))
-            layout = cls(output.absolute())
-            if layout.hosts.exists() and not (layout.hosts / _MARK).exists():
+            layout = cls(output.absolute(), separate_disks)
+            if layout.hosts.exists() and not (layout.root / RUN_MARK).exists():
                 raise JobError(f"{layout.hosts} is not from a run. Choose another --output.")
             for folder in (layout.model, layout.data, layout.checkpoints, layout.hosts):
                 folder.mkdir(parents=True, exist_ok=True)
-            (layout.hosts / _MARK).touch()
+            (layout.root / RUN_MARK).touch()
             layout._forget_last_run()
         except OSError as error:
             raise JobError(
@@ -69,6 +70,10 @@ class Layout:
     def compose_file(self) -> Path:
         return self.hosts / "compose.yaml"
 
+    @property
+    def disks(self) -> Disks:
+        return Disks(self.hosts, self._results(Paths(Path())), self.checkpoints)
+
     def paths(self, host: str) -> Paths:
         return Paths(self.hosts / host)
 
@@ -89,17 +94,26 @@ class Layout:
             (paths.config / name).touch(mode=0o600)
             (paths.config / name).write_text(json.dumps(content, indent=2))
 
-    def shared(self, paths: Paths, description: Description) -> dict[Path, Path]:
-        """The folders that all hosts see, by their place under `paths`."""
+    def folders(self, host: str, paths: Paths, description: Description) -> dict[Path, Path]:
+        """The folders that a host sees, by their place under `paths`."""
+        results = self._results(paths)
+        if self.separate_disks:
+            results = dict(zip(results, self._results(self.paths(host)), strict=True))
         return {
             paths.code: description.code,
-            paths.model: self.model,
-            paths.output_data: self.data,
-            paths.checkpoints: self.checkpoints,
+            **results,
             **{paths.channels / name: path for name, path in description.channels.items()},
         }
 
+    def _results(self, paths: Paths) -> dict[Path, Path]:
+        return {
+            paths.model: self.model,
+            paths.output_data: self.data,
+            paths.checkpoints: self.checkpoints,
+        }
+
     def _forget_last_run(self) -> None:
+        self.disks.clear()
         self.compose_file.unlink(missing_ok=True)
         (self.hosts / ".installed").unlink(missing_ok=True)
         for folder in list(self.hosts.iterdir()):

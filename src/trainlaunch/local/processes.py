@@ -3,6 +3,7 @@
 import asyncio
 import os
 import secrets
+import signal
 import socket
 import sys
 from collections.abc import Mapping, Sequence
@@ -16,8 +17,9 @@ from trainlaunch.hardware.devices import gpu_ids
 from trainlaunch.job.placement import Placement
 from trainlaunch.local.description import Description
 from trainlaunch.local.layout import Layout
+from trainlaunch.local.terminal import with_terminal
 from trainlaunch.process.inherited import Orphans
-from trainlaunch.process.output import Console, Relay
+from trainlaunch.process.output import Console, Relay, Sink
 from trainlaunch.startup import FORWARDED_SIGNALS, SELF, STOP_SIGNALS, is_under_nohup
 
 _PORT_VARIABLES = ("MASTER_PORT", "XLA_COORDINATOR_PORT")
@@ -38,20 +40,23 @@ async def run_hosts(description: Description, layout: Layout, console: Console, 
             with suppress(ProcessLookupError):
                 process.send_signal(number)
 
-    for number in (*STOP_SIGNALS, *FORWARDED_SIGNALS):
+    for number in (*STOP_SIGNALS, *FORWARDED_SIGNALS, signal.SIGWINCH):
         if not is_under_nohup(number):
             asyncio.get_running_loop().add_signal_handler(number, forward, number)
     with ExitStack() as held:
-        shared = _shared_environment(held)
+        shared = _shared_environment(description, held)
         for index, host in enumerate(hosts):
             paths = layout.paths(host)
             layout.write_config(host, description.config(host, "local", "lo"))
-            for link, folder in layout.shared(paths, description).items():
-                link.symlink_to(folder)
+            for link, folder in layout.folders(host, paths, description).items():
+                if link != folder:
+                    link.symlink_to(folder)
             env = {**shared, "SAGEMAKER_BASE_DIR": str(paths.base)}
             if gpus >= len(hosts) > 1:
-                env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus_of_host(index, len(hosts), gpus))
-            process, own = await start_host((*SELF, "train"), host, hosts, console, env)
+                env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus_of_host(index, len(hosts), gpus, env))
+            process, own = await start_host(
+                (*SELF, "train"), host, hosts, console, env, lend_terminal=len(hosts) == 1
+            )
             processes.append(process)
             relays += own
             if set(early) & set(STOP_SIGNALS):
@@ -70,10 +75,21 @@ async def start_host(
     hosts: Sequence[str],
     console: Console,
     env: Mapping[str, str] | None = None,
+    *,
+    lend_terminal: bool = False,
 ) -> tuple[asyncio.subprocess.Process, list[Relay]]:
-    (out, out_end), (err, err_end) = os.pipe(), os.pipe()
     label = f"{host:{len(hosts[-1])}} | " if len(hosts) > 1 else ""
-    relays = [Relay(out, console.stdout, label), Relay(err, console.stderr, label)]
+    relays = []
+
+    def connect(fd: int, sink: Sink) -> int:
+        if lend_terminal and os.isatty(fd):
+            return os.dup(fd)
+        readable, writable = os.pipe()
+        relays.append(Relay(readable, sink, label))
+        return writable
+
+    out_end = connect(1, console.stdout)
+    err_end = connect(2, console.stderr)
     # In a session of its own, a host gets Ctrl-C once: from us.
     process = await asyncio.create_subprocess_exec(
         *argv,
@@ -92,7 +108,7 @@ def first_failure(codes: Sequence[int]) -> int:
     return next((exit_code(code) for code in codes if code), 0)
 
 
-def _shared_environment(held: ExitStack) -> dict[str, str]:
+def _shared_environment(description: Description, held: ExitStack) -> dict[str, str]:
     control_port, *ports = (_reserve_port(held) for _ in range(1 + len(_PORT_VARIABLES)))
     placement = Placement(control_port, secrets.token_hex(8), os.getpid())
     # A script's `python` and `torchrun` are then those of this environment, active or not.
@@ -100,8 +116,9 @@ def _shared_environment(held: ExitStack) -> dict[str, str]:
     return {
         **{name: value for name, value in os.environ.items() if name not in _FOREIGN},
         **dict(zip(_PORT_VARIABLES, map(str, ports), strict=True)),
-        **placement.to_environ(),
+        **with_terminal(placement, description.host_count).to_environ(),
         "PATH": path,
+        **description.variables,
     }
 
 
@@ -113,8 +130,8 @@ def _reserve_port(held: ExitStack) -> int:
     return int(holder.getsockname()[1])
 
 
-def gpus_of_host(index: int, hosts: int, gpus: int) -> list[str]:
+def gpus_of_host(index: int, hosts: int, gpus: int, environ: Mapping[str, str]) -> list[str]:
     """Its share, or all of them where there are too few to divide."""
-    visible = gpu_ids(os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))))
+    visible = gpu_ids(environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))))
     each = gpus // hosts
     return visible[index * each : (index + 1) * each] if each else visible[:gpus]

@@ -51,9 +51,17 @@ def read_records(source: Path) -> tuple[list[Record], list[str]]:
     return [by_host[host] for host in latest.hosts if host in by_host], problems
 
 
+def job_files(folder: Path) -> list[Path]:
+    """The files in the place where a job keeps its records."""
+    listings = (sorted((folder / place).glob("*.json")) for place in _PLACES)
+    files: list[Path] = next(filter(None, listings), [])
+    # With separate disks, they are on the hosts alone until the run has ended.
+    on_hosts = sorted(folder.glob(f"hosts/*/output/data/{FOLDER}/*.json"))
+    return list({path.name: path for path in (*on_hosts, *files)}.values())
+
+
 def _in_folder(source: Path) -> _Found:
-    listings = (sorted((source / place).glob("*.json")) for place in (*_PLACES, "."))
-    for path in next(filter(None, listings), []):
+    for path in job_files(source) or sorted(source.glob("*.json")):
         try:
             if path.is_file():
                 with path.open("rb") as file:

@@ -1,0 +1,197 @@
+"""The hosts' own folders under `--separate-disks`. The run's folders play the part of S3.
+
+Each host starts with a copy of the checkpoints. What the hosts wrote is gathered at the end, or,
+if `run` was killed, at the start of the next run.
+"""
+
+import filecmp
+import json
+import logging
+import os
+import shutil
+import stat
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from trainlaunch.errors import JobError
+from trainlaunch.serial import dump, load
+
+log = logging.getLogger("trainlaunch")
+
+_MOST_NAMED = 5
+# A file's size, and when it was last written.
+Stamp = tuple[int, ...]
+
+
+@dataclass
+class _Ledger:
+    hosts: tuple[str, ...]
+    # The files on the hosts' disks that the run's folders have had too, by their path in `hosts/`.
+    duplicates: dict[str, Stamp] = field(default_factory=dict)
+    is_gathered: bool = False
+
+
+@dataclass(frozen=True)
+class Disks:
+    hosts: Path
+    # By a folder's place on a host: the run's folder for it.
+    folders: Mapping[Path, Path]
+    checkpoints: Path
+
+    def set_up(self, hosts: Sequence[str]) -> None:
+        ledger = _Ledger(tuple(hosts))
+        (place,) = (place for place, folder in self.folders.items() if folder == self.checkpoints)
+        made = []
+        try:
+            for own, _ in self._own_folders(hosts):
+                own.mkdir(parents=True)
+                made.append(own)
+            for name in _files(self.checkpoints):
+                for copy in (self.hosts / host / place / name for host in hosts):
+                    copy.parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copy2(self.checkpoints / name, copy, follow_symlinks=False)
+                    ledger.duplicates[self._key(copy)] = _stamp(copy)
+            # Last, so that half a copy is never taken for a host's work.
+            self._save(ledger)
+        except BaseException as error:
+            for own in made:
+                shutil.rmtree(own, ignore_errors=True)
+            if not isinstance(error, OSError):
+                raise
+            raise JobError(
+                f"Cannot give each host a copy of {self.checkpoints}: {error}. Make room or "
+                "correct the permissions, or leave out --separate-disks."
+            ) from None
+
+    def gather(self, *, deletions: bool = True) -> None:
+        """What cannot be gathered stays where it is, and the log names it."""
+        ledger = self._load()
+        if ledger is None or ledger.is_gathered:
+            return
+        began = self._ledger_file.stat().st_mtime_ns
+        written: dict[Path, list[Path]] = defaultdict(list)
+        for own, folder in self._own_folders(ledger.hosts):
+            present = _files(own)
+            for name, stamp in present.items():
+                if ledger.duplicates.get(self._key(own / name)) != stamp:
+                    written[folder / name].append(own / name)
+            if deletions and own.is_dir():
+                self._pass_deletions_on(ledger, own, folder, present)
+        left = []
+        for target, files in written.items():
+            for file, fault in _gather_one(target, files, began):
+                if fault:
+                    left.append(f"\n  {file}: {fault}")
+                else:
+                    ledger.duplicates[self._key(file)] = _stamp(file)
+        ledger.is_gathered = True
+        with suppress(OSError):  # Then the next run gathers again.
+            self._save(ledger)
+        if left:
+            more = f"\n  and {len(left) - _MOST_NAMED:,} more" * (len(left) > _MOST_NAMED)
+            log.warning("These stay on their hosts alone:%s%s", "".join(left[:_MOST_NAMED]), more)
+
+    def clear(self) -> None:
+        """Remove the last run's duplicates from the hosts, and nothing else."""
+        # Since a run was killed, it may be the user who has deleted something.
+        self.gather(deletions=False)
+        if ledger := self._load():
+            for own, _ in self._own_folders(ledger.hosts):
+                for name, stamp in _files(own).items():
+                    if ledger.duplicates.get(self._key(own / name)) == stamp:
+                        (own / name).unlink()
+                for folder, _, _ in os.walk(own, topdown=False):
+                    with suppress(OSError):
+                        os.rmdir(folder)
+            self._ledger_file.unlink()
+
+    def _pass_deletions_on(
+        self, ledger: _Ledger, own: Path, folder: Path, present: Mapping[Path, Stamp]
+    ) -> None:
+        for name, stamp in _files(folder).items():
+            if name not in present and ledger.duplicates.get(self._key(own / name)) == stamp:
+                with suppress(OSError):
+                    (folder / name).unlink()
+                    # An empty checkpoint-8/ would pass for a checkpoint.
+                    for parent in name.parents[:-1]:
+                        (folder / parent).rmdir()
+
+    def _own_folders(self, hosts: Sequence[str]) -> Iterator[tuple[Path, Path]]:
+        for host in hosts:
+            for place, folder in self.folders.items():
+                if not (self.hosts / host / place).is_symlink():
+                    yield self.hosts / host / place, folder
+
+    def _key(self, file: Path) -> str:
+        return str(file.relative_to(self.hosts))
+
+    @property
+    def _ledger_file(self) -> Path:
+        return self.hosts / ".disks.json"
+
+    def _load(self) -> _Ledger | None:
+        with suppress(OSError, ValueError):
+            return load(_Ledger, json.loads(self._ledger_file.read_text()))
+        return None
+
+    def _save(self, ledger: _Ledger) -> None:
+        draft = self._ledger_file.with_suffix(".part")
+        draft.write_text(json.dumps(dump(ledger)))
+        draft.replace(self._ledger_file)
+
+
+def _gather_one(target: Path, files: list[Path], began: int) -> Iterator[tuple[Path, str]]:
+    """The newest file takes the name. Give each file, and why the name does not have its bytes."""
+    done = set()
+    try:
+        newest = max(files, key=lambda file: file.lstat().st_mtime_ns)
+        is_changed = os.path.lexists(target) and target.lstat().st_mtime_ns > began
+        if is_changed and target.lstat().st_mtime_ns > newest.lstat().st_mtime_ns:
+            why = f"{target} is newer"
+        else:
+            why = f"the newer {newest} has its name"
+            _put(newest, target)
+        for file in files:
+            yield file, "" if _is_same(file, target) else why
+            done.add(file)
+    except OSError as error:
+        fault = f"cannot write {target}: {error.strerror}"
+        yield from ((file, fault) for file in files if file not in done)
+
+
+def _put(file: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".trainlaunch-{os.getpid()}.part")
+    try:
+        try:
+            os.link(file, draft, follow_symlinks=False)  # It takes no room and no time.
+        except OSError:
+            shutil.copy2(file, draft, follow_symlinks=False)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _is_same(one: Path, other: Path) -> bool:
+    if one.is_symlink() or other.is_symlink():
+        return one.is_symlink() and other.is_symlink() and one.readlink() == other.readlink()
+    return one.samefile(other) or filecmp.cmp(one, other, shallow=False)
+
+
+def _files(folder: Path) -> dict[Path, Stamp]:
+    """Files and links, by their path inside `folder`."""
+    found = {}
+    for parent, folders, names in os.walk(folder):
+        for path in (Path(parent, name) for name in (*folders, *names)):
+            with suppress(OSError):
+                if stat.S_IFMT(path.lstat().st_mode) in (stat.S_IFREG, stat.S_IFLNK):
+                    found[path.relative_to(folder)] = _stamp(path)
+    return found
+
+
+def _stamp(file: Path) -> Stamp:
+    status = file.lstat()
+    return status.st_size, status.st_mtime_ns
