@@ -2,6 +2,7 @@
 
 import json
 import signal
+import sys
 
 import pytest
 import torch
@@ -124,6 +125,20 @@ def test_separate_disks_start_with_the_checkpoints_and_are_gathered(runs, tmp_pa
     assert [path.name for path in output.glob("hosts/algo-2/model/*")] == ["algo-2"]
     assert len(list(output.glob("data/trainlaunch/*.json"))) == 2
     assert owners(output / "model") == {(4242, 4343)}
+
+
+def test_one_rank_gets_a_terminal_of_the_users_size(runs):
+    script = runs.script("""
+        from marks import *
+
+        mark("seen", [os.environ["TERM"], *os.get_terminal_size(1), *os.get_terminal_size(2)])
+    """)
+    on_a_terminal = (
+        *(sys.executable, "-c", "import pty, sys; sys.exit(bool(pty.spawn(sys.argv[1:])))"),
+        *("sh", "-c", 'stty cols 101 rows 30; exec "$@"', "sh"),
+    )
+    run = runs.start(script, before=on_a_terminal, env={"TERM": "vt100"}).expect(0)
+    assert run.marks("seen") == [["vt100", 101, 30, 101, 30]]
 
 
 def test_an_image_with_a_user_of_its_own_runs_mpi(runs, engine, image):

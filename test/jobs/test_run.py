@@ -121,6 +121,27 @@ def test_separate_disks_are_gathered_and_the_next_run_starts_as_after_a_spot_int
     assert run("c") == ["a-algo-2 b-algo-1 b-algo-2 / a-algo-1 a-algo-2 b-algo-1 b-algo-2"]
 
 
+@pytest.mark.parametrize(("share", "found"), [("true", "step-8"), ("false", "nothing")])
+def test_separate_disks_rehearse_the_sharing_of_checkpoints(tmp_path, share, found):
+    script = """
+        #!/bin/sh
+        cd "$SM_MODEL_DIR/../checkpoints"
+        case $TORCHELASTIC_RESTART_COUNT-$RANK in
+            0-0) echo step-8 > last; exit 1;;
+            0-1) exec sleep 999;;
+            *) echo "resumes from $(cat last || echo nothing)";;
+        esac
+    """
+    write_files(tmp_path, {"code/run.sh": script})
+    options = ["--hosts=2", "--separate-disks", "--output=out", "--set=max_restarts=1"]
+    run = start(tmp_path, "code/run.sh", *options, f"--set=share_checkpoints={share}")
+    out, err = run.communicate()
+    assert (run.returncode, "stay on their hosts" in err) == (0, False), err
+    expected = ["algo-1 | resumes from step-8", f"algo-2 | resumes from {found}"]
+    assert sorted(out.splitlines()) == expected
+    assert os.listdir(tmp_path / "out/checkpoints") == ["last"]
+
+
 def test_a_second_run_in_one_folder_replaces_only_our_files(tmp_path):
     script = '#!/bin/sh\necho "$1" > "$SM_OUTPUT_DIR/wrote-$1"; exit "$1"'
     write_files(tmp_path, {"code/run.sh": script, "rows/a": ""})

@@ -36,7 +36,7 @@ def outlast_log_readers(patience: float, out_of_time: Callable[[], bool] = bool)
     """The end of PID 1 kills all. So close our streams, and let their readers finish first."""
     if os.getpid() != 1:
         return
-    pipes = {os.fstat(fd).st_ino for fd in (1, 2)}
+    pipes = {os.fstat(fd).st_ino for fd in (1, 2) if not os.isatty(fd)}
     holders = [p for p in signals.descendants(psutil.Process()) if signals.holds_pipe(p, pipes)]
     readers = [process for process in holders if signals.holds_pipe(process, pipes, ["0"])]
     filters = {member for reader in readers for member in signals.family(reader)}
