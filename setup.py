@@ -11,6 +11,8 @@ class FreshBuild(build_py):
     def run(self):
         shutil.rmtree(Path(self.build_lib, "trainlaunch"), ignore_errors=True)
         super().run()
+        # It belongs beside the package, where no setting of setuptools can put a file.
+        shutil.copy("src/trainlaunch.pth", self.build_lib)
 
 
 setup(cmdclass={"build_py": FreshBuild})

@@ -13,6 +13,7 @@ OBSERVER = f"""
     marks.mark("forked", {FORKED})
     marks.mark("random", [random.random(), numpy.random.rand(), torch.rand(1).item()])
     own = ("HOME", "TORCHELASTIC_ERROR_FILE", "SM_FRAMEWORK_PARAMS", "SM_TRAINING_ENV")
+    os.environ["_trainlaunch_probe"] = "each job has its own"
     marks.mark("seen", {{
         "loaded": loaded,
         "env": {{name: value for name, value in os.environ.items() if name not in own}},

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -32,7 +31,6 @@ class BlockedRanks:
     """Kills them, in a launch that a failure has halted."""
 
     plan: Plan
-    ranks: Sequence[Rank]
     watch: Watch
     halting: Halting
     reporter: Reporter
@@ -42,7 +40,7 @@ class BlockedRanks:
         # The main thread's CPU time, at each look since the rank last moved.
         still: dict[Rank, list[float]] = defaultdict(list)
         await self.watch.look()
-        while any(rank.running for rank in self.ranks):
+        while any(rank.running for rank in self.watch.ranks):
             await asyncio.sleep(_BLOCKED_INTERVAL)
             stalls = await self.watch.look()
             checks = []
@@ -87,10 +85,11 @@ class BlockedRanks:
 
     def _waits_in_vain(self, rank: Rank, snapshot: Snapshot, *, cleans_up: bool) -> bool:
         gone = self.halting.gone
-        peers = set(snapshot.peers or range(self.plan.world_size)) - {rank.number}
+        size = max(self.plan.world_size, rank.claim.size if rank.claim else 0)
+        peers = set(snapshot.peers or range(size)) - {rank.number}
         dead = set(gone.ended)
         if gone.host_lost:
-            dead |= peers - {local.number for local in self.ranks}
+            dead |= peers - {local.number for local in self.watch.ranks}
         if not cleans_up:  # It waits where it was before the failure, so that is a deadlock.
             dead |= set(gone.blocked)
         pending = [call for call in snapshot.calls if call.pending]

@@ -8,83 +8,118 @@ from trainlaunch.agent.outcome import script_reason
 from trainlaunch.agent.reporter import Reporter
 from trainlaunch.coordinator.events import Unwinding
 from trainlaunch.coordinator.messages import Done
+from trainlaunch.diagnose import chains
 from trainlaunch.diagnose.cause import Cause, RankExit
 from trainlaunch.diagnose.failure import SCRIPT, ExitEvidence, explain
-from trainlaunch.diagnose.tracebacks import Crash, dumped_stack, user_frames
+from trainlaunch.diagnose.native import complaint_of
+from trainlaunch.diagnose.tracebacks import Crash, dumped_stack, last_traceback, user_frames
 from trainlaunch.diagnose.verdict import TERMINATED
 from trainlaunch.hardware.memory import oom_kills
-from trainlaunch.inrank.probe import STACK
 from trainlaunch.job.job import Job
+from trainlaunch.monitor.blind import Blindness
 from trainlaunch.monitor.blocks import Block, block_at
-from trainlaunch.monitor.rank import Rank
+from trainlaunch.monitor.culprit import (
+    find_culprit,
+    follows_our_signal,
+    has_failed,
+    is_victim,
+    survived_tracebacks,
+)
+from trainlaunch.monitor.family import Family
+from trainlaunch.monitor.rank import Descendant, Rank
 from trainlaunch.planning import program_of
 from trainlaunch.runners.plan import Plan
-
-_ANSWER_TIMEOUT = 1.0
 
 
 class Failures:
     """The cause of each rank that has failed."""
 
-    def __init__(self, job: Job, plan: Plan, halting: Halting, reporter: Reporter) -> None:
-        self.causes: dict[int, Cause] = {}
+    def __init__(
+        self, job: Job, plan: Plan, halting: Halting, reporter: Reporter, blindness: Blindness
+    ) -> None:
+        self.causes: dict[Rank, Cause] = {}
         self._job = job
         self._halting = halting
         self._reporter = reporter
+        self._blindness = blindness
         self._plan = plan
         self._oom_kills = oom_kills()
         # The rank of the first cause of each sort here. The leader needs no more.
-        self._reported: dict[tuple[bool, bool], int] = {}
+        self._reported: dict[tuple[bool, bool], Rank] = {}
 
-    def note(self, rank: Rank) -> None:
+    def note(self, family: Family) -> None:
         """For an uncaught exception, this is called at once, and again when the rank has ended."""
-        known = self.causes.get(rank.number)
+        entry, rank = family.entry, find_culprit(family)
+        if rank is entry and (not entry.status or follows_our_signal(family)):
+            return
+        known = self.causes.get(rank)
         crash = rank.crash or rank.unwinding
         status = rank.status
-        if rank.running or rank.killed or (rank.terminated and rank.exit_code == TERMINATED):
+        if rank.running or rank.was_cut_short:
             crash = rank.unwinding if rank.terminated and not known else crash
             if not crash:
                 return
             status = 1  # Its exception stands, not our signal.
-        cause = explain(self._evidence(rank, status, crash))
-        if rank.terminated and self._halting.cause and not known:
+        cause = self._explain(family, rank, status, crash)
+        if rank is not entry and entry.status > 0 and not entry.terminated:
+            cause = replace(cause, exit_code=entry.exit_code)
+        # A nested rank's exception may be much older than the halt, and only now be heard of.
+        is_late_news = rank is not entry and not rank.terminated and self._halting.begun.is_set()
+        was_unwinding = known.unwinding if known else rank.raised_before_halt or is_late_news
+        was_being_ended = rank.terminated and self._halting.cause and not known
+        if was_being_ended or (rank.doomed and is_victim(rank)):
             cause = replace(cause, is_secondary=True)
-        elif (
-            crash
-            and not cause.is_secondary
-            and (known.unwinding if known else rank.raised_before_halt)
-        ):
+        elif crash and not cause.is_secondary and was_unwinding:
             cause = replace(cause, unwinding=True)
-        self.causes[rank.number] = cause = _with_lost_exception(cause, rank, crash)
+        self.causes[rank] = cause = _with_lost_exception(cause, rank, crash)
         if (sort := (cause.is_secondary, cause.unwinding)) not in self._reported:
-            self._reported[sort] = rank.number
+            self._reported[sort] = rank
             self._reporter.trouble(cause)
 
-    async def look_for_exceptions(self, ranks: Sequence[Rank]) -> None:
+    async def look_for_exceptions(self, families: Sequence[Family]) -> None:
         """A host that does not share its fate is never halted, so it looks when it is asked."""
-        for rank in ranks:
-            probe = rank.main_probe
-            answered = probe and not probe.leaving and await probe.ask(STACK, _ANSWER_TIMEOUT)
-            if crash := rank.crash or (probe.snapshot.unwinding if probe and answered else None):
-                cause = explain(self._evidence(rank, 1, crash))
+        for family in families:
+            await family.look_for_exceptions(family.ranks)
+            await family.settle()
+            rank = find_culprit(family)
+            crash = rank.crash or rank.unwinding
+            if crash or (rank is not family.entry and has_failed(rank)):
+                cause = self._explain(family, rank, 1 if crash else rank.status, crash)
                 self._reporter.post(Unwinding(cause.cleaned(self._reporter.redact)))
 
-    def summary(self, ranks: Sequence[Rank]) -> Done:
-        host = self._job.host
-        victims = {number for number, cause in self.causes.items() if cause.is_secondary}
-        exits = [
-            RankExit(r.number, host, r.exit_code, r.terminated, r.killed, r.number in victims)
-            for r in ranks
-        ]
+    def summary(self, families: Sequence[Family]) -> Done:
+        exits = [exit for family in families for exit in self._exits(family)]
         # A rank that never started counts as one that the signal ended.
-        exits += [RankExit(-1, host, TERMINATED)] * (self._plan.local_ranks - len(exits))
-        causes = tuple(self.causes[number] for number in dict.fromkeys(self._reported.values()))
+        unstarted = self._plan.local_ranks - len(families)
+        exits += [RankExit(-1, self._job.host, TERMINATED)] * unstarted
+        causes = tuple(self.causes[rank] for rank in dict.fromkeys(self._reported.values()))
         return Done(self._reporter.step, exits=tuple(exits), causes=causes)
 
-    def _evidence(self, rank: Rank, status: int, crash: Crash | None) -> ExitEvidence:
+    def _exits(self, family: Family) -> list[RankExit]:
+        """Nested ranks count where we have ended them, or the entry point has failed."""
+        entry = family.entry
+        ranks = dict.fromkeys([*entry.winding_down, *(family.nested if entry.status else ())])
+        nested = [self._exit(rank) for rank in ranks if rank.status_is_known]
+        own = self._exit(entry)
+        if follows_our_signal(family):
+            return nested or [replace(own, code=TERMINATED)]
+        succeeded_alone = not entry.status and not any(exit.code == 0 for exit in nested)
+        others_were_late = family.only_launcher_was_left or any(exit.killed for exit in nested)
+        was_late = entry.killed and not others_were_late
+        counts = family.entry_is_rank or entry in self.causes or succeeded_alone or was_late
+        return [own, *nested] if counts or not nested else nested
+
+    def _exit(self, rank: Rank) -> RankExit:
+        cause = self.causes.get(rank)
+        lost_a_peer = rank.crash and complaint_of(chains.trigger(rank.crash))
+        echoes = cause.is_secondary if cause else bool(lost_a_peer)
+        host = self._job.host
+        return RankExit(rank.number, host, rank.exit_code, rank.terminated, rank.killed, echoes)
+
+    def _explain(self, family: Family, rank: Rank, status: int, crash: Crash | None) -> Cause:
         job, kills = self._job, oom_kills()
-        stdout, stderr = (relay.tail() for relay in rank.process.relays)
-        return ExitEvidence(
+        stdout, stderr = rank.output()
+        evidence = ExitEvidence(
             host=job.host,
             rank=rank.number,
             code_folder=str(self._plan.cwd.resolve()),
@@ -94,10 +129,16 @@ class Failures:
             left_by_exit=rank.left_by_exit,
             stdout=stdout,
             stderr=stderr,
+            survived=tuple(survived_tracebacks(family, rank)),
             oom_killed=None if kills is None else kills != self._oom_kills,
             script_reason=script_reason(job.paths),
             program=program_of(self._plan) or SCRIPT,
         )
+        if not family.probes and status == 1 and last_traceback(stderr):
+            self._blindness.warn("the Python that failed")
+        cause = explain(evidence)
+        is_numbered = not isinstance(rank, Descendant) or rank.is_numbered
+        return cause if is_numbered else replace(cause, rank=None)
 
 
 def _with_lost_exception(cause: Cause, rank: Rank, crash: Crash | None) -> Cause:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import signal
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,13 +13,17 @@ from trainlaunch.agent.halting import Halting
 from trainlaunch.agent.reporter import Reporter
 from trainlaunch.agent.starter import Starter
 from trainlaunch.agent.wind_down import WindDown
+from trainlaunch.agent.wind_down_family import FamilyWindDown
 from trainlaunch.background import all_of, any_of, in_background
-from trainlaunch.coordinator.messages import Done, Evidence, Gone, Stalled
+from trainlaunch.coordinator.messages import Claims, Done, Evidence, Gone, Stalled
 from trainlaunch.diagnose.activity import Stall
 from trainlaunch.diagnose.cause import Cause
-from trainlaunch.diagnose.evidence import RankState
+from trainlaunch.diagnose.evidence import Claim, RankState
 from trainlaunch.diagnose.failure import cause_of_error, explain_engine
 from trainlaunch.job.job import Job
+from trainlaunch.monitor.blind import Blindness
+from trainlaunch.monitor.culprit import has_failed
+from trainlaunch.monitor.family import Family
 from trainlaunch.monitor.rank import Rank
 from trainlaunch.monitor.watch import Watch
 from trainlaunch.process import signals
@@ -27,7 +31,7 @@ from trainlaunch.process.keepers import KILL_TIMEOUT, Process
 from trainlaunch.process.linger import Linger
 from trainlaunch.process.stopping import Stopping
 from trainlaunch.process.writing import Kills, any_changed
-from trainlaunch.runners.plan import Plan
+from trainlaunch.runners.plan import TRAINING, Plan
 
 log = logging.getLogger("trainlaunch")
 
@@ -35,6 +39,7 @@ _OUT_OF_GRACE = "it was still running after stop_grace"
 # A folder that takes longer to search is given the benefit of the doubt.
 _SEARCH_TIMEOUT = 3.0
 _LAST_WORDS = 0.5
+_CLAIMS_BATCH = 0.1
 
 
 class Launch:
@@ -57,7 +62,7 @@ class Launch:
         self._stopping = stopping
         self._halting = halting
         self._reporter = reporter
-        self._ranks: list[Rank] = []
+        self._families: list[Family] = []
         self._engine: Process | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._all_started = asyncio.Event()
@@ -65,14 +70,24 @@ class Launch:
         self._over = False
         self._inquired = asyncio.Event()
         self._evidence: tuple[RankState, ...] = ()
-        self._failures = Failures(job, plan, halting, reporter)
-        self._watch = Watch(job, plan, self._ranks, reporter.redact)
+        self._claims: tuple[Claim, ...] = ()
+        self._claimed = asyncio.Event()
         self._kills = Kills(job.host, reporter.redact)
+        self._blindness = Blindness(self._families, self._kills)
+        self._failures = Failures(job, plan, halting, reporter, self._blindness)
+        self._watch = Watch(job, plan, self._families, reporter.redact)
+
+    @property
+    def _entries(self) -> list[Rank]:
+        return [family.entry for family in self._families]
 
     async def run(self, attempt: int) -> Done:
         plan, halted = self._plan, self._halting.begun
         if plan.watched:
             self._spawn(self._keep_watch())
+        if plan.stage == TRAINING:
+            self._spawn(self._report_claims())
+            self._spawn(self._blindness.watch())
         if plan.deadline:
             self._spawn(self._enforce_deadline(plan.deadline))
         if plan.engine and not halted.is_set():
@@ -87,10 +102,11 @@ class Launch:
         elif plan.await_engine and self._engine and not self._failures.causes:
             await self._await_engine(self._engine)
         self._over = True
+        self._post_claims()
         if plan.watched and not self.states:
             self.states = await self._watch.states(with_lines=True)
         return replace(
-            self._failures.summary(self._ranks),
+            self._failures.summary(self._families),
             states=self._surviving_states(),
             killed=tuple(self._kills.notes),
             wrote=await self._wrote_since_stop(),
@@ -99,7 +115,7 @@ class Launch:
     async def linger(self, *, failed: bool) -> tuple[str, ...]:
         """Wait for background children. Return what was killed."""
         kills = Kills(self._job.host, self._reporter.redact)
-        ranks = [rank.process for rank in self._ranks]
+        ranks = [rank.process for rank in self._entries]
         await Linger(ranks, self._job.settings, self._stopping, kills, failed=failed).run()
         return tuple(kills.notes)
 
@@ -107,6 +123,8 @@ class Launch:
         """The engine goes first, so that it has no chance to complain of its ranks."""
         for task in self._tasks:
             task.cancel()
+        for family in self._families:
+            family.close()
         if self._engine:
             self._engine.signal(signal.SIGKILL)
 
@@ -114,14 +132,18 @@ class Launch:
         self._inquired.set()
 
     def look_for_exceptions(self) -> None:
-        self._spawn(self._failures.look_for_exceptions(self._ranks))
+        self._spawn(self._failures.look_for_exceptions(self._families))
 
     def still_trains(self) -> bool:
         return self._watch.still_trains()
 
     def forward(self, number: signal.Signals) -> None:
-        running = filter(None, (rank.process.handle for rank in self._ranks if rank.running))
-        count = sum(signals.forward(process, number) for process in running)
+        def pass_on(ranks: Sequence[Rank]) -> int:
+            running = filter(None, (rank.process.handle for rank in ranks if rank.running))
+            return sum(signals.forward(process, number) for process in running)
+
+        # A rank behind a shell is found by the way through it.
+        count = sum(pass_on([f.entry]) or pass_on(f.nested) for f in self._families)
         log.info("Passed %s on to the %d process(es) that handle it.", number.name, count)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
@@ -135,36 +157,70 @@ class Launch:
         return task
 
     async def _admit_ranks(self, attempt: int) -> None:
-        while len(self._ranks) < self._plan.local_ranks:
-            self._ranks.append(await self._starter.next_rank(self._plan))
-            self._spawn(self._run_rank(self._ranks[-1], attempt))
+        plan, hosts = self._plan, len(self._job.hosts)
+        while len(self._families) < plan.local_ranks:
+            entry = await self._starter.next_rank(plan)
+            self._families.append(Family(entry, plan.world_size, hosts, self._claimed.set))
+            self._spawn(self._run_family(self._families[-1], attempt))
         self._all_started.set()
 
-    async def _run_rank(self, rank: Rank, attempt: int) -> None:
+    async def _run_family(self, family: Family, attempt: int) -> None:
+        rank = family.entry
         try:
-            await self._starter.start_rank(self._plan, rank, attempt)
+            await self._starter.start_rank(self._plan, family, attempt)
             await any_of(rank.process.exited, rank.crashed)
             if rank.running and not rank.terminated:
-                await self._follow_crash(rank)
+                await self._follow_crash(family)
             await rank.process.exited.wait()
             await rank.outlast_shell()
-            if rank.status:
+            await all_of(*(nested.ended for nested in rank.winding_down))
+            # The failure of a nested rank counts only now: a script may start its ranks again.
+            if rank.status or (self._halting.cause and any(map(has_failed, family.nested))):
                 await rank.last_words()
-                self._failures.note(rank)
+                await family.settle()
+                self._failures.note(family)
+            await self._outlast_orphans(family)
         except Exception as error:
             # Before the rank counts as ended, so that the step cannot end without this.
             self._reporter.trouble(cause_of_error(error, self._job.host))
         finally:
             rank.ended.set()
             if self._plan.watched:
-                self._reporter.post(Gone(self._reporter.step, ended=(rank.number,)))
-            if sum(other.ended.is_set() for other in self._ranks) == self._plan.local_ranks:
+                ended = dict.fromkeys(r.number for r in family.ranks if not r.running)
+                self._reporter.post(Gone(self._reporter.step, ended=tuple(ended)))
+            if sum(other.ended.is_set() for other in self._entries) == self._plan.local_ranks:
                 self._all_ended.set()
 
-    async def _follow_crash(self, rank: Rank) -> None:
+    async def _outlast_orphans(self, family: Family) -> None:
+        """After a failure, the ranks that have outlived the entry point are ended like any."""
+        halting = self._halting
+        failed = halting.cause if halting.begun.is_set() else family.entry.status
+        if failed and any(rank.running for rank in family.nested):
+            await all_of(*(rank.ended for rank in family.nested))
+            self._failures.note(family)
+
+    async def _report_claims(self) -> None:
+        while await self._claimed.wait():
+            await asyncio.sleep(_CLAIMS_BATCH)
+            self._claimed.clear()
+            self._post_claims()
+
+    def _post_claims(self) -> None:
+        claims = tuple(claim for family in self._families for claim in family.claims)
+        if claims != self._claims and self._plan.stage == TRAINING:
+            self._claims = claims
+            self._reporter.post(Claims(self._reporter.step, claims))
+
+    async def _report_gone(self, rank: Rank) -> None:
+        await rank.ended.wait()
+        self._reporter.post(Gone(self._reporter.step, ended=(rank.number,)))
+
+    async def _follow_crash(self, family: Family) -> None:
         """Tell the others at once, unless an excepthook may have chosen to exit with 0."""
+        rank = family.entry
         if rank.probes[rank.process.pid].failing:
-            self._failures.note(rank)
+            await family.settle()
+            self._failures.note(family)
         if not await any_of(rank.process.exited, timeout=self._job.settings.stop_grace):
             rank.kill(self._kills, _OUT_OF_GRACE)
 
@@ -201,7 +257,7 @@ class Launch:
 
     async def _await_engine(self, engine: Process) -> None:
         self._kills.notes += await self.linger(failed=False)
-        for rank in self._ranks:
+        for rank in self._entries:
             rank.process.release()
         await any_of(engine.exited, self._halting.begun)
         if engine.status:
@@ -213,33 +269,35 @@ class Launch:
             self._job.host,
             engine.status or 0,
             engine.output(),
-            ranks_were_running=bool(self._ranks) and not self._all_ended.is_set(),
+            ranks_were_running=bool(self._entries) and not self._all_ended.is_set(),
         )
         self._reporter.trouble(cause)
 
     async def _halt(self) -> None:
-        plan, ranks, watch, kills = self._plan, self._ranks, self._watch, self._kills
+        plan, ranks, watch, kills = self._plan, self._entries, self._watch, self._kills
         cause, hurry = self._halting.cause, self._stopping.hurry
         if cause and plan.watched:
             self.states = self._evidence if cause.hung else await watch.states(with_lines=True)
-            self._spawn(
-                BlockedRanks(plan, ranks, watch, self._halting, self._reporter, kills).kill()
-            )
+            self._spawn(BlockedRanks(plan, watch, self._halting, self._reporter, kills).kill())
+            # No earlier, as they might have been those of a world before the present one.
+            for nested in (nested for rank in ranks for nested in rank.nested):
+                self._spawn(self._report_gone(nested))
         grace = self._job.settings.stop_grace
         wind_down = WindDown(plan, grace, kills, self._reporter.redact)
-        for rank in ranks:
-            self._spawn(wind_down.terminate(rank, failure=bool(cause)))
+        for family in self._families:
+            self._spawn(FamilyWindDown(family, wind_down, cause, self._spawn).run())
         ending = asyncio.ensure_future(all_of(*(rank.ended for rank in ranks)))
         hurried = asyncio.ensure_future(hurry.wait())
         await asyncio.wait([ending, hurried], timeout=grace, return_when=asyncio.FIRST_COMPLETED)
         hurried.cancel()
-        for rank in ranks:
-            rank.kill(kills, "a second SIGINT came" if hurry.is_set() else _OUT_OF_GRACE)
+        why = "a second SIGINT came" if hurry.is_set() else _OUT_OF_GRACE
+        for family in self._families:
+            family.kill(kills, why)
         await asyncio.wait([ending], timeout=KILL_TIMEOUT)
 
     def _surviving_states(self) -> tuple[RankState, ...]:
         """An exception that its rank has outlived is nobody's business."""
-        fine = {rank.number for rank in self._ranks if rank.has_moved_on}
+        fine = {rank.number for rank in self._watch.ranks if rank.has_moved_on}
         return tuple(replace(s, handling="") if s.rank in fine else s for s in self.states)
 
     async def _wrote_since_stop(self) -> bool:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from trainlaunch.job.job import Job
+from trainlaunch.monitor.family import Family
 from trainlaunch.monitor.probes import ProbeServer
 from trainlaunch.monitor.rank import Rank
 from trainlaunch.process.keepers import Keepers, Process
@@ -54,8 +55,8 @@ class Starter:
         process.keeper_env = cold.keeper_env
         return Rank(int(process.keeper_env[plan.rank_variable]), process)
 
-    async def start_rank(self, plan: Plan, rank: Rank, attempt: int) -> None:
-        job = self._job
+    async def start_rank(self, plan: Plan, family: Family, attempt: int) -> None:
+        job, rank = self._job, family.entry
         env = plan.rank_environment(job.environ, rank.process.keeper_env)
         if plan.watched:
             env["TORCHELASTIC_RESTART_COUNT"] = str(attempt - 1)
@@ -63,7 +64,7 @@ class Starter:
         env |= self._probes.variables(
             rank.number, env["PYTHONPATH"], checks_order=plan.checks_order
         )
-        self._probes.owners[rank.number] = rank.probe
+        self._probes.owners[rank.number] = family
         prefix = f"[{job.host} rank {rank.number}] " if job.settings.log_prefix else ""
         await self._keepers.run(rank.process, plan.script, env, plan.cwd, prefix=prefix)
 

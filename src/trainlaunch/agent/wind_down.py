@@ -4,6 +4,7 @@ import asyncio
 import logging
 import signal
 import time
+from collections.abc import Callable
 
 from trainlaunch.background import any_of
 from trainlaunch.diagnose import chains
@@ -30,6 +31,8 @@ _QUIET = 2.0
 # MPI_Finalize waits for all ranks, the dead ones too. Before it, Python closes the script's files.
 _FINALIZE_PATIENCE = 2.0
 
+FindTargets = Callable[[], signals.Targets]
+
 
 class WindDown:
     """For the ranks of one launch."""
@@ -40,17 +43,16 @@ class WindDown:
         self._redact = redact
         self._kills = kills
 
-    async def terminate(self, rank: Rank, *, failure: bool) -> None:
+    async def terminate(self, rank: Rank, find_targets: FindTargets, *, failure: bool) -> None:
         """Send SIGTERM, but not while the rank cleans up or saves: that is what it would end.
 
         A stop goes to a handler at once, as the script has asked for it.
         """
-        await any_of(rank.process.started, rank.ended)
         start, announced = time.monotonic(), False
         # Where it may just be training, it must be left time for the signal.
         doubt = min(_BENEFIT_OF_DOUBT, self._grace - 1)
         while rank.running:
-            targets = signals.stop_targets(rank.process.handle)
+            targets = find_targets()
             handled = any(signals.handles(target, signal.SIGTERM) for target in targets.direct)
             at_once = handled and not failure
             cleanup = await self._look(rank, targets, hurried=at_once)
@@ -63,7 +65,7 @@ class WindDown:
                 announced = True
                 self._announce(rank)
             if not holds:
-                await self._signal(rank)
+                await self._signal(rank, find_targets())
                 return
             rank.held = True
             await any_of(rank.process.exited, timeout=_LOOK_INTERVAL)
@@ -93,13 +95,12 @@ class WindDown:
         elif first and not probe.leaving:  # It holds the GIL, perhaps to save.
             probe.snapshot = Snapshot(await probe.stack_by_signal(probe.process))
 
-    async def _signal(self, rank: Rank) -> None:
-        targets = signals.stop_targets(rank.process.handle)
+    async def _signal(self, rank: Rank, targets: signals.Targets) -> None:
         files = open_for_writing(targets.direct)
         rank.terminate(targets)
         await rank.process.exited.wait()
         if files and rank.exit_code == TERMINATED:
-            self._kills.note(f"rank {rank.number}", "it does not handle SIGTERM", files)
+            self._kills.note(rank.name, "it does not handle SIGTERM", files)
 
     def _announce(self, rank: Rank) -> None:
         grace = self._grace

@@ -7,6 +7,15 @@ from itertools import takewhile
 from trainlaunch.diagnose.native import complaint_of
 from trainlaunch.diagnose.tracebacks import Crash, Frame, last_traceback, user_frames
 
+# What subprocess, torchrun and mp.spawn raise when a child has failed, and torchrun for a signal.
+_ABOUT_A_CHILD = (
+    "CalledProcessError",
+    "ChildFailedError",
+    "ProcessExitedException",
+    "ProcessRaisedException",
+    "SignalException",
+)
+
 
 def links(crash: Crash) -> Iterator[Crash]:
     """The last exception first, then the one that led to it, and so on."""
@@ -34,6 +43,16 @@ def trigger(crash: Crash) -> Crash:
     earliest = open_links[-1]
     complaints = [link for link in earlier[len(open_links) - 1 :] if complaint_of(link)]
     return complaints[-1] if complaints else earliest
+
+
+def is_about_a_child(crash: Crash) -> bool:
+    """Whether it only passes on the end of another process."""
+    link: Crash | None = crash
+    while link and (link is crash or not link.swallowed):
+        if link.kind.endswith(_ABOUT_A_CHILD):
+            return True
+        link = link.origin
+    return False
 
 
 def unwinding(handled: Crash, stack: Sequence[Frame]) -> Crash | None:

@@ -46,6 +46,8 @@ class Snapshot:
     # Its main thread is in the script's handler of SIGTERM, or has this exception in hand.
     in_handler: bool = False
     handling: Crash | None = None
+    # Its handler of SIGTERM is that of a launcher, such as torchrun's agent.
+    is_launcher: bool = False
 
     @property
     def unwinding(self) -> Crash | None:

@@ -32,6 +32,7 @@ _OUT_OF_MEMORY = (
     "or choose a larger instance."
 )
 _LAST_LINES = 40
+_SILENT_ABOUT_CHILD = ("CalledProcessError", "ChildFailedError")
 
 SCRIPT = "The script"
 
@@ -52,6 +53,8 @@ class ExitEvidence:
     left_by_exit: bool = False
     stdout: str = ""
     stderr: str = ""
+    # The tracebacks in it of helpers whose failure the script has survived.
+    survived: tuple[str, ...] = ()
     # Whether the cgroup counted an out-of-memory kill. None where it cannot be read.
     oom_killed: bool | None = None
     script_reason: str = ""
@@ -76,8 +79,13 @@ def explain(evidence: ExitEvidence) -> Cause:
     # A script that turns faulthandler on itself has the dump in its own stderr.
     fault = evidence.fault or (python_dump(evidence.stderr) if exit_code(status) > 128 else "")
     crash = evidence.crash
+    own = replace(evidence, stderr=_without(evidence.stderr, evidence.survived))
     if not crash and status == 1 and not fault:
-        crash = _final_traceback(evidence)
+        crash = _final_traceback(own)
+    elif crash and crash.kind in _SILENT_ABOUT_CHILD and crash.text.strip() in own.stderr:
+        # The child had no probe. What it said last comes just before its parent's traceback.
+        earlier = own.stderr.rpartition(crash.text.strip())[0]
+        crash = _final_traceback(replace(own, stderr=earlier, left_by_exit=True)) or crash
 
     if crash and (finding := crash.finding):
         # Our own traceback says only where the finding was raised.
@@ -87,11 +95,12 @@ def explain(evidence: ExitEvidence) -> Cause:
         (headline, frames), trace = chains.summarize(crash), crash.text
         complaint = complaint_of(chains.trigger(crash))
     else:
-        said, complaint = _last_words(evidence)
+        said, complaint = _last_words(own)
         headline = f"{evidence.program} {ending(status)}{said}"
         frames, trace = dumped_stack(fault), fault
 
-    killed = exit_code(status) == 128 + signal.SIGKILL
+    # A launcher kills a rank that has raised and is slow to exit.
+    killed = exit_code(status) == 128 + signal.SIGKILL and not crash
     out_of_memory = evidence.oom_killed and (killed or _CHILD_KILLED.search(headline))
     advice = (
         _OUT_OF_MEMORY if out_of_memory else _advice(headline, killed, evidence.oom_killed, fault)
@@ -147,6 +156,12 @@ def cause_of_error(error: BaseException, host: str) -> Cause:
         advice="Please report it, with this traceback.",
         detail="".join(traceback.format_exception(error)),
     )
+
+
+def _without(output: str, tracebacks: tuple[str, ...]) -> str:
+    for text in filter(None, tracebacks):
+        output = output.replace(text, "")
+    return output
 
 
 def _last_words(evidence: ExitEvidence) -> tuple[str, Complaint | None]:

@@ -8,7 +8,7 @@ import struct
 import subprocess
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,10 +39,10 @@ class Usage:
 class Census:
     """One look at all processes."""
 
-    def __init__(self, ignored_port: int) -> None:
+    def __init__(self, ignored_ports: Collection[int] = ()) -> None:
         self._children: dict[int, list[int]] = defaultdict(list)
         self._states: dict[int, bytes] = {}
-        self._traffic = _tcp_traffic(ignored_port)
+        self._traffic = _tcp_traffic(ignored_ports)
         for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
             with suppress(OSError, ValueError):
                 state, parent, _ = _read(pid, "stat").rpartition(b")")[2].split(maxsplit=2)
@@ -54,8 +54,8 @@ class Census:
             yield child
             yield from self.below(child)
 
-    def usage(self, keeper: int, main: int) -> Usage:
-        pids = frozenset(self.below(keeper))
+    def usage(self, processes: Iterable[int], main: int) -> Usage:
+        pids = frozenset(processes).intersection(self._states)
         cpu, io, voluntary_switches = {}, 0, 0
         for pid in pids:
             with suppress(OSError):
@@ -86,7 +86,7 @@ def _read(pid: int, name: str) -> bytes:
     return Path(f"/proc/{pid}/{name}").read_bytes()
 
 
-def _tcp_traffic(ignored_port: int) -> dict[str, int]:
+def _tcp_traffic(ignored_ports: Collection[int]) -> dict[str, int]:
     """Bytes by socket, as `ss` gets them. /proc/PID/io leaves out what `send` and `recv` move."""
     traffic = {}
     with suppress(OSError, struct.error):
@@ -96,7 +96,8 @@ def _tcp_traffic(ignored_port: int) -> dict[str, int]:
                 while offset < len(entry):
                     size, kind = struct.unpack_from("HH", entry, offset)
                     if kind == _INET_DIAG_INFO:
-                        if ignored_port not in struct.unpack_from("!HH", entry, _PORTS):
+                        ports = struct.unpack_from("!HH", entry, _PORTS)
+                        if not any(port in ignored_ports for port in ports):
                             (inode,) = struct.unpack_from("I", entry, _INODE)
                             counts = struct.unpack_from("=QQ", entry, offset + 4 + _BYTES)
                             traffic[f"socket:[{inode}]"] = sum(counts)

@@ -1,36 +1,55 @@
 """Acts on a module once the script has imported it.
 
-To import it ourselves would come before the variables that the script sets for it.
+To import it ourselves would come before the variables that the script sets for it. Every Python
+of a job loads this file, so it imports only what a new Python has loaded already.
 """
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
-from importlib.machinery import ModuleSpec, PathFinder
-from typing import Any
+from _frozen_importlib_external import PathFinder
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from importlib.machinery import ModuleSpec
+    from typing import Any
+
+_before: dict[str, Callable[[], None]] = {}
+_after: dict[str, list[Callable[[Any], None]]] = {}
+
+
+def before_import(name: str, act: Callable[[], None]) -> None:
+    _before[name] = act
+    _install()
 
 
 def after_import(name: str, act: Callable[[Any], None]) -> None:
     if name in sys.modules:
         act(sys.modules[name])
     else:
-        sys.meta_path.insert(0, _Finder(name, act))
+        _after.setdefault(name, []).append(act)
+        _install()
 
 
 class _Finder:
-    def __init__(self, name: str, act: Callable[[Any], None]) -> None:
-        self._name = name
-        self._act = act
-
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name == self._name else None
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
+        if name in _before:
+            _before.pop(name)()
+        spec = PathFinder.find_spec(name, path) if name in _after else None
+        if not (spec and spec.loader):
+            return None
+        execute = spec.loader.exec_module
 
-            def execute_and_act(module: Any) -> None:
-                execute(module)
-                self._act(module)
+        def execute_and_act(module: Any) -> None:
+            execute(module)
+            for act in _after.get(module.__name__, ()):
+                act(module)
 
-            spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
+        spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
         return spec
+
+
+def _install() -> None:
+    if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _Finder())

@@ -20,6 +20,7 @@ _WINDOW = 16
 _FRAMES = 100
 # Under check_order, a rank waits in this file in place of torch.distributed.
 _BETWEEN = "inrank/order_check.py"
+_LAUNCHERS = ("torch/distributed/elastic/multiprocessing/api.py", "deepspeed/launcher/launch.py")
 
 # At the last pulse.
 _completed: list[int] = []
@@ -31,6 +32,7 @@ def stack() -> list[dict[str, object]]:
             "file": frame.f_code.co_filename,
             "line": frame.f_lineno or 0,
             "function": frame.f_code.co_name,
+            "qualified": getattr(frame.f_code, "co_qualname", ""),
         }
         for frame in reversed(_main_frames()[:_FRAMES])
     ]
@@ -41,6 +43,12 @@ def in_handler() -> bool:
     handler = signal.getsignal(signal.SIGTERM)
     code = getattr(getattr(handler, "func", handler), "__code__", None)
     return any(frame.f_code is code for frame in _main_frames())
+
+
+def is_launcher() -> bool:
+    """Whether SIGTERM would go to the handler of a launcher that kills its ranks for it."""
+    code = getattr(signal.getsignal(signal.SIGTERM), "__code__", None)
+    return bool(code and code.co_filename.endswith(_LAUNCHERS))
 
 
 def pulse() -> dict[str, object]:

@@ -1,7 +1,7 @@
 """Runs inside a rank's Python. It tells the supervisor how the rank ends, and where it stands.
 
-It replaces no hook and holds up no signal. It is loaded by path, into whichever Python the entry
-point starts: keep it to the standard library.
+It replaces no hook and holds up no signal. The scout loads it by path, into whichever Python the
+script starts: keep it to the standard library.
 """
 
 from __future__ import annotations
@@ -20,22 +20,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-VARIABLE = "_TRAINLAUNCH_PROBE"
-SITE = os.path.join(os.path.dirname(__file__), "site")
 # Makes faulthandler dump every stack, even while the GIL is held.
 STACK_SIGNAL = signal.SIGRTMAX - 3
 # The questions: a pulse; the stack and the exception; those and the recorder; that with its lines.
 PULSE, STACK, HISTORY, HISTORY_WITH_LINES = b"p", b"s", b"h", b"l"
+# Orders, which get no answer: to wait when a child has failed, and to go on.
+HOLD, RESUME = b"w", b"r"
 _HIGHEST_DESCRIPTOR = 2**14
 _GLOO_PATIENCE = 2
 _ANSWER_PATIENCE = 5
-
-
-def attach(config: str, load: Callable[[str], Any]) -> None:
-    rank, address, *parts = config.split(" ")
-    Probe(int(rank), address, load)
-    if "order_check" in parts:
-        load("import_hook").after_import("torch", load("order_check").install)
+_RESUME_PATIENCE = 2
 
 
 class _Link:
@@ -80,20 +74,28 @@ class _FirstToRun(list):  # type: ignore[type-arg]
 
 
 class Probe:
-    def __init__(self, rank: int, address: str, load: Callable[[str], Any]) -> None:
+    def __init__(
+        self, slot: int, address: str, load: Callable[[str], Any], *, is_first: bool, listens: bool
+    ) -> None:
+        """One that only has an exception to report does not listen for questions."""
         self._pid = os.getpid()
+        self._is_first, self._listens, self._has_left = is_first, listens, False
         self._inspector = load("inspector")
         self._raised = load("raised")
-        self._speaking = threading.Lock()
-        self._resting = threading.Event()
-        self._reports = _Link(address, f"{rank} reports", blocking=True)
+        self._speaking = threading.RLock()
+        self._resting, self._resumed = threading.Event(), threading.Event()
+        self._resumed.set()
+        purpose = "reports" if listens else "epitaph"
+        self._reports = _Link(address, f"{slot} {purpose} {is_first:d}", blocking=True)
+        if not listens:
+            return
         # A supervisor that does not read must not keep a process from dying.
-        self._faults = _Link(address, f"{rank} faults", blocking=False)
+        self._faults = _Link(address, f"{slot} faults {is_first:d}", blocking=False)
         self._fault_dump = load("fault_dump").FaultDump(self._faults.fd)
         faulthandler.register(STACK_SIGNAL, self._faults.fd)
         # These run before Python waits for threads. Those of thread pools wait for their work.
         earlier = vars(threading).get("_threading_atexits", [])
-        vars(threading)["_threading_atexits"] = _FirstToRun([*earlier, self._leave])
+        vars(threading)["_threading_atexits"] = _FirstToRun([*earlier, self.leave])
         atexit.register(self._retire)
         # The thread inherits this mask, so the script's signals never land in it.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -101,6 +103,53 @@ class Probe:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         # faulthandler can crash on a thread that is running, so it must rest before the script.
         self._resting.wait(_ANSWER_PATIENCE)
+
+    def tell(self, **news: object) -> None:
+        with suppress(Exception):
+            if os.getpid() == self._pid and self._speaking.acquire(timeout=_ANSWER_PATIENCE):
+                try:
+                    self._send(**news)
+                finally:
+                    self._speaking.release()
+
+    def note_child(self, pid: int, status: int) -> None:
+        """A launcher kills its other ranks when one has failed. Under HOLD they may be saving."""
+        self.tell(reaped=pid, status=status)
+        if status:
+            self._resumed.wait()
+
+    def forsake(self) -> None:
+        """In a forked child, which must not keep its parent's link open."""
+        if self._reports.is_ours():
+            os.close(self._reports.fd)
+
+    def leave(self, error: BaseException | None = None) -> None:
+        """The script has ended. Its threads and exit functions may take long, or for ever."""
+        with suppress(Exception):
+            if os.getpid() != self._pid or self._has_left:
+                return
+            self._has_left = True
+            error = self._raised.uncaught() if error is None else error
+            if self._speaking.acquire(timeout=_ANSWER_PATIENCE):
+                with suppress(Exception):
+                    self._resumed.clear()
+                    self._send(**self._last_report(error))
+                self._speaking.release()
+            if error is not None:
+                _leave_mpi_alone()
+        with suppress(Exception):
+            self._await_supervisor()
+        self._resumed.set()
+
+    def _await_supervisor(self) -> None:
+        """It looks at the other ranks first, as our exit may have their launcher kill them."""
+        if not self._listens:
+            with self._reports.borrow() as link:
+                link.settimeout(_RESUME_PATIENCE)
+                while link.recv(1) not in (RESUME, b""):
+                    pass
+        elif not self._is_first and self._resting.is_set():
+            self._resumed.wait(_RESUME_PATIENCE)
 
     def _send(self, **message: object) -> None:
         line = json.dumps(message).encode() + b"\n"
@@ -117,8 +166,15 @@ class Probe:
             while question := self._receive():
                 if not self._faults.is_ours():
                     self._fault_dump.end()
-                with self._speaking:
-                    self._send(question=question.decode(), answer=self._answer(question))
+                if question == HOLD:
+                    self._resumed.clear()
+                elif question == RESUME:
+                    self._resumed.set()
+                else:
+                    with self._speaking:
+                        self._send(question=question.decode(), answer=self._answer(question))
+        self._resting.clear()
+        self._resumed.set()
         self._fault_dump.end()  # From now on, nobody would notice the script take its descriptor.
 
     def _answer(self, question: bytes) -> dict[str, object]:
@@ -127,6 +183,7 @@ class Probe:
             answer: dict[str, object] = inspector.pulse()
         else:
             answer = {"stack": inspector.stack(), "in_handler": inspector.in_handler()}
+            answer["is_launcher"] = inspector.is_launcher()
             with suppress(Exception):
                 if (error := raised.uncaught()) is not None:  # Its excepthook is running.
                     answer["handling"] = raised.describe(error)
@@ -140,19 +197,6 @@ class Probe:
         except Exception as error:
             answer["blind"] = repr(error)
         return answer
-
-    def _leave(self) -> None:
-        """The script has ended. Its threads and exit functions may take long, or for ever."""
-        with suppress(Exception):
-            if os.getpid() != self._pid:
-                return
-            error = self._raised.uncaught()
-            if self._speaking.acquire(timeout=_ANSWER_PATIENCE):
-                with suppress(Exception):
-                    self._send(**self._last_report(error))
-                self._speaking.release()
-            if error is not None:
-                _leave_mpi_alone()
 
     def _last_report(self, error: BaseException | None) -> dict[str, object]:
         if error is None:

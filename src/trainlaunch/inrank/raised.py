@@ -125,7 +125,9 @@ def _walk(error: BaseException | None) -> list[tuple[FrameType, int]]:
 
 
 def _frame(frame: FrameType, line: int | None) -> dict[str, object]:
-    return {"file": frame.f_code.co_filename, "line": line or 0, "function": frame.f_code.co_name}
+    code = frame.f_code
+    names = {"function": code.co_name, "qualified": getattr(code, "co_qualname", "")}
+    return {"file": code.co_filename, "line": line or 0, **names}
 
 
 def _shorten(text: str, limit: int) -> str:

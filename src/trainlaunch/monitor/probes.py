@@ -6,20 +6,20 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import psutil
 
 from trainlaunch.background import any_of
 from trainlaunch.diagnose.activity import Pulse
-from trainlaunch.diagnose.evidence import Snapshot
+from trainlaunch.diagnose.evidence import Claim, Snapshot
 from trainlaunch.diagnose.tracebacks import Crash, Frame, dumped_stack
-from trainlaunch.inrank.probe import PULSE, SITE, STACK_SIGNAL, VARIABLE
+from trainlaunch.inrank import scout
+from trainlaunch.inrank.probe import PULSE, STACK_SIGNAL
 from trainlaunch.monitor.blocks import with_fates
 from trainlaunch.process import signals
 from trainlaunch.process.keepers import LINE_LIMIT, peer
@@ -33,12 +33,42 @@ _DUMP_QUIET = 0.05
 _DUMP_TIMEOUT = 0.5
 
 
+@dataclass(frozen=True)
+class Reaped:
+    """A child that has ended."""
+
+    pid: int
+    status: int
+    time: float
+
+
+class Owner(Protocol):
+    """Those who keep the probes below one keeper."""
+
+    def admit(self, probe: "ProbeLink") -> None: ...
+    def hear(self, probe: "ProbeLink") -> None: ...
+    def note_reaped(self, pid: int, status: int) -> None: ...
+    def probe_of(self, pid: int) -> "ProbeLink | None": ...
+
+
 @dataclass(eq=False)
 class ProbeLink:
-    """Our link to the probe in one Python process of a rank. A shell may run several."""
+    """Our link to the probe in one Python process."""
 
     process: psutil.Process
-    changed: Callable[[], None]
+    owner: Owner
+    # From its parent up, as they were when it connected.
+    ancestors: list[int]
+    # No Python stands above it. And it answers questions, unlike a helper that has only raised.
+    is_first: bool
+    listens: bool
+    opened_at: float = field(default_factory=time.monotonic)
+    claim: Claim | None = None
+    agent_claim: Claim | None = None
+    # Its place among the ranks that one launcher has started.
+    index: int | None = None
+    # The latest.
+    failed_child: Reaped | None = None
     crash: Crash | None = None
     # The script has ended. With `failing`, no excepthook can turn its exception into success.
     leaving: bool = False
@@ -58,6 +88,14 @@ class ProbeLink:
     _history: dict[str, object] = field(default_factory=dict)
     _answered: dict[bytes, asyncio.Event] = field(default_factory=dict)
     _dumping: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def line(self) -> list[int]:
+        return [self.process.pid, *self.ancestors]
+
+    @property
+    def is_assigned(self) -> bool:
+        return self.index is not None
 
     @property
     def has_trained(self) -> bool:
@@ -83,7 +121,13 @@ class ProbeLink:
         while await any_of(self._dumping, timeout=_DUMP_QUIET):
             self._dumping.clear()
 
+    def order(self, order: bytes) -> None:
+        if self.link and not self.link.is_closing():
+            self.link.write(order)
+
     async def ask(self, question: bytes, timeout: float) -> bool:
+        if not self.listens:
+            return False
         if question not in self._answered and self.link and not self.link.is_closing():
             self._answered[question] = asyncio.Event()
             self.link.write(question)
@@ -126,7 +170,17 @@ class ProbeLink:
             self.finalizing_since = time.monotonic()
         if "failing" in report:
             self.leaving, self.failing = True, bool(report["failing"])
-            self.changed()
+        if "reaped" in report:
+            child = Reaped(int(report["reaped"]), int(report["status"]), time.monotonic())
+            self.failed_child = child if child.status else self.failed_child
+            self.owner.note_reaped(child.pid, child.status)
+        if "index" in report:
+            self.index = int(report["index"])
+        if "claim" in report:
+            claim = load(Claim, report["claim"])
+            setattr(self, "agent_claim" if claim.of_agent else "claim", claim)
+        if report.keys() & {"failing", "index", "claim"}:
+            self.owner.hear(self)
         self._answered.pop(str(report.get("question")).encode(), asyncio.Event()).set()
 
 
@@ -140,33 +194,35 @@ class ProbeServer:
 
     def __init__(self, address: str) -> None:
         self._address = f"{address}/probe"
-        # By rank: gives the ProbeLink for a process, or a new one.
-        self.owners: dict[int, Callable[[psutil.Process, bool], ProbeLink]] = {}
+        # By the engine's number for the keeper.
+        self.owners: dict[int, Owner] = {}
 
     async def open(self) -> None:
         await asyncio.start_unix_server(
             self._serve, f"\0{self._address}", limit=LINE_LIMIT, backlog=4096
         )
 
-    def variables(self, rank: int, python_path: str, *, checks_order: bool) -> dict[str, str]:
-        """What makes a rank's Python load the probe, which then takes both away."""
+    def variables(self, slot: int, python_path: str, *, checks_order: bool) -> dict[str, str]:
+        """What makes every Python below a keeper load the scout."""
         entries = python_path.split(os.pathsep)
         shadowed = any(Path(entries[0]).glob("sitecustomize*"))
-        entries.insert(0 if shadowed else 1, SITE)
-        parts = ["order_check"] * checks_order
+        entries.insert(0 if shadowed else 1, scout.SITE)
         return {
             "PYTHONPATH": os.pathsep.join(entries),
-            VARIABLE: " ".join((str(rank), self._address, *parts)),
+            scout.VARIABLE: scout.variable(slot, self._address, checks_order),
         }
 
     async def _serve(self, reader: asyncio.StreamReader, link: asyncio.StreamWriter) -> None:
         with suppress(OSError, ValueError, KeyError, TypeError):
             if process := peer(link):
-                rank, purpose = (await reader.readline()).split()
-                probe = self.owners[int(rank)](process, purpose == b"reports")
-                if purpose == b"faults":
+                ancestors = signals.ancestors(process)
+                slot, purpose, is_first = (await reader.readline()).split()
+                owner = self.owners[int(slot)]
+                if purpose != b"faults":
+                    listens = purpose == b"reports"
+                    new = ProbeLink(process, owner, ancestors, is_first == b"1", listens, link=link)
+                    owner.admit(new)
+                    await new.read_reports(reader)
+                elif probe := owner.probe_of(process.pid):
                     await probe.read_faults(reader)
-                else:
-                    probe.link = link
-                    await probe.read_reports(reader)
         link.close()

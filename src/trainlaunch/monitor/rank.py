@@ -2,13 +2,16 @@
 
 import asyncio
 import signal
+import time
 from dataclasses import dataclass, field
 
 import psutil
 
 from trainlaunch.background import all_of
+from trainlaunch.diagnose.evidence import Claim
 from trainlaunch.diagnose.failure import exit_code
 from trainlaunch.diagnose.tracebacks import Crash, Frame, user_frames
+from trainlaunch.diagnose.verdict import TERMINATED
 from trainlaunch.monitor.probes import ProbeLink
 from trainlaunch.process import signals
 from trainlaunch.process.keepers import Process
@@ -19,34 +22,65 @@ _LAST_WORDS = 0.3
 _AFTER_A_CRASH = 10
 _AT_ONCE = 0.5
 _SURVIVOR_CHECK = 0.05
+# As faulthandler names them.
+_FAULTS = {
+    "Bus error": signal.SIGBUS,
+    "Floating point exception": signal.SIGFPE,
+    "Floating-point exception": signal.SIGFPE,
+    "Illegal instruction": signal.SIGILL,
+    "Segmentation fault": signal.SIGSEGV,
+}
 
 
 @dataclass(eq=False)
 class Rank:
+    """What a keeper has started. It is one rank, unless it starts ranks of its own."""
+
     number: int
     process: Process
+    # Its own, or behind a shell those of the Pythons that the shell runs. By pid.
     probes: dict[int, ProbeLink] = field(default_factory=dict)
+    # The ranks below it, and those that we have begun to end.
+    nested: list["Descendant"] = field(default_factory=list)
+    winding_down: list["Descendant"] = field(default_factory=list)
     # Its own process has an uncaught exception, and may yet take long to exit.
     crashed: asyncio.Event = field(default_factory=asyncio.Event)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
+    # When its script ended.
+    left_at: float | None = None
     # We held SIGTERM back, as it was cleaning up; we sent it; we sent SIGKILL.
     held: bool = False
-    terminated: bool = False
+    got_signal: asyncio.Event = field(default_factory=asyncio.Event)
     killed: bool = False
+    # All that got SIGTERM on its account.
+    signalled: list[psutil.Process] = field(default_factory=list)
+    launcher_was_signalled: bool = False
+    # It was running when the launcher of a script learned that another rank had failed.
+    doomed: bool = False
     # It had an exception in hand when it was to be ended. And the one that it has not dealt with.
     raised_before_halt: bool = False
     unwinding: Crash | None = None
     stack_when_signalled: tuple[Frame, ...] = ()
     _targets: signals.Targets = field(default_factory=signals.Targets)
 
-    def probe(self, process: psutil.Process, new: bool) -> ProbeLink:
-        def changed() -> None:
-            if process.pid == self.process.pid and self.probes[process.pid].crash:
-                self.crashed.set()
+    @property
+    def terminated(self) -> bool:
+        return self.got_signal.is_set()
 
-        if new:  # The same pid comes again after an exec.
-            self.probes[process.pid] = ProbeLink(process, changed)
-        return self.probes[process.pid]
+    @property
+    def was_cut_short(self) -> bool:
+        """We have ended it, or its launcher has, so its status is not its own."""
+        by_launcher = self.doomed and self.status in (-signal.SIGTERM, -signal.SIGKILL)
+        return self.killed or by_launcher or (self.terminated and self.exit_code == TERMINATED)
+
+    @property
+    def claim(self) -> Claim | None:
+        own = self.probes.get(self.process.pid)
+        return own.claim if own else None
+
+    @property
+    def name(self) -> str:
+        return "the entry point" if self.nested and not self.claim else f"rank {self.number}"
 
     @property
     def live_probes(self) -> list[ProbeLink]:
@@ -116,20 +150,34 @@ class Rank:
     def processes(self) -> list[psutil.Process]:
         # Should its keeper have been killed, the rank is no longer below it.
         own = signals.family(self.process.handle) if self.process.handle else []
-        return list(dict.fromkeys((*own, *signals.descendants(self.process.keeper))))
+        return self._without_nested([*own, *signals.descendants(self.process.keeper)])
+
+    def _without_nested(self, processes: list[psutil.Process]) -> list[psutil.Process]:
+        theirs = {p for rank in self.nested for p in signals.family(rank.probe.process)}
+        return [process for process in dict.fromkeys(processes) if process not in theirs]
+
+    def output(self) -> tuple[str, str]:
+        """The end of its stdout, and of its stderr."""
+        stdout, stderr = (relay.tail() for relay in self.process.relays)
+        return stdout, stderr
+
+    def note_leaving(self) -> None:
+        self.left_at = time.monotonic()
 
     def terminate(self, targets: signals.Targets) -> None:
         if self.running and targets.direct and not self.terminated:
-            self.terminated = True
+            self.got_signal.set()
+            self.signalled += targets.direct
             self._targets = targets
             # SIGCONT, because a stopped process would not act on the first.
             signals.send(targets.direct, signal.SIGTERM, signal.SIGCONT)
 
-    def kill(self, kills: Kills, why: str) -> None:
+    def kill(self, kills: Kills, why: str, *, quietly: bool = False) -> None:
         if not (self.ended.is_set() or self.killed):
             self.killed = True
             processes = self.processes()
-            kills.note(f"rank {self.number}", why, open_for_writing(processes))
+            if (files := open_for_writing(processes)) or not quietly:
+                kills.note(self.name, why, files)
             signals.send(processes, signal.SIGKILL)
 
     async def last_words(self) -> None:
@@ -145,3 +193,50 @@ class Rank:
         survivors: list[psutil.Process] = self._targets.direct + self._targets.delegated
         while any(signals.is_alive(p) and p not in self.process.finalizing for p in survivors):
             await asyncio.sleep(_SURVIVOR_CHECK)
+
+
+@dataclass(eq=False)
+class Descendant(Rank):
+    """A Python below the entry point: a rank of the script's own starting, or a helper."""
+
+    # One that has only its local index does not know its global rank yet.
+    is_numbered: bool = True
+    # A shell tells nobody how its children have ended.
+    status_is_known: bool = False
+    _output: tuple[str, str] | None = None
+
+    @property
+    def probe(self) -> ProbeLink:
+        return self.probes[self.process.pid]
+
+    @property
+    def name(self) -> str:
+        return f"rank {self.number}"
+
+    @property
+    def signal_of_fault(self) -> int:
+        what = self.fault.partition("\n")[0].removeprefix("Fatal Python error: ")
+        return _FAULTS.get(what, signal.SIGABRT) if what else 0
+
+    def ended_before(self, other: "Descendant") -> bool:
+        return self.probe.closed_at < other.probe.opened_at
+
+    def processes(self) -> list[psutil.Process]:
+        return self._without_nested(signals.family(self.probe.process))
+
+    def output(self) -> tuple[str, str]:
+        return self._output or super().output()
+
+    def note_leaving(self) -> None:
+        """It shares its pipes, so what its launcher goes on to say would bury its last words."""
+        super().note_leaving()
+        for relay in self.process.relays:
+            relay.read_ahead()
+        self._output = super().output()
+
+    def note_exit(self, status: int, *, known: bool = True) -> None:
+        process = self.process
+        if process.status is None:
+            process.status, process.exited_at = status, time.monotonic()
+            self.status_is_known = known
+            process.exited.set()

@@ -15,8 +15,10 @@ from trainlaunch.hardware.activity import Census, busy_gpus
 from trainlaunch.inrank.probe import HISTORY, HISTORY_WITH_LINES
 from trainlaunch.job.job import Job
 from trainlaunch.job.secrets import Redactor
+from trainlaunch.monitor.family import Family
 from trainlaunch.monitor.probes import ProbeLink
 from trainlaunch.monitor.rank import Rank
+from trainlaunch.monitor.route import waits_for_children
 from trainlaunch.process import signals
 from trainlaunch.runners.plan import Plan
 
@@ -28,18 +30,22 @@ _MOST_WORKERS = 4
 class Watch:
     """Samples the ranks of one launch."""
 
-    def __init__(self, job: Job, plan: Plan, ranks: Sequence[Rank], redact: Redactor) -> None:
+    def __init__(self, job: Job, plan: Plan, families: Sequence[Family], redact: Redactor) -> None:
         # How stalled this host was at the last update.
         self.level = Stall.MOVING
         self._job = job
         self._settings = job.settings
         self._plan = plan
-        self._ranks = ranks
+        self._families = families
         self._redact = redact
         self._samples: dict[Rank, Sample] = {}
         # When we last saw a rank move, one that may have, and a collective complete.
         self._moved = self._maybe_moved = time.monotonic()
         self._completed = -float("inf")
+
+    @property
+    def ranks(self) -> list[Rank]:
+        return [rank for family in self._families for rank in family.ranks]
 
     @property
     def interval(self) -> float:
@@ -56,13 +62,14 @@ class Watch:
         return time.monotonic() - self._completed < self._settings.host_timeout
 
     async def states(self, *, with_lines: bool) -> tuple[RankState, ...]:
-        return tuple(await asyncio.gather(*(self._state(r, with_lines) for r in self._ranks)))
+        states = (self._state(f, r, with_lines) for f in self._families for r in f.ranks)
+        return tuple(await asyncio.gather(*states))
 
     async def _measure_level(self) -> Stall:
         stalls = await self.look()
         now = time.monotonic()
         least = min(stalls.values(), default=Stall.STUCK)
-        if len(self._ranks) < self._plan.local_ranks:
+        if len(self._families) < self._plan.local_ranks:
             least = Stall.MOVING
         elif stalls and least != Stall.MOVING:
             least = min(least, await self._devices())
@@ -77,16 +84,18 @@ class Watch:
         return Stall.UNSURE if unsure or (self.level and least) else Stall.MOVING
 
     async def look(self) -> dict[Rank, Stall]:
-        running = [rank for rank in self._ranks if rank.running]
+        running = [rank for rank in self.ranks if rank.running]
         probes = [probe for rank in running for probe in rank.live_probes]
         await asyncio.gather(*(probe.take_pulse(_PULSE_TIMEOUT) for probe in probes))
-        # NCCL polls the store on this port all the time.
-        census = Census(ignored_port=int(self._plan.env["MASTER_PORT"].value))
+        # NCCL polls the store on its port all the time.
+        ports = (claim.address.rpartition(":")[2] for f in self._families for claim in f.claims)
+        own_port = self._plan.env["MASTER_PORT"].value
+        census = Census({int(port) for port in (own_port, *ports) if port.isdecimal()})
         stalls = {}
-        for rank in running:
+        for rank, pids in (item for f in self._families for item in _shares(f, census).items()):
             probe = rank.main_probe
             pulse, main = (probe.pulse, probe.process.pid) if probe else (Pulse(), rank.process.pid)
-            sample = Sample(time.monotonic(), census.usage(rank.process.keeper.pid, main), pulse)
+            sample = Sample(time.monotonic(), census.usage(pids, main), pulse)
             before = self._samples.get(rank)
             stalls[rank] = judge_activity(before, sample) if before else Stall.MOVING
             if pulse.completed > (before.pulse.completed if before else 0):
@@ -107,12 +116,16 @@ class Watch:
         waiting = sum(s.pulse.pending == "nccl" for r, s in self._samples.items() if r.running)
         return Stall.MOVING if busy > waiting else Stall.STUCK
 
-    async def _state(self, rank: Rank, with_lines: bool) -> RankState:
+    async def _state(self, family: Family, rank: Rank, with_lines: bool) -> RankState:
         code = str(self._plan.cwd.resolve())
-        base = RankState(rank.number, self._job.host, "unknown")
+        base = RankState(rank.number, self._job.host, "unknown", claim=rank.claim)
         probe, snapshot, crash = rank.main_probe, Snapshot(), None
         if probe and rank.running and not rank.crashed.is_set():
             base, snapshot = await _question(base, probe, code, with_lines)
+            # A script that only waits for another says less than that one.
+            while child := _awaited_child(family, probe):
+                probe = child
+                base, snapshot = await _question(base, probe, code, with_lines)
         # It may have ended while it was being asked.
         if rank.crashed.is_set() or (not rank.running and rank.exit_code):
             base = replace(base, state="failed")
@@ -125,11 +138,32 @@ class Watch:
         return rank_state(base, snapshot, crash, code, self._redact)
 
     def _aborted_state(self, rank: Rank, base: RankState, code: str) -> RankState:
-        stderr = rank.process.relays[1].tail()
+        _, stderr = rank.output()
         # The main thread's. The one that aborts is the transport's own.
         stack = dumped_stack(rank.fault or python_dump(stderr), thread=None)
         state = rank_state(base, Snapshot(stack), None, code, self._redact)
         return aborted_state(state, dying_words(stderr))
+
+
+def _shares(family: Family, census: Census) -> dict[Rank, set[int]]:
+    """Each running rank's processes. What belongs to none counts for the first, as it may wait."""
+    ranks = [rank for rank in family.ranks if rank.running]
+    # A launcher keeps polling its store.
+    left = set(census.below(family.entry.process.keeper.pid))
+    left -= {probe.process.pid for probe in family.launchers}
+    shares = {}
+    for rank in reversed(ranks[1:]):  # Children come after their parents.
+        shares[rank] = left & {rank.process.pid, *census.below(rank.process.pid)}
+        left -= shares[rank]
+    return dict.fromkeys(ranks[:1], left) | shares
+
+
+def _awaited_child(family: Family, parent: ProbeLink) -> ProbeLink | None:
+    if parent.claim or not waits_for_children(parent.process, parent):
+        return None
+    live = (p for p in reversed(family.probes) if p.listens and not p.closed.is_set())
+    below = [probe for probe in live if parent.process.pid in probe.ancestors]
+    return min(below, key=lambda probe: len(probe.ancestors), default=None)
 
 
 async def _question(

@@ -28,7 +28,7 @@ _INTERVAL = 0.1
 _IDLE = 5.0
 # What a monitor uses stays below this share of a core, and these bytes a second.
 _WORKING_CPU, _WORKING_IO = 0.25, 2**19
-_LOADER_WORKER = "pt_data_worker"
+LOADER_WORKER = "pt_data_worker"
 
 
 class Linger:
@@ -102,8 +102,8 @@ class Linger:
     def _at_work(self, children: list[psutil.Process]) -> bool:
         now = time.monotonic()
         if now - self._sampled > 1:
-            census = Census(ignored_port=0)
-            usages = [census.usage(rank.keeper.pid, 0) for rank in self._ranks]
+            census = Census()
+            usages = [census.usage(census.below(rank.keeper.pid), 0) for rank in self._ranks]
             io, cpu = sum(usage.io for usage in usages), sum(usage.cpu for usage in usages)
             seconds = now - self._sampled
             works = (
@@ -127,7 +127,7 @@ class Linger:
         workers = []
         for child in self._children():
             with suppress(psutil.Error):
-                workers += [child] * (child.name() == _LOADER_WORKER)
+                workers += [child] * (child.name() == LOADER_WORKER)
         if workers:
             who = f"{len(workers)} data-loader worker(s)"
             self._kills.note(who, "their rank had ended", open_for_writing(workers))

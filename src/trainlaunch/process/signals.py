@@ -5,15 +5,18 @@ Processes are held as `psutil.Process`, which knows when its pid has passed to a
 
 import os
 import signal
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from pathlib import Path
 
 import psutil
 
 # These start a program and wait for it, without passing signals on.
 _SHELLS = {"sh", "ash", "bash", "busybox", "dash", "ksh", "zsh", "time"}
+# In /proc/PID/stat, counted from the state.
+_EXIT_CODE = 49
 
 
 @dataclass
@@ -21,48 +24,92 @@ class Targets:
     direct: list[psutil.Process] = field(default_factory=list)
     # Background jobs of a shell with a trap, which is expected to signal them itself.
     delegated: list[psutil.Process] = field(default_factory=list)
+    # The programs that the signal goes past, and those of them that are launchers.
+    parents: list[psutil.Process] = field(default_factory=list)
+    launchers: list[psutil.Process] = field(default_factory=list)
+    # One of the direct ones has a handler.
+    saves: bool = False
+
+    def add(self, other: "Targets") -> None:
+        self.direct += other.direct
+        self.delegated += other.delegated
+        self.parents += other.parents
+        self.launchers += other.launchers
+        self.saves |= other.saves
 
 
-def stop_targets(process: psutil.Process | None) -> Targets:
+class Role(Enum):
+    # Its handler would kill its ranks before they have saved.
+    LAUNCHER = auto()
+    # It has no handler, and is spared if one of its children has.
+    PARENT = auto()
+    # It has no handler, and gets the signal as its children do.
+    RANK = auto()
+
+
+@dataclass(frozen=True)
+class Passage:
+    """The children of a program that is not a shell to which a signal goes on."""
+
+    role: Role
+    children: list[psutil.Process]
+
+
+# Gives None for a program that gets the signal alone.
+Guide = Callable[[psutil.Process], Passage | None]
+
+
+def stop_targets(process: psutil.Process | None, guide: Guide = lambda _: None) -> Targets:
     with suppress(psutil.Error):
         if process and process.is_running():
-            return _stop_targets(process)
+            if is_shell(process):
+                return _through_shell(process, guide)
+            return _through_program(process, guide)
     return Targets()
 
 
-def _stop_targets(process: psutil.Process) -> Targets:
-    children = process.children() if _is_shell(process) else []
-    traps = handles(process, signal.SIGTERM)
+def _through_program(process: psutil.Process, guide: Guide) -> Targets:
+    if not (passage := guide(process)):
+        return Targets([process], saves=handles(process, signal.SIGTERM))
     below = Targets()
+    for child in passage.children:
+        below.add(stop_targets(child, guide))
+    if passage.role is Role.LAUNCHER:
+        below.add(Targets(parents=[process], launchers=[process]))
+    elif passage.role is Role.PARENT and below.saves:
+        below.parents.append(process)
+    else:
+        below.direct.insert(0, process)
+    return below
+
+
+def _through_shell(shell: psutil.Process, guide: Guide) -> Targets:
+    children, traps, below = shell.children(), handles(shell, signal.SIGTERM), Targets()
     # A shell starts its background jobs with SIGQUIT ignored.
     background = [child for child in children if _has(child, "SigIgn", signal.SIGQUIT)]
     for child in children:
-        with suppress(psutil.Error):
-            found = _stop_targets(child)
-            listens = any(handles(target, signal.SIGTERM) for target in found.direct)
-            if child in background and len(background) < len(children) and not listens:
-                continue  # It is not the program, and may be uploading. It gets the grace.
-            (below.delegated if traps and child in background else below.direct).extend(
-                found.direct
-            )
-            below.delegated.extend(found.delegated)
-    if not any(handles(target, signal.SIGTERM) for target in below.direct):
-        return Targets([process, *below.direct], below.delegated)
+        delegates = traps and child in background
+        found = stop_targets(child) if delegates else stop_targets(child, guide)
+        if child in background and len(background) < len(children) and not found.saves:
+            continue  # It is not the program, and may be uploading. It gets the grace.
+        below.add(Targets(delegated=found.direct + found.delegated) if delegates else found)
+    if not below.saves:
+        return replace(below, direct=[shell, *below.direct], saves=traps)
     # The program will save. Spare its shell, and a `tee` that it writes to.
     saving = [
         target
         for target in below.direct
-        if handles(target, signal.SIGTERM) or not _reads_from_pipeline(target, process)
+        if handles(target, signal.SIGTERM) or not _reads_from_pipeline(target, shell)
     ]
     # Bash catches this one only for an EXIT trap, and would then leave at once.
-    has_term_trap = traps and not handles(process, signal.SIGVTALRM)
-    return Targets([process, *saving] if has_term_trap else saving, below.delegated)
+    has_term_trap = traps and not handles(shell, signal.SIGVTALRM)
+    return replace(below, direct=[shell, *saving] if has_term_trap else saving)
 
 
 def forward(process: psutil.Process, number: int) -> int:
     """Pass a signal to the first handlers of it, and count them. It would kill any other."""
     with suppress(psutil.Error):
-        shell = _is_shell(process)
+        shell = is_shell(process)
         exit_trap_only = shell and handles(process, signal.SIGVTALRM)
         if handles(process, number) and not exit_trap_only:
             process.send_signal(number)
@@ -102,6 +149,17 @@ def find(pid: int, parent: int | None = None) -> psutil.Process | None:
     return None
 
 
+def ancestors(process: psutil.Process) -> list[int]:
+    """Their pids, from its parent up. There is always one."""
+    pids: list[int] = []
+    parent: psutil.Process | None = process
+    with suppress(psutil.Error):
+        while parent and (pid := parent.ppid()):
+            pids.append(pid)
+            parent = find(pid)
+    return pids or [0]
+
+
 def family(process: psutil.Process) -> list[psutil.Process]:
     """A process, and then its descendants."""
     return [process, *descendants(process)] if process.is_running() else []
@@ -121,11 +179,27 @@ def holds_pipe(process: psutil.Process, inodes: set[int], fds: Iterable[str] = (
     return False
 
 
-def _is_shell(process: psutil.Process) -> bool:
-    try:
-        return Path(process.exe()).name in _SHELLS
-    except psutil.AccessDenied:
-        return False
+def status_of_zombie(process: psutil.Process) -> int | None:
+    """The exit code, or minus the signal, until its parent has collected it."""
+    with suppress(OSError, IndexError, ValueError):
+        fields = Path(f"/proc/{process.pid}/stat").read_bytes().rpartition(b")")[2].split()
+        if fields[0] == b"Z" and process.is_running():
+            return os.waitstatus_to_exitcode(int(fields[_EXIT_CODE]))
+    return None
+
+
+def is_shell(process: psutil.Process) -> bool:
+    return _program(process) in _SHELLS
+
+
+def is_python(process: psutil.Process) -> bool:
+    return _program(process).startswith("python")
+
+
+def _program(process: psutil.Process) -> str:
+    with suppress(psutil.Error):
+        return Path(process.exe()).name
+    return ""
 
 
 def _has(process: psutil.Process, mask: str, number: int) -> bool:

@@ -12,7 +12,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NoReturn
 
-from trainlaunch.inrank import probe
+from trainlaunch.inrank import scout
 from trainlaunch.inrank.as_main import run_as_main, script_folder
 
 # torch and the libraries under it read these as they load. docs/restarts.md has the same list.
@@ -45,16 +45,18 @@ def become(argv: list[str], env: dict[str, str]) -> None:
     os.environ.clear()
     os.environ.update(env)
     # Only a rank has a probe. The other kind of child is torchrun.
-    if config := os.environ.pop(probe.VARIABLE, None):
+    if scout.VARIABLE in env:
         search_path = [
-            entry for entry in env["PYTHONPATH"].split(os.pathsep) if entry != probe.SITE
+            entry for entry in env["PYTHONPATH"].split(os.pathsep) if entry != scout.SITE
         ]
-        os.environ["PYTHONPATH"] = os.pathsep.join(search_path)
         sys.path[:0] = script_folder(module, argv[1]), search_path[0]
         if shadowed := _shadowed(sys.path[:2]):
             start_cold(f"the code has its own {shadowed}")
         _reseed()
-        probe.attach(config, lambda name: importlib.import_module(f"{probe.__package__}.{name}"))
+        scout.start(
+            lambda name: importlib.import_module(f"{scout.__package__}.{name}"),
+            has_pth=os.path.exists(os.path.join(scout.SITE, "../../../../trainlaunch.pth")),
+        )
         sys.meta_path.insert(0, _Preloaded(check_variables))
     run_as_main(module, argv[1])
 

@@ -1,41 +1,40 @@
-"""Python imports this at start-up when its folder is on PYTHONPATH. It loads the probe, takes
-itself off the path, and hands over to the image's own `sitecustomize`.
+"""Python imports this at start-up when its folder is on the path: by PYTHONPATH, or by
+`trainlaunch.pth`. It starts the scout, takes itself off the path, and hands over to the image's own
+`sitecustomize`.
 
 A shell entry point may start any Python 3, so this file keeps to old syntax.
 """
 
 import os
 import sys
-from types import ModuleType
+from _frozen_importlib_external import SourceFileLoader
 
 
 def _start() -> None:
     here = os.path.dirname(__file__)
-    sys.path[:] = [entry for entry in sys.path if entry != here]
-    entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    os.environ["PYTHONPATH"] = os.pathsep.join(entry for entry in entries if entry != here)
-    config = os.environ.pop("_TRAINLAUNCH_PROBE", None)
+    # With the slash, it is the entry of `trainlaunch.pth`.
+    has_pth = here + "/" in sys.path
+    sys.path[:] = [entry for entry in sys.path if entry not in (here, here + "/")]
     # A file of the runner's, which fits a library to the job.
     adapter = os.environ.pop("_TRAINLAUNCH_ADAPTER", None)
 
-    def load(name: str) -> ModuleType:
+    def load(name: str) -> object:
         return _load(os.path.join(os.path.dirname(here), name + ".py"))
 
     if adapter:
-        _load(adapter).attach(load("import_hook").after_import)
-    if config:
-        load("probe").attach(config, load)
+        _load(adapter).attach(load("import_hook").after_import)  # type: ignore[attr-defined]
+    if "_trainlaunch_probe" in os.environ:
+        load("scout").start(load, has_pth=has_pth)  # type: ignore[attr-defined]
 
 
-def _load(path: str) -> ModuleType:
-    from importlib.machinery import SourceFileLoader
-
+def _load(path: str) -> object:
     name = "_trainlaunch_" + os.path.basename(path)[: -len(".py")]
-    module = ModuleType(name)
-    module.__file__ = path
-    SourceFileLoader(name, path).exec_module(module)
-    sys.modules[name] = module
-    return module
+    if name not in sys.modules:
+        module = type(sys)(name)
+        module.__file__ = path
+        SourceFileLoader(name, path).exec_module(module)
+        sys.modules[name] = module
+    return sys.modules[name]
 
 
 try:

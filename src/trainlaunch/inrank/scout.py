@@ -1,0 +1,181 @@
+"""Runs in every Python below the entry point, and starts the probe in those that need one.
+
+A helper such as pip or a data-loader worker gets no thread and no socket, and is heard from only
+if it raises. So this file imports only what a new Python has loaded already.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+# The script must have it, to pass it on. `trainlaunch.pth` and `sitecustomize` have this name too.
+VARIABLE = "_trainlaunch_probe"
+SITE = os.path.join(os.path.dirname(__file__), "site")
+_SPAWN = "torch.multiprocessing.spawn"
+
+
+def variable(slot: int, address: str, checks_order: bool, above: int = 0, seat: str = "") -> str:
+    """`above` is the pid of the nearest Python above the reader, and `seat` is that one's."""
+    return "|".join((SITE, str(slot), address, "order" * checks_order, str(above), seat))
+
+
+def start(load: Callable[[str], Any], *, has_pth: bool) -> None:
+    search_path = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    if has_pth and SITE in search_path:
+        # The script sees its own PYTHONPATH. A child that inherits ours may be another Python.
+        os.environ["PYTHONPATH"] = os.pathsep.join(e for e in search_path if e != SITE)
+        os.putenv("PYTHONPATH", os.pathsep.join(search_path))
+    Scout(load)
+
+
+class Scout:
+    def __init__(self, load: Callable[[str], Any]) -> None:
+        _, slot, self._address, order, above, seat = os.environ[VARIABLE].split("|", 5)
+        self._slot, self._checks_order = int(slot), bool(order)
+        self._load = load
+        self._probe: Any = None
+        # No Python stands between it and the keeper.
+        self._is_first = int(above) in (0, os.getpid())
+        self._failed_child: dict[str, int] = {}
+        self._pass_on()
+        self._hook()
+        if not self._is_first and _seat() != seat:
+            self._tell(lambda joining: joining.assigned())
+        elif self._is_first and not _is_tool():
+            self._wake()
+
+    def _pass_on(self) -> None:
+        os.environ[VARIABLE] = variable(
+            self._slot, self._address, self._checks_order, os.getpid(), _seat()
+        )
+
+    def _hook(self) -> None:
+        hook, load = self._load("import_hook"), self._load
+        atexit.register(self._report_uncaught)
+        os.register_at_fork(after_in_child=self._forget)
+        if not _is_tool():
+            hook.before_import("torch", self._wake)
+        if self._checks_order:
+            hook.after_import("torch", lambda torch: load("order_check").install(torch))
+        hook.after_import("subprocess", self._watch_children)
+        hook.after_import("multiprocessing.popen_fork", self._watch_children)
+        hook.after_import("multiprocessing.process", self._watch_targets)
+        hook.after_import(
+            "torch.distributed.distributed_c10d",
+            lambda module: load("joining").watch_ranks(module, self._claim),
+        )
+        hook.after_import(
+            "torch.distributed.elastic.rendezvous.static_tcp_rendezvous",
+            lambda module: load("joining").watch_agents(module, self._claim),
+        )
+
+    def _wake(self, *, listens: bool = True) -> None:
+        try:
+            self._probe = self._probe or self._load("probe").Probe(
+                self._slot, self._address, self._load, is_first=self._is_first, listens=listens
+            )
+        except Exception as error:
+            if listens:
+                sys.stderr.write(
+                    f"trainlaunch: failures will be explained in less detail: {error!r}\n"
+                )
+
+    def _forget(self) -> None:
+        if self._probe:
+            self._probe.forsake()
+        self._probe, self._is_first, self._failed_child = None, False, {}
+
+    def _tell(self, news: Callable[[Any], dict[str, object]]) -> None:
+        self._wake()
+        if self._probe:
+            self._probe.tell(**news(self._load("joining")))
+
+    def _claim(self, claim: dict[str, object]) -> None:
+        if VARIABLE in os.environ:  # It may have given itself a seat, which its helpers inherit.
+            self._pass_on()
+        self._tell(lambda _: {"claim": claim})
+
+    def _watch_children(self, module: Any) -> None:
+        """Only a parent learns how its child has ended. It keeps that in `Popen.returncode`."""
+        scout = self
+
+        class ReturnCode:
+            def __set__(self, child: Any, code: int | None) -> None:
+                is_news = vars(child).get("returncode") is None
+                vars(child)["returncode"] = code
+                if is_news and type(code) is int and (pid := getattr(child, "pid", None)):
+                    scout._note_child(pid, code)
+
+        module.Popen.returncode = ReturnCode()
+
+    def _note_child(self, pid: int, status: int) -> None:
+        if status:
+            self._failed_child = {"reaped": pid, "status": status}
+        if self._probe:
+            self._probe.note_child(pid, status)
+
+    def _watch_targets(self, module: Any) -> None:
+        """multiprocessing catches the exception of a process's target, so it is never uncaught."""
+        bootstrap = module.BaseProcess._bootstrap
+
+        def watched_bootstrap(process: Any, *arguments: Any, **options: Any) -> Any:
+            run = process.run
+
+            def watched_run() -> None:
+                try:
+                    run()
+                except BaseException as error:
+                    self._report_target(error)
+                    raise
+
+            process.run = watched_run
+            if getattr(getattr(process, "_target", None), "__module__", "") == _SPAWN:
+                self._tell(lambda _: {"index": process._args[1]})
+            return bootstrap(process, *arguments, **options)
+
+        module.BaseProcess._bootstrap = watched_bootstrap
+
+    def _report_target(self, error: BaseException) -> None:
+        trace = error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+        if not isinstance(error, SystemExit):
+            self._report(error)
+            return
+        while trace and trace.tb_next:
+            trace = trace.tb_next
+        # mp.spawn exits in the block in which it has caught the exception.
+        if trace and trace.tb_frame.f_globals.get("__name__") == _SPAWN and error.__context__:
+            self._report(error.__context__)
+
+    def _report_uncaught(self) -> None:
+        if hasattr(sys, "last_value") and (error := self._load("raised").uncaught()):
+            self._report(error)
+
+    def _report(self, error: BaseException) -> None:
+        if not self._probe:
+            self._wake(listens=False)
+            if self._probe and self._failed_child:
+                self._probe.tell(**self._failed_child)
+        if self._probe:
+            self._probe.leave(error)
+
+
+def _seat() -> str:
+    """What a launcher sets differently for each of its ranks."""
+    return os.environ.get("LOCAL_RANK", "0") + os.environ.get("TORCHELASTIC_ERROR_FILE", "")
+
+
+def _is_tool() -> bool:
+    """A one-liner, a worker of multiprocessing, or pip."""
+    program = os.path.basename(sys.argv[0])
+    is_pip = program.rstrip("0123456789.") == "pip" or getattr(sys, "orig_argv", [])[1:3] == [
+        "-m",
+        "pip",
+    ]
+    return program == "-c" or is_pip

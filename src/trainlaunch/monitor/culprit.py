@@ -1,0 +1,122 @@
+"""Finds the process whose failure is behind that of an entry point."""
+
+import math
+import signal
+
+from trainlaunch.diagnose import chains
+from trainlaunch.diagnose.native import complaint_of
+from trainlaunch.diagnose.tracebacks import Crash, user_frames
+from trainlaunch.diagnose.verdict import TERMINATED
+from trainlaunch.monitor.family import Family
+from trainlaunch.monitor.probes import ProbeLink
+from trainlaunch.monitor.rank import Descendant, Rank
+
+# What a parent raises by hand when it has looked at an exit code.
+_GENERIC = ("Exception", "RuntimeError", "AssertionError")
+# Seconds between a child's end and its parent's, beyond which the parent has gone on.
+_AT_ONCE = 2.0
+
+
+def find_culprit(family: Family) -> Rank:
+    """The deepest real failure, or else the entry point. Ask only once that has failed."""
+    failed: list[Rank] = [
+        rank for rank in family.nested if has_failed(rank) and not _was_survived(family, rank)
+    ]
+    if family.entry_is_rank and has_failed(family.entry):
+        failed.append(family.entry)
+    culprit = min(failed, key=_suspicion, default=family.entry)
+    while child := _failed_child(family, culprit):
+        if child not in family.nested:
+            child.number = culprit.number
+        culprit = child
+    return culprit
+
+
+def has_failed(rank: Rank) -> bool:
+    if not (rank.running or rank.status):
+        return False
+    return bool(rank.crash or rank.unwinding or not (rank.running or rank.was_cut_short))
+
+
+def is_victim(rank: Rank) -> bool:
+    """It lost a peer, or failed only when it was being ended."""
+    crash = rank.crash or rank.unwinding
+    if crash and complaint_of(chains.trigger(crash)):
+        return True
+    return (rank.doomed or rank.terminated) and not rank.unwinding
+
+
+def follows_our_signal(family: Family) -> bool:
+    """Whether the entry point has failed only because we ended its ranks, or their launcher."""
+    entry = family.entry
+    if family.entry_is_rank or not (entry.terminated and entry.status) or entry.killed:
+        return False
+    if entry.crash and not chains.is_about_a_child(entry.crash):
+        return False
+    signalled = {process.pid for process in entry.signalled}
+    children = (probe.failed_child for probe in family.probes)
+    return entry.launcher_was_signalled or any(
+        child and child.pid in signalled and child.status in (-signal.SIGTERM, TERMINATED)
+        for child in children
+    )
+
+
+def survived_tracebacks(family: Family, culprit: Rank) -> list[str]:
+    """Of helpers. They are in the same output as the culprit's last words."""
+    end = culprit.left_at or culprit.process.exited_at
+    return [
+        helper.crash.text
+        for helper in family.descendants.values()
+        if helper.crash and helper not in (culprit, *family.nested)
+        if not helper.probe.is_first
+        if culprit.status != 1
+        or culprit.crash
+        or (end - helper.process.exited_at > _AT_ONCE and not helper.probe.listens)
+    ]
+
+
+def _suspicion(rank: Rank) -> tuple[bool, float]:
+    # An exception that is still unwinding began before anything that we have seen.
+    return is_victim(rank), -math.inf if rank.unwinding else rank.left_at or math.inf
+
+
+def _was_survived(family: Family, rank: Descendant) -> bool:
+    """Whether a parent went on, and then failed for a reason of its own."""
+    for pid in rank.probe.ancestors:
+        parent, probe = family.descendants.get(pid, family.entry), family.probe_of(pid)
+        if not probe or parent.claim:
+            continue
+        if probe.crash and not _is_about_ranks(probe.crash, probe, parent):
+            return True
+        if not (probe.crash or parent.running or parent.was_cut_short) and parent.status < 0:
+            return True
+    return False
+
+
+def _is_about_ranks(crash: Crash, probe: ProbeLink, parent: Rank) -> bool:
+    first, child = chains.trigger(crash), probe.failed_child
+    by_hand = first.kind in _GENERIC and user_frames(first.frames[-1:])
+    at_once = child and (parent.left_at or math.inf) - child.time < _AT_ONCE
+    return chains.is_about_a_child(crash) or bool(by_hand and at_once)
+
+
+def _failed_child(family: Family, parent: Rank) -> Descendant | None:
+    """The Python that an exception such as CalledProcessError is about."""
+    crash = parent.crash
+    probe = next((probe for probe in parent.probes.values() if probe.crash is crash), None)
+    if not (crash and probe and probe.failed_child and chains.is_about_a_child(crash)):
+        return None
+    child = probe.failed_child
+    # Behind a shell, the last Python stands for it if nothing came after.
+    members = [
+        member
+        for member in family.descendants.values()
+        if member.process.pid == child.pid
+        or (
+            child.pid in member.probe.ancestors and child.time - member.process.exited_at < _AT_ONCE
+        )
+    ]
+    outermost = [m for m in members if not any(o.process.pid in m.probe.ancestors for o in members)]
+    # A tool's bare exit code says less than the exception, which has its command.
+    telling = (m for m in outermost[-1:] if m.crash or m.status < 0 or m.probe.is_assigned)
+    return next(filter(has_failed, telling), None)

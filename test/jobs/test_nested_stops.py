@@ -1,0 +1,111 @@
+"""Scripts that start their own ranks: a stop reaches each of them once, with the whole grace."""
+
+import signal
+
+import pytest
+from harness.nested import nested_job
+
+SAVE = """
+    def save_on_a_stop(then=lambda: None):
+        signals = []
+        signal.signal(signal.SIGTERM, lambda *_: signals.append(1))
+        marks.mark("ready")
+        while not signals:
+            time.sleep(0.01)
+        then()
+        marks.mark("saved", len(signals))
+"""
+
+
+def stopped(cluster, launcher, body, **options):
+    job = nested_job(cluster, launcher, body, SAVE, **options).wait_for_marks("ready", 2)
+    job.signal()
+    return job
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "spawn", "rank-0"])
+def test_every_rank_saves(cluster, launcher):
+    job = stopped(cluster, launcher, "save_on_a_stop(step)")
+    job.expect(0)
+    assert job.marks("saved") == {0: 1, 1: 1}
+    assert "Ranks 0-1 ended cleanly." in job[0].log
+    assert (job[0].base / "model/next-line").exists() == (launcher == "torchrun")
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "fork"])
+def test_a_launcher_does_not_end_a_save_because_another_rank_has_died(cluster, launcher):
+    # Rank 0 outlasts many of the launcher's looks at rank 1.
+    body = """
+        if rank == 0:
+            return save_on_a_stop(lambda: time.sleep(2))
+        marks.mark("ready"), marks.forever()
+    """
+    job = stopped(cluster, launcher, body).expect(0)
+    assert job.marks("saved") == {0: 1}
+    assert "Rank 0 ended cleanly." in job[0].log
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "fork"])
+def test_unhandled_it_is_143(cluster, launcher):
+    job = stopped(cluster, launcher, "marks.mark('ready'), marks.forever()").expect(143)
+    assert "No rank handled SIGTERM" in job[0].reason
+    assert "Killed" not in job[0].reason
+
+
+def test_a_handler_that_fails_is_the_failure(cluster):
+    job = stopped(cluster, "fork", "save_on_a_stop(lambda: rank and 1 / 0)").expect(1)
+    assert job[0].reason.startswith("ZeroDivisionError: division by zero\n  rank 1 on algo-1")
+    assert job.marks("saved") == {0: 1}
+
+
+def test_a_rank_that_outlasts_the_grace_is_named(cluster):
+    body = "save_on_a_stop(lambda: rank and marks.forever())"
+    job = stopped(cluster, "fork", body, settings={"stop_grace": 5}).expect(137)
+    assert "Rank 1 did not end within stop_grace" in job[0].reason
+
+
+def test_a_parent_with_a_handler_is_signalled_alone(cluster):
+    main = """
+        import marks, ranks, signal, torch.multiprocessing as mp
+        started = mp.start_processes(ranks.main, nprocs=2, start_method="fork", join=False)
+        signal.signal(signal.SIGTERM, lambda *_: marks.mark("told"))
+        marks.mark("listening")
+        while not started.join():
+            pass
+    """
+    body = "marks.await_marks('listening'), marks.mark('ready'), marks.await_marks('told'), step()"
+    stopped(cluster, "fork", body, files={"train.py": main}).expect(0)
+
+
+def test_user_signals_reach_the_ranks(cluster):
+    body = """
+        signal.signal(signal.SIGUSR1, lambda *_: marks.mark("told"))
+        marks.mark("ready"), marks.await_marks("told", 2)
+    """
+    job = nested_job(cluster, "fork", body).wait_for_marks("ready", 2)
+    job.signal(signal.SIGUSR1)
+    job.expect(0)
+
+
+HANDLES = """
+    import marks, signal, sys
+    signal.signal(signal.SIGTERM, lambda *_: (marks.mark("saved"), sys.exit()))
+    marks.mark("ready"), marks.forever()
+"""
+
+
+@pytest.mark.parametrize(
+    ("script", "code"),
+    [
+        ("subprocess.run(fit, check=True, capture_output=True)", 0),
+        ("os.system('python fit.py')", 0),
+        ("for line in subprocess.Popen(fit, stdout=subprocess.PIPE).stdout: pass", 0),
+        # It is at work itself, so the child is only its helper.
+        ("subprocess.Popen(fit, stdout=-3, stderr=-3), marks.forever()", 143),
+    ],
+)
+def test_a_stop_goes_to_the_child_that_a_script_waits_for(cluster, script, code):
+    start = "import marks, os, subprocess, sys\nfit = [sys.executable, 'fit.py']\n"
+    job = cluster.start(start + script, files={"fit.py": HANDLES}, settings={"linger": 1})
+    job.wait_for_marks("ready").signal()
+    assert bool(job.expect(code).marks("saved")) == (code == 0)
