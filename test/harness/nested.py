@@ -40,8 +40,10 @@ LAUNCHERS = {
     # As Lightning does it: rank 0 starts the others, and kills all when one has failed.
     "rank-0": """
         import os, subprocess, sys, threading
-        child = subprocess.Popen([sys.executable, "ranks.py"], env={**os.environ, "LOCAL_RANK": "1"})
-        threading.Thread(target=lambda: child.wait() and os.kill(os.getpid(), 9), daemon=True).start()
+        env = {**os.environ, "LOCAL_RANK": "1"}
+        child = subprocess.Popen([sys.executable, "ranks.py"], env=env)
+        observe = lambda: child.wait() and os.kill(os.getpid(), 9)
+        threading.Thread(target=observe, daemon=True).start()
         import ranks
         ranks.main(0)
     """,

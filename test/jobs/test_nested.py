@@ -89,7 +89,12 @@ def test_ranks_that_the_script_starts_again_are_not_blamed(cluster):
 
 
 FIT = "def fit():\n    raise ValueError('bad shape')\nfit()"
-RUN = "import os, subprocess, sys\nfit = [sys.executable, 'fit.py']\n"
+RUN = """\
+import os, subprocess, sys
+fit = [sys.executable, "fit.py"]
+between = [sys.executable, "-c", f"import subprocess; subprocess.check_call({fit})"]
+own_path = {**os.environ, "PYTHONPATH": "/"}
+"""
 
 
 @pytest.mark.parametrize(
@@ -97,8 +102,8 @@ RUN = "import os, subprocess, sys\nfit = [sys.executable, 'fit.py']\n"
     [
         "subprocess.run(fit, check=True)",
         "subprocess.check_output('python fit.py; exit $?', shell=True, stderr=subprocess.DEVNULL)",
-        "subprocess.run(fit, check=True, capture_output=True, env={**os.environ, 'PYTHONPATH': '/'})",
-        "subprocess.run([sys.executable, '-c', f'import subprocess as s; s.check_call({fit})'], check=True)",
+        "subprocess.run(fit, check=True, capture_output=True, env=own_path)",
+        "subprocess.run(between, check=True)",
         "subprocess.run(fit, check=True, env={})",
         "sys.exit(subprocess.call(fit))",
     ],

@@ -23,7 +23,7 @@ def stopped(cluster, launcher, body, **options):
     return job
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", "spawn", "rank-0"])
+@pytest.mark.parametrize("launcher", ["torchrun", "spawn"])
 def test_every_rank_saves(cluster, launcher):
     job = stopped(cluster, launcher, "save_on_a_stop(step)")
     job.expect(0)
@@ -45,7 +45,7 @@ def test_a_launcher_does_not_end_a_save_because_another_rank_has_died(cluster, l
     assert "Rank 0 ended cleanly." in job[0].log
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", "fork"])
+@pytest.mark.parametrize("launcher", ["torchrun", "fork", "rank-0"])
 def test_unhandled_it_is_143(cluster, launcher):
     job = stopped(cluster, launcher, "marks.mark('ready'), marks.forever()").expect(143)
     assert "No rank handled SIGTERM" in job[0].reason

@@ -139,7 +139,8 @@ class Family:
             if self.entry.running or not running:
                 self.entry.kill(kills, why, quietly=bool(running) and not self.entry_is_rank)
             for rank in running:
-                rank.kill(kills, why)
+                told = rank in self.entry.winding_down
+                rank.kill(kills, why if told else f"{why}, and SIGTERM was left to its parent")
 
     def close(self) -> None:
         for task in self._tasks:
