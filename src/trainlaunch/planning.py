@@ -54,7 +54,7 @@ def make_plans(request: Request) -> tuple[Plan, ...]:
 def _world_size(plan: Plan, job: Job) -> int:
     """Under torchrun each host counts its own devices, and instance groups may differ in them."""
     counted = job.settings.processes_per_host or job.platform.get("mpi_num_of_processes_per_host")
-    if plan.runner != "torchrun" or counted:
+    if counted or not plan.abilities.counts_by_host:
         return plan.world_size
     own = job.instance_types.get(job.host)
     types = (job.instance_types.get(host) for host in plan.hosts)

@@ -17,6 +17,8 @@ class Runner:
     drives_xla: bool = False
     # The runner that takes its place where there are NeuronCores.
     on_neuron: str = ""
+    # Each host counts its own ranks, so hosts of different types may have different numbers.
+    counts_by_host: bool = False
     # Its ranks may spin in a collective that no recorder shows.
     waits_in_mpi: bool = False
     # Why its ranks cannot fork from a template. Empty if they can.
@@ -29,12 +31,18 @@ _TORCH_DISTRIBUTED = '{"torch_distributed": {"enabled": True}}'
 _ROWS = (
     Runner("process", "process", shares_fate=False, drives_neuron=True),
     Runner(
-        "torchrun", "torchrun", on_neuron="neuron", starts_cold="", distribution=_TORCH_DISTRIBUTED
+        "torchrun",
+        "torchrun",
+        on_neuron="neuron",
+        counts_by_host=True,
+        starts_cold="",
+        distribution=_TORCH_DISTRIBUTED,
     ),
     Runner(
         "neuron",
         "neuron",
         drives_neuron=True,
+        counts_by_host=True,
         starts_cold="torch-neuronx reads each rank's variables as it is imported",
         distribution=_TORCH_DISTRIBUTED,
     ),
