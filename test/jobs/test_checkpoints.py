@@ -1,8 +1,12 @@
 """Restarts on hosts that each have their own checkpoint folder."""
 
 import os
+import signal
+from contextlib import suppress
 
+import pytest
 from harness.cluster import ANY_ENGINE
+from harness.waiting import wait_until
 
 PRELUDE = """
     import os, shutil, signal, sys, marks
@@ -73,3 +77,35 @@ def test_copies_that_do_not_fit_are_warned_of_and_the_job_restarts(cluster):
     for host in job.hosts:
         assert "may resume from different points. The copies do not fit on algo-2" in host.log
     assert sorted(os.listdir(job[0].base / "checkpoints")) == ["large", "small"]
+
+
+@pytest.mark.parametrize("ending", ["stop", "lost host"])
+def test_an_end_in_mid_copy_leaves_no_part_of_a_file(cluster, ending):
+    script = """
+    if marks.RANK == 1:
+        save("last", "x" * 30_000_000)
+    crash_on(0)
+    """
+    job = prepare(cluster, script)
+    leader, sender = job.hosts
+    limit = "qdisc add dev eth0 root tbf rate 8mbit burst 32k latency 20ms"
+    sender.namespace.run("tc", *limit.split())
+    (leader.base / "checkpoints/last").write_text("from S3")
+    supervisor = job.start().wait_for_marks("saved0", 2)[0].processes()[0]
+    wait_until(lambda: any("checkpoints/#" in f for f in open_files(supervisor)), job.logs)
+    if ending == "stop":
+        sender.signal()
+        job.expect(143)
+    else:
+        sender.signal(signal.SIGKILL)
+        assert leader.wait().reason.startswith("Lost the host algo-2")
+    folder = leader.base / "checkpoints"
+    assert {file.name: file.read_text() for file in folder.iterdir()} == {"last": "from S3"}
+    assert job.marks("saw1") == {}
+
+
+def open_files(process):
+    """Also those without a name, which psutil leaves out."""
+    for link in os.scandir(f"/proc/{process.pid}/fd"):
+        with suppress(OSError):
+            yield os.readlink(link)

@@ -14,12 +14,7 @@ from trainlaunch.job.job import Job
 # How our own files in the folder begin. They last only while the hosts share.
 OURS = ".trainlaunch-sharing-"
 _COMPILE_CACHE = "compile-cache"
-_CACHE_VARIABLES = (
-    "TORCHINDUCTOR_CACHE_DIR",
-    "TRITON_CACHE_DIR",
-    "TRITON_HOME",
-    "NEURON_COMPILE_CACHE_URL",
-)
+_CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "NEURON_COMPILE_CACHE_URL")
 
 
 class CannotShare(Exception):
@@ -48,7 +43,7 @@ class Folder:
         root = Path(os.path.realpath(root))
         places = filter(None, map(job.environ.get, _CACHE_VARIABLES))
         caches = (os.path.relpath(os.path.realpath(place), root) for place in places)
-        return cls(root, {_COMPILE_CACHE, *caches})
+        return cls(root, {_COMPILE_CACHE, ".triton", *caches} - {"."})
 
     def admits(self, name: str) -> bool:
         """Whether a scan could have given this name."""

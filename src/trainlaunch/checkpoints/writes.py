@@ -11,18 +11,19 @@ import threading
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from trainlaunch.checkpoints import inotify
 from trainlaunch.checkpoints.folder import Folder
 from trainlaunch.checkpoints.ledger import Scan
-from trainlaunch.inrank.unfinished import MAPPED, NOTE, SENTINELS
+from trainlaunch.inrank.unfinished import NOTE
 
 _APPEARS = inotify.CREATE | inotify.MOVED_TO
 _CHANGES = _APPEARS | inotify.MODIFY | inotify.CLOSE_WRITE | inotify.MOVED_FROM | inotify.DELETE
-# During a long write, this lets the kernel merge its events.
-_REST = 0.005
+# In a long run of writes, a rest lets the kernel merge their events. At any other time, a new
+# folder must be watched at once.
+_LONG_RUN, _REST = 100, 0.01
 
 # A folder's inode and a name in it. Unlike a path, it outlasts the renaming of a folder.
 Key = tuple[int, str]
@@ -38,15 +39,6 @@ class Written:
     unfinished: bool = False
 
 
-@dataclass
-class Death:
-    """A process of which some sentinels have closed."""
-
-    closed: set[str] = field(default_factory=set)
-    # The number of the event with which its descriptors began to close.
-    began: int = 0
-
-
 class Writes:
     def __init__(self, folder: Folder, sentinels: Path) -> None:
         # Why some writes may have gone unseen.
@@ -55,7 +47,8 @@ class Writes:
         self._sentinels = sentinels
         self._folders: dict[int, tuple[Path, int]] = {}
         self._files: dict[Key, Written] = {}
-        self._deaths: dict[str, Death] = {}
+        # By process that has closed one sentinel of its two: the number of that event.
+        self._deaths: dict[str, int] = {}
         self._moving: tuple[int, Written | None] = (0, None)
         self._count = 0
         self._lock = threading.Lock()
@@ -63,8 +56,8 @@ class Writes:
         try:
             self._inotify = inotify.Inotify()
             sentinels.mkdir(exist_ok=True)
-            closes = inotify.CLOSE_WRITE | inotify.CLOSE_NOWRITE
-            self._sentinel_watch = self._inotify.watch(sentinels, closes)
+            news = inotify.CREATE | inotify.CLOSE_NOWRITE
+            self._sentinel_watch = self._inotify.watch(sentinels, news)
         except OSError as error:
             self.blind = f"inotify: {error.strerror}"
             if self._inotify:
@@ -106,10 +99,11 @@ class Writes:
         poll = select.poll()
         for descriptor in (source.descriptor, woken):
             poll.register(descriptor, select.POLLIN)
+        run = 0
         while woken not in dict(poll.poll()):
             with self._lock:
-                only_writes = self._catch_up()
-            if only_writes:
+                run = run + 1 if self._catch_up() else 0
+            if run > _LONG_RUN:
                 time.sleep(_REST)
         os.close(woken)
         os.close(source.descriptor)
@@ -151,7 +145,7 @@ class Writes:
             if file and file.is_open:
                 file.is_open = False
                 # A write after a death began is the work of a process that lives.
-                file.unfinished |= any(death.began > file.at for death in self._deaths.values())
+                file.unfinished |= any(began > file.at for began in self._deaths.values())
         elif file and file.is_open and mask & inotify.MODIFY:
             file.at = self._count
         else:
@@ -159,19 +153,14 @@ class Writes:
 
     def _hear_of_process(self, event: inotify.Event) -> None:
         process, _, part = event.name.partition(".")
-        if part == NOTE and event.mask & inotify.CLOSE_WRITE:
+        if part == NOTE:
             with suppress(OSError):
                 note = self._sentinels / event.name
-                for file in self._find(os.fsdecode(note.read_bytes()).split("\0")):
+                for file in self._find([os.readlink(note)]):
                     file.unfinished = True
                 note.unlink()
-        elif part in SENTINELS:
-            death = self._deaths.setdefault(process, Death())
-            death.closed.add(part)
-            if part != MAPPED:
-                death.began = death.began or self._count
-            if len(death.closed) == len(SENTINELS):
-                del self._deaths[process]
+        elif event.mask & inotify.CLOSE_NOWRITE and not self._deaths.pop(process, None):
+            self._deaths[process] = self._count
 
     def _find(self, paths: Iterable[str]) -> list[Written]:
         keys = []

@@ -1,46 +1,55 @@
 """Lets the supervisor tell which files this process leaves unfinished, however it ends.
 
-Killed: the kernel closes its descriptors in order, and then its mappings. It holds a sentinel file
-at each end of that, and the supervisor sees which other files close in between.
+Killed: the kernel closes its descriptors in order. It holds a sentinel file at each end of their
+range, and the supervisor sees which other files close in between.
 
 Ending by itself: it leaves a note of the files that are still open, and of those that a `with`
 block closed as the fatal exception passed through.
+
+Every Python of the script loads this, so it imports only what a new one has loaded already.
 """
+
+from __future__ import annotations
 
 import atexit
 import os
 import sys
-from types import FrameType
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType
 
 # The folder for sentinels and notes. It is set only where hosts share checkpoints.
-VARIABLE = "_TRAINLAUNCH_SENTINELS"
-SENTINELS = LOW, HIGH, MAPPED = "low", "high", "mapped"
+VARIABLE = "_trainlaunch_sentinels"
+SENTINELS = "low", "high"
 NOTE = "note"
-_HIGH_DESCRIPTOR = 4000
-_PROT_NONE, _MAP_PRIVATE, _MADV_DONTFORK = 0, 2, 10
+_HIGHEST_DESCRIPTOR = 2**12
 
-_held: list[tuple[int, os.stat_result]] = []
+_folder = os.environ.get(VARIABLE, "")
+_held: list[tuple[int, tuple[int, int] | None]] = []
 
 
 def install() -> None:
-    if os.environ.get(VARIABLE) and not _held:
+    """Call it while no file is open, so that the low sentinel gets the lowest number."""
+    if _folder:
         _hold_sentinels()
         os.register_at_fork(after_in_child=_hold_sentinels)
         atexit.register(_note_at_exit)
 
 
 def note_failure(error: BaseException | None) -> None:
-    """For an exception that ends this process, or its part in the job."""
+    """For an exception that ends this process. One that is uncaught needs no call."""
     paths, seen = [], set()
     try:
-        while _held and error and id(error) not in seen:
+        while _folder and error is not None and id(error) not in seen:
             seen.add(id(error))
+            # Unlike a failure to open, a failure to flush names no file.
+            in_close = isinstance(error, OSError) and error.filename is None
             entry = error.__traceback__
             while entry:
-                paths += _closed_by_with(entry.tb_frame, entry.tb_lineno)
+                paths += _cut_short_in(entry.tb_frame, entry.tb_lineno, in_close)
                 entry = entry.tb_next
-            # One that was handled, and not raised from, may have been followed by a good save.
-            error = error.__cause__ or (error.__context__ if _is_from_exit(error) else None)
+            error = error.__cause__ or error.__context__
         _leave_note(paths)
     except Exception:
         pass
@@ -48,34 +57,32 @@ def note_failure(error: BaseException | None) -> None:
 
 def _hold_sentinels() -> None:
     try:
-        import ctypes
-        import fcntl
-
         # After a fork: the parent's would not close while this process has them too.
         while _held:
-            descriptor, status = _held.pop()
-            if os.path.exists(f"/proc/self/fd/{descriptor}") and os.path.samestat(
-                os.fstat(descriptor), status
-            ):
+            descriptor, identity = _held.pop()
+            if _identity(descriptor) == identity:
                 os.close(descriptor)
-        libc = ctypes.CDLL(None)
-        libc.mmap.restype = ctypes.c_void_p
         stem = _new_stem()
-        low, high, mapped = (_open_nameless(f"{stem}.{part}") for part in SENTINELS)
-        size, offset = ctypes.c_size_t(1), ctypes.c_long(0)
-        address = libc.mmap(None, size, _PROT_NONE, _MAP_PRIVATE, mapped, offset)
-        libc.madvise(ctypes.c_void_p(address), size, _MADV_DONTFORK)
-        os.close(mapped)
-        floor = min(_HIGH_DESCRIPTOR, os.sysconf("SC_OPEN_MAX") - 8)
-        raised = fcntl.fcntl(high, fcntl.F_DUPFD_CLOEXEC, floor)
+        low, high = (_open_nameless(f"{stem}.{part}") for part in SENTINELS)
+        numbers = reversed(range(min(os.sysconf("SC_OPEN_MAX"), _HIGHEST_DESCRIPTOR)))
+        free = next(number for number in numbers if _identity(number) is None)
+        os.dup2(high, free, inheritable=False)
         os.close(high)
-        _held.extend((descriptor, os.fstat(descriptor)) for descriptor in (low, raised))
-    except (OSError, ImportError, KeyError):
+        _held.extend((descriptor, _identity(descriptor)) for descriptor in (low, free))
+    except (OSError, StopIteration):
         pass
 
 
+def _identity(descriptor: int) -> tuple[int, int] | None:
+    try:
+        status = os.fstat(descriptor)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
 def _new_stem() -> str:
-    return os.path.join(os.environ[VARIABLE], os.urandom(8).hex())
+    return os.path.join(_folder, os.urandom(8).hex())
 
 
 def _open_nameless(path: str) -> int:
@@ -93,47 +100,42 @@ def _note_at_exit() -> None:
             # The link's own mode tells how the file was opened.
             if int(link.name) > 2 and link.stat(follow_symlinks=False).st_mode & 0o200:
                 paths.append(os.readlink(link))
-        _leave_note([path for path in paths if path.startswith("/")])
-    except (OSError, KeyError):
+        _leave_note([path for path in paths if path.startswith("/") and os.path.isfile(path)])
+    except OSError:
         pass
 
 
 def _leave_note(paths: list[str]) -> None:
-    if paths:
-        with open(f"{_new_stem()}.{NOTE}", "wb") as note:
-            note.write(os.fsencode("\0".join(map(os.path.realpath, paths))))
+    """As links, since a short one takes no block, and a full disk is a likely cause of death."""
+    for path in paths:
+        os.symlink(os.path.realpath(path), f"{_new_stem()}.{NOTE}")
 
 
-def _is_from_exit(error: BaseException) -> bool:
-    """Whether the closing of a file raised it, as when the disk is full."""
-    entry = error.__traceback__
-    while entry and entry.tb_frame.f_code.co_name != "__exit__":
-        entry = entry.tb_next
-    return bool(entry)
+def _cut_short_in(frame: FrameType, line: int, in_close: bool) -> list[str]:
+    """The files that the frame was writing at `line`: still open, or closed by a `with` block."""
+    if frame.f_globals.get("__name__") == "torch.serialization" and frame.f_code.co_name == "save":
+        found = [frame.f_locals.get("f")]
+    else:
+        files = {name: value for name, value in frame.f_locals.items() if _is_for_writing(value)}
+        names = _entered(frame.f_code.co_filename, line, in_close) if files else []
+        cut = [f for name, f in files.items() if name in names or not getattr(f, "closed", True)]
+        found = [getattr(file, "name", None) or getattr(file, "filename", None) for file in cut]
+    return [os.fsdecode(path) for path in found if isinstance(path, (str, bytes, os.PathLike))]
 
 
-def _closed_by_with(frame: FrameType, line: int) -> list[str]:
-    """The files that the `with` statements around `line` had opened for writing."""
+def _entered(source: str, line: int, in_close: bool) -> list[str]:
+    """The variables of the `with` statements around a line."""
     import ast
     import linecache
 
-    if frame.f_globals.get("__name__") == "torch.serialization" and frame.f_code.co_name == "save":
-        found = [frame.f_locals.get("f")]
-    elif not (files := {n: v for n, v in frame.f_locals.items() if _is_for_writing(v)}):
-        return []
-    else:
-        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
-        names = [
-            getattr(item.optional_vars or item.context_expr, "id", "")
-            for node in ast.walk(tree)
-            if isinstance(node, ast.With) and node.lineno <= line <= (node.end_lineno or 0)
-            for item in node.items
-            # On the statement's own line, the name may still hold an earlier, finished file.
-            if line > node.lineno or node.body[0].lineno == line
-        ]
-        inside = [files[name] for name in names if name in files]
-        found = [getattr(file, "filename", None) or getattr(file, "name", None) for file in inside]
-    return [os.fsdecode(path) for path in found if isinstance(path, str | bytes | os.PathLike)]
+    return [
+        getattr(item.optional_vars or item.context_expr, "id", "")
+        for node in ast.walk(ast.parse("".join(linecache.getlines(source))))
+        if isinstance(node, ast.With)
+        # Where it failed to open a file, the variable may still hold an earlier, finished one.
+        and (node if in_close else node.body[0]).lineno <= line <= (node.end_lineno or 0)
+        for item in node.items
+    ]
 
 
 def _is_for_writing(value: object) -> bool:
