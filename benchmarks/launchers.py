@@ -181,6 +181,25 @@ def probe_share(cluster):
     return prepare(cluster, "cold", script, hang_timeout=60).start().wait().marks("share")[0]
 
 
+def helper_start(cluster, name):
+    """A helper of the script's, with the scout or in an environment that keeps it out."""
+    script = f"""
+    import marks, os, statistics, subprocess, sys, time
+    env = dict(os.environ)
+    if {name == "plain"}:
+        del env["_trainlaunch_probe"]
+        env["PYTHONPATH"] = os.getcwd()
+    def median(command, runs):
+        def once():
+            start = time.perf_counter()
+            subprocess.run([sys.executable, *command], env=env, check=True, capture_output=True)
+            return 1000 * (time.perf_counter() - start)
+        return statistics.median(once() for _ in range(runs))
+    marks.mark("ms", [median(["-c", "pass"], 100), median(["-m", "pip", "--version"], 10)])
+    """
+    return tuple(cluster.run(script).expect(0).marks("ms")[0])
+
+
 def verdict(_):
     def state(rank):
         last = 99 if rank == 7777 else 100
@@ -248,6 +267,10 @@ BENCHMARKS = {
     ),
     "probe": (["DDP step, ms"], each(step_time, "torchrun", "cold")),
     "probe-cpu": (["The probe's thread, % of step time"], {"hang_timeout": probe_share}),
+    "helper": (
+        ["An empty Python below the script, ms", "pip --version below the script, ms"],
+        {name: partial(helper_start, name=name) for name in ("plain", "trainlaunch")},
+    ),
     "verdict": (["Hang verdict for 10,000 ranks, s"], {"trainlaunch": verdict}),
 }
 

@@ -83,7 +83,10 @@ class WindDown:
         if rank.crash and not rank.crashed.is_set():
             rank.unwinding = rank.crash
             return Cleanup.YES
-        return max(map(_cleanup_of, probes), default=Cleanup.NO)
+        # So it is after a launcher has failed, unless the script means to start it again.
+        after_ranks = rank.nested and not (rank.claim or any(r.running for r in rank.nested))
+        least = after_ranks and any(r.status and not r.terminated for r in rank.nested)
+        return max([Cleanup.PERHAPS if least else Cleanup.NO, *map(_cleanup_of, probes)])
 
     async def _ask(self, rank: Rank, probe: ProbeLink, hurried: bool) -> None:
         if probe.leaving:

@@ -1,6 +1,6 @@
 """Says which place in a process group this process has: the fields of a `diagnose.evidence.Claim`.
 
-torch has no hook for that, so two of its functions are wrapped. Neither waits or raises.
+torch has no hook for that, so we wrap the functions with which a rendezvous begins and ends.
 """
 
 from __future__ import annotations
@@ -10,10 +10,11 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl, urlparse
 
-Tell = Callable[[dict[str, object]], None]
+if TYPE_CHECKING:
+    Tell = Callable[[dict[str, object]], None]
 
 # By a part of their files' paths.
 _LAUNCHERS = {"lightning": "Lightning", "torch/multiprocessing/spawn.py": "mp.spawn"}

@@ -85,6 +85,7 @@ class Probe:
         self._speaking = threading.RLock()
         self._resting, self._resumed = threading.Event(), threading.Event()
         self._resumed.set()
+        self._patience = _ANSWER_PATIENCE
         purpose = "reports" if listens else "epitaph"
         self._reports = _Link(address, f"{slot} {purpose} {is_first:d}", blocking=True)
         if not listens:
@@ -106,7 +107,7 @@ class Probe:
 
     def tell(self, **news: object) -> None:
         with suppress(Exception):
-            if os.getpid() == self._pid and self._speaking.acquire(timeout=_ANSWER_PATIENCE):
+            if os.getpid() == self._pid and self._speaking.acquire(timeout=self._patience):
                 try:
                     self._send(**news)
                 finally:
@@ -211,6 +212,7 @@ class Probe:
         """A thread that is inside torch when Python shuts down would abort the process."""
         if os.getpid() == self._pid:
             self._speaking.acquire(timeout=_ANSWER_PATIENCE)
+            self._patience = 0
             with suppress(Exception):
                 _let_gloo_finish()
                 if (mpi := sys.modules.get("mpi4py.MPI")) and not mpi.Is_finalized():

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 VARIABLE = "_trainlaunch_probe"
 SITE = os.path.join(os.path.dirname(__file__), "site")
 _SPAWN = "torch.multiprocessing.spawn"
+_C10D = "torch.distributed.distributed_c10d"
+_AGENTS = "torch.distributed.elastic.rendezvous.static_tcp_rendezvous"
 
 
 def variable(slot: int, address: str, checks_order: bool, above: int = 0, seat: str = "") -> str:
@@ -47,7 +49,7 @@ class Scout:
         self._pass_on()
         self._hook()
         if not self._is_first and _seat() != seat:
-            self._tell(lambda joining: joining.assigned())
+            self._tell(**load("joining").assigned())
         elif self._is_first and not _is_tool():
             self._wake()
 
@@ -60,47 +62,44 @@ class Scout:
         hook, load = self._load("import_hook"), self._load
         atexit.register(self._report_uncaught)
         os.register_at_fork(after_in_child=self._forget)
-        if not _is_tool():
+        # Its workers import torch only to unpickle their work.
+        if "-c from multiprocessing" not in " ".join(getattr(sys, "orig_argv", ())):
             hook.before_import("torch", self._wake)
+
+        def after(name: str, act: Callable[[Any], None]) -> None:
+            hook.after_import(name, lambda module: _spare_script(lambda: act(module)))
+
         if self._checks_order:
-            hook.after_import("torch", lambda torch: load("order_check").install(torch))
-        hook.after_import("subprocess", self._watch_children)
-        hook.after_import("multiprocessing.popen_fork", self._watch_children)
-        hook.after_import("multiprocessing.process", self._watch_targets)
-        hook.after_import(
-            "torch.distributed.distributed_c10d",
-            lambda module: load("joining").watch_ranks(module, self._claim),
-        )
-        hook.after_import(
-            "torch.distributed.elastic.rendezvous.static_tcp_rendezvous",
-            lambda module: load("joining").watch_agents(module, self._claim),
-        )
+            after("torch", lambda torch: load("order_check").install(torch))
+        after("subprocess", self._watch_children)
+        after("multiprocessing.popen_fork", self._watch_children)
+        after("multiprocessing.process", self._watch_targets)
+        after(_C10D, lambda module: load("joining").watch_ranks(module, self._claim))
+        after(_AGENTS, lambda module: load("joining").watch_agents(module, self._claim))
 
     def _wake(self, *, listens: bool = True) -> None:
-        try:
-            self._probe = self._probe or self._load("probe").Probe(
+        def start() -> None:
+            self._probe = self._load("probe").Probe(
                 self._slot, self._address, self._load, is_first=self._is_first, listens=listens
             )
-        except Exception as error:
-            if listens:
-                sys.stderr.write(
-                    f"trainlaunch: failures will be explained in less detail: {error!r}\n"
-                )
+
+        if not self._probe:
+            _spare_script(start)
 
     def _forget(self) -> None:
         if self._probe:
             self._probe.forsake()
         self._probe, self._is_first, self._failed_child = None, False, {}
 
-    def _tell(self, news: Callable[[Any], dict[str, object]]) -> None:
+    def _tell(self, **news: object) -> None:
         self._wake()
         if self._probe:
-            self._probe.tell(**news(self._load("joining")))
+            self._probe.tell(**news)
 
     def _claim(self, claim: dict[str, object]) -> None:
         if VARIABLE in os.environ:  # It may have given itself a seat, which its helpers inherit.
             self._pass_on()
-        self._tell(lambda _: {"claim": claim})
+        self._tell(claim=claim)
 
     def _watch_children(self, module: Any) -> None:
         """Only a parent learns how its child has ended. It keeps that in `Popen.returncode`."""
@@ -126,18 +125,20 @@ class Scout:
         bootstrap = module.BaseProcess._bootstrap
 
         def watched_bootstrap(process: Any, *arguments: Any, **options: Any) -> Any:
-            run = process.run
+            run, own = process.run, vars(process)
 
             def watched_run() -> None:
+                del process.run  # The script may pickle its process.
                 try:
                     run()
                 except BaseException as error:
                     self._report_target(error)
                     raise
 
-            process.run = watched_run
-            if getattr(getattr(process, "_target", None), "__module__", "") == _SPAWN:
-                self._tell(lambda _: {"index": process._args[1]})
+            if "run" not in own:
+                process.run = watched_run
+            if own.get("_target") is getattr(sys.modules.get(_SPAWN), "_wrap", self):
+                self._tell(index=own["_args"][1])
             return bootstrap(process, *arguments, **options)
 
         module.BaseProcess._bootstrap = watched_bootstrap
@@ -166,13 +167,20 @@ class Scout:
             self._probe.leave(error)
 
 
+def _spare_script(act: Callable[[], None]) -> None:
+    try:
+        act()
+    except Exception as error:
+        sys.stderr.write(f"trainlaunch: failures will be explained in less detail: {error!r}\n")
+
+
 def _seat() -> str:
     """What a launcher sets differently for each of its ranks."""
     return os.environ.get("LOCAL_RANK", "0") + os.environ.get("TORCHELASTIC_ERROR_FILE", "")
 
 
 def _is_tool() -> bool:
-    """A one-liner, a worker of multiprocessing, or pip."""
+    """A one-liner, or pip."""
     program = os.path.basename(sys.argv[0])
     is_pip = program.rstrip("0123456789.") == "pip" or getattr(sys, "orig_argv", [])[1:3] == [
         "-m",
