@@ -62,6 +62,32 @@ def test_all_hosts_resume_from_the_same_files_at_every_restart(cluster):
     assert "Got 3 checkpoint file(s) from algo-1, algo-3" in job[1].log
 
 
+def test_files_that_were_cut_short_are_left_out(cluster):
+    script = """
+    def fail_to_save():
+        with open("raised", "w") as file:
+            file.write("half")
+            raise ValueError
+
+    if not attempt:
+        file = open(f"open-{marks.RANK}", "w")
+        print("half", file=file, flush=True)
+        if marks.RANK == 1:
+            import multiprocessing
+            child = multiprocessing.get_context("fork").Process(target=fail_to_save)
+            child.start()
+            child.join()
+        save(f"whole-{marks.RANK}", "all")
+        crash_on(1)
+    """
+    job = prepare(cluster, script, stop_grace=2).start().expect(0)
+    assert {rank: sorted(files) for rank, files in job.marks("saw1").items()} == {
+        0: ["open-0", "whole-0", "whole-1"],
+        1: ["open-1", "raised", "whole-0", "whole-1"],
+    }
+    assert "when their process died: open-0, open-1, raised." in job[0].log
+
+
 def test_copies_that_do_not_fit_are_warned_of_and_the_job_restarts(cluster):
     script = """
     if not attempt:

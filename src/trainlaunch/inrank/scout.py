@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 # The script must have it, to pass it on. `trainlaunch.pth` and `sitecustomize` have this name too.
 VARIABLE = "_trainlaunch_probe"
 SITE = os.path.join(os.path.dirname(__file__), "site")
+# Set where hosts share checkpoints. `unfinished` has this name too.
+_SENTINELS = "_trainlaunch_sentinels"
 _SPAWN = "torch.multiprocessing.spawn"
 _C10D = "torch.distributed.distributed_c10d"
 _AGENTS = "torch.distributed.elastic.rendezvous.static_tcp_rendezvous"
@@ -60,6 +62,8 @@ class Scout:
 
     def _hook(self) -> None:
         hook, load = self._load("import_hook"), self._load
+        if _SENTINELS in os.environ:
+            load("unfinished").install()
         atexit.register(self._report_uncaught)
         os.register_at_fork(after_in_child=self._forget)
         # Its workers import torch only to unpickle their work.
@@ -159,6 +163,8 @@ class Scout:
             self._report(error)
 
     def _report(self, error: BaseException) -> None:
+        if _SENTINELS in os.environ:
+            self._load("unfinished").note_failure(error)
         if not self._probe:
             self._wake(listens=False)
             if self._probe and self._failed_child:
