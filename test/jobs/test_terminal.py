@@ -111,3 +111,11 @@ def test_a_redirected_stream_stays_a_pipe(terminal, tmp_path):
 )
 def test_several_ranks_get_pipes(terminal, options):
     assert terminal(LOOKS, *options).expect(0).count("terminal: False False") == 2
+
+
+def test_a_background_child_that_holds_the_terminal_is_awaited(terminal, tmp_path):
+    upload = "until test -e go; do sleep 0.01; done; echo uploaded"
+    screen = terminal(f"import subprocess; subprocess.Popen({upload!r}, shell=True)")
+    wait_until(lambda: "Waiting up to" in screen.read() or "Killing" in screen.read(), screen.read)
+    (tmp_path / "go").touch()
+    assert "uploaded\r\n" in screen.expect(0)

@@ -172,10 +172,13 @@ def descendants(process: psutil.Process) -> list[psutil.Process]:
 
 
 def holds_pipe(process: psutil.Process, inodes: set[int], fds: Iterable[str] = ()) -> bool:
-    """Whether it has one of these pipes open: on any descriptor, or on one of `fds`."""
+    """Whether it has one of these pipes or terminals open: on any descriptor, or one of `fds`."""
     with suppress(OSError):
-        files = {_open_file(process, fd) for fd in fds or os.listdir(f"/proc/{process.pid}/fd")}
-        return bool(files & {f"pipe:[{inode}]" for inode in inodes})
+        for fd in fds or os.listdir(f"/proc/{process.pid}/fd"):
+            with suppress(OSError):
+                is_stream = _open_file(process, fd).startswith(("pipe:", "/dev/pts/"))
+                if is_stream and os.stat(f"/proc/{process.pid}/fd/{fd}").st_ino in inodes:
+                    return True
     return False
 
 

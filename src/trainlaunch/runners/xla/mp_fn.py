@@ -5,6 +5,7 @@ Usage: python -m trainlaunch.runners.xla.mp_fn (SCRIPT | -m MODULE) [ARGUMENTS]
 
 import importlib.util
 import sys
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,8 @@ def _import_script() -> Any:
         return importlib.import_module(sys.argv[0])
     file = Path(sys.argv[0]).resolve()
     sys.path[0] = str(file.parent)
-    spec: Any = importlib.util.spec_from_file_location(file.stem, file)
+    loader = SourceFileLoader(file.stem, str(file))  # It may have no suffix.
+    spec: Any = importlib.util.spec_from_file_location(file.stem, file, loader=loader)
     module = importlib.util.module_from_spec(spec)
     # pickle finds the script's classes by this name.
     sys.modules.setdefault(file.stem, module)
