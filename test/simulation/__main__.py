@@ -12,7 +12,7 @@ from simulation.world import World
 
 def play(seed):
     try:
-        world = World(Scenario.of(seed)).run()
+        world = World((Scenario.with_claims if seed % 3 == 0 else Scenario.of)(seed)).run()
     except Exception:
         return seed, {"no exception": traceback.format_exc()}, set()
     steps = [began.step for began in world.hosts[0].begun]
@@ -22,6 +22,8 @@ def play(seed):
         "several mishaps" * (len(world.struck) > 1),
         "a restart" * any(step.attempt > 1 for step in steps),
         "success" * any(verdict.completed for verdict in verdicts),
+        "hosts that united" * any(host.united_in for host in world.hosts),
+        "a host that withdrew too late" * bool(world.hosts[0].state.withdrawn),
         "over 100 hosts" * (len(world.hosts) > 100),
     }
     return seed, breaches(world), seen - {""}

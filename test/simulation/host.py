@@ -1,10 +1,13 @@
 """A stand-in for one host's agent and its one rank, around the real coordinator."""
 
+from dataclasses import replace
+
 from trainlaunch.coordinator import machine, orders
 from trainlaunch.coordinator.course import LAUNCH, PREPARE
 from trainlaunch.coordinator.events import Ending, LinkEnded, LinkOpened, Tidied, TimerRang
 from trainlaunch.coordinator.messages import (
     Begin,
+    Claims,
     Done,
     Evidence,
     Gone,
@@ -14,14 +17,18 @@ from trainlaunch.coordinator.messages import (
     StallFound,
     Stop,
     Trouble,
+    Unite,
+    Unmet,
 )
 from trainlaunch.coordinator.state import State
 from trainlaunch.coordinator.terms import Terms
 from trainlaunch.diagnose.activity import Stall
 from trainlaunch.diagnose.cause import Cause, RankExit
-from trainlaunch.diagnose.evidence import RankState
+from trainlaunch.diagnose.evidence import Claim, RankState
 
 STALLS, STALL_LENGTH = 2, 60.0
+# It ends a rank that nobody else will.
+TORCH_TIMEOUT = 1800.0
 
 
 class Host:
@@ -29,7 +36,14 @@ class Host:
         job = world.scenario
         self.world, self.number, self.name = world, number, world.names[number]
         self.state = State.initial(
-            Terms(self.name, world.names, job.settings, job.shares_fate, job.exits_together)
+            Terms(
+                self.name,
+                world.names,
+                job.settings,
+                job.shares_fate,
+                job.exits_together,
+                job.may_unite,
+            )
         )
         self.links = {}
         self.is_running, self.has_started, self.has_left = True, False, False
@@ -42,6 +56,9 @@ class Host:
         self.exits = {}
         self.stalls_found = []
         self.offences = []
+        self.unmet = []
+        # The step in which it came to share its fate.
+        self.united_in = None
         self.stopped = self.lost_a_link = self.ended_unlinked = False
 
         self._step = None
@@ -102,6 +119,10 @@ class Host:
                 self._soon(1, self._give_evidence, step)
             case StallFound(step):
                 self.stalls_found.append(step)
+            case Unite(step):
+                self.united_in = step
+            case Unmet():
+                self.unmet.append((self._step.attempt, order))
             case orders.Finish():
                 self.finishes.append(order)
                 self.ended_unlinked = not self.was_admitted
@@ -164,9 +185,38 @@ class Host:
         if self.stopped:
             self.offences.append("started a rank after a stop")
         world.ranks_up.setdefault(step.number, set()).add(self.number)
+        if step.is_training and world.scenario.world != "none":
+            self._soon(world.scenario.latest_claim, self._join_group, step, culprit)
+        else:
+            self._train(step, culprit)
+
+    def _join_group(self, step, culprit):
+        """As in a lazily connected group, the rank does not wait for the others."""
+        if self._halted or not self._is_at(step):
+            return
+        claim = {
+            "one": Claim(self.number, len(self.world.names), "algo-1:7777"),
+            "rank 0 everywhere": Claim(0, len(self.world.names), "algo-1:7777"),
+            "one each": Claim(self.number % 2, 2, "localhost:29500"),
+        }[self.world.scenario.world]
+        self.handle(Claims(step.number, (replace(claim, stage="waiting"),)))
+        claims = [replace(claim, stage="joined")]
+        if self.world.scenario.world == "one each":
+            claims.append(replace(claims[0], rank=1 - claim.rank))
+        self._soon(1, self._have_joined, step, culprit, tuple(claims))
+
+    def _have_joined(self, step, culprit, claims):
+        if self._is_at(step) and not self._halted:
+            self.handle(Claims(step.number, claims))
+            self._train(step, culprit)
+
+    def _train(self, step, culprit):
+        world = self.world
         watched = step.outline.restartable
         if self._script == "hang" and watched and world.scenario.settings.hang_timeout:
             self._soon(5, self._stall, step, Stall.STUCK)
+            if not world.scenario.shares_fate:
+                world.after(TORCH_TIMEOUT, self, self._crash, step, "time out")
         elif self._script == "stall" and watched and not world.scenario.settings.hang_timeout:
             for turn in range(2 * STALLS):
                 level = Stall.MOVING if turn % 2 else Stall.STUCK
@@ -181,14 +231,16 @@ class Host:
         world = self.world
         if self._halted or not self._is_at(step):
             return
-        if not world.scenario.coupled:
+        if not world.scenario.coupled or not (world.scenario.shares_fate or step.is_training):
             self._exit(step, 0, False)
         elif world.ranks_down.get(step.number):
             # It loses its peer, or else waits for it until it is halted.
-            if world.dice.random() < 0.5:
+            if world.dice.random() < 0.5 or not (world.scenario.shares_fate or self.united_in):
                 self._crash(step, "lose a peer")
         elif len(world.ranks_up[step.number]) == len(world.hosts):
             self._exit(step, 0, False)
+        elif world.now > TORCH_TIMEOUT and not world.scenario.shares_fate:
+            self._crash(step, "time out")
         else:
             world.after(20, self, self._finish_training, step)
 
@@ -232,7 +284,7 @@ class Beginning:
 
     def __init__(self, step, host):
         leader = host.world.hosts[0]
-        self.step = step
+        self.step, self.time = step, host.world.now
         self.after_stop = host.stopped
         self.after_loss = host.lost_a_link
         self.hosts_ready = len(host.world.done.get(step.number - 1, ()))

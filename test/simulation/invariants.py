@@ -2,6 +2,11 @@
 
 from simulation.host import STALLS
 from trainlaunch.coordinator.course import LAUNCH, MEET
+from trainlaunch.coordinator.uniting import HOLD
+
+
+def shares_fate(host):
+    return host.world.scenario.shares_fate or host.united_in is not None
 
 
 def every_live_host_ends(world):
@@ -21,16 +26,16 @@ def orders_make_sense(world):
 
 def linked_hosts_give_one_verdict(world):
     leader, *followers = world.hosts
-    for host in followers if world.scenario.shares_fate else ():
+    for host in followers:
         linked = host.finishes and not (host.lost_a_link or host.ended_unlinked)
-        if linked and host.finishes != leader.finishes:
+        if linked and shares_fate(host) and host.finishes != leader.finishes:
             yield f"{host.name} has {host.finishes}, and the leader {leader.finishes}"
 
 
 def no_host_restarts_alone(world):
     """Nor does it launch at all, unless every host was there at the end of the step before."""
-    for host in world.hosts if world.scenario.shares_fate else ():
-        for began in host.begun:
+    for host in filter(shares_fate, world.hosts):
+        for began in host.begun[host.united_in + 1 if host.united_in else 0 :]:
             together = began.leader_has_begun and began.hosts_ready == len(world.hosts)
             if began.step.task in (MEET, LAUNCH) and (began.after_loss or not together):
                 yield f"{host.name} began {began.step} without the others"
@@ -38,22 +43,25 @@ def no_host_restarts_alone(world):
 
 def no_restart_after_a_stop(world):
     """A follower may be told to, while its stop is on its way to the leader. It starts nothing."""
-    for host in world.hosts[:1] if world.scenario.shares_fate else world.hosts:
+    for host in (h for h in world.hosts if not (h.number and shares_fate(h))):
         for began in host.begun:
             if began.step.task in (MEET, LAUNCH) and began.after_stop:
                 yield f"{host.name} began {began.step} after a stop"
 
 
 def no_success_unless_every_rank_succeeded(world):
-    checked = set()
+    checked, withdrawn = set(), world.hosts[0].state.withdrawn
     for host in world.hosts:
         if not host.finishes or (verdict := host.finishes[0].verdict).exit_code:
             continue
         last = [began.step for began in host.begun if began.step.task == LAUNCH][-1]
-        if world.scenario.shares_fate and (last, verdict) in checked:
+        if shares_fate(host) and (last, verdict) in checked:
             continue
-        checked.add((last, verdict))
-        peers = world.hosts if world.scenario.shares_fate else [host]
+        peers = [host]
+        if shares_fate(host):
+            checked.add((last, verdict))
+            # A stop that only a withdrawn host got is that host's own affair.
+            peers = [h for h in world.hosts if not (h.stopped and h.name in withdrawn)]
         exits = [peer.exits.get(last.number) for peer in peers]
         if None in exits:
             is_right = False
@@ -80,9 +88,63 @@ def a_lone_mishap_is_blamed_on_its_host(world):
             yield f"{host.name} blames {cause.host}, not {victim.name}"
 
 
+def is_undisturbed(world):
+    job = world.scenario
+    return not (world.struck or job.failing_task or job.settings.join_timeout < 60)
+
+
+def hosts_that_are_apart_only_share_news(world):
+    job = world.scenario
+    for host in world.hosts if len(world.hosts) > 1 else ():
+        if host.united_in and not (job.may_unite and job.world in ("one", "rank 0 everywhere")):
+            yield f"{host.name} united with hosts that train alone"
+        if shares_fate(host):
+            continue
+        if any(began.step.attempt > 1 for began in host.begun):
+            yield f"{host.name} restarted"
+        cause = host.finishes and host.finishes[0].verdict.cause
+        if host.stalls_found or (cause and cause.hung):
+            yield f"{host.name} judged a stall"
+        last = host.begun[-1].step if host.begun else None
+        exit = host.exits.get(max(host.exits, default=0))
+        trained = last and last.is_training and last.follows_launch
+        if trained and exit and exit.terminated and not host.stopped:
+            yield f"{host.name} was halted by another host"
+
+
+def prompt_ranks_of_one_world_unite(world):
+    """Even if one crashes at once. Hosts that are apart may begin some seconds after each other."""
+    job = world.scenario
+    prompt = job.latest_claim < 1 and job.longest_delay < 1
+    if is_undisturbed(world) and prompt and job.may_unite and job.world == "one":
+        starts = [b.time for host in world.hosts for b in host.begun if is_first_training(b.step)]
+        if len(starts) == len(world.hosts) > 1 and max(starts) - min(starts) < HOLD - 1:
+            yield from (f"{host.name} stayed apart" for host in world.hosts if not host.united_in)
+
+
+def is_first_training(step):
+    return step.task == LAUNCH and step.is_training and step.attempt == 1
+
+
+def the_rendezvous_is_explained_truly_and_once(world):
+    job = world.scenario
+    for host in world.hosts:
+        if any(unmet.is_final for _, unmet in host.unmet) and job.world != "rank 0 everywhere":
+            yield f"{host.name} found a conflict: {host.unmet}"
+        if (
+            host.unmet
+            and job.world != "rank 0 everywhere"
+            and is_undisturbed(world)
+            and job.longest_delay < 1
+        ):
+            yield f"{host.name} warned of a healthy job: {host.unmet}"
+        if len(set(host.unmet)) < len(host.unmet):
+            yield f"{host.name} repeated itself: {host.unmet}"
+
+
 def an_undisturbed_job_does_what_its_script_says(world):
     job = world.scenario
-    if world.struck or job.failing_task or not job.shares_fate or job.settings.join_timeout < 60:
+    if not (is_undisturbed(world) and all(map(shares_fate, world.hosts))):
         return
     scripts, stalls, fails = (script for script, _ in job.scripts), 0, False
     for outline in job.course:
@@ -111,6 +173,9 @@ CHECKS = (
     no_success_unless_every_rank_succeeded,
     a_lone_mishap_is_blamed_on_its_host,
     an_undisturbed_job_does_what_its_script_says,
+    hosts_that_are_apart_only_share_news,
+    prompt_ranks_of_one_world_unite,
+    the_rendezvous_is_explained_truly_and_once,
 )
 
 

@@ -1,7 +1,7 @@
 """What a seed stands for: a job, what its script does, and what goes wrong around it."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trainlaunch.coordinator.course import Outline
 from trainlaunch.job.settings import Settings
@@ -11,6 +11,8 @@ HOST_TIMEOUT = 8.0
 MISHAPS = ("kill", "power cut", "freeze", "partition", "stop")
 # What the ranks do in a launch, and how often.
 SCRIPTS = {"succeed": 5, "crash": 4, "crash for good": 1, "lose a peer": 1, "hang": 1, "stall": 1}
+# What the ranks claim, where the script starts them itself, and how often.
+WORLDS = {"one": 8, "one each": 2, "rank 0 everywhere": 1, "none": 1}
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,28 @@ class Scenario:
     failing_task: tuple[str, int] | None
     mishaps: tuple[Mishap, ...]
     longest_delay: float
+    world: str = "none"
+    may_unite: bool = False
+    # The most seconds that a rank takes to make its claim.
+    latest_claim: float = 1.0
+
+    @classmethod
+    def with_claims(cls, seed, hosts=None):
+        """The job of this seed, with ranks that make claims. Most such hosts begin apart."""
+        job, dice = cls.of(seed, hosts), random.Random(f"claims {seed}")
+        shares_fate = dice.random() < 0.15
+        may_unite = not shares_fate and dice.random() < 0.9
+        world = "one" if shares_fate else dice.choices(list(WORLDS), list(WORLDS.values()))[0]
+        *stages, training = job.course
+        return replace(
+            job,
+            shares_fate=shares_fate,
+            may_unite=may_unite,
+            course=(*stages, replace(training, restartable=shares_fate or may_unite)),
+            world=world,
+            coupled=world == "one" and dice.random() < 0.5,
+            latest_claim=dice.choice((0.1, 0.1, 8.0, 40.0)),
+        )
 
     @classmethod
     def of(cls, seed, hosts=None):

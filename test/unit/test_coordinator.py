@@ -1,5 +1,7 @@
 """The coordinator's rules, one ordering of events at a time. `test_simulation` tries the rest."""
 
+from dataclasses import replace
+
 import pytest
 
 from trainlaunch.coordinator import orders
@@ -17,10 +19,23 @@ from trainlaunch.coordinator.events import (
     TimerRang,
 )
 from trainlaunch.coordinator.machine import advance
-from trainlaunch.coordinator.messages import Begin, Done, Gone, Halt, Trouble
+from trainlaunch.coordinator.messages import (
+    Begin,
+    Claims,
+    Done,
+    Gone,
+    Halt,
+    Inquiry,
+    Stalled,
+    Trouble,
+    Unite,
+    Unmet,
+)
 from trainlaunch.coordinator.state import Phase, State
 from trainlaunch.coordinator.terms import Terms
+from trainlaunch.diagnose.activity import Stall
 from trainlaunch.diagnose.cause import Cause, RankExit
+from trainlaunch.diagnose.evidence import Claim
 from trainlaunch.job.settings import Settings
 
 TRAIN = Outline("train", restartable=True)
@@ -33,7 +48,7 @@ class Job:
     """Hosts a, b and c, whose messages arrive at once."""
 
     def __init__(self, *, hosts="abc", shares_fate=True, exits_together=False, **settings):
-        terms = (tuple(hosts), Settings(**settings), shares_fate, exits_together)
+        terms = (tuple(hosts), Settings(**settings), shares_fate, exits_together, bool(settings))
         self.states = {host: State.initial(Terms(host, *terms)) for host in hosts}
         self.given = {host: [] for host in hosts}
         self.linked = set()
@@ -59,6 +74,13 @@ class Job:
 
     def ring(self, host, timer):
         self.tell(host, TimerRang(timer, self.states[host].step.number))
+
+    def claim(self, ranks, stage="joined", address="a:7777"):
+        for host, rank in ranks.items():
+            self.report(host, Claims, (Claim(rank, len(self.states), address, stage),))
+
+    def ring_roll(self, timer=Timer.CLAIMS_BATCH, host="a"):
+        self.tell(host, TimerRang(timer, self.states[host].roll.opened))
 
     def done(self, hosts=None, **fields):
         for host in hosts or self.states:
@@ -289,3 +311,138 @@ def test_where_all_exit_together_a_finished_host_waits_for_the_others():
     assert [job.states[host].phase for host in "ab"] == [Phase.AWAITING_NEIGHBOURS] * 2
     job.tell("a", LinkEnded("c", Ending.CLOSED))
     assert [job.states[host].phase for host in "ab"] == [Phase.LEFT] * 2
+
+
+ONE_WORLD = {"a": 0, "b": 1, "c": 2}
+FAILED = (RankExit(1, "b", 42),)
+
+
+def apart(**settings):
+    return Job(shares_fate=False, **settings).run_to(LAUNCH)
+
+
+def test_a_rank_that_crashes_right_after_joining_is_restarted_with_the_others():
+    job = apart(max_restarts=1)
+    job.claim({"b": 1})
+    job.report("b", Trouble, CRASH)
+    job.done("b", exits=FAILED)
+    job.claim({"a": 0, "c": 2})
+    job.ring_roll()
+    job.ring("b", Timer.UNITING)
+    assert [halt.cause for halt in job.orders("c", Halt)] == [CRASH]
+    assert job.orders("c", orders.FailedElsewhere) == [orders.FailedElsewhere(CRASH)]
+    job.done("ac")
+    job.run_to(LAUNCH).clear_up()
+    for host in "abc":
+        assert len(job.orders(host, orders.Restarting)) == 1
+        assert job.verdict(host).completed
+        assert not job.orders(host, orders.StayedApart)
+
+
+def test_a_stall_counts_only_once_the_hosts_have_united():
+    job = apart(hang_timeout=5.0)
+    for host in "abc":
+        job.report(host, Stalled, Stall.STUCK)
+    assert not job.orders("b", Inquiry)
+    job.claim(ONE_WORLD)
+    job.ring_roll()
+    assert len(job.orders("b", Inquiry)) == 1
+
+
+def test_without_the_settings_one_world_changes_nothing():
+    job = apart()
+    job.claim(ONE_WORLD)
+    job.ring_roll()
+    job.report("b", Trouble, CRASH)
+    job.clear_up()
+    assert [job.verdict(host).exit_code for host in "abc"] == [0, 42, 0]
+
+
+def test_hosts_that_train_alone_end_at_once_and_say_that_they_stayed_apart():
+    job = apart(max_restarts=1)
+    for host in "abc":
+        job.report(host, Claims, tuple(Claim(r, 2, "localhost:1", "joined") for r in (0, 1)))
+    job.ring_roll()
+    job.report("b", Trouble, CRASH)
+    job.clear_up()
+    assert [job.verdict(host).exit_code for host in "abc"] == [0, 42, 0]
+    assert [len(job.orders(host, orders.StayedApart)) for host in "abc"] == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "event", [TimerRang(Timer.UNITING, 3), StopRequested("SIGTERM"), LinkEnded("a", Ending.CLOSED)]
+)
+def test_a_host_that_waits_for_the_answer_can_give_up(event):
+    job = apart(max_restarts=1)
+    job.claim({"b": 1})
+    job.report("b", Trouble, CRASH)
+    job.done("b", exits=FAILED)
+    assert job.states["b"].step.task == LAUNCH
+    job.tell("b", event)
+    assert job.states["b"].step.task == LINGER
+    job.claim({"a": 0, "c": 2})
+    job.ring_roll()
+    assert not job.orders("c", Unite)
+
+
+def test_if_it_gives_up_as_the_answer_comes_the_others_end_without_a_restart():
+    job = apart(max_restarts=1)
+    job.claim(ONE_WORLD)
+    job.report("b", Trouble, CRASH)
+    job.done("b", exits=FAILED)
+    job.linked.remove("b")
+    job.ring_roll()
+    job.linked.add("b")
+    job.ring("b", Timer.UNITING)
+    job.clear_up("ac")
+    assert job.verdict("c").cause == CRASH
+    assert "b ended its launch before it heard" in job.verdict("c").aftermath
+
+
+def test_hosts_unite_in_the_training_and_not_in_the_preflight():
+    job = Job(shares_fate=False, max_restarts=1).run_to(LAUNCH, (PREFLIGHT, TRAIN))
+    for expected in ([], [Unite(7)]):
+        job.run_to(LAUNCH).claim(ONE_WORLD)
+        job.ring_roll()
+        assert job.orders("c", Unite) == expected
+        job.done()
+
+
+@pytest.mark.parametrize("shares_fate", [True, False])
+def test_every_host_is_told_once_why_the_ranks_cannot_meet(shares_fate):
+    job = Job(shares_fate=shares_fate).run_to(LAUNCH)
+    for timer in (Timer.CLAIMS_BATCH, Timer.RENDEZVOUS) * 2:
+        job.claim({"a": 0, "b": 0}, "waiting")
+        job.ring_roll(timer)
+    for host in "abc":
+        twice, missing = job.orders(host, Unmet)
+        assert twice.text.startswith("2 hosts (a, b) claim rank 0 of 3")
+        assert missing.text.startswith("1 of 3 ranks came")
+        assert not job.orders(host, Halt)
+
+
+def test_claims_cost_one_timer_however_many_hosts_make_them():
+    job = Job(hosts=["a", *map(str, range(50))]).run_to(LAUNCH)
+    job.claim({host: rank for rank, host in enumerate(job.states)})
+    timers = [order.timer for order in job.orders("a", orders.SetTimer)]
+    assert timers.count(Timer.CLAIMS_BATCH) == 1
+
+
+def test_a_neighbour_that_torch_gives_up_on_has_the_explanation_in_its_verdict():
+    job = apart()
+    job.claim({"b": 1, "c": 2}, "waiting")
+    job.ring_roll()
+    job.report("b", Trouble, replace(VICTIM, host="b", timed_out=True))
+    job.clear_up("b")
+    job.ring("b", Timer.NEIGHBOURS_ANSWER)
+    assert job.verdict("b").aftermath.startswith("2 of 3 ranks came")
+
+
+def test_a_neighbour_explains_its_own_wait_once_the_first_host_has_left():
+    job = apart()
+    job.claim({"b": 1}, "waiting")
+    job.tell("b", LinkEnded("a", Ending.GOODBYE))
+    for timer in (Timer.CLAIMS_BATCH, Timer.RENDEZVOUS):
+        job.ring_roll(timer, "b")
+    (unmet,) = job.orders("b", Unmet)
+    assert "still waits for the rest of 3 ranks at a:7777, and a has ended" in unmet.text

@@ -8,7 +8,7 @@ from simulation.invariants import breaches
 from simulation.scenario import Scenario
 from simulation.world import World
 
-from trainlaunch.coordinator import faults, machine
+from trainlaunch.coordinator import faults, machine, roll, uniting
 from trainlaunch.coordinator.leader import Leader
 from trainlaunch.coordinator.stalls import Stalls
 
@@ -20,6 +20,18 @@ def play(seed, hosts=None):
 @pytest.mark.parametrize("first", range(0, 3000, 1000))
 def test_no_invariant_breaks(first):
     assert {seed: found for seed in range(first, first + 1000) if (found := play(seed))} == {}
+
+
+def play_with_claims(seed, hosts=None):
+    return breaches(World(Scenario.with_claims(seed, hosts)).run())
+
+
+def test_nor_where_hosts_may_unite():
+    worlds = (World(Scenario.with_claims(seed, 2 + seed % 3)).run() for seed in range(800, 1500))
+    results = [(breaches(world), world.hosts[0]) for world in worlds]
+    assert {seed: found for seed, (found, _) in enumerate(results) if found} == {}
+    assert any(first.united_in and first.begun[-1].step.attempt > 1 for _, first in results)
+    assert any(first.state.withdrawn for _, first in results)
 
 
 @pytest.mark.parametrize("seed", [12314, 16859, 22199])
@@ -45,6 +57,7 @@ def test_advance_leaves_the_state_as_it_was_and_repeats_itself(monkeypatch):
     monkeypatch.setattr(machine, "advance", checked)
     for seed in range(30):
         play(seed, hosts=2)
+        play_with_claims(seed, hosts=2)
 
 
 def restart_without_the_leader(monkeypatch):
@@ -106,3 +119,33 @@ def wait_for_a_lost_host(monkeypatch):
 def test_a_planted_fault_is_caught(monkeypatch, plant, check):
     plant(monkeypatch)
     assert any(check in play(seed, hosts=3) for seed in range(1000))
+
+
+def hold_no_report(monkeypatch):
+    monkeypatch.setattr(uniting, "HOLD", 0.0)
+
+
+def unite_any_hosts(monkeypatch):
+    monkeypatch.setattr(roll, "is_one_world", lambda *_, **__: True)
+
+
+def replay_nothing(monkeypatch):
+    monkeypatch.setattr(uniting.Candidate, "replay", ())
+
+
+def overlook_a_withdrawal(monkeypatch):
+    monkeypatch.setattr(machine, "go_on_without", lambda *_: ())
+
+
+@pytest.mark.parametrize(
+    ("plant", "check"),
+    [
+        (hold_no_report, "prompt_ranks_of_one_world_unite"),
+        (unite_any_hosts, "hosts_that_are_apart_only_share_news"),
+        (replay_nothing, "every_live_host_ends"),
+        (overlook_a_withdrawal, "every_live_host_ends"),
+    ],
+)
+def test_so_is_one_in_uniting(monkeypatch, plant, check):
+    plant(monkeypatch)
+    assert any(check in play_with_claims(seed, hosts=3) for seed in range(2000))

@@ -16,12 +16,13 @@ from trainlaunch.agent.narration import conclusion, narrate
 from trainlaunch.agent.os_signals import heed_signals
 from trainlaunch.agent.outcome import Outcome, log_outcome
 from trainlaunch.agent.reporter import Reporter
+from trainlaunch.agent.stand_in import with_host_names
 from trainlaunch.agent.work import Work
 from trainlaunch.background import in_background
 from trainlaunch.coordinator import orders
 from trainlaunch.coordinator.events import Event, Started, Tidied, TimerRang
 from trainlaunch.coordinator.machine import advance
-from trainlaunch.coordinator.messages import Begin, Gone, Halt, Inquiry, Stop, Trouble
+from trainlaunch.coordinator.messages import Begin, Gone, Halt, Inquiry, Stop, Trouble, Unite
 from trainlaunch.coordinator.state import State
 from trainlaunch.coordinator.terms import Terms
 from trainlaunch.coordinator.transport.channel import Channel, Venue
@@ -35,6 +36,7 @@ from trainlaunch.process.keepers import Keepers
 from trainlaunch.process.output import Console
 from trainlaunch.process.scratch import make_scratch, remove_scratch
 from trainlaunch.process.stopping import Stopping
+from trainlaunch.runners.watching import wants_watch
 
 # For the log, after a stop whose grace has run out.
 _LAST_WORDS = 5.0
@@ -43,7 +45,14 @@ _LAST_WORDS = 5.0
 class Agent:
     def __init__(self, job: Job, console: Console, redact: Redactor, outcome: Outcome) -> None:
         runner, _ = choose_runner(job)
-        terms = Terms(job.host, job.peers, job.settings, runner.shares_fate, job.in_sdk_local_mode)
+        terms = Terms(
+            job.host,
+            job.peers,
+            job.settings,
+            runner.shares_fate,
+            exits_together=job.in_sdk_local_mode,
+            may_unite=wants_watch(job.settings),
+        )
         run = job.placement.local_run or secrets.token_hex(8)
         self._job = job
         self._console = console
@@ -89,9 +98,9 @@ class Agent:
             self._handle(await self._events.get())
 
     def _handle(self, event: Event) -> None:
-        self._state, given = advance(self._state, event)
+        self._state, given = advance(self._state, with_host_names(event, self._job))
         for order in given:
-            narrate(order, self._job.settings.max_restarts)
+            narrate(order, self._job.settings)
             self._carry_out(order)
 
     def _carry_out(self, order: orders.Order) -> None:
@@ -116,6 +125,8 @@ class Agent:
                 self._stopping.begin()
             case Gone():
                 work.note_gone(order)
+            case Unite():
+                self._channel.patient = False
             case Inquiry() if launch:
                 launch.inquire()
             case orders.LookForExceptions() if launch:

@@ -3,7 +3,7 @@
 import logging
 
 from trainlaunch.coordinator.course import MEET, Step
-from trainlaunch.coordinator.messages import Begin, StallFound, Stop
+from trainlaunch.coordinator.messages import Begin, StallFound, Stop, Unite, Unmet
 from trainlaunch.coordinator.orders import (
     AwaitingHosts,
     AwaitingLeader,
@@ -12,12 +12,15 @@ from trainlaunch.coordinator.orders import (
     Finish,
     Order,
     Restarting,
+    StayedApart,
 )
 from trainlaunch.diagnose.reason import one_line, reason, stall_warning, summary
 from trainlaunch.diagnose.stages import in_stage
 from trainlaunch.diagnose.verdict import Verdict
 from trainlaunch.diagnose.wording import name_hosts
 from trainlaunch.job.secrets import MASKED
+from trainlaunch.job.settings import Settings
+from trainlaunch.runners.watching import needing_one_world
 
 log = logging.getLogger("trainlaunch")
 
@@ -25,7 +28,7 @@ log = logging.getLogger("trainlaunch")
 _FIRST_MEET = 2
 
 
-def narrate(order: Order, max_restarts: int) -> None:
+def narrate(order: Order, settings: Settings) -> None:
     match order:
         case AwaitingHosts(hosts):
             log.info("Waiting for %s to join.", name_hosts(hosts))
@@ -42,8 +45,18 @@ def narrate(order: Order, max_restarts: int) -> None:
         case StallFound(_, level, cause):
             log.warning("%s", stall_warning(cause, level), extra=MASKED)
         case Restarting(verdict, step):
-            text = summary(verdict, _attempt(step, max_restarts))
+            text = summary(verdict, _attempt(step, settings.max_restarts))
             log.warning("%s\n  Restarting all ranks.", text, extra=MASKED)
+        case Unmet(text, is_final):
+            outlook = "" if is_final else " This ends nothing, as a rank may only be late."
+            log.warning("%s%s", text, outlook)
+        case Unite():
+            log.info("The ranks of all hosts form one world, so the hosts now end together.")
+        case StayedApart() if names := needing_one_world(settings):
+            log.warning(
+                "%s had no effect: the script's ranks did not show one process group on all hosts.",
+                " and ".join(names),
+            )
         case AwaitingNeighbours():
             log.info("Waiting for the other hosts, as local mode stops all when one exits.")
 

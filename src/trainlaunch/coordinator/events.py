@@ -37,6 +37,11 @@ class Timer(Enum):
     GONE_BATCH = auto()
     NEIGHBOURS_ANSWER = auto()
     NEIGHBOURS_FINISH = auto()
+    CLAIMS_BATCH = auto()
+    # For the ranks that others wait for in a rendezvous.
+    RENDEZVOUS = auto()
+    # For the news that the ranks show one world, once this host's have ended.
+    UNITING = auto()
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,10 @@ def _was_given_up(end: LinkEnded, timeout: float) -> bool:
     return end.own_silence > timeout
 
 
+def withdrawn(host: str) -> Cause:
+    return Cause(f"{host} ended its launch before it heard that the ranks form one world.", host)
+
+
 def other_course(host: str, theirs: Course, ours: Course) -> Cause:
     def stages(course: Course) -> str:
         return ", ".join(outline.stage for outline in course)

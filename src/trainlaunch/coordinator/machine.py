@@ -7,7 +7,7 @@ hears its decisions as the others do.
 from collections.abc import Iterator
 from dataclasses import replace
 
-from trainlaunch.coordinator import faults
+from trainlaunch.coordinator import claiming, faults
 from trainlaunch.coordinator.course import JOIN, LAUNCH, MEET
 from trainlaunch.coordinator.events import (
     CannotListen,
@@ -38,6 +38,9 @@ from trainlaunch.coordinator.messages import (
     Report,
     Stop,
     Trouble,
+    Unite,
+    Unmet,
+    Withdrawal,
 )
 from trainlaunch.coordinator.neighbours import Spread
 from trainlaunch.coordinator.orders import (
@@ -54,8 +57,10 @@ from trainlaunch.coordinator.orders import (
     Restarting,
     Send,
     SetTimer,
+    StayedApart,
 )
 from trainlaunch.coordinator.state import Phase, State
+from trainlaunch.coordinator.uniting import Screened, go_on_without
 from trainlaunch.diagnose.cause import Cause
 from trainlaunch.diagnose.verdict import Verdict
 
@@ -84,6 +89,10 @@ def _react(state: State, event: Event) -> Orders:
             if not state.stop:
                 yield from _heed(state, stop)
                 yield from _tell_leader(state, stop)
+        case TimerRang(Timer.CLAIMS_BATCH | Timer.RENDEZVOUS as timer, step):
+            yield from claiming.review(state, timer, step)
+            if state.candidate and state.roll and state.roll.shows_one_world(state.step.number):
+                yield from _unite(state, Unite(state.step.number))
         case TimerRang(timer, step):
             if step == state.step.number:
                 yield from _ring(state, timer)
@@ -98,7 +107,7 @@ def _react(state: State, event: Event) -> Orders:
             if state.neighbours:
                 yield from _spread(state, state.neighbours.share(cause))
         case Claims():
-            pass
+            yield from claiming.report(state, event)
         case Tidied():
             yield from _prepare_to_leave(state)
         case _:
@@ -113,6 +122,8 @@ def _react(state: State, event: Event) -> Orders:
 def _report(state: State, report: Report) -> Orders:
     if report.step != state.step.number or not state.phase.takes_steps:
         return
+    if isinstance(report, Trouble) and report.cause.timed_out:
+        yield from claiming.review_after_failure(state)
     if isinstance(report, Trouble | Done):
         state.reported += (report,)
     if isinstance(report, Trouble) and state.neighbours:
@@ -123,14 +134,24 @@ def _report(state: State, report: Report) -> Orders:
 
 
 def _tell_leader(state: State, report: Report | Stop) -> Orders:
-    if state.leader:
+    if state.candidate and state.is_training:
+        yield from _pass_on(state, state.candidate.screen(report))
+    elif state.leader:
         yield from _announce(state, state.leader.hear(state.terms.host, report))
     elif state.phase is Phase.FOLLOWING:
         yield Send(report)
 
 
 def _hear(state: State, host: str, message: Message) -> Orders:
-    if state.neighbours:
+    if isinstance(message, Claims):
+        yield from claiming.hear(state, host, message)
+    elif isinstance(message, Unmet):
+        yield from claiming.tell(state, message)
+    elif isinstance(message, Unite):
+        yield from _unite(state, message)
+    elif isinstance(message, Withdrawal):
+        yield from _hear_withdrawal(state, host, message)
+    elif state.neighbours:
         if isinstance(message, News):
             yield from _spread(state, state.neighbours.hear(host, message))
     elif state.phase is Phase.FOLLOWING and isinstance(message, Decision):
@@ -188,7 +209,8 @@ def _begin(state: State, begin: Begin) -> Orders:
         state.failed_attempts += (begin.verdict,)
         yield Restarting(begin.verdict, state.step)
     state.step, state.verdict = step, begin.verdict
-    state.halted_by, state.reported = None, ()
+    state.halted_by, state.told_of, state.reported = None, None, ()
+    claiming.begin_step(state)
     yield begin
     if state.stop:
         yield from _cut_short(state)
@@ -205,7 +227,7 @@ def _tell_of_failure_elsewhere(state: State, cause: Cause) -> Orders:
     """Ranks may take long to end, so the log tells of it before the verdict."""
     is_news = cause.host != state.terms.host and not (cause.is_secondary or cause.hung)
     linked = state.phase is not Phase.LEADERLESS and not state.neighbours
-    if is_news and linked and state.step.task == LAUNCH:
+    if is_news and linked and state.step.task == LAUNCH and cause != state.told_of:
         yield FailedElsewhere(cause)
 
 
@@ -221,6 +243,8 @@ def _ring(state: State, timer: Timer) -> Orders:
             yield from _finish(state)
         case Timer.NEIGHBOURS_FINISH, Phase.AWAITING_NEIGHBOURS:
             yield from _leave(state)
+        case Timer.UNITING, _:
+            yield from _stay_apart(state)
         case _ if state.leader:
             yield from _announce(state, state.leader.ring(timer))
 
@@ -256,6 +280,7 @@ def _give_up_joining_if_due(state: State) -> Orders:
 def _greet(state: State, host: str) -> Orders:
     if state.neighbours:
         yield from _spread(state, state.neighbours.greet(host))
+        yield from claiming.relink(state, linked=True)
     elif host == state.terms.hosts[0]:
         if state.phase is Phase.SEEKING_LEADER:
             state.phase = Phase.FOLLOWING
@@ -269,9 +294,11 @@ def _greet(state: State, host: str) -> Orders:
 def _part(state: State, end: LinkEnded) -> Orders:
     if state.neighbours:
         yield from _spread(state, state.neighbours.hear(end.host, Finished()))
+        yield from _stay_apart(state)
+        yield from claiming.relink(state, linked=False)
     elif state.phase is Phase.FOLLOWING:
         yield from _go_on_alone(state, faults.lost_host(end, state.terms))
-    elif state.leader:
+    elif state.leader and end.host not in state.withdrawn:
         yield from _announce(state, state.leader.lose(end.host, faults.lost_host(end, state.terms)))
 
 
@@ -311,6 +338,7 @@ def _spread(state: State, spread: Spread) -> Orders:
                 yield send
             case CauseWanted(), _:
                 yield LookForExceptions()
+                yield from claiming.review_after_failure(state)
             case Finished(), Phase.AWAITING_NEIGHBOURS:
                 yield from _leave(state)
             case FirstCause(cause), Phase.CONSULTING:
@@ -320,6 +348,7 @@ def _spread(state: State, spread: Spread) -> Orders:
                 if state.step.is_before_training:
                     yield from _fail_with_neighbour(state, cause)
                 else:
+                    state.told_of = cause
                     yield FailedElsewhere(cause)
 
 
@@ -327,6 +356,47 @@ def _fail_with_neighbour(state: State, cause: Cause | None) -> Orders:
     """Before the training, even these hosts run programs that wait for each other."""
     if cause:
         yield from _tell_leader(state, Trouble(state.step.number, cause))
+
+
+# From neighbours to a leader and its followers
+
+
+def _pass_on(state: State, screened: Screened) -> Orders:
+    for item in list(screened):
+        if isinstance(item, SetTimer):
+            yield item
+        elif isinstance(item, Withdrawal):
+            yield from () if state.terms.is_first else [Send(item)]
+        elif state.leader:
+            yield from _announce(state, state.leader.hear(state.terms.host, item))
+
+
+def _stay_apart(state: State) -> Orders:
+    if state.candidate:
+        yield from _pass_on(state, state.candidate.give_up())
+
+
+def _unite(state: State, unite: Unite) -> Orders:
+    terms, candidate, own = state.terms, state.candidate, state.leader
+    if not (candidate and candidate.may_unite and own and unite.step == state.step.number):
+        return
+    state.neighbours = state.candidate = None
+    if terms.is_first:
+        state.leader = Leader(terms, len(terms.hosts), step=state.step, course=own.course)
+        yield Send(unite)
+    else:
+        state.phase, state.leader = Phase.FOLLOWING, None
+    yield unite
+    for report in candidate.replay:
+        yield from _tell_leader(state, report)
+
+
+def _hear_withdrawal(state: State, host: str, withdrawal: Withdrawal) -> Orders:
+    if state.neighbours:
+        yield from _stay_apart(state)
+    elif state.leader and host not in state.withdrawn:
+        state.withdrawn |= {host}
+        yield from _announce(state, go_on_without(state.leader, host, withdrawal))
 
 
 # The end
@@ -350,6 +420,9 @@ def _end(state: State, verdict: Verdict) -> Orders:
 
 def _finish(state: State) -> Orders:
     state.phase = Phase.FINISHING
+    if state.candidate and state.step.is_training:
+        yield StayedApart()
+    state.verdict = claiming.explained(state)
     yield Finish(state.verdict, state.step, state.failed_attempts)
 
 

@@ -156,4 +156,32 @@ class Finished:
 
 News = FirstCause | CauseWanted | Finished
 
-Message = Report | Decision | News
+
+# The rendezvous. Every host sends its Claims to the first, whether or not they share their fate.
+
+
+@dataclass(frozen=True)
+class Unmet:
+    """Why the ranks have not met. It ends nothing."""
+
+    text: str
+    # No rank that is only late could mend it.
+    is_final: bool = False
+
+
+@dataclass(frozen=True)
+class Unite:
+    """The ranks show one world. From now on the first host leads the others."""
+
+    step: int
+
+
+@dataclass(frozen=True)
+class Withdrawal:
+    """The sender has ended its launch as a neighbour, and will heed no Unite."""
+
+    gone: Gone
+    cause: Cause | None = None
+
+
+Message = Report | Decision | News | Claims | Unmet | Unite | Withdrawal

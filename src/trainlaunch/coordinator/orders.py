@@ -4,7 +4,17 @@ from dataclasses import dataclass
 
 from trainlaunch.coordinator.course import Step
 from trainlaunch.coordinator.events import Timer
-from trainlaunch.coordinator.messages import Begin, Gone, Halt, Inquiry, Message, StallFound, Stop
+from trainlaunch.coordinator.messages import (
+    Begin,
+    Gone,
+    Halt,
+    Inquiry,
+    Message,
+    StallFound,
+    Stop,
+    Unite,
+    Unmet,
+)
 from trainlaunch.diagnose.cause import Cause
 from trainlaunch.diagnose.verdict import Verdict
 
@@ -78,6 +88,11 @@ class FailedElsewhere:
 
 
 @dataclass(frozen=True)
+class StayedApart:
+    """The training has ended, and its ranks never showed one world."""
+
+
+@dataclass(frozen=True)
 class Restarting:
     verdict: Verdict
     # The last step of the attempt that failed.
@@ -85,7 +100,14 @@ class Restarting:
 
 
 Notice = (
-    AwaitingHosts | AwaitingLeader | AwaitingNeighbours | FailedElsewhere | Restarting | StallFound
+    AwaitingHosts
+    | AwaitingLeader
+    | AwaitingNeighbours
+    | FailedElsewhere
+    | Restarting
+    | StallFound
+    | StayedApart
+    | Unmet
 )
 
 Order = (
@@ -98,6 +120,7 @@ Order = (
     | Stop
     | Gone
     | Inquiry
+    | Unite
     | LookForExceptions
     | Finish
     | Leave

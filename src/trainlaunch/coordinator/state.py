@@ -1,14 +1,16 @@
 """One host's coordinator, as a value. docs/architecture.md has the diagram."""
 
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
-from trainlaunch.coordinator.course import Step
+from trainlaunch.coordinator.course import LAUNCH, Step
 from trainlaunch.coordinator.leader import Leader
-from trainlaunch.coordinator.messages import Done, Trouble
+from trainlaunch.coordinator.messages import Claims, Done, Trouble
 from trainlaunch.coordinator.neighbours import Neighbours
+from trainlaunch.coordinator.roll import Roll
 from trainlaunch.coordinator.terms import Terms
+from trainlaunch.coordinator.uniting import Candidate
 from trainlaunch.diagnose.cause import Cause
 from trainlaunch.diagnose.verdict import Verdict
 
@@ -42,12 +44,22 @@ class State:
     leader: Leader | None = None
     # Where the hosts do not share their fate.
     neighbours: Neighbours | None = None
+    # Where they do not yet, but might. And once they do, the hosts that withdrew too late.
+    candidate: Candidate | None = None
+    withdrawn: frozenset[str] = frozenset()
+    # Of the first host. A neighbour keeps its own while it has no link to that one.
+    roll: Roll | None = None
 
     step: Step = field(default_factory=Step)
     # In this step: why the leader has halted it, and what this host has reported. A host that
     # loses its leader goes on from these.
     halted_by: Cause | None = None
     reported: tuple[Trouble | Done, ...] = ()
+    # In the latest launch of the training: this host's claims, and what was said of the rendezvous.
+    claims: Claims | None = None
+    unmet: tuple[str, ...] = ()
+    # The failure elsewhere that the log has told of in this step.
+    told_of: Cause | None = None
     # Of the latest launch, and in the end of the job.
     verdict: Verdict = field(default_factory=Verdict)
     failed_attempts: tuple[Verdict, ...] = ()
@@ -59,7 +71,10 @@ class State:
         first, *others = terms.hosts
         if others and not terms.shares_fate:
             running = frozenset(terms.hosts if terms.host == first else ())
-            return cls(terms, Phase.LEADING, Leader(terms), Neighbours(terms.host, first, running))
+            leader = Leader(replace(terms, settings=replace(terms.settings, max_restarts=0)))
+            neighbours = Neighbours(terms.host, first, running)
+            candidate = Candidate() if terms.may_unite else None
+            return cls(terms, Phase.LEADING, leader, neighbours, candidate, roll=Roll(terms))
         if terms.host == first:
             return cls(terms, Phase.LEADING, Leader(terms, len(terms.hosts), frozenset(others)))
         return cls(terms, Phase.SEEKING_LEADER)
@@ -68,7 +83,13 @@ class State:
         twin = copy(self)
         twin.leader = self.leader and self.leader.copy()
         twin.neighbours = self.neighbours and copy(self.neighbours)
+        twin.candidate = self.candidate and copy(self.candidate)
+        twin.roll = self.roll and copy(self.roll)
         return twin
+
+    @property
+    def is_training(self) -> bool:
+        return self.phase.takes_steps and self.step.task == LAUNCH and self.step.is_training
 
     @property
     def is_done(self) -> bool:

@@ -15,6 +15,12 @@ class Terms:
     shares_fate: bool = True
     # The platform ends all hosts when one exits, so one that has succeeded waits for the others.
     exits_together: bool = False
+    # Hosts that do not share their fate come to share it, once their ranks show one world.
+    may_unite: bool = False
+
+    @property
+    def is_first(self) -> bool:
+        return self.host == self.hosts[0]
 
 
 def beat_interval(host_timeout: float) -> float:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from trainlaunch.diagnose.cause import Cause
 from trainlaunch.diagnose.evidence import DEFAULT_GROUP, Call, RankState
 from trainlaunch.diagnose.misorder import find_misorder, name_group
+from trainlaunch.diagnose.rendezvous import Kind, Seat, find_obstacles
 from trainlaunch.diagnose.wording import grouped_stacks, name_ranks
 
 _STATES = {
@@ -42,7 +43,11 @@ def behind_secondary(secondary: Cause, states: Sequence[RankState]) -> Cause | N
         found = _find_culprit(states, "torch's own timeout ran out")
     else:
         # When a connection just broke, a rank that had not arrived yet is not at fault.
-        found = find_misorder(states) or find_absent(states, "A rank left", only_exited=True)
+        found = (
+            find_misorder(states)
+            or _find_unmet(states, "The rendezvous failed", overdue=False)
+            or find_absent(states, "A rank left", only_exited=True)
+        )
     if found is None:
         return None
     seen = f"What rank {secondary.rank} saw: {secondary.headline}"
@@ -67,7 +72,30 @@ def with_cleanup(cause: Cause, states: Sequence[RankState], *, inferred: bool) -
 
 
 def _find_culprit(states: Sequence[RankState], lead: str) -> Cause | None:
-    return find_misorder(states) or _find_stopped(states, lead) or find_absent(states, lead)
+    return (
+        find_misorder(states)
+        or _find_stopped(states, lead)
+        or _find_unmet(states, lead, overdue=True)
+        or find_absent(states, lead)
+    )
+
+
+def _find_unmet(states: Sequence[RankState], lead: str, *, overdue: bool) -> Cause | None:
+    """Ranks that stand in a rendezvous. Several of them may have the same number."""
+    seats = [Seat(state.host, state.claim) for state in states if state.claim]
+    waiting = [state for state in states if state.claim and state.claim.stage == "waiting"]
+    obstacles = find_obstacles(seats, overdue=overdue) if waiting else []
+    if not obstacles:
+        return None
+    first, *others = obstacles
+    is_late = first.kind is Kind.MISSING
+    came = {seat.claim.rank for seat in seats if seat.claim.stage != "assigned"}
+    # If the missing rank is running, its line says the most.
+    if is_late and (absent := find_absent(states, lead)) and absent.rank not in came:
+        return replace(absent, advice=f"{first.text} {absent.advice}".strip())
+    advice = " ".join(filter(None, (first.advice, *(other.text for other in others))))
+    cause = _blame(waiting[-1], f"{lead}: {first.finding}.", states)
+    return replace(cause, advice=advice, retry=is_late)
 
 
 def _find_stopped(states: Sequence[RankState], lead: str) -> Cause | None:

@@ -1,7 +1,8 @@
 """Ways to speak of many ranks in few words."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from itertools import pairwise
 
 from trainlaunch.diagnose.evidence import RankState
 
@@ -16,10 +17,21 @@ def name_ranks(ranks: Sequence[int], most: int = 8) -> str:
             spans[-1][1] = rank
         else:
             spans.append([rank, rank])
+    return _name_spans(spans, len(ranks), most)
+
+
+def name_missing(ranks: Collection[int], size: int, most: int = 8) -> str:
+    """Name the other ranks of a world, which may be of any size."""
+    edges = [-1, *sorted(ranks), size]
+    gaps = [[a + 1, b - 1] for a, b in pairwise(edges) if b - a > 1]
+    return _name_spans(gaps, size - len(ranks), most)
+
+
+def _name_spans(spans: Sequence[Sequence[int]], count: int, most: int) -> str:
     named = ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in spans[:most])
     rest = sum(b - a + 1 for a, b in spans[most:])
     more = f" and {rest} more" if rest else ""
-    return f"{'rank' if len(ranks) == 1 else 'ranks'} {named}{more}"
+    return f"{'rank' if count == 1 else 'ranks'} {named}{more}"
 
 
 def name_hosts(hosts: Sequence[str], most: int = 10) -> str:

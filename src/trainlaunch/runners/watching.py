@@ -3,19 +3,26 @@
 from dataclasses import replace
 
 from trainlaunch.job.job import Job
+from trainlaunch.job.settings import Settings
 from trainlaunch.runners.plan import Plan
 
-_NEED_A_WATCH = ("hang_timeout", "check_order", "max_restarts")
+
+def wants_watch(settings: Settings) -> bool:
+    return bool(settings.check_order or needing_one_world(settings))
+
+
+def needing_one_world(settings: Settings) -> list[str]:
+    """A host by itself cannot tell whether it waits for another, nor restart without the others."""
+    return [name for name in ("hang_timeout", "max_restarts") if getattr(settings, name)]
 
 
 def watched(plan: Plan, job: Job) -> Plan:
-    wanted = [name for name in _NEED_A_WATCH if getattr(job.settings, name)]
-    # A host by itself cannot tell whether it waits for another, nor restart without the others.
-    if plan.abilities.shares_fate or (wanted and len(job.peers) == 1):
-        return replace(plan, watched=True, checks_order=job.settings.check_order)
-    warnings = (
-        f"{name} has no effect under the {plan.runner} runner on several hosts. "
-        "Set runner=torchrun."
-        for name in wanted
-    )
-    return replace(plan, warnings=(*plan.warnings, *warnings))
+    shares_fate, warnings = plan.abilities.shares_fate, plan.warnings
+    if not (shares_fate or wants_watch(job.settings)):
+        return plan
+    if not shares_fate and len(job.peers) > 1 and (names := needing_one_world(job.settings)):
+        warnings += (
+            f"Under the {plan.runner} runner, {' and '.join(names)} will take effect only once the "
+            "script's ranks on all hosts show one process group.",
+        )
+    return replace(plan, watched=True, checks_order=job.settings.check_order, warnings=warnings)
