@@ -23,7 +23,7 @@ lacking() {
                 docker compose version > /dev/null 2>&1 || want docker-compose
                 ;;
             examples) want g++ ;;
-            xla) ;;
+            frameworks | xla) ;;
             *)
                 want g++
                 want git

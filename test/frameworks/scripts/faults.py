@@ -1,0 +1,53 @@
+"""Disturbs each attempt as TEST_FAULTS says: "crash,hang" leaves the third one alone."""
+
+import gc
+import os
+import signal
+import threading
+import time
+from pathlib import Path
+
+import torch.distributed as dist
+
+# As in marks.py, which this cannot use: most of these ranks learn their number late.
+gc.set_threshold(1_000_000)
+
+MARKS = Path("/opt/ml/marks")
+# The second step after the attempt's first checkpoint.
+FAULTY_STEP = 6
+
+_steps = 0
+
+
+def strike():
+    """Call it once in each step. It counts them in `steps.RANK`, a line for each attempt."""
+    global _steps
+    _steps += 1
+    rank, last = dist.get_rank(), dist.get_world_size() - 1
+    tally = MARKS / f"steps.{rank}"
+    with tally.open("a") as file:
+        file.write("\n." if _steps == 1 else ".")
+    attempt = len(tally.read_text().split())
+    planned = os.environ["TEST_FAULTS"].split(",")[attempt - 1 : attempt]
+    if _steps != FAULTY_STEP:
+        return
+    if planned == ["crash"] and rank == last:
+        raise ValueError("shard 17 is corrupt")
+    if planned == ["hang"] and rank == last:
+        time.sleep(3600)
+    if planned == ["stop"]:
+        _await_sigterm(rank)
+
+
+def _await_sigterm(rank):
+    """Python writes each signal that it handles to `signals.RANK`. No handler is touched."""
+    received = MARKS / f"signals.{rank}"
+    signal.set_wakeup_fd(os.open(received, os.O_CREAT | os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK))
+    (MARKS / f"draft-{rank}").write_text("null")
+    (MARKS / f"draft-{rank}").rename(MARKS / f"stoppable.{rank}")
+    while signal.SIGTERM not in received.read_bytes():
+        time.sleep(0.05)
+    # Trainer acts on a timer, and these steps are so short that it would have finished by then.
+    for thread in threading.enumerate():
+        if isinstance(thread, threading.Timer):
+            thread.join()

@@ -1,0 +1,214 @@
+"""Each framework's script through each fault, on two hosts with separate disks."""
+
+import json
+import signal
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from harness.examples import sync_checkpoints
+from safetensors.torch import load_file
+
+pytestmark = pytest.mark.timeout(900)
+
+SCRIPTS = {path.name: path.read_bytes() for path in Path(__file__).parent.glob("scripts/*.*")}
+STEPS = 16
+# The timeout is above the pauses between a rank's tries to reach the store, which grow on a slow
+# machine. A hung rank whose handler only sets a flag takes the whole grace.
+END_HANGS = {"hang_timeout": 10, "stop_grace": 3}
+
+
+def lightning_checkpoint(folder):
+    saved = torch.load(folder / "last.ckpt")
+    return saved["global_step"], saved["state_dict"]["net.weight"]
+
+
+def accelerate_checkpoint(folder):
+    last = max(folder.glob("step-*"))
+    step = torch.load(last / "custom_checkpoint_0.pkl")["step"]
+    return step, load_file(last / "model.safetensors")["weight"]
+
+
+def trainer_checkpoint(folder):
+    last = max(folder.glob("checkpoint-*"))
+    step = json.loads((last / "trainer_state.json").read_text())["global_step"]
+    return step, load_file(last / "model.safetensors")["weight"]
+
+
+def deepspeed_checkpoint(folder):
+    last = folder / (folder / "latest").read_text()
+    saved = torch.load(last / "mp_rank_00_model_states.pt", weights_only=False)
+    return saved["global_steps"], saved["module"]["weight"]
+
+
+def snapshot(folder):
+    saved = torch.load(folder / "snapshot.pt")
+    return saved["step"], saved["model"]["weight"]
+
+
+@dataclass(frozen=True)
+class Script:
+    program: str
+    runner: str
+    read_checkpoint: object
+    # The framework's function in which the other ranks wait for one that hangs.
+    waits_in: str = ""
+    saves_step: int = 6
+
+    @property
+    def ranks(self):
+        return 2 if self.runner == "torchrun" else 4
+
+
+ROWS = {
+    "lightning": Script("lit.py", "torchrun", lightning_checkpoint, "optimizer_step"),
+    "lightning_itself": Script("lit.py", "process", lightning_checkpoint, "optimizer_step"),
+    "accelerate": Script("accel.py", "torchrun", accelerate_checkpoint),
+    "accelerate_launch": Script("accel.sh", "process", accelerate_checkpoint),
+    # It saves before the optimizer's step.
+    "trainer": Script("hf_trainer.py", "torchrun", trainer_checkpoint, "training_step", 5),
+    "deepspeed": Script("zero.py", "torchrun", deepspeed_checkpoint),
+    "shell_torchrun": Script("ddp.sh", "process", snapshot),
+    "spawn": Script("spawn.py", "process", snapshot),
+}
+
+
+def rows(*always, without=()):
+    """Those named run by default, and the others with --grid."""
+    assert {*always, *without} <= ROWS.keys()
+    cases = [
+        pytest.param(script, id=name, marks=() if name in always else pytest.mark.grid)
+        for name, script in ROWS.items()
+        if name not in without
+    ]
+    return pytest.mark.parametrize("script", cases)
+
+
+def prepare(cluster, script, faults="", files=SCRIPTS, **settings):
+    return cluster.prepare(
+        program=script.program,
+        files=files,
+        runner=script.runner,
+        hosts=2,
+        separate_disks=True,
+        settings=settings,
+        env={
+            "TEST_RANKS": str(script.ranks),
+            "TEST_FAULTS": faults,
+            "OMP_NUM_THREADS": "1",
+            "HF_HUB_OFFLINE": "1",
+        },
+    )
+
+
+def line_of(text, file="faults.py"):
+    lines = SCRIPTS[file].decode().splitlines()
+    (number,) = (number for number, line in enumerate(lines, 1) if text in line)
+    return f"{file}:{number}"
+
+
+CRASH = "ValueError: shard 17 is corrupt"
+CRASH_PLACE = f"{line_of('raise ValueError')} in strike"
+HANG_PLACE = f"{line_of('sleep(3600)')} in strike"
+
+
+def steps_of_last_attempt(job, script):
+    tallies = [(job.shared / f"steps.{rank}").read_text() for rank in range(script.ranks)]
+    return {len(tally.split()[-1]) for tally in tallies}
+
+
+def final_weights(job, script):
+    first, *others = (torch.load(job.shared / f"weights.{rank}") for rank in range(script.ranks))
+    assert all(torch.equal(first, other) for other in others)
+    return first
+
+
+@pytest.fixture(scope="module")
+def references():
+    return {}
+
+
+@pytest.fixture
+def undisturbed(cluster, script, references):
+    """The weights that the script ends with when nothing happens to it."""
+    if script not in references:
+        job = prepare(cluster, script).start().expect(0)
+        assert steps_of_last_attempt(job, script) == {STEPS}
+        references[script] = final_weights(job, script)
+        assert (references[script].flatten() - torch.linspace(-1, 1, 32)).abs().max() > 0.01
+    return references[script]
+
+
+@rows("lightning_itself", "spawn")
+def test_a_crash_is_named_with_its_rank_and_line(cluster, script):
+    job = prepare(cluster, script, "crash").start().wait()
+    expected = f"{CRASH}\n  rank {script.ranks - 1} on algo-2, {CRASH_PLACE}"
+    for host in job.hosts:
+        assert host.code != 0, job.logs()
+        assert host.reason.startswith(expected), job.logs()
+        assert "out of memory" not in host.failure.lower()
+
+
+@rows("lightning", "accelerate_launch")
+def test_a_hang_is_named_with_its_rank_and_line(cluster, script):
+    job = prepare(cluster, script, "hang", **END_HANGS).start().wait()
+    for host in job.hosts:
+        assert host.code != 0, job.logs()
+        headline, culprit, *_ = host.reason.splitlines()
+        assert headline.startswith("No progress for"), job.logs()
+        assert f"rank {script.ranks - 1} did not arrive" in headline
+        assert script.waits_in in headline
+        assert culprit == f"  rank {script.ranks - 1} on algo-2, {HANG_PLACE}"
+
+
+def stopped(cluster, script):
+    job = prepare(cluster, script, "stop").start().wait_for_marks("stoppable", script.ranks)
+    job.signal()
+    return job.expect(0)
+
+
+@rows("lightning_itself", "accelerate", "deepspeed", "shell_torchrun")
+def test_a_stop_reaches_each_rank_once_and_saves(cluster, script):
+    job = stopped(cluster, script)
+    for rank in range(script.ranks):
+        assert (job.shared / f"signals.{rank}").read_bytes().count(signal.SIGTERM) == 1, rank
+    assert steps_of_last_attempt(job, script) == {6}
+    step, weight = script.read_checkpoint(job[0].base / "checkpoints")
+    assert (step, weight.shape) == (script.saves_step, (8, 4))
+    assert not any("Killed" in host.log for host in job.hosts), job.logs()
+
+
+@rows("trainer", "shell_torchrun")
+def test_restarts_end_with_the_weights_of_an_undisturbed_run(cluster, script, undisturbed):
+    job = prepare(cluster, script, "crash,hang", max_restarts=2, **END_HANGS).start().expect(0)
+
+    record = json.loads((job[0].base / "output/data/trainlaunch/algo-1.json").read_text())
+    crash, hang, end = (p["verdict"]["cause"] for p in record["phases"] if p["name"] == "train")
+    last = (script.ranks - 1, "algo-2")
+    assert (crash["rank"], crash["host"], crash["place"]) == (*last, CRASH_PLACE)
+    assert (hang["rank"], hang["host"], hang["place"]) == (*last, HANG_PLACE)
+    assert (crash["headline"], hang["hung"], end) == (CRASH, True, None)
+    # Starting afresh would give the same weights.
+    assert steps_of_last_attempt(job, script) == {STEPS - 8}
+    assert torch.equal(final_weights(job, script), undisturbed)
+
+
+# Lightning resumes in the middle of an epoch with the epoch's first batches.
+@rows(without=("lightning", "lightning_itself"))
+def test_the_next_job_goes_on_from_a_stop(cluster, script, undisturbed):
+    first, second = stopped(cluster, script), prepare(cluster, script)
+    sync_checkpoints(first, second)
+    second.start().expect(0)
+    assert steps_of_last_attempt(second, script) == {STEPS - script.saves_step}
+    assert torch.equal(final_weights(second, script), undisturbed)
+
+
+@pytest.mark.grid
+def test_a_save_that_blocks_after_a_crash_is_named_by_its_callback(cluster):
+    saving = SCRIPTS["lit.py"].replace(b"save_last=True", b"save_last=True, save_on_exception=True")
+    files = {**SCRIPTS, "lit.py": saving}
+    job = prepare(cluster, ROWS["lightning"], "crash", files, **END_HANGS)
+    for host in job.start().wait().hosts:
+        assert host.reason.startswith(f"{CRASH}\n  rank 1 on algo-2, {CRASH_PLACE}"), job.logs()
+        assert f"{line_of('trainer.fit', 'lit.py')}, in ModelCheckpoint.on_exception" in host.reason
