@@ -13,7 +13,7 @@ _FRAMEWORK = re.compile(
     r"|transformers|trl|accelerate|deepspeed)(/.+)"
 )
 _PLUMBING_FILE = re.compile(
-    r"/(utils|utilities|comm|launchers?|commands|precision|profilers)(/|\.py)|/trainer/call\.py"
+    r"/(utils|utilities|comm|launchers?|commands|precision|profilers)/|/(call|launchers)\.py"
 )
 # What only passes a call on, and the collectives, which a reason names by itself.
 _PLUMBING_FUNCTION = re.compile(
@@ -26,12 +26,13 @@ _CALLBACK_FILE = re.compile(r"callback|/integrations/")
 def telling_function(frames: Sequence["Frame"]) -> str:
     """Name a callback's hook, else the innermost function that is not plumbing, else nothing."""
     telling = [frame for frame in frames if _tells(frame)]
-    hooks = [f for f in telling if f.function.startswith("on_") and _CALLBACK_FILE.search(f.file)]
     if not telling:
         return ""
+    hooks = [f for f in telling if f.function.startswith("on_") and _CALLBACK_FILE.search(f.file)]
     frame = (hooks or telling)[-1]
     if "." in frame.qualified and "<" not in frame.qualified:
         return frame.qualified
+    # The flight recorder and faulthandler know no classes, and the module says nearly as much.
     file = PurePath(frame.file)
     return f"{file.parent.name if file.stem == '__init__' else file.stem}.{frame.function}"
 
