@@ -66,7 +66,7 @@ ROWS = {
     "lightning_itself": Script("lit.py", "process", lightning_checkpoint, "optimizer_step"),
     "accelerate": Script("accel.py", "torchrun", accelerate_checkpoint),
     "accelerate_launch": Script("accel.sh", "process", accelerate_checkpoint),
-    # It saves before the optimizer's step.
+    # enable_jit_checkpoint saves before the optimizer's step.
     "trainer": Script("hf_trainer.py", "torchrun", trainer_checkpoint, "training_step", 5),
     "deepspeed": Script("zero.py", "torchrun", deepspeed_checkpoint),
     "shell_torchrun": Script("ddp.sh", "process", snapshot),
@@ -74,13 +74,12 @@ ROWS = {
 }
 
 
-def rows(*always, without=()):
+def rows(*always):
     """Those named run by default, and the others with --grid."""
-    assert {*always, *without} <= ROWS.keys()
+    assert set(always) <= ROWS.keys()
     cases = [
         pytest.param(script, id=name, marks=() if name in always else pytest.mark.grid)
         for name, script in ROWS.items()
-        if name not in without
     ]
     return pytest.mark.parametrize("script", cases)
 
@@ -162,8 +161,8 @@ def test_a_hang_is_named_with_its_rank_and_line(cluster, script):
         assert culprit == f"  rank {script.ranks - 1} on algo-2, {HANG_PLACE}"
 
 
-def stopped(cluster, script):
-    job = prepare(cluster, script, "stop").start().wait_for_marks("stoppable", script.ranks)
+def stopped(cluster, script, fault="stop"):
+    job = prepare(cluster, script, fault).start().wait_for_marks("stoppable", script.ranks)
     job.signal()
     return job.expect(0)
 
@@ -194,14 +193,14 @@ def test_restarts_end_with_the_weights_of_an_undisturbed_run(cluster, script, un
     assert torch.equal(final_weights(job, script), undisturbed)
 
 
-# Lightning resumes in the middle of an epoch with the epoch's first batches.
-@rows(without=("lightning", "lightning_itself"))
-def test_the_next_job_goes_on_from_a_stop(cluster, script, undisturbed):
-    first, second = stopped(cluster, script), prepare(cluster, script)
+@rows()
+def test_the_next_job_goes_on_from_an_uneven_stop(cluster, script, undisturbed):
+    first, second = stopped(cluster, script, "uneven_stop"), prepare(cluster, script)
     sync_checkpoints(first, second)
     second.start().expect(0)
-    assert steps_of_last_attempt(second, script) == {STEPS - script.saves_step}
-    assert torch.equal(final_weights(second, script), undisturbed)
+    assert steps_of_last_attempt(second, script) == {STEPS - 6}
+    # In the middle of an epoch, Lightning resumes with the epoch's first batches.
+    assert torch.equal(final_weights(second, script), undisturbed) == (script.program != "lit.py")
 
 
 @pytest.mark.grid

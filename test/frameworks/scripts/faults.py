@@ -35,16 +35,23 @@ def strike():
         raise ValueError("shard 17 is corrupt")
     if planned == ["hang"] and rank == last:
         time.sleep(3600)
-    if planned == ["stop"]:
-        _await_sigterm(rank)
+    if planned in (["stop"], ["uneven_stop"]):
+        received = _record_signals(rank)
+        # In an uneven stop the others wait in a collective, and run their handlers only after it.
+        if planned == ["stop"] or rank == last:
+            _await_sigterm(received)
 
 
-def _await_sigterm(rank):
+def _record_signals(rank):
     """Python writes each signal that it handles to `signals.RANK`. No handler is touched."""
     received = MARKS / f"signals.{rank}"
     signal.set_wakeup_fd(os.open(received, os.O_CREAT | os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK))
     (MARKS / f"draft-{rank}").write_text("null")
     (MARKS / f"draft-{rank}").rename(MARKS / f"stoppable.{rank}")
+    return received
+
+
+def _await_sigterm(received):
     while signal.SIGTERM not in received.read_bytes():
         time.sleep(0.05)
     # Trainer acts on a timer, and these steps are so short that it would have finished by then.

@@ -2,6 +2,8 @@
 
 import json
 import os
+import signal
+import sys
 
 import lightning as L
 import torch
@@ -29,6 +31,21 @@ class SaveOnStop(L.Callback):
             trainer.save_checkpoint(f"{workload.CHECKPOINTS}/last.ckpt")
 
 
+class StopTogether(L.Callback):
+    """Replaces Lightning's handler, which needs all ranks between the same collectives."""
+
+    asked = False
+
+    def on_train_start(self, trainer, module):
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "asked", True))
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.strategy.reduce_boolean_decision(self.asked, all=False):
+            trainer.save_checkpoint(f"{workload.CHECKPOINTS}/last.ckpt")
+            sys.exit(0)
+
+
+on_stop = StopTogether() if os.environ["TEST_FAULTS"] == "uneven_stop" else SaveOnStop()
 hosts = json.loads(os.environ["SM_HOSTS"])
 os.environ.setdefault("NODE_RANK", str(hosts.index(os.environ["SM_CURRENT_HOST"])))
 
@@ -40,7 +57,7 @@ trainer = L.Trainer(
     num_nodes=len(hosts),
     devices=int(os.environ["TEST_RANKS"]) // len(hosts),
     max_epochs=workload.EPOCHS,
-    callbacks=[ModelCheckpoint(workload.CHECKPOINTS, save_last=True), SaveOnStop()],
+    callbacks=[ModelCheckpoint(workload.CHECKPOINTS, save_last=True), on_stop],
 )
 trainer.fit(module, DataLoader(workload.dataset(), workload.BATCH), ckpt_path="last")
 workload.publish(module.net)
