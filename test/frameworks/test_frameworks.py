@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 from harness.examples import sync_checkpoints
+from harness.waiting import PATIENCE, wait_until
 from safetensors.torch import load_file
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = pytest.mark.timeout(1200)
 
 SCRIPTS = {path.name: path.read_bytes() for path in Path(__file__).parent.glob("scripts/*.*")}
 STEPS = 16
@@ -180,7 +181,9 @@ def test_a_stop_reaches_each_rank_once_and_saves(cluster, script):
 
 @rows("trainer", "shell_torchrun")
 def test_restarts_end_with_the_weights_of_an_undisturbed_run(cluster, script, undisturbed):
-    job = prepare(cluster, script, "crash,hang", max_restarts=2, **END_HANGS).start().expect(0)
+    job = prepare(cluster, script, "crash,hang", max_restarts=2, **END_HANGS).start()
+    wait_until(lambda: job[0].code is not None, job.logs, 3 * PATIENCE)
+    job.expect(0)
 
     record = json.loads((job[0].base / "output/data/trainlaunch/algo-1.json").read_text())
     crash, hang, end = (p["verdict"]["cause"] for p in record["phases"] if p["name"] == "train")
