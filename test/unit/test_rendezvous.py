@@ -104,7 +104,7 @@ def test_nothing_is_said_of_a_healthy_job(seats):
             "init_process_group yet from rank 1 on algo-2",
         ),
         ([seat(1, 0, launcher="Lightning")], "where LOCAL_RANK is set"),
-        ([seat(1, 0, of_agent=True)], "1 of 2 torchrun nodes came"),
+        ([joined(1, 0, of_agent=True)], "1 of 2 torchrun nodes came"),
         ([seat(1, 0, 3, "0.0.0.0:7777"), seat(2, 1, 3)], "2 of 3 ranks came"),
         ([seat(1, 0, 2, LOCAL), seat(2, 0, 2, LOCAL)], "1 of 2 ranks came"),
         ([seat(1, 0, 2, LOCAL), seat(2, 1, 2, LOCAL)], "A loopback address leads each host to"),

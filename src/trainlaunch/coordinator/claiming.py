@@ -8,7 +8,7 @@ from trainlaunch.coordinator.messages import Claims, Unmet
 from trainlaunch.coordinator.orders import Order, Send, SetTimer
 from trainlaunch.coordinator.roll import Roll
 from trainlaunch.coordinator.state import State
-from trainlaunch.diagnose.rendezvous import reaches_beyond
+from trainlaunch.diagnose.rendezvous import Seat, reaches_beyond
 from trainlaunch.diagnose.verdict import Verdict
 
 Orders = Iterator[Order]
@@ -75,7 +75,7 @@ def tell(state: State, unmet: Unmet) -> Orders:
 def explained(state: State) -> Verdict:
     """The verdict, and what was found of the rendezvous if this host's ranks failed in it."""
     verdict, claims = state.verdict, state.claims.claims if state.claims else ()
-    waited = any(claim.stage == "waiting" for claim in claims)
+    waited = any(Seat(state.terms.host, claim).waits for claim in claims)
     if not (verdict.cause and waited) or _has_one_leader(state):
         return verdict
     known = f"{verdict.cause.headline} {verdict.cause.advice}".lower()

@@ -83,7 +83,7 @@ def _find_culprit(states: Sequence[RankState], lead: str) -> Cause | None:
 def _find_unmet(states: Sequence[RankState], lead: str, *, overdue: bool) -> Cause | None:
     """Ranks that stand in a rendezvous. Several of them may have the same number."""
     seats = [Seat(state.host, state.claim) for state in states if state.claim]
-    waiting = [state for state in states if state.claim and state.claim.stage == "waiting"]
+    waiting = [state for state in states if state.claim and Seat(state.host, state.claim).waits]
     obstacles = find_obstacles(seats, overdue=overdue) if waiting else []
     if not obstacles:
         return None

@@ -37,7 +37,8 @@ class Seat(NamedTuple):
 
     @property
     def waits(self) -> bool:
-        return self.claim.stage == "waiting"
+        # An agent that has reached the store waits there for the others, until it starts ranks.
+        return self.claim.stage == "waiting" or self.claim.of_agent
 
 
 class Kind(Enum):
