@@ -106,6 +106,7 @@ own_path = {**os.environ, "PYTHONPATH": "/"}
         "subprocess.run(between, check=True)",
         "subprocess.run(fit, check=True, env={})",
         "sys.exit(subprocess.call(fit))",
+        "try: subprocess.check_call(fit)\nfinally: subprocess.run([sys.executable, '-c', '1 / 0'])",
     ],
 )
 def test_a_childs_exception_is_the_cause(cluster, call):
@@ -124,6 +125,25 @@ def test_a_childs_exception_is_the_cause(cluster, call):
 def test_a_helper_whose_failure_the_script_survived_is_not_blamed(cluster, then, headline):
     job = cluster.run(f"{RUN}subprocess.run(fit)\n{then}", files={"fit.py": FIT}).wait()
     assert job[0].reason.startswith(headline)
+
+
+def test_a_helper_that_a_shell_survived_is_not_blamed_for_the_next_command(cluster):
+    shell = "#!/bin/sh\npython fit.py || true\ncp /nowhere /tmp"
+    reason = cluster.run(shell, program="go.sh", files={"fit.py": FIT}).expect(1)[0].reason
+    assert reason.startswith("The script exited with code 1")
+
+
+def test_a_helper_that_raises_runs_none_of_the_files_beside_it(cluster):
+    files = {"tools/fit.py": FIT, "tools/select.py": "print('was run')"}
+    script = "import os\nassert os.system('python tools/fit.py')"
+    log = cluster.run(script, files=files).expect(0)[0].log
+    assert "was run" not in log
+    assert "less detail" not in log
+
+
+def test_our_variable_survives_a_shell_unquoted(cluster):
+    shell = '#!/bin/sh\neval "env $(env | grep ^_trainlaunch) true"'
+    cluster.run(shell, program="go.sh").expect(0)
 
 
 def test_a_helper_gets_no_thread_no_socket_and_no_imports(cluster):

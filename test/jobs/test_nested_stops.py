@@ -109,3 +109,19 @@ def test_a_stop_goes_to_the_child_that_a_script_waits_for(cluster, script, code)
     job = cluster.start(start + script, files={"fit.py": HANDLES}, settings={"linger": 1})
     job.wait_for_marks("ready").signal()
     assert bool(job.expect(code).marks("saved")) == (code == 0)
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "subprocess.run(fit), marks.forever()",
+        "for trial in 'ab': subprocess.run([*fit, trial])",
+        "subprocess.Popen(fit, stdout=-3, stderr=-3), subprocess.run(['sleep', '3600'])",
+    ],
+)
+def test_a_stop_that_a_helper_handles_still_ends_the_script(cluster, script):
+    start = "import marks, subprocess, sys\nfit = [sys.executable, 'fit.py']\n"
+    settings = {"linger": 1, "stop_grace": 8}
+    job = cluster.start(start + script, files={"fit.py": HANDLES}, settings=settings)
+    job.wait_for_marks("ready").signal()
+    assert bool(job.expect(143).marks("saved")) == ("Popen" not in script)

@@ -39,7 +39,7 @@ class WindDown:
 
     def __init__(self, plan: Plan, grace: float, kills: Kills, redact: Redactor) -> None:
         self._code = str(plan.cwd.resolve())
-        self._grace = grace
+        self.grace = grace
         self._redact = redact
         self._kills = kills
 
@@ -50,7 +50,7 @@ class WindDown:
         """
         start, announced = time.monotonic(), False
         # Where it may just be training, it must be left time for the signal.
-        doubt = min(_BENEFIT_OF_DOUBT, self._grace - 1)
+        doubt = min(_BENEFIT_OF_DOUBT, self.grace - 1)
         while rank.running:
             targets = find_targets()
             handled = any(signals.handles(target, signal.SIGTERM) for target in targets.direct)
@@ -58,7 +58,7 @@ class WindDown:
             cleanup = await self._look(rank, targets, hurried=at_once)
             waited = time.monotonic() - start
             if any(map(is_saving, targets.direct)):
-                late = handled and waited > self._grace / 2
+                late = handled and waited > self.grace / 2
                 cleanup = cleanup if late else Cleanup.YES
             holds = not at_once and cleanup > (Cleanup.NO if waited < doubt else Cleanup.PERHAPS)
             if not announced and (rank.unwinding or (holds and waited > _QUIET)):
@@ -106,7 +106,7 @@ class WindDown:
             self._kills.note(rank.name, "it does not handle SIGTERM", files)
 
     def _announce(self, rank: Rank) -> None:
-        grace = self._grace
+        grace = self.grace
         text = f"Rank {rank.number} is cleaning up or saving, and has {grace:g} s (stop_grace)."
         if not rank.unwinding or complaint_of(chains.trigger(rank.unwinding)):
             log.info("%s", text)

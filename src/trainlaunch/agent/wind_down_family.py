@@ -17,9 +17,11 @@ from trainlaunch.monitor.family import Family
 from trainlaunch.monitor.rank import Descendant, Rank
 from trainlaunch.process import signals
 from trainlaunch.process.signals import Targets
+from trainlaunch.process.writing import is_saving
 
 _LOOK_INTERVAL = 0.1
 _SURVEY_INTERVAL = 1.0
+_BENEFIT_OF_DOUBT = 10.0
 
 
 class FamilyWindDown:
@@ -39,14 +41,13 @@ class FamilyWindDown:
         # The ranks that we have begun to end, and the parents that wait for them.
         self._ranks = family.entry.winding_down
         self._route = Targets()
+        self._programs: list[list[str]] = []
 
     async def run(self) -> None:
         family, entry = self._family, self._entry
         await any_of(entry.process.started, entry.ended)
         await route.survey(family)
-        self._route = first = route.stop_targets(family)
-        self._tell_parents(HOLD)
-        self._end_ranks(first.direct)
+        self._take(route.stop_targets(family))
         self._spawn(self._end_entry())
         surveyed = time.monotonic()
         while not entry.ended.is_set():
@@ -58,6 +59,20 @@ class FamilyWindDown:
                 await self._end_latecomers()
                 surveyed = time.monotonic()
             await any_of(family.changed, timeout=_LOOK_INTERVAL)
+
+    def _take(self, targets: Targets) -> None:
+        self._route, self._programs = targets, list(map(route.program, targets.direct))
+        self._tell_parents(HOLD)
+        self._end_ranks(targets.direct)
+
+    def _take_anew(self, targets: Targets) -> None:
+        self._take(targets)
+        self._signal(self._rest().direct)
+
+    def _signal(self, processes: Sequence[psutil.Process]) -> None:
+        new = [process for process in processes if process not in self._entry.signalled]
+        self._entry.signalled += new
+        signals.send(new, signal.SIGTERM)
 
     def _end_ranks(self, targets: Sequence[psutil.Process]) -> None:
         # In a hang, a rank that would pass the signal on may be blocked, and never run its handler.
@@ -109,6 +124,8 @@ class FamilyWindDown:
             self._entry.launcher_was_signalled |= bool(alive)
             signals.send(alive, signal.SIGTERM)
         self._tell_parents(RESUME)
+        if not (self._ranks or self._route.launchers):
+            self._spawn(self._end_spared(self._route.parents, self._programs))
         self._route = replace(self._route, parents=[], launchers=[])
 
     def _tell_parents(self, order: bytes) -> None:
@@ -129,12 +146,27 @@ class FamilyWindDown:
         # After a clean stop, the next line of a shell may run, even if it starts ranks.
         is_retry = self._cause or any(rank.status for rank in self._ranks)
         if any(process in targets.direct for process in late) and (is_retry or targets.saves):
-            self._route = targets
-            self._tell_parents(HOLD)
-            self._end_ranks(targets.direct)
-            rest = [p for p in self._rest().direct if p not in entry.signalled]
-            entry.signalled += rest
-            signals.send(rest, signal.SIGTERM)
+            self._take_anew(targets)
+
+    async def _end_spared(self, parents: list[psutil.Process], programs: list[list[str]]) -> None:
+        """Their child was no rank, so they may be clearing up after it, or may go on to train."""
+        deadline = time.monotonic() + min(_BENEFIT_OF_DOUBT, self._wind_down.grace / 2)
+        while parents := list(filter(signals.is_alive, parents)):
+            below = signals.descendants(parents[-1])
+            # Until its exec, a child has its parent's command.
+            known = [program for program in programs if program != route.program(parents[-1])]
+            if again := [process for process in below if route.program(process) in known]:
+                self._signal([*parents, *again])  # The next trial of a sweep.
+                return
+            awaited = route.awaited_children(parents[-1], None)
+            uploads = awaited and not any(map(signals.is_python, below))
+            if time.monotonic() > deadline and not (uploads or any(map(is_saving, parents))):
+                await route.survey(self._family)
+                self._take_anew(route.stop_targets(self._family))
+                return
+            await any_of(self._entry.process.exited, timeout=_LOOK_INTERVAL)
+            if not self._entry.running:
+                return
 
     def _is_left_out(self, rank: Descendant) -> bool:
         return rank.running and rank not in self._ranks

@@ -45,14 +45,14 @@ def trigger(crash: Crash) -> Crash:
     return complaints[-1] if complaints else earliest
 
 
-def is_about_a_child(crash: Crash) -> bool:
-    """Whether it only passes on the end of another process."""
+def about_a_child(crash: Crash) -> Crash | None:
+    """The exception of its chain that only passes on the end of another process."""
     link: Crash | None = crash
     while link and (link is crash or not link.swallowed):
         if link.kind.endswith(_ABOUT_A_CHILD):
-            return True
+            return link
         link = link.origin
-    return False
+    return None
 
 
 def unwinding(handled: Crash, stack: Sequence[Frame]) -> Crash | None:

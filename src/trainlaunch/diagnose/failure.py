@@ -160,7 +160,11 @@ def cause_of_error(error: BaseException, host: str) -> Cause:
 
 def _without(output: str, tracebacks: tuple[str, ...]) -> str:
     for text in filter(None, tracebacks):
-        output = output.replace(text, "")
+        # multiprocessing prints a frame of its own above those that the probe has.
+        header, _, body = text.partition("\n")
+        before, found, after = output.partition(body or header)
+        if found:
+            output = before.rsplit(header, 1)[0] + after
     return output
 
 

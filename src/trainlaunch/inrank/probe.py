@@ -113,9 +113,9 @@ class Probe:
                 finally:
                     self._speaking.release()
 
-    def note_child(self, pid: int, status: int) -> None:
+    def note_child(self, pid: int, status: int, command: str) -> None:
         """A launcher kills its other ranks when one has failed. Under HOLD they may be saving."""
-        self.tell(reaped=pid, status=status)
+        self.tell(reaped=pid, status=status, command=command)
         if status:
             self._resumed.wait()
 

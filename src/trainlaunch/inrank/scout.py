@@ -20,6 +20,8 @@ VARIABLE = "_trainlaunch_probe"
 SITE = os.path.join(os.path.dirname(__file__), "site")
 # Set where hosts share checkpoints. `unfinished` has this name too.
 _SENTINELS = "_trainlaunch_sentinels"
+# Of the children that have failed, this many are remembered, with this much of their commands.
+MOST_CHILDREN, _COMMAND = 16, 500
 _SPAWN = "torch.multiprocessing.spawn"
 _C10D = "torch.distributed.distributed_c10d"
 _AGENTS = "torch.distributed.elastic.rendezvous.static_tcp_rendezvous"
@@ -27,7 +29,8 @@ _AGENTS = "torch.distributed.elastic.rendezvous.static_tcp_rendezvous"
 
 def variable(slot: int, address: str, checks_order: bool, above: int = 0, seat: str = "") -> str:
     """`above` is the pid of the nearest Python above the reader, and `seat` is that one's."""
-    return "|".join((SITE, str(slot), address, "order" * checks_order, str(above), seat))
+    # Scripts pass their environment through shells, unquoted.
+    return ",".join((str(slot), address, "order" * checks_order, str(above), seat, SITE))
 
 
 def start(load: Callable[[str], Any], *, has_pth: bool) -> None:
@@ -41,13 +44,13 @@ def start(load: Callable[[str], Any], *, has_pth: bool) -> None:
 
 class Scout:
     def __init__(self, load: Callable[[str], Any]) -> None:
-        _, slot, self._address, order, above, seat = os.environ[VARIABLE].split("|", 5)
+        slot, self._address, order, above, seat, _ = os.environ[VARIABLE].split(",", 5)
         self._slot, self._checks_order = int(slot), bool(order)
         self._load = load
         self._probe: Any = None
         # No Python stands between it and the keeper.
         self._is_first = int(above) in (0, os.getpid())
-        self._failed_child: dict[str, int] = {}
+        self._failed_children: list[tuple[int, int, str]] = []
         self._pass_on()
         self._hook()
         if not self._is_first and _seat() != seat:
@@ -81,19 +84,19 @@ class Scout:
         after(_C10D, lambda module: load("joining").watch_ranks(module, self._claim))
         after(_AGENTS, lambda module: load("joining").watch_agents(module, self._claim))
 
-    def _wake(self, *, listens: bool = True) -> None:
-        def start() -> None:
-            self._probe = self._load("probe").Probe(
-                self._slot, self._address, self._load, is_first=self._is_first, listens=listens
-            )
-
+    def _wake(self) -> None:
         if not self._probe:
-            _spare_script(start)
+            _spare_script(lambda: setattr(self, "_probe", self._new_probe(listens=True)))
+
+    def _new_probe(self, *, listens: bool) -> Any:
+        return self._load("probe").Probe(
+            self._slot, self._address, self._load, is_first=self._is_first, listens=listens
+        )
 
     def _forget(self) -> None:
         if self._probe:
             self._probe.forsake()
-        self._probe, self._is_first, self._failed_child = None, False, {}
+        self._probe, self._is_first, self._failed_children = None, False, []
 
     def _tell(self, **news: object) -> None:
         self._wake()
@@ -114,15 +117,16 @@ class Scout:
                 is_news = vars(child).get("returncode") is None
                 vars(child)["returncode"] = code
                 if is_news and type(code) is int and (pid := getattr(child, "pid", None)):
-                    scout._note_child(pid, code)
+                    scout._note_child(pid, code, getattr(child, "args", ""))
 
         module.Popen.returncode = ReturnCode()
 
-    def _note_child(self, pid: int, status: int) -> None:
-        if status:
-            self._failed_child = {"reaped": pid, "status": status}
+    def _note_child(self, pid: int, status: int, arguments: object) -> None:
+        child = pid, status, str(arguments)[:_COMMAND] if status else ""
         if self._probe:
-            self._probe.note_child(pid, status)
+            self._probe.note_child(*child)
+        elif status:
+            self._failed_children = [*self._failed_children, child][-MOST_CHILDREN:]
 
     def _watch_targets(self, module: Any) -> None:
         """multiprocessing catches the exception of a process's target, so it is never uncaught."""
@@ -165,12 +169,21 @@ class Scout:
     def _report(self, error: BaseException) -> None:
         if _SENTINELS in os.environ:
             self._load("unfinished").note_failure(error)
-        if not self._probe:
-            self._wake(listens=False)
-            if self._probe and self._failed_child:
-                self._probe.tell(**self._failed_child)
         if self._probe:
             self._probe.leave(error)
+            return
+        # A helper may lie beside a `select.py` of the user's, which it has never imported.
+        own_path, library = sys.path, os.path.dirname(os.__file__)
+        sys.path = [entry for entry in own_path if str(entry).startswith(library)]
+        try:
+            self._probe = self._new_probe(listens=False)
+            for child in self._failed_children:
+                self._probe.note_child(*child)
+            self._probe.leave(error)
+        except Exception:
+            pass  # Its traceback is in its output.
+        finally:
+            sys.path = own_path
 
 
 def _spare_script(act: Callable[[], None]) -> None:
@@ -182,7 +195,8 @@ def _spare_script(act: Callable[[], None]) -> None:
 
 def _seat() -> str:
     """What a launcher sets differently for each of its ranks."""
-    return os.environ.get("LOCAL_RANK", "0") + os.environ.get("TORCHELASTIC_ERROR_FILE", "")
+    seat = os.environ.get("LOCAL_RANK", "0") + os.environ.get("TORCHELASTIC_ERROR_FILE", "")
+    return "".join(filter(str.isalnum, seat))
 
 
 def _is_tool() -> bool:

@@ -57,11 +57,17 @@ class Blindness:
 
 def _may_train(process: psutil.Process) -> bool:
     """Forks and one-liners, such as data-loader workers, get a probe only when they need one."""
-    with suppress(psutil.Error, OSError):
+    with suppress(psutil.Error):
         command, parent = process.cmdline(), process.parent()
         if not signals.is_python(process) or "-c" in command[:5]:
             return False
         if not parent or command == parent.cmdline() or not signals.is_alive(process):
             return False
+        return has_torch(process)
+    return False
+
+
+def has_torch(process: psutil.Process) -> bool:
+    with suppress(OSError):
         return b"/libtorch_python.so" in Path(f"/proc/{process.pid}/maps").read_bytes()
     return False

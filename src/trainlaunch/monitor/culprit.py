@@ -8,7 +8,7 @@ from trainlaunch.diagnose.native import complaint_of
 from trainlaunch.diagnose.tracebacks import Crash, user_frames
 from trainlaunch.diagnose.verdict import TERMINATED
 from trainlaunch.monitor.family import Family
-from trainlaunch.monitor.probes import ProbeLink
+from trainlaunch.monitor.probes import ProbeLink, Reaped
 from trainlaunch.monitor.rank import Descendant, Rank
 
 # What a parent raises by hand when it has looked at an exit code.
@@ -51,12 +51,12 @@ def follows_our_signal(family: Family) -> bool:
     entry = family.entry
     if family.entry_is_rank or not (entry.terminated and entry.status) or entry.killed:
         return False
-    if entry.crash and not chains.is_about_a_child(entry.crash):
+    if entry.crash and not chains.about_a_child(entry.crash):
         return False
     signalled = {process.pid for process in entry.signalled}
-    children = (probe.failed_child for probe in family.probes)
+    children = (child for probe in family.probes for child in probe.failed_children)
     return entry.launcher_was_signalled or any(
-        child and child.pid in signalled and child.status in (-signal.SIGTERM, TERMINATED)
+        child.pid in signalled and child.status in (-signal.SIGTERM, TERMINATED)
         for child in children
     )
 
@@ -86,27 +86,35 @@ def _was_survived(family: Family, rank: Descendant) -> bool:
         parent, probe = family.descendants.get(pid, family.entry), family.probe_of(pid)
         if not probe or parent.claim:
             continue
-        if probe.crash and not _is_about_ranks(probe.crash, probe, parent):
+        if probe.crash and not _is_about(rank, probe.crash, probe, parent):
             return True
         if not (probe.crash or parent.running or parent.was_cut_short) and parent.status < 0:
             return True
     return False
 
 
-def _is_about_ranks(crash: Crash, probe: ProbeLink, parent: Rank) -> bool:
-    first, child = chains.trigger(crash), probe.failed_child
+def _is_about(rank: Descendant, crash: Crash, probe: ProbeLink, parent: Rank) -> bool:
+    first, end = chains.trigger(crash), parent.left_at or math.inf
     by_hand = first.kind in _GENERIC and user_frames(first.frames[-1:])
-    at_once = child and (parent.left_at or math.inf) - child.time < _AT_ONCE
-    return chains.is_about_a_child(crash) or bool(by_hand and at_once)
+    at_once = any(end - child.time < _AT_ONCE for child in probe.failed_children)
+    if (about := chains.about_a_child(crash)) and (child := _subject(about, probe)):
+        return about.kind != "CalledProcessError" or child.pid in rank.probe.line
+    return bool(about or (by_hand and at_once))
+
+
+def _subject(about: Crash, parent: ProbeLink) -> Reaped | None:
+    """The child whose command the exception gives, or else the last to fail."""
+    children = reversed(parent.failed_children)
+    return max(children, key=lambda c: bool(c.command) and c.command in about.message, default=None)
 
 
 def _failed_child(family: Family, parent: Rank) -> Descendant | None:
     """The Python that an exception such as CalledProcessError is about."""
     crash = parent.crash
     probe = next((probe for probe in parent.probes.values() if probe.crash is crash), None)
-    if not (crash and probe and probe.failed_child and chains.is_about_a_child(crash)):
+    about = crash and chains.about_a_child(crash)
+    if not (about and probe and (child := _subject(about, probe))):
         return None
-    child = probe.failed_child
     # Behind a shell, the last Python stands for it if nothing came after.
     members = [
         member

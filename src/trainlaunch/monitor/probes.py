@@ -6,6 +6,7 @@ import logging
 import math
 import os
 import time
+from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -39,6 +40,8 @@ class Reaped:
 
     pid: int
     status: int
+    # As CalledProcessError gives it.
+    command: str
     time: float
 
 
@@ -67,8 +70,9 @@ class ProbeLink:
     agent_claim: Claim | None = None
     # Its place among the ranks that one launcher has started.
     index: int | None = None
-    # The latest.
-    failed_child: Reaped | None = None
+    failed_children: deque[Reaped] = field(
+        default_factory=lambda: deque(maxlen=scout.MOST_CHILDREN)
+    )
     crash: Crash | None = None
     # The script has ended. With `failing`, no excepthook can turn its exception into success.
     leaving: bool = False
@@ -171,9 +175,11 @@ class ProbeLink:
         if "failing" in report:
             self.leaving, self.failing = True, bool(report["failing"])
         if "reaped" in report:
-            child = Reaped(int(report["reaped"]), int(report["status"]), time.monotonic())
-            self.failed_child = child if child.status else self.failed_child
-            self.owner.note_reaped(child.pid, child.status)
+            pid, status = int(report["reaped"]), int(report["status"])
+            if status:
+                command = str(report["command"])
+                self.failed_children.append(Reaped(pid, status, command, time.monotonic()))
+            self.owner.note_reaped(pid, status)
         if "index" in report:
             self.index = int(report["index"])
         if "claim" in report:

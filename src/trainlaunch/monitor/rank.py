@@ -1,6 +1,7 @@
 """One rank on this host: its processes, its signals, and what it left behind."""
 
 import asyncio
+import re
 import signal
 import time
 from dataclasses import dataclass, field
@@ -21,6 +22,8 @@ from trainlaunch.process.writing import Kills, open_for_writing
 _LAST_WORDS = 0.3
 _AFTER_A_CRASH = 10
 _AT_ONCE = 0.5
+# As `cp` and other programs fail.
+_COMPLAINT = re.compile(r"(?m)^(?!error|fatal|warning|sys)[a-z][\w./-]*: .+: .+\n?\Z")
 _SURVIVOR_CHECK = 0.05
 # As faulthandler names them.
 _FAULTS = {
@@ -105,6 +108,9 @@ class Rank:
             return None
         # A shell may have handled it and gone on, unless it is the last that was said or done.
         kind, tails = probe.crash.kind, [relay.tail() for relay in self.process.relays]
+        _, _, later = tails[1].rpartition(probe.crash.text or kind)
+        if later != tails[1] and _COMPLAINT.search(later) and not probe.pulse.completed:
+            return None
         said_last = any(kind in "".join(tail.splitlines()[-_AFTER_A_CRASH:]) for tail in tails)
         done_last = abs(self.process.exited_at - probe.closed_at) < _AT_ONCE
         is_a_program = user_frames(probe.crash.frames)  # Not a `python -c "import apex"`.

@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 
 from trainlaunch.inrank.probe import STACK
+from trainlaunch.monitor.blind import has_torch
 from trainlaunch.monitor.family import Family
 from trainlaunch.monitor.probes import ProbeLink
 from trainlaunch.process import signals
@@ -17,7 +18,6 @@ from trainlaunch.process.signals import Passage, Role
 _ANSWER_TIMEOUT = 1.0
 # Where the kernel has a process that waits for a child, or for its output.
 _WAITS = ("do_wait", "pipe_read", "pipe_wait")
-_WAITING_FILES = ("/subprocess.py", "/multiprocessing/process.py")
 
 
 async def survey(family: Family) -> None:
@@ -35,15 +35,31 @@ def stop_targets(family: Family) -> signals.Targets:
     return signals.stop_targets(family.entry.process.handle, lambda p: _passage(family, p))
 
 
-def waits_for_children(process: psutil.Process, probe: ProbeLink | None) -> bool:
-    with suppress(OSError):
-        if Path(f"/proc/{process.pid}/wchan").read_text().endswith(_WAITS):
-            return True
-    # A forked target has multiprocessing's frames above its own.
-    stack = probe.snapshot.stack if probe else ()
-    return any(
-        frame.file.endswith(_WAITING_FILES) for frame in stack[-3:] if frame.function != "run"
-    )
+def awaited_children(process: psutil.Process, probe: ProbeLink | None) -> list[psutil.Process]:
+    """The child that a process is waiting for, and those that run the same program."""
+    with suppress(OSError, psutil.Error):
+        wait = Path(f"/proc/{process.pid}/wchan").read_text()
+        stack = probe.snapshot.stack[-3:] if probe else ()
+        in_library = any(f.file.endswith("/subprocess.py") for f in stack)
+        if (wait.endswith(_WAITS) or in_library) and (children := process.children()):
+            pid = _first_argument(process) if wait == "do_wait" else 0
+            awaited = max(children, key=lambda c: (c.pid == pid, c.create_time(), c.pid))
+            return [child for child in children if program(child) == program(awaited)]
+    return []
+
+
+def program(process: psutil.Process) -> list[str]:
+    """Its command without the options: for a Python, up to its script or module."""
+    with suppress(psutil.Error):
+        return [word for word in process.cmdline() if not word.startswith("-")][:2]
+    return []
+
+
+def _first_argument(process: psutil.Process) -> int:
+    """Of the system call that it is in. Not every kernel tells."""
+    with suppress(OSError, ValueError, IndexError):
+        return int(Path(f"/proc/{process.pid}/syscall").read_text().split()[1], 16)
+    return 0
 
 
 def _passage(family: Family, process: psutil.Process) -> Passage | None:
@@ -56,9 +72,18 @@ def _passage(family: Family, process: psutil.Process) -> Passage | None:
     leads = [child for child in children if any(child.pid in probe.line for probe in sought)]
     if probe and probe.claim:
         return Passage(Role.RANK, leads)
-    if not leads and waits_for_children(process, probe):
-        leads = [child for child in children if _is_script(child)]
-    return Passage(Role.PARENT, leads)
+    # A child that has imported torch and listens may be training, however its parent waits.
+    trainers = [
+        child
+        for child in children
+        if (own := family.probe_of(child.pid)) and own.listens and not own.is_first
+        if signals.handles(child, signal.SIGTERM) and child not in leads and _is_script(child)
+    ]
+    if not leads:
+        leads = list(filter(_is_script, awaited_children(process, probe)))
+    if not (leads or has_torch(process)):
+        leads = trainers
+    return Passage(Role.PARENT, leads, [child for child in trainers if child not in leads])
 
 
 def _is_worker(child: psutil.Process, parent: psutil.Process) -> bool:

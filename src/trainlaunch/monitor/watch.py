@@ -18,7 +18,7 @@ from trainlaunch.job.secrets import Redactor
 from trainlaunch.monitor.family import Family
 from trainlaunch.monitor.probes import ProbeLink
 from trainlaunch.monitor.rank import Rank
-from trainlaunch.monitor.route import waits_for_children
+from trainlaunch.monitor.route import awaited_children
 from trainlaunch.process import signals
 from trainlaunch.runners.plan import Plan
 
@@ -123,7 +123,7 @@ class Watch:
         if probe and rank.running and not rank.crashed.is_set():
             base, snapshot = await _question(base, probe, code, with_lines)
             # A script that only waits for another says less than that one.
-            while child := _awaited_child(family, probe):
+            while not probe.claim and (child := _awaited_child(family, probe)):
                 probe = child
                 base, snapshot = await _question(base, probe, code, with_lines)
         # It may have ended while it was being asked.
@@ -159,10 +159,9 @@ def _shares(family: Family, census: Census) -> dict[Rank, set[int]]:
 
 
 def _awaited_child(family: Family, parent: ProbeLink) -> ProbeLink | None:
-    if parent.claim or not waits_for_children(parent.process, parent):
-        return None
+    children = {child.pid for child in awaited_children(parent.process, parent)}
     live = (p for p in reversed(family.probes) if p.listens and not p.closed.is_set())
-    below = [probe for probe in live if parent.process.pid in probe.ancestors]
+    below = [probe for probe in live if children.intersection(probe.line)]
     return min(below, key=lambda probe: len(probe.ancestors), default=None)
 
 

@@ -53,6 +53,8 @@ class Passage:
 
     role: Role
     children: list[psutil.Process]
+    # Those that get the signal once their parent has died of it.
+    heirs: list[psutil.Process] = field(default_factory=list)
 
 
 # Gives None for a program that gets the signal alone.
@@ -80,6 +82,7 @@ def _through_program(process: psutil.Process, guide: Guide) -> Targets:
         below.parents.append(process)
     else:
         below.direct.insert(0, process)
+        below.delegated += passage.heirs
     return below
 
 
