@@ -64,15 +64,15 @@ def follows_our_signal(family: Family) -> bool:
 def survived_tracebacks(family: Family, culprit: Rank) -> list[str]:
     """Of helpers. They are in the same output as the culprit's last words."""
     end = culprit.left_at or culprit.process.exited_at
-    return [
-        helper.crash.text
-        for helper in family.descendants.values()
-        if helper.crash and helper not in (culprit, *family.nested)
-        if not helper.probe.is_first
-        if culprit.status != 1
-        or culprit.crash
-        or (end - helper.process.exited_at > _AT_ONCE and not helper.probe.listens)
-    ]
+
+    def was_survived(helper: Descendant) -> bool:
+        if helper.probe.is_first:
+            return culprit.failed_after(helper.probe)
+        went_on = end - helper.process.exited_at > _AT_ONCE and not helper.probe.listens
+        return bool(culprit.status != 1 or culprit.crash or went_on)
+
+    helpers = [m for m in family.descendants.values() if m not in (culprit, *family.nested)]
+    return [helper.crash.text for helper in helpers if helper.crash and was_survived(helper)]
 
 
 def _suspicion(rank: Rank) -> tuple[bool, float]:

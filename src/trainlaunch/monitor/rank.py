@@ -104,17 +104,21 @@ class Rank:
         if own := self.probes.get(self.process.pid) or self._trainer_behind_shell:
             return own.crash
         probe = self._last_probe
-        if not (probe and probe.crash and self.process.status == 1):
+        if not (probe and probe.crash and self.process.status == 1) or self.failed_after(probe):
             return None
         # A shell may have handled it and gone on, unless it is the last that was said or done.
         kind, tails = probe.crash.kind, [relay.tail() for relay in self.process.relays]
-        _, _, later = tails[1].rpartition(probe.crash.text or kind)
-        if later != tails[1] and _COMPLAINT.search(later) and not probe.pulse.completed:
-            return None
         said_last = any(kind in "".join(tail.splitlines()[-_AFTER_A_CRASH:]) for tail in tails)
         done_last = abs(self.process.exited_at - probe.closed_at) < _AT_ONCE
         is_a_program = user_frames(probe.crash.frames)  # Not a `python -c "import apex"`.
         return probe.crash if said_last or (done_last and is_a_program) else None
+
+    def failed_after(self, probe: ProbeLink) -> bool:
+        """Whether a shell went on from this Python's exception, to a program that then failed."""
+        if not (probe.crash and probe.crash.text) or probe.has_trained:
+            return False
+        _, found, later = self.output()[1].rpartition(probe.crash.text)
+        return bool(found and _COMPLAINT.search(later))
 
     @property
     def _trainer_behind_shell(self) -> ProbeLink | None:
