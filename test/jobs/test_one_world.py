@@ -51,3 +51,12 @@ def test_two_hosts_that_claim_one_rank_are_told_so_without_any_setting(cluster):
         host.wait_for_log("2 hosts (algo-1, algo-2) claim rank 1 of 2 at algo-1:7777.")
     job.signal()
     job.expect(143)
+
+
+def test_a_missing_rank_is_in_the_log_and_then_in_the_reason(cluster):
+    script = JOIN.format("rank=marks.RANK, world_size=3")
+    job = cluster.run(script, hosts=2, settings={"hang_timeout": 3}).expect(1)
+    finding = "2 of 3 ranks came to the rendezvous at algo-1:7777. It lacks rank 2, and ranks 0-1"
+    for host in job.hosts:
+        assert host.reason.startswith(f"No progress for 3 s: {finding}")
+        assert "network" not in host.reason

@@ -28,6 +28,8 @@ class Pulse:
     completed: int = 0
     # The back end of an unfinished collective.
     pending: str = ""
+    # Its main thread is making the store of a process group.
+    in_rendezvous: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,9 @@ class Sample:
 def judge_activity(before: Sample, now: Sample) -> Stall:
     if now.pulse.completed != before.pulse.completed:
         return Stall.MOVING
+    # The store's server polls itself while it waits for the other ranks.
+    if before.pulse.in_rendezvous and now.pulse.in_rendezvous:
+        return Stall.STUCK
     cpu = (now.usage.cpu - now.pulse.own_cpu) - (before.usage.cpu - before.pulse.own_cpu)
     computes = cpu > _IDLE_CPU * (now.time - before.time)
     moved = now.pulse.position != before.pulse.position

@@ -20,6 +20,7 @@ _WINDOW = 16
 _FRAMES = 100
 # Under check_order, a rank waits in this file in place of torch.distributed.
 _BETWEEN = "inrank/order_check.py"
+_RENDEZVOUS = ("torch/distributed/rendezvous.py", "/static_tcp_rendezvous.py")
 _LAUNCHERS = ("torch/distributed/elastic/multiprocessing/api.py", "deepspeed/launcher/launch.py")
 
 # At the last pulse.
@@ -56,6 +57,7 @@ def pulse() -> dict[str, object]:
     return {
         "position": " ".join(f"{id(frame.f_code)}:{frame.f_lasti}" for frame in _main_frames()),
         "own_cpu": time.thread_time(),
+        "in_rendezvous": any(f.f_code.co_filename.endswith(_RENDEZVOUS) for f in _main_frames()),
     }
 
 

@@ -118,7 +118,8 @@ class Watch:
 
     async def _state(self, family: Family, rank: Rank, with_lines: bool) -> RankState:
         code = str(self._plan.cwd.resolve())
-        base = RankState(rank.number, self._job.host, "unknown", claim=rank.claim)
+        agent = next((claim for claim in family.claims if claim.of_agent), None)
+        base = RankState(rank.number, self._job.host, "unknown", claim=rank.claim or agent)
         probe, snapshot, crash = rank.main_probe, Snapshot(), None
         if probe and rank.running and not rank.crashed.is_set():
             base, snapshot = await _question(base, probe, code, with_lines)
