@@ -112,7 +112,13 @@ def test_a_stuck_data_loader_worker(cluster):
 
 
 def test_a_rank_that_left_early(cluster):
-    body = "join()\nif not marks.RANK:\n    step()"
+    body = """
+        join()
+        if marks.RANK:  # Its exit takes longer than the leader waits.
+            __import__("atexit").register(time.sleep, 4)
+            sys.exit(dist.destroy_process_group())
+        step()
+    """
     reason = reason_everywhere(run(cluster, body, runner="torchrun", settings={}))
     assert "rank 1 did not arrive, and rank 0 waits in all_reduce #2" in reason
     assert "rank 1 on algo-2\n  It has already exited, with code 0." in reason

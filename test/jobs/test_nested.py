@@ -88,6 +88,16 @@ def test_ranks_that_the_script_starts_again_are_not_blamed(cluster):
     assert job[0].reason.startswith("KeyError: 'later'\n  rank 0 on algo-1")
 
 
+def test_a_shell_that_goes_on_and_fails_again_gets_both_failures(cluster):
+    files = {"go.sh": "python train.py\npython eval.py", "eval.py": "raise KeyError('later')"}
+    options = {"files": files, "hyperparameters": {"sagemaker_program": "go.sh"}}
+    reason = (
+        nested_job(cluster, "fork", "load(rank, 1), step()", LOAD, **options).expect(1)[0].reason
+    )
+    assert reason.startswith(CAUSE.format(1, 1))
+    assert "and then failed: KeyError: 'later' (eval.py:1 in <module>)." in reason
+
+
 FIT = "def fit():\n    raise ValueError('bad shape')\nfit()"
 RUN = """\
 import os, subprocess, sys

@@ -125,3 +125,15 @@ def test_a_stop_that_a_helper_handles_still_ends_the_script(cluster, script):
     job = cluster.start(start + script, files={"fit.py": HANDLES}, settings=settings)
     job.wait_for_marks("ready").signal()
     assert bool(job.expect(143).marks("saved")) == ("Popen" not in script)
+
+
+def test_a_trap_that_passes_the_stop_to_torchrun_gets_it_alone(cluster):
+    shell = """
+        #!/bin/bash
+        trap 'kill $pid; wait $pid; exit 0' TERM
+        torchrun --nproc-per-node 2 ranks.py & pid=$!
+        wait $pid
+    """
+    body = "save_on_a_stop(lambda: time.sleep(1))"
+    job = stopped(cluster, "torchrun", body, files={"go.sh": shell}).expect(0)
+    assert job.marks("saved") == {0: 1, 1: 1}

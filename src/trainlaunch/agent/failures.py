@@ -24,6 +24,7 @@ from trainlaunch.monitor.culprit import (
     has_failed,
     is_victim,
     survived_tracebacks,
+    went_on_to_fail,
 )
 from trainlaunch.monitor.family import Family
 from trainlaunch.monitor.rank import Descendant, Rank
@@ -63,6 +64,8 @@ class Failures:
         cause = self._explain(family, rank, status, crash)
         if rank is not entry and entry.status > 0 and not entry.terminated:
             cause = replace(cause, exit_code=entry.exit_code)
+        if rank is not entry and (later := self._later_failure(family)):
+            cause = replace(cause, advice=f"{cause.advice} {later}".strip())
         # A nested rank's exception may be much older than the halt, and only now be heard of.
         is_late_news = rank is not entry and not rank.terminated and self._halting.begun.is_set()
         was_unwinding = known.unwinding if known else rank.raised_before_halt or is_late_news
@@ -94,6 +97,14 @@ class Failures:
         exits += [RankExit(-1, self._job.host, TERMINATED)] * unstarted
         causes = tuple(self.causes[rank] for rank in dict.fromkeys(self._reported.values()))
         return Done(self._reporter.step, exits=tuple(exits), causes=causes)
+
+    def _later_failure(self, family: Family) -> str:
+        """Nothing says whether that followed from the ranks' failure, so the reason has both."""
+        if not (last := went_on_to_fail(family)):
+            return ""
+        cause = self._explain(family, last, last.status, last.crash)
+        place = f" ({cause.place})" if cause.place else ""
+        return f"The script went on after that, and then failed: {cause.brief}{place}."
 
     def _exits(self, family: Family) -> list[RankExit]:
         """Nested ranks count where we have ended them, or the entry point has failed."""

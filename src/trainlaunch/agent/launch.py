@@ -70,6 +70,7 @@ class Launch:
         self._over = False
         self._inquired = asyncio.Event()
         self._evidence: tuple[RankState, ...] = ()
+        self._left_before_halt: list[Rank] = []
         self._claims: tuple[Claim, ...] = ()
         self._claimed = asyncio.Event()
         self._kills = Kills(job.host, reporter.redact)
@@ -277,6 +278,7 @@ class Launch:
         plan, ranks, watch, kills = self._plan, self._entries, self._watch, self._kills
         cause, hurry = self._halting.cause, self._stopping.hurry
         if cause and plan.watched:
+            self._left_before_halt = [rank for rank in watch.ranks if rank.left_at]
             self.states = self._evidence if cause.hung else await watch.states(with_lines=True)
             self._spawn(BlockedRanks(plan, watch, self._halting, self._reporter, kills).kill())
             # No earlier, as they might have been those of a world before the present one.
@@ -298,7 +300,14 @@ class Launch:
     def _surviving_states(self) -> tuple[RankState, ...]:
         """An exception that its rank has outlived is nobody's business."""
         fine = {rank.number for rank in self._watch.ranks if rank.has_moved_on}
-        return tuple(replace(s, handling="") if s.rank in fine else s for s in self.states)
+        # Its peers notice its end long before a slow exit is over.
+        gone = {rank.number for rank in self._left_before_halt if not rank.status}
+        return tuple(
+            RankState(state.rank, state.host, "exited", claim=state.claim)
+            if state.rank in gone
+            else replace(state, handling="" if state.rank in fine else state.handling)
+            for state in self.states
+        )
 
     async def _wrote_since_stop(self) -> bool:
         if not self._stopping.begun.is_set() or self._halting.cause:

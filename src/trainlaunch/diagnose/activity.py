@@ -45,7 +45,7 @@ def judge_activity(before: Sample, now: Sample) -> Stall:
         return Stall.MOVING
     # The store's server polls itself while it waits for the other ranks.
     if before.pulse.in_rendezvous and now.pulse.in_rendezvous:
-        return Stall.STUCK
+        return Stall.MOVING if _works_meanwhile(before, now) else Stall.STUCK
     cpu = (now.usage.cpu - now.pulse.own_cpu) - (before.usage.cpu - before.pulse.own_cpu)
     computes = cpu > _IDLE_CPU * (now.time - before.time)
     moved = now.pulse.position != before.pulse.position

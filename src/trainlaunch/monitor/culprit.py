@@ -61,6 +61,20 @@ def follows_our_signal(family: Family) -> bool:
     )
 
 
+def went_on_to_fail(family: Family) -> Rank | None:
+    """The process with which an entry point has failed in its turn, well after its ranks."""
+    entry, ends = family.entry, [rank.process.exited_at for rank in family.nested]
+    if family.entry_is_rank or entry.running or entry.terminated or not (ends and entry.status):
+        return None
+    later = [m for m in family.descendants.values() if m.probe.opened_at > max(ends)]
+    if last := next((m for m in reversed(later) if m.probe.is_first), None):
+        return last if last.crash and entry.status == 1 else None
+    own = entry.probes.get(entry.process.pid)
+    if own and own.failed_children and entry.left_at and not own.crash:
+        return entry if entry.left_at - own.failed_children[-1].time > _AT_ONCE else None
+    return None
+
+
 def survived_tracebacks(family: Family, culprit: Rank) -> list[str]:
     """Of helpers. They are in the same output as the culprit's last words."""
     end = culprit.left_at or culprit.process.exited_at

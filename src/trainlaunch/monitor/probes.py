@@ -65,6 +65,7 @@ class ProbeLink:
     # No Python stands above it. And it answers questions, unlike a helper that has only raised.
     is_first: bool
     listens: bool
+    began_in_background: bool = False
     opened_at: float = field(default_factory=time.monotonic)
     claim: Claim | None = None
     agent_claim: Claim | None = None
@@ -227,6 +228,7 @@ class ProbeServer:
                 if purpose != b"faults":
                     listens = purpose == b"reports"
                     new = ProbeLink(process, owner, ancestors, is_first == b"1", listens, link=link)
+                    new.began_in_background = signals.ignores_quit(process)
                     owner.admit(new)
                     await new.read_reports(reader)
                 elif probe := owner.probe_of(process.pid):

@@ -32,7 +32,20 @@ async def survey(family: Family) -> None:
 
 
 def stop_targets(family: Family) -> signals.Targets:
-    return signals.stop_targets(family.entry.process.handle, lambda p: _passage(family, p))
+    return signals.stop_targets(family.entry.process.handle, _Guide(family))
+
+
+class _Guide(signals.Guide):
+    def __init__(self, family: Family) -> None:
+        self._family = family
+
+    def passage(self, process: psutil.Process) -> Passage | None:
+        return _passage(self._family, process)
+
+    def is_background(self, process: psutil.Process) -> bool:
+        """torchrun has since put a handler on the signal that shows it."""
+        probe = self._family.probe_of(process.pid)
+        return probe.began_in_background if probe else super().is_background(process)
 
 
 def awaited_children(process: psutil.Process, probe: ProbeLink | None) -> list[psutil.Process]:

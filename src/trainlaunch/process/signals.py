@@ -5,7 +5,7 @@ Processes are held as `psutil.Process`, which knows when its pid has passed to a
 
 import os
 import signal
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
@@ -57,11 +57,23 @@ class Passage:
     heirs: list[psutil.Process] = field(default_factory=list)
 
 
-# Gives None for a program that gets the signal alone.
-Guide = Callable[[psutil.Process], Passage | None]
+class Guide:
+    """What is known of the programs on a signal's way. This one lets it past none."""
+
+    def passage(self, process: psutil.Process) -> Passage | None:
+        """None for a program that gets the signal alone."""
+        return None
+
+    def is_background(self, process: psutil.Process) -> bool:
+        return ignores_quit(process)
 
 
-def stop_targets(process: psutil.Process | None, guide: Guide = lambda _: None) -> Targets:
+def ignores_quit(process: psutil.Process) -> bool:
+    """A shell starts its background jobs so."""
+    return _has(process, "SigIgn", signal.SIGQUIT)
+
+
+def stop_targets(process: psutil.Process | None, guide: Guide) -> Targets:
     with suppress(psutil.Error):
         if process and process.is_running():
             if is_shell(process):
@@ -71,7 +83,7 @@ def stop_targets(process: psutil.Process | None, guide: Guide = lambda _: None) 
 
 
 def _through_program(process: psutil.Process, guide: Guide) -> Targets:
-    if not (passage := guide(process)):
+    if not (passage := guide.passage(process)):
         return Targets([process], saves=handles(process, signal.SIGTERM))
     below = Targets()
     for child in passage.children:
@@ -88,11 +100,10 @@ def _through_program(process: psutil.Process, guide: Guide) -> Targets:
 
 def _through_shell(shell: psutil.Process, guide: Guide) -> Targets:
     children, traps, below = shell.children(), handles(shell, signal.SIGTERM), Targets()
-    # A shell starts its background jobs with SIGQUIT ignored.
-    background = [child for child in children if _has(child, "SigIgn", signal.SIGQUIT)]
+    background = list(filter(guide.is_background, children))
     for child in children:
         delegates = traps and child in background
-        found = stop_targets(child) if delegates else stop_targets(child, guide)
+        found = stop_targets(child, Guide() if delegates else guide)
         if child in background and len(background) < len(children) and not found.saves:
             continue  # It is not the program, and may be uploading. It gets the grace.
         below.add(Targets(delegated=found.direct + found.delegated) if delegates else found)

@@ -84,11 +84,15 @@ def script_environment(request: Request) -> Environment:
 
 def distributed_environment(request: Request) -> Environment:
     env = script_environment(request)
-    if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in env.inherited:  # The same variable's older name.
-        env.default("TORCH_FR_BUFFER_SIZE", "2000", "hangs are read from the recorder")
+    keep_recorder(env)
     if len(request.job.peers) > 1 and request.job.devices.efa:
         _efa(env, request.job)
     return env
+
+
+def keep_recorder(env: Environment) -> None:
+    if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in env.inherited:  # The same variable's older name.
+        env.default("TORCH_FR_BUFFER_SIZE", "2000", "hangs are read from the recorder")
 
 
 def stale_rank_variables(job: Job) -> tuple[str, ...]:

@@ -1,6 +1,6 @@
 """The process runner: the script, once on each host."""
 
-from trainlaunch.runners.environment import script_environment
+from trainlaunch.runners.environment import keep_recorder, script_environment
 from trainlaunch.runners.plan import PRIVATE, Plan, Request
 from trainlaunch.runners.watching import wants_watch
 
@@ -14,8 +14,8 @@ def plan(request: Request) -> Plan:
             "processes_per_host has no effect: the process runner starts one process a host. "
             "Set runner=torchrun to start more."
         )
-    if wants_watch(request.job.settings) and "TORCH_NCCL_TRACE_BUFFER_SIZE" not in env.inherited:
-        env.default("TORCH_FR_BUFFER_SIZE", "2000", "hangs are read from the recorder")
+    if wants_watch(request.job.settings):
+        keep_recorder(env)
     return Plan(
         runner="process",
         hosts=(request.job.host,),

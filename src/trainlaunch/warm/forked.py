@@ -55,7 +55,7 @@ def become(argv: list[str], env: dict[str, str]) -> None:
         _reseed()
         scout.start(
             lambda name: importlib.import_module(f"{scout.__package__}.{name}"),
-            has_pth=os.path.exists(os.path.join(scout.SITE, "../../../../trainlaunch.pth")),
+            has_pth=any(os.path.exists(f"{entry}/trainlaunch.pth") for entry in sys.path),
         )
         sys.meta_path.insert(0, _Preloaded(check_variables))
     run_as_main(module, argv[1])
