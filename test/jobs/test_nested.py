@@ -129,6 +129,10 @@ def test_a_childs_exception_is_the_cause(cluster, call):
     [
         ("raise RuntimeError('its own')", "RuntimeError: its own"),
         ("subprocess.run(['false'], check=True)", "CalledProcessError: Command '['false']'"),
+        (
+            "subprocess.run(fit, env={**os.environ, 'LOCAL_RANK': '-1'}), sys.exit(3)",
+            "The script exited with code 3\n",
+        ),
         ("sys.exit(3)", "The script exited with code 3\n"),
     ],
 )
@@ -149,6 +153,25 @@ def test_a_helper_that_raises_runs_none_of_the_files_beside_it(cluster):
     log = cluster.run(script, files=files).expect(0)[0].log
     assert "was run" not in log
     assert "less detail" not in log
+
+
+def test_a_helper_may_import_torch_in_a_thread(cluster):
+    # The main thread is inside a module that the probe needs, and goes on to import another.
+    helper = """
+        import sys, threading, time
+        class Slow:
+            def find_spec(self, name, *_):
+                if name == "selectors" and thread.ident is None:
+                    thread.start()
+        thread = threading.Thread(target=__import__, args=["torch"])
+        sys.meta_path.insert(0, Slow())
+        import socket
+        thread.join()
+    """
+    script = (
+        "import subprocess, sys\nsubprocess.run([sys.executable, 'tools/helper.py'], check=True)"
+    )
+    cluster.run(script, files={"tools/helper.py": helper, "tools/torch.py": ""}).expect(0)
 
 
 def test_our_variable_survives_a_shell_unquoted(cluster):

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from trainlaunch.agent.blocked import BlockedRanks
+from trainlaunch.agent.claims import ClaimsReport
 from trainlaunch.agent.failures import Failures
 from trainlaunch.agent.halting import Halting
 from trainlaunch.agent.reporter import Reporter
@@ -15,10 +16,10 @@ from trainlaunch.agent.starter import Starter
 from trainlaunch.agent.wind_down import WindDown
 from trainlaunch.agent.wind_down_family import FamilyWindDown
 from trainlaunch.background import all_of, any_of, in_background
-from trainlaunch.coordinator.messages import Claims, Done, Evidence, Gone, Stalled
+from trainlaunch.coordinator.messages import Done, Evidence, Gone, Stalled
 from trainlaunch.diagnose.activity import Stall
 from trainlaunch.diagnose.cause import Cause
-from trainlaunch.diagnose.evidence import Claim, RankState
+from trainlaunch.diagnose.evidence import RankState
 from trainlaunch.diagnose.failure import cause_of_error, explain_engine
 from trainlaunch.job.job import Job
 from trainlaunch.monitor.blind import Blindness
@@ -39,7 +40,6 @@ _OUT_OF_GRACE = "it was still running after stop_grace"
 # A folder that takes longer to search is given the benefit of the doubt.
 _SEARCH_TIMEOUT = 3.0
 _LAST_WORDS = 0.5
-_CLAIMS_BATCH = 0.1
 
 
 class Launch:
@@ -71,8 +71,7 @@ class Launch:
         self._inquired = asyncio.Event()
         self._evidence: tuple[RankState, ...] = ()
         self._left_before_halt: list[Rank] = []
-        self._claims: tuple[Claim, ...] = ()
-        self._claimed = asyncio.Event()
+        self._claims = ClaimsReport(self._families, reporter)
         self._kills = Kills(job.host, reporter.redact)
         self._blindness = Blindness(self._families, self._kills)
         self._failures = Failures(job, plan, halting, reporter, self._blindness)
@@ -87,7 +86,7 @@ class Launch:
         if plan.watched:
             self._spawn(self._keep_watch())
         if plan.stage == TRAINING:
-            self._spawn(self._report_claims())
+            self._spawn(self._claims.keep_current())
             self._spawn(self._blindness.watch())
         if plan.deadline:
             self._spawn(self._enforce_deadline(plan.deadline))
@@ -103,7 +102,8 @@ class Launch:
         elif plan.await_engine and self._engine and not self._failures.causes:
             await self._await_engine(self._engine)
         self._over = True
-        self._post_claims()
+        if plan.stage == TRAINING:
+            self._claims.post()
         if plan.watched and not self.states:
             self.states = await self._watch.states(with_lines=True)
         return replace(
@@ -161,7 +161,8 @@ class Launch:
         plan, hosts = self._plan, len(self._job.hosts)
         while len(self._families) < plan.local_ranks:
             entry = await self._starter.next_rank(plan)
-            self._families.append(Family(entry, plan.world_size, hosts, self._claimed.set))
+            claimed = self._claims.may_have_changed.set
+            self._families.append(Family(entry, plan.world_size, hosts, claimed))
             self._spawn(self._run_family(self._families[-1], attempt))
         self._all_started.set()
 
@@ -199,18 +200,6 @@ class Launch:
         if failed and any(rank.running for rank in family.nested):
             await all_of(*(rank.ended for rank in family.nested))
             self._failures.note(family)
-
-    async def _report_claims(self) -> None:
-        while await self._claimed.wait():
-            await asyncio.sleep(_CLAIMS_BATCH)
-            self._claimed.clear()
-            self._post_claims()
-
-    def _post_claims(self) -> None:
-        claims = tuple(claim for family in self._families for claim in family.claims)
-        if claims != self._claims and self._plan.stage == TRAINING:
-            self._claims = claims
-            self._reporter.post(Claims(self._reporter.step, claims))
 
     async def _report_gone(self, rank: Rank) -> None:
         await rank.ended.wait()

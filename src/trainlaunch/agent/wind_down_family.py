@@ -1,5 +1,6 @@
 """Ends an entry point and the ranks that it has started, each once and with the whole grace."""
 
+import asyncio
 import signal
 import time
 from collections.abc import Callable, Coroutine, Sequence
@@ -22,6 +23,7 @@ from trainlaunch.process.writing import is_saving
 _LOOK_INTERVAL = 0.1
 _SURVEY_INTERVAL = 1.0
 _BENEFIT_OF_DOUBT = 10.0
+_LAUNCHER_PATIENCE = 0.5
 
 
 class FamilyWindDown:
@@ -122,7 +124,10 @@ class FamilyWindDown:
         if self._cause or not self._route.saves or any(rank.status for rank in self._ranks):
             alive = list(filter(signals.is_alive, self._route.launchers))
             self._entry.launcher_was_signalled |= bool(alive)
-            signals.send(alive, signal.SIGTERM)
+            # Most leave by themselves, and then have no signal to complain of.
+            asyncio.get_running_loop().call_later(
+                _LAUNCHER_PATIENCE, signals.send, alive, signal.SIGTERM
+            )
         self._tell_parents(RESUME)
         if not (self._ranks or self._route.launchers):
             self._spawn(self._end_spared(self._route.parents, self._programs))

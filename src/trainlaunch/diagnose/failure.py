@@ -116,7 +116,7 @@ def explain(evidence: ExitEvidence) -> Cause:
     return Cause(
         headline=headline,
         host=evidence.host,
-        rank=evidence.rank,
+        rank=_rank_behind_launcher(crash, evidence),
         place=place(frames, evidence.code_folder),
         advice=advice,
         detail=_detail(trace, evidence),
@@ -156,6 +156,15 @@ def cause_of_error(error: BaseException, host: str) -> Cause:
         advice="Please report it, with this traceback.",
         detail="".join(traceback.format_exception(error)),
     )
+
+
+def _rank_behind_launcher(crash: Crash | None, evidence: ExitEvidence) -> int:
+    """Without a probe in torchrun's ranks, only torch's prefix says whose traceback it is."""
+    if crash and crash is not evidence.crash and "ChildFailedError" in evidence.stderr:
+        raised = rf"(?m)^\[rank(\d+)\]: {re.escape(crash.kind)}"
+        if ranks := re.findall(raised, evidence.stderr):
+            return int(ranks[-1])
+    return evidence.rank
 
 
 def _without(output: str, tracebacks: tuple[str, ...]) -> str:

@@ -34,14 +34,15 @@ def after_import(name: str, act: Callable[[Any], None]) -> None:
 
 class _Finder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name in _before:
-            _before.pop(name)()
-        spec = PathFinder.find_spec(name, path) if name in _after else None
+        # Python holds its global import lock here, so an act that imports could deadlock.
+        spec = PathFinder.find_spec(name, path) if name in _before or name in _after else None
         if not (spec and spec.loader):
             return None
         execute = spec.loader.exec_module
 
         def execute_and_act(module: Any) -> None:
+            if module.__name__ in _before:
+                _before.pop(module.__name__)()
             execute(module)
             for act in _after.get(module.__name__, ()):
                 act(module)

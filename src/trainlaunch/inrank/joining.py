@@ -24,10 +24,12 @@ def assigned() -> dict[str, object]:
     """For a process that a launcher has just started. Lightning gives only the local rank."""
     with suppress(KeyError, ValueError):
         claim = _claim(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), "env://")
-        if claim["launcher"]:
+        if claim["launcher"] and int(os.environ["LOCAL_RANK"]) >= 0:
             return {"claim": claim, "index": int(os.environ["LOCAL_RANK"])}
     with suppress(KeyError, ValueError):
-        return {"index": int(os.environ["LOCAL_RANK"])}
+        index = int(os.environ["LOCAL_RANK"])
+        if 0 <= index < int(os.environ["WORLD_SIZE"]):
+            return {"index": index}
     return {}
 
 

@@ -193,7 +193,6 @@ class Family:
         self.changed.set()
 
     def _find_ranks(self) -> None:
-        claims = self.claims
         ranks: list[Descendant] = []
         for member in self.descendants.values():
             if self._is_rank(member.probe):
@@ -205,8 +204,7 @@ class Family:
             rank.nested = [other for other in ranks if rank.process.pid in other.probe.ancestors]
         self._number()
         self.changed.set()
-        if claims or self.claims:
-            self._claimed()
+        self._claimed()
 
     def _is_rank(self, probe: ProbeLink) -> bool:
         claim = probe.claim

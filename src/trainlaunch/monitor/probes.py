@@ -228,7 +228,7 @@ class ProbeServer:
                 if purpose != b"faults":
                     listens = purpose == b"reports"
                     new = ProbeLink(process, owner, ancestors, is_first == b"1", listens, link=link)
-                    new.began_in_background = signals.ignores_quit(process)
+                    new.began_in_background = signals.is_background(process)
                     owner.admit(new)
                     await new.read_reports(reader)
                 elif probe := owner.probe_of(process.pid):

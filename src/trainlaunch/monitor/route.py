@@ -80,7 +80,9 @@ def _passage(family: Family, process: psutil.Process) -> Passage | None:
     children = process.children()
     if signals.handles(process, signal.SIGTERM):
         is_launcher = probe in launchers or any(_is_worker(child, process) for child in children)
-        return Passage(Role.LAUNCHER, children) if is_launcher else None
+        # The resource tracker of multiprocessing stays for as long as its parent.
+        workers = [child for child in children if not signals.ignores(child, signal.SIGTERM)]
+        return Passage(Role.LAUNCHER, workers) if is_launcher else None
     sought = [*(rank.probe for rank in family.nested if rank.running), *launchers]
     leads = [child for child in children if any(child.pid in probe.line for probe in sought)]
     if probe and probe.claim:
@@ -110,7 +112,6 @@ def _is_worker(child: psutil.Process, parent: psutil.Process) -> bool:
 def _is_script(child: psutil.Process) -> bool:
     """Data-loader workers have a handler too, and servers that are not Python often do."""
     with suppress(psutil.Error):
-        return (
-            signals.is_python(child) or signals.is_shell(child)
-        ) and child.name() != LOADER_WORKER
+        is_worker = child.name() == LOADER_WORKER
+        return (signals.is_python(child) or signals.is_shell(child)) and not is_worker
     return False

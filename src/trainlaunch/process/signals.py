@@ -65,12 +65,12 @@ class Guide:
         return None
 
     def is_background(self, process: psutil.Process) -> bool:
-        return ignores_quit(process)
+        return is_background(process)
 
 
-def ignores_quit(process: psutil.Process) -> bool:
-    """A shell starts its background jobs so."""
-    return _has(process, "SigIgn", signal.SIGQUIT)
+def is_background(process: psutil.Process) -> bool:
+    """A shell starts its background jobs with SIGQUIT ignored."""
+    return ignores(process, signal.SIGQUIT)
 
 
 def stop_targets(process: psutil.Process | None, guide: Guide) -> Targets:
@@ -154,6 +154,10 @@ def is_stopped(process: psutil.Process) -> bool:
 
 def handles(process: psutil.Process, number: int) -> bool:
     return _has(process, "SigCgt", number)
+
+
+def ignores(process: psutil.Process, number: int) -> bool:
+    return _has(process, "SigIgn", number)
 
 
 def find(pid: int, parent: int | None = None) -> psutil.Process | None:
