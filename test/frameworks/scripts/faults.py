@@ -38,7 +38,8 @@ def strike():
     if planned in (["stop"], ["uneven_stop"]):
         received = _record_signals(rank)
         # In an uneven stop the others wait in a collective, and run their handlers only after it.
-        if planned == ["stop"] or rank == last:
+        # The slow rank is its host's first, which gets the signal even if it passes none on.
+        if planned == ["stop"] or rank == dist.get_world_size() // 2:
             _await_sigterm(received)
 
 
