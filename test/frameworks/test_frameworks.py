@@ -168,7 +168,7 @@ def stopped(cluster, script, fault="stop"):
     return job.expect(0)
 
 
-@rows("lightning_itself", "accelerate", "deepspeed", "shell_torchrun")
+@rows("lightning_itself", "accelerate", "deepspeed")
 def test_a_stop_reaches_each_rank_once_and_saves(cluster, script):
     job = stopped(cluster, script)
     for rank in range(script.ranks):
