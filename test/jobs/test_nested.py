@@ -65,6 +65,21 @@ def test_a_hang_names_the_nested_rank_and_the_restart_ends_well(cluster):
     assert "rank 1 on algo-1, work.py:4 in work (attempt 1 of 2)" in log
 
 
+def test_a_process_that_raised_before_it_joined_explains_the_wait(cluster):
+    main = """
+        import multiprocessing, ranks
+        def main(index):
+            ranks.main(0 // (1 - index))
+        fork = multiprocessing.get_context("fork")
+        processes = [fork.Process(target=main, args=[index]) for index in range(2)]
+        [process.start() for process in processes], [process.join() for process in processes]
+    """
+    options = {"files": {"train.py": main}, "settings": {"hang_timeout": 2}}
+    reason = nested_job(cluster, "fork", "step()", **options).expect(1)[0].reason
+    assert reason.startswith("ZeroDivisionError")
+    assert "\n  on algo-1, train.py:3 in main" in reason
+
+
 def test_check_order_reaches_nested_ranks(cluster):
     body = "dist.broadcast(torch.ones(4), 0) if rank else step()"
     job = nested_job(cluster, "fork", body, settings={"check_order": True}).expect(1)

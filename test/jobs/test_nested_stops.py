@@ -3,7 +3,7 @@
 import signal
 
 import pytest
-from harness.nested import nested_job
+from harness.nested import LAUNCHERS, nested_job
 
 SAVE = """
     def save_on_a_stop(then=lambda: None):
@@ -137,3 +137,22 @@ def test_a_trap_that_passes_the_stop_to_torchrun_gets_it_alone(cluster):
     body = "save_on_a_stop(lambda: time.sleep(1))"
     job = stopped(cluster, "torchrun", body, files={"go.sh": shell}).expect(0)
     assert job.marks("saved") == {0: 1, 1: 1}
+
+
+def test_ranks_that_had_finished_do_not_make_a_stop_a_success(cluster):
+    main = LAUNCHERS["fork"] + "    import marks; marks.mark('done'), marks.forever()"
+    job = nested_job(cluster, "fork", "step()", files={"train.py": main}).wait_for_marks("done")
+    job.signal()
+    job.expect(143)
+
+
+def test_a_stop_goes_past_timeout(cluster):
+    files = {"go.sh": "timeout 1h python train.py"}
+    options = {"files": files, "hyperparameters": {"sagemaker_program": "go.sh"}}
+    job = stopped(cluster, "fork", "save_on_a_stop(step)", **options).expect(0)
+    assert job.marks("saved") == {0: 1, 1: 1}
+
+
+def test_a_handler_that_exits_with_143_is_not_told_that_there_was_none(cluster):
+    job = stopped(cluster, "fork", "save_on_a_stop(), sys.exit(143)").expect(143)
+    assert "The script handled SIGTERM, but did not then exit with code 0." in job[0].reason

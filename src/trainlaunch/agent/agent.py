@@ -75,7 +75,10 @@ class Agent:
 
     async def run(self) -> int:
         self._spawn(self._obey())
-        verdict, why = conclusion(await self._finishes.get(), self._job.settings.max_restarts)
+        finish = await self._finishes.get()
+        # Neighbours that have not united have only one attempt.
+        restarts = 0 if self._state.neighbours else self._job.settings.max_restarts
+        verdict, why = conclusion(finish, restarts)
         # First, as a slow log can hold up all that follows until the platform kills us.
         self._outcome.write(verdict, why)
         self._journal.close(verdict)

@@ -9,7 +9,7 @@ from trainlaunch.agent.reporter import Reporter
 from trainlaunch.coordinator.events import Unwinding
 from trainlaunch.coordinator.messages import Done
 from trainlaunch.diagnose import chains
-from trainlaunch.diagnose.cause import Cause, RankExit
+from trainlaunch.diagnose.cause import NO_RANK, Cause, RankExit
 from trainlaunch.diagnose.failure import SCRIPT, ExitEvidence, explain
 from trainlaunch.diagnose.native import complaint_of
 from trainlaunch.diagnose.tracebacks import Crash, dumped_stack, last_traceback, user_frames
@@ -94,7 +94,7 @@ class Failures:
         exits = [exit for family in families for exit in self._exits(family)]
         # A rank that never started counts as one that the signal ended.
         unstarted = self._plan.local_ranks - len(families)
-        exits += [RankExit(-1, self._job.host, TERMINATED)] * unstarted
+        exits += [RankExit(NO_RANK, self._job.host, TERMINATED)] * unstarted
         causes = tuple(self.causes[rank] for rank in dict.fromkeys(self._reported.values()))
         return Done(self._reporter.step, exits=tuple(exits), causes=causes)
 
@@ -107,25 +107,38 @@ class Failures:
         return f"The script went on after that, and then failed: {cause.brief}{place}."
 
     def _exits(self, family: Family) -> list[RankExit]:
-        """Nested ranks count where we have ended them, or the entry point has failed."""
+        """Nested ranks that we have ended count in place of their entry point, if that is true."""
         entry = family.entry
-        ranks = dict.fromkeys([*entry.winding_down, *(family.nested if entry.status else ())])
-        nested = [self._exit(rank) for rank in ranks if rank.status_is_known]
+        ended = [self._exit(rank) for rank in entry.winding_down if rank.status_is_known]
+        failed = [
+            self._exit(rank)
+            for rank in family.nested
+            if entry.status and rank.status and rank not in entry.winding_down
+        ]
         own = self._exit(entry)
         if follows_our_signal(family):
-            return nested or [replace(own, code=TERMINATED)]
-        succeeded_alone = not entry.status and not any(exit.code == 0 for exit in nested)
-        others_were_late = family.only_launcher_was_left or any(exit.killed for exit in nested)
-        was_late = entry.killed and not others_were_late
-        counts = family.entry_is_rank or entry in self.causes or succeeded_alone or was_late
-        return [own, *nested] if counts or not nested else nested
+            return [*(ended or [replace(own, code=TERMINATED)]), *failed]
+        succeeded_alone = not entry.status and not any(exit.code == 0 for exit in ended)
+        if family.entry_is_rank or entry in self.causes or succeeded_alone or not ended:
+            return [own, *ended, *failed]
+        if entry.killed and not (family.only_launcher_was_left or any(e.killed for e in ended)):
+            return [replace(own, rank=NO_RANK), *ended, *failed]
+        return [*ended, *failed]
 
     def _exit(self, rank: Rank) -> RankExit:
         cause = self.causes.get(rank)
         lost_a_peer = rank.crash and complaint_of(chains.trigger(rank.crash))
-        echoes = cause.is_secondary if cause else bool(lost_a_peer)
-        host = self._job.host
-        return RankExit(rank.number, host, rank.exit_code, rank.terminated, rank.killed, echoes)
+        # mp.spawn's workers exit with 0 when their parent dies.
+        unsaved = isinstance(rank, Descendant) and rank.terminated and not rank.had_handler
+        return RankExit(
+            rank.number,
+            self._job.host,
+            rank.exit_code or (TERMINATED if unsaved else 0),
+            rank.terminated,
+            rank.killed,
+            is_secondary=cause.is_secondary if cause else bool(lost_a_peer),
+            had_handler=rank.had_handler,
+        )
 
     def _explain(self, family: Family, rank: Rank, status: int, crash: Crash | None) -> Cause:
         job, kills = self._job, oom_kills()

@@ -7,6 +7,8 @@ from itertools import groupby
 from trainlaunch.diagnose.tracebacks import Finding, is_frame_line
 from trainlaunch.serial import KEY
 
+# For a rank that never started, and for an entry point that has only started ranks.
+NO_RANK = -1
 _HEADLINE = 600
 _BRIEF = 160
 _PLACE = 200
@@ -77,6 +79,8 @@ class RankExit:
     terminated: bool = False
     killed: bool = False
     is_secondary: bool = field(default=False, metadata={KEY: "echo"})
+    # Our SIGTERM went to a handler of the script's.
+    had_handler: bool = False
 
 
 def _redact_around_frames(text: str, redact: Callable[[str], str]) -> str:

@@ -4,7 +4,7 @@ import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trainlaunch.diagnose.cause import Cause, RankExit
+from trainlaunch.diagnose.cause import NO_RANK, Cause, RankExit
 from trainlaunch.diagnose.wording import name_ranks
 
 TERMINATED = 128 + signal.SIGTERM
@@ -74,10 +74,9 @@ def judge_stop(
     # A rank that had finished before the request has saved nothing for it.
     running = [exit for exit in exits if exit.terminated or exit.code]
     if late := [exit for exit in running if exit.killed]:
-        aftermath = (
-            f"{name_ranks([exit.rank for exit in late]).capitalize()} did not end within "
-            "stop_grace, and got SIGKILL. Save faster, or less."
-        )
+        ranks = [exit.rank for exit in late if exit.rank != NO_RANK]
+        who = name_ranks(ranks).capitalize() if ranks else "The entry point"
+        aftermath = f"{who} did not end within stop_grace, and got SIGKILL. Save faster, or less."
         # It may have been stuck behind an exception since before the request.
         stuck = next((cause for cause in causes if cause.unwinding), None)
         return Verdict(KILLED, stuck, stop, aftermath)
@@ -94,4 +93,6 @@ def judge_stop(
         aftermath = f"{name_ranks(saved).capitalize()} ended cleanly."
         return Verdict(0, None, stop, aftermath if wrote else f"{aftermath}\n{_NOTHING_SAVED}")
     aftermath = "No rank handled SIGTERM. To save, handle it and then exit with code 0."
+    if any(exit.had_handler for exit in running):
+        aftermath = "The script handled SIGTERM, but did not then exit with code 0."
     return Verdict(TERMINATED, None, stop, aftermath if exits else "The script was not running.")

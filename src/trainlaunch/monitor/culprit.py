@@ -19,9 +19,11 @@ _AT_ONCE = 2.0
 
 def find_culprit(family: Family) -> Rank:
     """The deepest real failure, or else the entry point. Ask only once that has failed."""
-    failed: list[Rank] = [
-        rank for rank in family.nested if has_failed(rank) and not _was_survived(family, rank)
-    ]
+    nested = dict.fromkeys([*family.entry.winding_down, *family.nested])
+    failed: list[Rank] = [r for r in nested if has_failed(r) and not _was_survived(family, r)]
+    # Of worlds that run side by side, the last to fail is the one that ended the script.
+    claims = [r.claim for r in sorted(failed, key=lambda r: r.left_at or math.inf) if r.claim]
+    failed = [r for r in failed if not r.claim or r.claim.address == claims[-1].address]
     if family.entry_is_rank and has_failed(family.entry):
         failed.append(family.entry)
     culprit = min(failed, key=_suspicion, default=family.entry)
@@ -55,9 +57,15 @@ def follows_our_signal(family: Family) -> bool:
         return False
     signalled = {process.pid for process in entry.signalled}
     children = (child for probe in family.probes for child in probe.failed_children)
-    return entry.launcher_was_signalled or any(
-        child.pid in signalled and child.status in (-signal.SIGTERM, TERMINATED)
-        for child in children
+    # The script may have passed the signal on to torchrun itself.
+    passed_on = any(p.crash and p.crash.kind == "SignalException" for p in family.probes)
+    return (
+        entry.launcher_was_signalled
+        or passed_on
+        or any(
+            child.pid in signalled and child.status in (-signal.SIGTERM, TERMINATED)
+            for child in children
+        )
     )
 
 
@@ -102,8 +110,10 @@ def _was_survived(family: Family, rank: Descendant) -> bool:
             continue
         if probe.crash and not _is_about(rank, probe.crash, probe, parent):
             return True
-        if not (probe.crash or parent.running or parent.was_cut_short) and parent.status < 0:
-            return True
+        if not (probe.crash or parent.running or parent.was_cut_short):
+            ended_on_purpose = rank.status == -signal.SIGTERM and not rank.crash
+            if parent.status < 0 or ended_on_purpose:
+                return True
     return False
 
 

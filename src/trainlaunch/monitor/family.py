@@ -18,6 +18,8 @@ from trainlaunch.process.writing import Kills
 
 _ANSWER_TIMEOUT = 1.0
 _DEATH_CHECK = 0.02
+# Seconds between the starts of one launcher's ranks.
+_TOGETHER = 1.0
 # A script may start any number of helpers. Only the last few can explain its end.
 _MOST_HELPERS = 64
 
@@ -195,7 +197,7 @@ class Family:
     def _find_ranks(self) -> None:
         ranks: list[Descendant] = []
         for member in self.descendants.values():
-            if self._is_rank(member.probe):
+            if self._is_rank(member.probe) or self._is_awaited_in_vain(member.probe):
                 if any(_is_replaced(rank, member) for rank in ranks):
                     ranks = [rank for rank in ranks if not rank.ended_before(member)]
                 ranks.append(member)
@@ -215,6 +217,16 @@ class Family:
         if claim:
             return claim.size == parent.size and claim.rank != parent.rank
         return probe.is_assigned and parent.launcher == "Lightning"
+
+    def _is_awaited_in_vain(self, probe: ProbeLink) -> bool:
+        """It has raised, and a rank that was started with it still waits in the rendezvous."""
+        return bool(probe.crash and not (probe.claim or probe.is_first)) and any(
+            other.claim.stage == "waiting"
+            and other.ancestors[0] == probe.ancestors[0]
+            and abs(other.process.create_time() - probe.process.create_time()) < _TOGETHER
+            for other in self.probes
+            if other.claim
+        )
 
     def _number(self) -> None:
         """Give each its global rank. A world that is smaller than the engine's is not the job's."""

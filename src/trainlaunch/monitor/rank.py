@@ -55,6 +55,7 @@ class Rank:
     held: bool = False
     got_signal: asyncio.Event = field(default_factory=asyncio.Event)
     killed: bool = False
+    had_handler: bool = False
     # All that got SIGTERM on its account.
     signalled: list[psutil.Process] = field(default_factory=list)
     launcher_was_signalled: bool = False
@@ -178,6 +179,7 @@ class Rank:
         if self.running and targets.direct and not self.terminated:
             self.got_signal.set()
             self.signalled += targets.direct
+            self.had_handler = any(map(signals.has_own_handler, targets.direct))
             self._targets = targets
             # SIGCONT, because a stopped process would not act on the first.
             signals.send(targets.direct, signal.SIGTERM, signal.SIGCONT)

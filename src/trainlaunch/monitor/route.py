@@ -18,6 +18,8 @@ from trainlaunch.process.signals import Passage, Role
 _ANSWER_TIMEOUT = 1.0
 # Where the kernel has a process that waits for a child, or for its output.
 _WAITS = ("do_wait", "pipe_read", "pipe_wait")
+# Their handlers are no part of the script: they only pass the signal on, or kill.
+_WRAPPERS = ("timeout", "uv", "orterun", "prte")
 
 
 async def survey(family: Family) -> None:
@@ -78,13 +80,15 @@ def _first_argument(process: psutil.Process) -> int:
 def _passage(family: Family, process: psutil.Process) -> Passage | None:
     probe, launchers = family.probe_of(process.pid), family.launchers
     children = process.children()
-    if signals.handles(process, signal.SIGTERM):
-        is_launcher = probe in launchers or any(_is_worker(child, process) for child in children)
-        # The resource tracker of multiprocessing stays for as long as its parent.
-        workers = [child for child in children if not signals.ignores(child, signal.SIGTERM)]
-        return Passage(Role.LAUNCHER, workers) if is_launcher else None
     sought = [*(rank.probe for rank in family.nested if rank.running), *launchers]
     leads = [child for child in children if any(child.pid in probe.line for probe in sought)]
+    if signals.handles(process, signal.SIGTERM):
+        if probe in launchers or any(_is_worker(child, process) for child in children):
+            # The resource tracker of multiprocessing stays for as long as its parent.
+            workers = [child for child in children if not signals.ignores(child, signal.SIGTERM)]
+            return Passage(Role.LAUNCHER, workers)
+        wraps_ranks = leads and signals.executable(process) in _WRAPPERS
+        return Passage(Role.LAUNCHER, leads) if wraps_ranks else None
     if probe and probe.claim:
         return Passage(Role.RANK, leads)
     # A child that has imported torch and listens may be training, however its parent waits.

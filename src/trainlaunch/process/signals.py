@@ -115,20 +115,22 @@ def _through_shell(shell: psutil.Process, guide: Guide) -> Targets:
         for target in below.direct
         if handles(target, signal.SIGTERM) or not _reads_from_pipeline(target, shell)
     ]
-    # Bash catches this one only for an EXIT trap, and would then leave at once.
-    has_term_trap = traps and not handles(shell, signal.SIGVTALRM)
-    return replace(below, direct=[shell, *saving] if has_term_trap else saving)
+    return replace(below, direct=[shell, *saving] if has_own_handler(shell) else saving)
+
+
+def has_own_handler(process: psutil.Process, number: int = signal.SIGTERM) -> bool:
+    """Bash catches all signals for an EXIT trap, even SIGVTALRM, and then leaves at once."""
+    exit_trap_only = is_shell(process) and handles(process, signal.SIGVTALRM)
+    return handles(process, number) and not exit_trap_only
 
 
 def forward(process: psutil.Process, number: int) -> int:
     """Pass a signal to the first handlers of it, and count them. It would kill any other."""
     with suppress(psutil.Error):
-        shell = is_shell(process)
-        exit_trap_only = shell and handles(process, signal.SIGVTALRM)
-        if handles(process, number) and not exit_trap_only:
+        if has_own_handler(process, number):
             process.send_signal(number)
             return 1
-        if shell:
+        if is_shell(process):
             return sum(forward(child, number) for child in process.children())
     return 0
 
@@ -210,14 +212,14 @@ def status_of_zombie(process: psutil.Process) -> int | None:
 
 
 def is_shell(process: psutil.Process) -> bool:
-    return _program(process) in _SHELLS
+    return executable(process) in _SHELLS
 
 
 def is_python(process: psutil.Process) -> bool:
-    return _program(process).startswith("python")
+    return executable(process).startswith("python")
 
 
-def _program(process: psutil.Process) -> str:
+def executable(process: psutil.Process) -> str:
     with suppress(psutil.Error):
         return Path(process.exe()).name
     return ""
