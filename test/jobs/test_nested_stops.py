@@ -59,9 +59,11 @@ def test_a_handler_that_fails_is_the_failure(cluster):
 
 
 def test_a_rank_that_outlasts_the_grace_is_named(cluster):
-    body = "save_on_a_stop(lambda: rank and marks.forever())"
+    body = "save_on_a_stop(marks.forever if rank else step)"
     job = stopped(cluster, "fork", body, settings={"stop_grace": 5}).expect(137)
-    assert "Rank 1 did not end within stop_grace" in job[0].reason
+    assert "Ranks 0-1 did not end within stop_grace" in job[0].reason
+    assert "rank 1 is at marks.py" in job[0].reason
+    assert "rank 0 waits in all_reduce #2 at ranks.py" in job[0].reason
 
 
 def test_a_parent_with_a_handler_is_signalled_alone(cluster):

@@ -40,6 +40,7 @@ _OUT_OF_GRACE = "it was still running after stop_grace"
 # A folder that takes longer to search is given the benefit of the doubt.
 _SEARCH_TIMEOUT = 3.0
 _LAST_WORDS = 0.5
+_LAST_LOOK = 2.0
 
 
 class Launch:
@@ -279,12 +280,19 @@ class Launch:
             self._spawn(FamilyWindDown(family, wind_down, cause, self._spawn).run())
         ending = asyncio.ensure_future(all_of(*(rank.ended for rank in ranks)))
         hurried = asyncio.ensure_future(hurry.wait())
+        if not cause and plan.stage == TRAINING:
+            self._spawn(self._locate_late_ranks(max(grace / 2, grace - _LAST_LOOK)))
         await asyncio.wait([ending, hurried], timeout=grace, return_when=asyncio.FIRST_COMPLETED)
         hurried.cancel()
         why = "a second SIGINT came" if hurry.is_set() else _OUT_OF_GRACE
         for family in self._families:
             family.kill(kills, why)
         await asyncio.wait([ending], timeout=KILL_TIMEOUT)
+
+    async def _locate_late_ranks(self, delay: float) -> None:
+        """A stop that takes the whole grace may be a deadlock, not a slow save."""
+        if not await any_of(self._all_ended, timeout=delay):
+            self.states = await self._watch.states(with_lines=False)
 
     def _surviving_states(self) -> tuple[RankState, ...]:
         """An exception that its rank has outlived is nobody's business."""

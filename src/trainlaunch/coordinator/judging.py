@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from trainlaunch.coordinator.messages import Done
 from trainlaunch.diagnose.cause import Cause
-from trainlaunch.diagnose.hang import behind_secondary, with_cleanup
+from trainlaunch.diagnose.hang import behind_secondary, where_late, with_cleanup
 from trainlaunch.diagnose.verdict import Verdict, first_cause, judge_failure, judge_stop
 
 _MOST_KILLED = 100
@@ -18,10 +18,12 @@ def judge_step(
     fuller = {(c.host, c.rank): c for report in reports for c in report.causes}
     causes = [c if c.hung else fuller.get((c.host, c.rank), c) for c in heard]
     exits = [exit for report in reports for exit in report.exits]
+    states = [state for report in reports for state in report.states]
     if stop and not failed_first:
         verdict = judge_stop(stop, causes, exits, wrote=any(report.wrote for report in reports))
+        if any(exit.killed for exit in exits) and (late := where_late(states)):
+            verdict = replace(verdict, aftermath=f"{verdict.aftermath}\n{late}")
     else:
-        states = [state for report in reports for state in report.states]
         inferred = None
         if (first := first_cause(causes)) and first.is_secondary:
             inferred = behind_secondary(first, states)

@@ -140,7 +140,7 @@ def rank_state(
     before_call = bool(frames) and frames[-1].file.endswith(_ORDER_CHECK)
     frames = tuple(frame for frame in frames if not frame.file.endswith(_ORDER_CHECK))
     here = place(frames, code)
-    calls = [_call(recorded, code, here) for recorded in snapshot.calls]
+    calls = [_call(_qualified(recorded, frames), code, here) for recorded in snapshot.calls]
     if lost and not before_call and calls and not any(call.pending for call in calls):
         # The recorder counts a collective that failed as finished.
         calls[-1] = replace(calls[-1], pending=True, place=calls[-1].place or here)
@@ -175,6 +175,12 @@ def _handling(
             message = clip(redact(chains.name(link)).partition("\n")[0], _MESSAGE)
             return f"{message} ({place(link.frames, code)})"
     return ""
+
+
+def _qualified(recorded: Recorded, stack: Sequence[Frame]) -> Recorded:
+    """The recorder does not know the classes of methods, but the stack may."""
+    known = {frame: frame for frame in stack}
+    return replace(recorded, frames=tuple(known.get(frame, frame) for frame in recorded.frames))
 
 
 def _call(recorded: Recorded, code: str, here: str) -> Call:

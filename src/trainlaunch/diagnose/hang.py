@@ -56,6 +56,18 @@ def behind_secondary(secondary: Cause, states: Sequence[RankState]) -> Cause | N
     ).cleaned(str)
 
 
+def where_late(states: Sequence[RankState]) -> str:
+    """What the ranks were doing when a stop's grace ran out."""
+    late = [state for state in states if state.state not in ("exited", "failed") and state.place]
+    if late and (misorder := find_misorder(late)):
+        return misorder.headline
+    waits = _waits(late)
+    busy = [state for state in late if not _awaited(state)]
+    notes = [f"rank {state.rank} is at {state.place}" for state in busy[:1]]
+    notes += [_who_waits(*wait) for wait in waits[:2]]
+    return f"Shortly before that: {', and '.join(notes)}." if notes else ""
+
+
 def with_cleanup(cause: Cause, states: Sequence[RankState], *, inferred: bool) -> Cause:
     """Say what a rank was cleaning up after. An `inferred` cause rests on all ranks' states."""
     busy = [state for state in states if state.handling and (inferred or state.rank == cause.rank)]
