@@ -247,7 +247,7 @@ def test_the_installed_package_trains(tmp_path, source):
 
     checkout, env = tmp_path / "checkout", tmp_path / "env"
     shutil.copytree(ROOT / "src", checkout / "src", ignore=shutil.ignore_patterns("*.egg-info"))
-    for name in ("pyproject.toml", "setup.py", "README.rst"):
+    for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.rst"):
         shutil.copy(ROOT / name, checkout)
     if source == "wheel":
         run(sys.executable, "-m", "build", "--no-isolation", cwd=checkout)
@@ -267,6 +267,7 @@ def test_the_installed_package_trains(tmp_path, source):
     run(*pip, "--no-deps", "--ignore-installed", target)
     shutil.rmtree(checkout)
     assert not (packages / "trainlaunch/from_an_earlier_build.py").exists()
+    assert (packages / "trainlaunch.pth").exists()
 
     write_files(
         tmp_path, {"code/train.py": ALL_REDUCE + "    import trainlaunch; print(trainlaunch)"}
