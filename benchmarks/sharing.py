@@ -73,6 +73,8 @@ def measure(cluster, size, rate):
         for _ in range(size // 10**6):
             file.write(os.urandom(10**6))
     os.sync()
+    # Not counted: the first copy pays for memory that the later ones reuse.
+    plain_copy(job, original, copy)
     plain, before = plain_copy(job, original, copy), peak_memory(job)
     os.sync()
     job.mark("go")
