@@ -17,6 +17,22 @@ def test_success_writes_the_success_file(cluster, command):
     assert sorted(os.listdir(host.base / "output")) == ["data", "success"]
 
 
+def test_a_job_runs_where_posix_spawn_cannot_start_a_session(cluster):
+    as_in_conda = """if True:
+        import os, runpy, sys
+        def posix_spawn(*arguments, setsid=False, real=os.posix_spawn, **options):
+            if setsid:
+                raise NotImplementedError
+            return real(*arguments, **options)
+        os.posix_spawn = posix_spawn
+        del sys.argv[0]
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    """
+    script = "import os, psutil; print(psutil.Process(os.getsid(0)).cmdline())"
+    job = cluster.run(script, command=[sys.executable, "-c", as_in_conda, *ENTRYPOINT])
+    assert b"keeper.py" in job.expect(0)[0].stdout
+
+
 @WAYS_IN
 def test_the_scripts_exit_code_is_the_jobs(cluster, command):
     host = cluster.run("raise SystemExit(42)", command=command).expect(42)[0]

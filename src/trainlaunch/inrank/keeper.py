@@ -4,7 +4,7 @@ An engine (torchrun, mpirun) starts this in place of the script, so that it neve
 script and never sees it end. The keeper adopts the script's orphans, reports every exit, and
 kills all that is left when the supervisor lets go, or dies.
 
-It runs as `python -I -S keeper.py [HOST]`: keep it to the standard library, and small.
+It runs as `python -I -S keeper.py [HOST | --setsid]`: keep it to the standard library, and small.
 """
 
 import ctypes
@@ -21,6 +21,8 @@ COMMAND = (sys.executable, "-I", "-S", __file__)
 ADDRESS_VARIABLE = "_TRAINLAUNCH_SUPERVISOR"
 # Marks a keeper that is a fork of the warm-start template.
 WARM_VARIABLE = "_TRAINLAUNCH_WARM"
+# Has the keeper start a session. In conda's builds of Python, `posix_spawn` cannot.
+SETSID = "--setsid"
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
@@ -127,6 +129,8 @@ def keep(address: str, start: Spawn = spawn) -> None:
 
 if __name__ == "__main__":
     supervisor = os.environ[ADDRESS_VARIABLE]
-    if len(sys.argv) > 1:  # One mpirun serves all the hosts of a local run.
+    if sys.argv[1:] == [SETSID]:
+        os.setsid()
+    elif len(sys.argv) > 1:  # One mpirun serves all the hosts of a local run.
         supervisor = f"{supervisor.rpartition('/')[0]}/{sys.argv[1]}"
     keep(supervisor)

@@ -18,7 +18,7 @@ import psutil
 
 from trainlaunch.background import all_of, any_of
 from trainlaunch.errors import JobError
-from trainlaunch.inrank.keeper import ADDRESS_VARIABLE, COMMAND, WARM_VARIABLE, reap
+from trainlaunch.inrank.keeper import ADDRESS_VARIABLE, COMMAND, SETSID, WARM_VARIABLE, reap
 from trainlaunch.process import signals
 from trainlaunch.process.inherited import Orphans
 from trainlaunch.process.output import Console, Relay
@@ -115,10 +115,11 @@ class Keepers:
     async def _new_keeper(self, program: str) -> Process:
         pid = os.posix_spawn(
             COMMAND[0],
-            COMMAND,
+            [*COMMAND, SETSID],
             os.environ | {ADDRESS_VARIABLE: self.address},
             file_actions=[(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)],
-            setsid=True,
+            # Until it has a session, it shares our group's signals, such as Ctrl-C.
+            setsigmask=signal.valid_signals(),
         )
         with suppress(OSError):
             resource.prlimit(pid, resource.RLIMIT_NOFILE, self._file_limit)

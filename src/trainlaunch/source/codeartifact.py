@@ -1,6 +1,7 @@
 """Points pip at a CodeArtifact repository, with the token in no argument and on no disk."""
 
 import contextlib
+import ctypes
 import logging
 import os
 import re
@@ -17,6 +18,7 @@ _ARN = re.compile(
     r"arn:[^:]+:codeartifact:(?P<region>[^:]+):(?P<owner>[^:]+)"
     r":repository/(?P<domain>[^/]+)/(?P<repository>.+)"
 )
+_MFD_CLOEXEC = 1
 
 
 def log_in(arn: str, environ: Mapping[str, str]) -> tuple[dict[str, str], str]:
@@ -63,7 +65,8 @@ def _users_netrc(environ: Mapping[str, str]) -> bytes:
 
 def _in_memory(content: bytes) -> str:
     """Return a path that this user can read for as long as this process lives."""
-    descriptor = os.memfd_create("netrc")
+    # conda's builds of Python have no os.memfd_create.
+    descriptor = ctypes.CDLL(None).memfd_create(b"netrc", _MFD_CLOEXEC)
     os.fchmod(descriptor, 0o600)
     os.write(descriptor, content)
     return f"/proc/{os.readlink('/proc/self')}/fd/{descriptor}"
