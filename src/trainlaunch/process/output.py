@@ -133,7 +133,8 @@ class Relay:
         self._is_terminal = os.isatty(pipe)
         self._tail = bytearray()
         self._ahead = b""
-        self._reading = threading.Lock()
+        self._reading = threading.Condition(threading.Lock())
+        self._is_waiting = False
         self._loop = asyncio.get_running_loop()
         sink.relays.append(self)
         chunks = self._thinned(Thinner(log_bars)) if log_bars else self._chunks()
@@ -150,12 +151,16 @@ class Relay:
 
     def read_ahead(self) -> None:
         """Get the last words of a process that has ended, though a slow log is far from them."""
-        if self._reading.acquire(blocking=False):  # Else they are being read anyway.
+        with self._reading:
+            # A thread that waits for the pipe would sleep through what we took, so let it read.
+            if self._is_waiting and self._is_ready(0):
+                self._reading.wait()
+            if self._is_waiting:
+                return
             # A terminal gives 4 KiB at a time, and does not tell how much more it has.
             enough = len(self._ahead) + (2 * _CHUNK if self._is_terminal else self._in_pipe())
             while len(self._ahead) < enough and self._is_ready(0) and (data := self._read()):
                 self._ahead += data
-            self._reading.release()
 
     def resize(self) -> None:
         if self._is_terminal:
@@ -176,7 +181,8 @@ class Relay:
             return False
         poll = select.poll()
         poll.register(self._pipe, select.POLLIN)
-        return bool(poll.poll(1000 * min(max(0, timeout), _LONGEST_POLL)))
+        wait = None if timeout == math.inf else 1000 * min(max(0, timeout), _LONGEST_POLL)
+        return bool(poll.poll(wait))
 
     def _read(self) -> bytes:
         try:
@@ -193,8 +199,12 @@ class Relay:
     def _next(self, deadline: float = math.inf) -> bytes:
         """Nothing at the end, or at the deadline."""
         with self._reading:
-            is_timed = deadline < math.inf and not self._ahead
-            if is_timed and not self._is_ready(deadline - time.monotonic()):
+            self._is_waiting = not self._ahead
+        is_ready = not self._is_waiting or self._is_ready(deadline - time.monotonic())
+        with self._reading:
+            self._is_waiting = False
+            self._reading.notify_all()
+            if not is_ready:
                 return b""
             data, self._ahead = self._ahead or self._read(), b""
             if not data:
