@@ -60,7 +60,8 @@ def test_a_handler_that_fails_is_the_failure(cluster):
 
 def test_a_rank_that_outlasts_the_grace_is_named(cluster):
     body = "save_on_a_stop(marks.forever if rank else step)"
-    job = stopped(cluster, "fork", body, settings={"stop_grace": 5}).expect(137)
+    recorder = {"TORCH_FR_BUFFER_SIZE": "2000"}  # torch 2.9 has it off by default.
+    job = stopped(cluster, "fork", body, settings={"stop_grace": 5}, env=recorder).expect(137)
     assert "Ranks 0-1 did not end within stop_grace" in job[0].reason
     assert "rank 1 is at marks.py" in job[0].reason
     assert "rank 0 waits in all_reduce #2 at ranks.py" in job[0].reason

@@ -73,10 +73,12 @@ LEAVE_HALF = {
         os.wait()
     """,
     "with a fork alive": """
-        over, held = os.pipe()
+        (over, held), (up, tell) = os.pipe(), os.pipe()
         if not os.fork():
             os.close(held)
+            os.write(tell, b"up")
             os._exit(len(os.read(over, 1)))
+        os.read(up, 2)
         file = begin()
         die()
     """,
