@@ -230,7 +230,7 @@ def test_limits(tmp_path, code, fetch, monkeypatch, suffix, limit, message):
 def test_a_vast_member_is_refused_from_its_header(tmp_path, fetch, kind, message):
     header = tarfile.TarInfo("vast")
     header.type, header.size = kind, 2**40
-    (tmp_path / "c.tar").write_bytes(header.tobuf(tarfile.GNU_FORMAT))
+    (tmp_path / "c.tar").write_bytes(header.tobuf(tarfile.GNU_FORMAT) + bytes(2**25))
     with pytest.raises(JobError, match=message):
         fetch(tmp_path / "c.tar")
 

@@ -1,6 +1,7 @@
 """Reads tar and zip archives to their end, so that damage anywhere is noticed."""
 
 import contextlib
+import math
 import os
 import stat
 import time
@@ -75,9 +76,12 @@ class _TarStream:
         self.tell = stream.tell
         self.seekable = stream.seekable
         self.last_read = b""
+        # How much more may be read. tarfile keeps a header whole, whatever size it claims.
+        self.room: float = _MAX_READ
 
     def read(self, size: int) -> bytes:
-        if not 0 <= size <= _MAX_READ:  # tarfile reads a header whole, whatever size it claims.
+        self.room -= size
+        if size < 0 or self.room < 0:
             raise tarfile.ReadError("a header has an impossible size")
         self._tick()
         self.last_read = self._stream.read(size)
@@ -94,7 +98,9 @@ def _read_tar(file: IO[bytes], tree: Tree, tick: Callable[[], None]) -> None:
                 tar.members.clear()  # type: ignore[attr-defined]  # Else it keeps every header.
                 if member.size < 0:
                     raise tarfile.ReadError("a header has an impossible size")
+                stream.room = math.inf
                 tar.extract(member, tree.root, filter=lambda member, _: tree.admit(member))
+                stream.room = _MAX_READ
         # A compressed stream has a checksum to vouch for it, with or without an end marker.
         if stream.last_read != bytes(tarfile.BLOCKSIZE) and (stream.last_read or not codec):
             raise tarfile.ReadError("it is cut short, or has a bad header")
