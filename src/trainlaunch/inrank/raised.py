@@ -43,10 +43,14 @@ def hook_may_have_exited() -> bool:
     """After an uncaught exception: whether the script's excepthook may have chosen the exit code.
 
     Python takes `__file__` from a script, though not from a module, once the hook has returned.
+    Later releases of 3.13 take it when the hook exits too, so there the hook's code must tell.
     """
     hook: Any = sys.excepthook
     while getattr(hook, "__name__", "") == "_distributed_excepthook":  # torch's, around another.
         hook = hook.__closure__[hook.__code__.co_freevars.index("old_hook")].cell_contents
+    names = getattr(getattr(hook, "__code__", None), "co_names", ())
+    if sys.version_info >= (3, 13) and not {"exit", "quit", "SystemExit"}.isdisjoint(names):
+        return True
     return hook is not sys.__excepthook__ and "__file__" in vars(sys.modules["__main__"])
 
 
