@@ -62,8 +62,10 @@ class BlockedRanks:
             snapshot = probe.snapshot
         # MPI has no recorder. A rank that waits in it spins.
         joins_threads = any(frame.file.endswith("/threading.py") for frame in snapshot.stack[-1:])
+        # Python's own shutdown, after the script, also keeps the main thread busy at one place.
+        in_script = rank.terminated and rank.left_at is None
         in_mpi = self.plan.abilities.waits_in_mpi and (
-            rank.terminated or any(map(_has_mpi, rank.processes()))
+            in_script or any(map(_has_mpi, rank.processes()))
         )
         if in_mpi and spins and not (snapshot.in_handler or joins_threads):
             rank.kill(self.kills, "it was spinning at one place, as a rank does that waits in MPI")
