@@ -57,7 +57,7 @@ class Family:
         entry, nested = self.entry, [rank for rank in self.nested if rank.is_numbered]
         if self.entry_is_rank:
             return [entry, *nested]
-        if entry.running:
+        if entry.running and not entry.crashed.is_set():
             counts = self.launchers or any(rank.running for rank in nested)
         else:
             counts = not entry.status or any(rank.status for rank in nested)
@@ -169,6 +169,9 @@ class Family:
             await self.look_for_exceptions(r for r in self.ranks if r.running and not r.doomed)
         if probe.crash:
             member.crashed.set()
+        if probe.crash and probe.crash.refusal:  # Under check_order, its peers raise too.
+            peers = (rank.crashed for rank in self.nested if rank.running)
+            await all_of(*peers, timeout=_ANSWER_TIMEOUT)
         probe.order(RESUME)
 
     async def _follow(self, member: Descendant) -> None:
