@@ -13,6 +13,7 @@ from trainlaunch.job.runner_table import RUNNERS
 HYPERPARAMETER_PREFIX = "sagemaker_trainlaunch_"
 VARIABLE_PREFIX = "TRAINLAUNCH_"
 _EXPLAIN_AFTER = 300.0
+_PROGRESS_EVERY = 60.0
 
 T = TypeVar("T")
 
@@ -28,6 +29,15 @@ def _preflight_level(value: object) -> str:
         return "true" if values.boolean(value) else "false"
     except ValueError:
         raise ValueError("true, false or compile") from None
+
+
+def _interval_or_switch(value: object) -> float:
+    with contextlib.suppress(ValueError):
+        return values.duration(value)
+    try:
+        return _PROGRESS_EVERY if values.boolean(value) else 0.0
+    except ValueError:
+        raise ValueError("a time such as 30s or 5m, or false") from None
 
 
 @dataclass(frozen=True)
@@ -73,6 +83,11 @@ class Settings:
         None,
         values.positive_duration,
         "Keep one redraw of a progress bar in this much time, and the last. Unset: keep all.",
+    )
+    progress: float = _setting(
+        _PROGRESS_EVERY,
+        _interval_or_switch,
+        "How often the leader logs progress. `false` counts no steps and samples nothing.",
     )
     stop_grace: float = _setting(
         110.0,
