@@ -14,6 +14,7 @@ from pathlib import Path
 from harness import Cluster, sandbox
 from harness.cluster import BIN
 from incumbent_mpi import bake_in_ssh
+from training import categories, step_cost, stragglers, traceml
 
 from trainlaunch.diagnose.evidence import Call, RankState
 from trainlaunch.diagnose.hang import explain_hang
@@ -273,17 +274,26 @@ BENCHMARKS = {
     ),
     "verdict": (["Hang verdict for 10,000 ranks, s"], {"trainlaunch": verdict}),
 }
+# These print their own tables, and each has its own number of runs.
+TRAINING = {
+    "stragglers": stragglers.slowdowns,
+    "clean": stragglers.clean,
+    "categories": categories.measure,
+    "step_cost": step_cost.measure,
+    "traceml": traceml.measure,
+}
+RUNS = 5
 
 
 def run(titles, contenders):
     results = {name: [] for name in contenders}
-    for _ in range(OPTIONS.runs):
+    for _ in range(OPTIONS.runs or RUNS):
         for name, measure in contenders.items():
             with tempfile.TemporaryDirectory() as folder, closing(Cluster(Path(folder))) as cluster:
                 result = measure(cluster)
             results[name].append(result if isinstance(result, tuple) else (result,))
     for index, title in enumerate(titles):
-        print(title)
+        print(f"{title} ({OPTIONS.runs or RUNS} runs each)")
         columns = {name: [row[index] for row in rows] for name, rows in results.items()}
         base = statistics.median(next(iter(columns.values())))
         for name, values in columns.items():
@@ -291,13 +301,24 @@ def run(titles, contenders):
             print(f"  {name:13}{median:9.4g}  ({spread})  x {median / base:.3f}", flush=True)
 
 
+def absolute(path):
+    return Path(path).absolute()
+
+
 if __name__ == "__main__":
+    names = [*BENCHMARKS, *TRAINING]
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="BENCHMARK", help=", ".join(BENCHMARKS))
-    parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument("--incumbent", type=lambda path: Path(path).absolute(), required=True)
+    parser.add_argument("names", nargs="*", metavar="BENCHMARK", help=", ".join(names))
+    parser.add_argument("--runs", type=int, help=f"or scenarios; {RUNS} for most benchmarks")
+    parser.add_argument("--seed", type=int, default=0, help="of the first scenario")
+    parser.add_argument("--jobs", type=int, default=4, help="scenarios that run side by side")
+    parser.add_argument("--incumbent", type=absolute, default=".venvs/incumbent")
+    parser.add_argument("--traceml", type=absolute, default=".venvs/traceml")
     OPTIONS = parser.parse_args()
     sandbox.enter()
-    print(f"{os.cpu_count()} cores, Python {sys.version.split()[0]}, {OPTIONS.runs} runs each")
-    for name in OPTIONS.names or BENCHMARKS:
-        run(*BENCHMARKS[name])
+    print(f"{os.cpu_count()} cores, Python {sys.version.split()[0]}")
+    for name in OPTIONS.names or [name for name in names if name != "traceml"]:
+        if name in TRAINING:
+            TRAINING[name](OPTIONS)
+        else:
+            run(*BENCHMARKS[name])

@@ -1,0 +1,1 @@
+"""Benchmarks of what trainlaunch says about a job's training, against seeded truth."""
