@@ -15,21 +15,33 @@ from trainlaunch.agent.journal import Journal
 from trainlaunch.agent.narration import conclusion, narrate
 from trainlaunch.agent.os_signals import heed_signals
 from trainlaunch.agent.outcome import Outcome, log_outcome
+from trainlaunch.agent.progress import Progress
 from trainlaunch.agent.reporter import Reporter
 from trainlaunch.agent.stand_in import with_host_names
 from trainlaunch.agent.work import Work
 from trainlaunch.background import in_background
 from trainlaunch.coordinator import orders
-from trainlaunch.coordinator.events import Event, Started, Tidied, TimerRang
+from trainlaunch.coordinator.events import Event, Heard, Started, Tidied, TimerRang
 from trainlaunch.coordinator.machine import advance
-from trainlaunch.coordinator.messages import Begin, Gone, Halt, Inquiry, Stop, Trouble, Unite
+from trainlaunch.coordinator.messages import (
+    Begin,
+    Gone,
+    Halt,
+    Inquiry,
+    StallFound,
+    Stop,
+    Trouble,
+    Unite,
+)
 from trainlaunch.coordinator.state import State
 from trainlaunch.coordinator.terms import Terms
 from trainlaunch.coordinator.transport.channel import Channel, Venue
+from trainlaunch.diagnose.activity import Stall
 from trainlaunch.diagnose.failure import cause_of_error
 from trainlaunch.diagnose.verdict import Verdict
 from trainlaunch.job.job import Job
 from trainlaunch.job.secrets import Redactor
+from trainlaunch.pace.reports import Pace
 from trainlaunch.planning import choose_runner
 from trainlaunch.process.inherited import outlast_log_readers
 from trainlaunch.process.keepers import Keepers
@@ -69,8 +81,16 @@ class Agent:
         self._scratch = make_scratch(job.paths.base)
         self._stopping = Stopping(job.settings.stop_grace)
         self._journal = Journal(job, redact)
+        self._progress = Progress(job, self._channel.send, self._journal, redact)
         self._work = Work(
-            job, self._channel, self._keepers, self._scratch, self._stopping, self._journal, redact
+            job,
+            self._channel,
+            self._keepers,
+            self._scratch,
+            self._stopping,
+            self._journal,
+            self._progress,
+            redact,
         )
 
     async def run(self) -> int:
@@ -81,6 +101,7 @@ class Agent:
         verdict, why = conclusion(finish, restarts)
         # First, as a slow log can hold up all that follows until the platform kills us.
         self._outcome.write(verdict, why)
+        self._progress.close()
         self._journal.close(verdict)
         await self._work.end_attempt()
         log_outcome(verdict, why)
@@ -97,10 +118,14 @@ class Agent:
         self._post(Started())
         heed_signals(self._post, self._stopping.hurry, self._forward, self._job.placement.parent)
         await self._work.open()
+        self._progress.start()
         while True:
             self._handle(await self._events.get())
 
     def _handle(self, event: Event) -> None:
+        if isinstance(event, Heard) and isinstance(event.message, Pace):
+            self._progress.hear(event.host, event.message)
+            return
         self._state, given = advance(self._state, with_host_names(event, self._job))
         for order in given:
             narrate(order, self._job.settings)
@@ -123,7 +148,10 @@ class Agent:
                 self._journal.note(order, launch.states if launch else ())
                 work.begin(order, Reporter(step.number, self._post, self._redact))
             case Halt():
+                self._progress.note_halt(order)
                 work.halt(order)
+            case StallFound(level=Stall.STUCK):
+                self._progress.note_stall()
             case Stop():
                 self._stopping.begin()
             case Gone():

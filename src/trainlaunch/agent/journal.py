@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ from trainlaunch.coordinator.course import JOIN, LINGER, MEET, PREPARE
 from trainlaunch.coordinator.messages import Begin
 from trainlaunch.diagnose.evidence import RankState
 from trainlaunch.diagnose.record import FOLDER, FORMAT, Phase, PlanSummary, Record
+from trainlaunch.diagnose.training import Memory, Training
 from trainlaunch.diagnose.verdict import Verdict
 from trainlaunch.job.job import Job
 from trainlaunch.job.secrets import Redactor
@@ -26,6 +28,8 @@ class Journal:
         self._redact = redact
         self._warnings = job.warnings
         self._origin = time.monotonic()
+        # Where the training up to a moment, and the memory, come from.
+        self.sources: tuple[Callable[[float], Training | None], Callable[[], Memory]] | None = None
         self._record = Record(
             FORMAT, __version__, job.name, job.host, job.hosts, job.instance_type, time.time()
         )
@@ -63,25 +67,34 @@ class Journal:
                 self._begin(step.task)
 
     def close(self, verdict: Verdict) -> None:
-        self._extend()
         self._record = replace(self._record, verdict=verdict)
-        self._write()
+        self.write()
+
+    def now(self) -> float:
+        return round(time.monotonic() - self._origin, 3)
+
+    def write(self) -> None:
+        now = self._extend()
+        if self.sources:
+            training, memory = self.sources
+            self._record = replace(self._record, training=training(now), memory=memory())
+        self._save()
 
     def _begin(self, name: str, attempt: int = 0) -> None:
         """Begin a phase, which ends the one before."""
         now = self._extend()
         phases = (*self._record.phases, Phase(name, now, now, attempt))
         self._record = replace(self._record, phases=phases)
-        self._write()
+        self.write()
 
     def _extend(self) -> float:
-        now = round(time.monotonic() - self._origin, 3)
+        now = self.now()
         phases = self._record.phases
         extended = (*phases[:-1], *(replace(last, end=now) for last in phases[-1:]))
         self._record = replace(self._record, phases=extended)
         return now
 
-    def _write(self) -> None:
+    def _save(self) -> None:
         draft = self._path.with_suffix(".part")
         # A job is not worth less without its record.
         with suppress(OSError):

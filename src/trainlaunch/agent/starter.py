@@ -4,6 +4,7 @@ from pathlib import Path
 
 from trainlaunch.job.job import Job
 from trainlaunch.monitor.family import Family
+from trainlaunch.monitor.meters import Meters
 from trainlaunch.monitor.probes import ProbeServer
 from trainlaunch.monitor.rank import Rank
 from trainlaunch.process.keepers import Keepers, Process
@@ -16,6 +17,8 @@ class Starter:
     """For one launch at a time."""
 
     def __init__(self, job: Job, keepers: Keepers, template: Template, scratch: Path) -> None:
+        # Of the present launch, if its steps are counted.
+        self.meters: Meters | None = None
         self._job = job
         self._keepers = keepers
         self._template = template
@@ -61,6 +64,7 @@ class Starter:
         if plan.watched:
             env["TORCHELASTIC_RESTART_COUNT"] = str(attempt - 1)
             env["TORCHELASTIC_MAX_RESTARTS"] = str(job.settings.max_restarts)
+        self._probes.meters = self.meters
         env |= self._probes.variables(
             rank.number, env["PYTHONPATH"], checks_order=plan.checks_order
         )

@@ -11,6 +11,7 @@ from trainlaunch.agent.intermediate import IntermediateSync
 from trainlaunch.agent.journal import Journal
 from trainlaunch.agent.launch import Launch
 from trainlaunch.agent.prepare import Preparation
+from trainlaunch.agent.progress import Progress
 from trainlaunch.agent.reporter import Reporter
 from trainlaunch.agent.starter import Starter
 from trainlaunch.compile_cache.cache import CompileCache
@@ -55,6 +56,7 @@ class Work:
         scratch: Path,
         stopping: Stopping,
         journal: Journal,
+        progress: Progress,
         redact: Redactor,
     ) -> None:
         self.addresses: Addresses = {}
@@ -66,6 +68,7 @@ class Work:
         self._scratch = scratch
         self._stopping = stopping
         self._journal = journal
+        self._progress = progress
         self._template = Template(job, keepers, scratch)
         self._preparation = Preparation(job, keepers, self._template, scratch, redact)
         self._starter = Starter(job, keepers, self._template, scratch)
@@ -142,7 +145,11 @@ class Work:
             self.launch = Launch(
                 self._job, plan, self._starter, self._stopping, self._halting, reporter
             )
-            return await self.launch.run(step.attempt)
+            self._starter.meters = self._progress.begin_launch(plan, step.attempt)
+            try:
+                return await self.launch.run(step.attempt)
+            finally:
+                await self._progress.end_launch()
         elif step.task == LINGER:
             assert self.launch
             assert self._site

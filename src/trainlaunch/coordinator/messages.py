@@ -10,6 +10,7 @@ from trainlaunch.diagnose.activity import Stall
 from trainlaunch.diagnose.cause import Cause, RankExit
 from trainlaunch.diagnose.evidence import Claim, RankState
 from trainlaunch.diagnose.verdict import Verdict
+from trainlaunch.pace.reports import Pace
 
 # By host: public facts that a step has brought forth, such as a port or a public key.
 Facts = dict[str, dict[str, str]]
@@ -184,4 +185,5 @@ class Withdrawal:
     cause: Cause | None = None
 
 
-Message = Report | Decision | News | Claims | Unmet | Unite | Withdrawal
+# A Pace goes from agent to agent, as nothing is decided on it.
+Message = Report | Decision | News | Claims | Unmet | Unite | Withdrawal | Pace

@@ -16,7 +16,7 @@ _BASES = {BATCHES: " (counted from batches)", COLLECTIVES: " (counted from colle
 _CAUSES = {
     INPUT: "waits for input",
     COMPUTE: "computes for longer",
-    GC: "spends it in garbage collection",
+    GC: "collects garbage",
     IO: "waits for I/O",
 }
 

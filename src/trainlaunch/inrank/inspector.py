@@ -6,11 +6,13 @@ private to torch, so anything here may raise, and the probe then goes on without
 
 from __future__ import annotations
 
+import gc
 import json
 import signal
 import sys
 import threading
 import time
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 
@@ -18,13 +20,15 @@ _DUMPS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
 # Calls kept on each side of the oldest unfinished one.
 _WINDOW = 16
 _FRAMES = 100
-# Under check_order, a rank waits in this file in place of torch.distributed.
-_BETWEEN = "inrank/order_check.py"
+# We stand between the script and torch: under check_order, and around its data loaders.
+_BETWEEN = ("inrank/order_check.py", "inrank/steps.py")
 _RENDEZVOUS = ("torch/distributed/rendezvous.py", "/static_tcp_rendezvous.py")
 _LAUNCHERS = ("torch/distributed/elastic/multiprocessing/api.py", "deepspeed/launcher/launch.py")
 
 # At the last pulse.
 _completed: list[int] = []
+# The kernel's ids of our threads other than the probe's.
+own_threads: list[int] = []
 
 
 def stack() -> list[dict[str, object]]:
@@ -56,7 +60,7 @@ def pulse() -> dict[str, object]:
     """What is cheap enough to ask for all through a job."""
     return {
         "position": " ".join(f"{id(frame.f_code)}:{frame.f_lasti}" for frame in _main_frames()),
-        "own_cpu": time.thread_time(),
+        "own_cpu": time.thread_time() + sum(map(thread_time, own_threads)),
         "in_rendezvous": any(f.f_code.co_filename.endswith(_RENDEZVOUS) for f in _main_frames()),
     }
 
@@ -64,8 +68,7 @@ def pulse() -> dict[str, object]:
 def progress() -> dict[str, object]:
     completed, pending = 0, ""
     for backend, name in _recorders().items():
-        status = json.loads(getattr(_c10d(), f"{name}_json")(False, False)).get("pg_status", {})
-        for group in status.values():
+        for group in _status(name):
             done = max(0, int(group["last_completed_collective"]))
             completed += done
             if int(group["last_enqueued_collective"]) > done:
@@ -78,15 +81,47 @@ def progress() -> dict[str, object]:
     return {"completed": completed, "pending": pending}
 
 
+def enqueued() -> int:
+    """The collectives so far, in the group that has had the most."""
+    groups = (group for name in _recorders().values() for group in _status(name))
+    return max((int(group["last_enqueued_collective"]) for group in groups), default=0)
+
+
+def nccl_is_pending() -> int:
+    """1 or 0, and -1 for a rank that does not use NCCL."""
+    groups = _status(_DUMPS["nccl"]) if hasattr(_c10d(), f"{_DUMPS['nccl']}_json") else []
+    lags = (
+        int(g["last_enqueued_collective"]) > int(g["last_completed_collective"]) for g in groups
+    )
+    return int(max(lags, default=-1))
+
+
+def recent_collectives() -> tuple[list[tuple[float, object]], int]:
+    """Of the group that has had the most: the time and the kind of each, and the last's number."""
+    entries = [entry for entry in _entries() if not entry.get("is_p2p")]
+    last = max(entries, key=lambda entry: entry["collective_seq_id"], default=None)
+    calls: list[tuple[float, object]] = [
+        (entry["time_created_ns"] / 1e9, (entry["profiling_name"], entry["input_sizes"]))
+        for entry in entries
+        if last and entry["process_group"] == last["process_group"]
+    ]
+    return calls, last["collective_seq_id"] if last else 0
+
+
+def frame_of(thread: int) -> FrameType | None:
+    # Early 3.11 can deadlock if it collects garbage during this call (CPython issue 106883).
+    is_unsafe = (3, 11) <= sys.version_info < (3, 11, 9) and gc.isenabled()
+    if is_unsafe:
+        gc.disable()
+    try:
+        return sys._current_frames().get(thread)
+    finally:
+        if is_unsafe:
+            gc.enable()
+
+
 def history(with_lines: bool) -> dict[str, object]:
-    entries: list[dict[str, Any]] = []
-    for name in _recorders().values():
-        if with_lines:
-            entries += _dump_with_stacks(name).get("entries", [])
-        else:
-            entries += json.loads(getattr(_c10d(), f"{name}_json")(True, False)).get("entries", [])
-    entries.sort(key=lambda entry: entry["time_created_ns"])
-    calls = [_call(entry) for entry in entries]
+    calls = [_call(entry) for entry in _entries(with_lines)]
     oldest = next((index for index, call in enumerate(calls) if call["pending"]), len(calls))
     module = sys.modules.get("torch.distributed.distributed_c10d")
     names = dict(module._world.pg_names) if module else {}
@@ -97,6 +132,27 @@ def history(with_lines: bool) -> dict[str, object]:
         "groups": list(names.values()),
         "peers": list(module._world.pg_group_ranks[awaited[0]]) if module and awaited else [],
     }
+
+
+def _status(recorder: str) -> list[dict[str, Any]]:
+    dump = json.loads(getattr(_c10d(), f"{recorder}_json")(False, False))
+    return list(dump.get("pg_status", {}).values())
+
+
+def _entries(with_lines: bool = False) -> list[dict[str, Any]]:
+    entries: list[dict[str, Any]] = []
+    for name in _recorders().values():
+        if with_lines:
+            entries += _dump_with_stacks(name).get("entries", [])
+        else:
+            entries += json.loads(getattr(_c10d(), f"{name}_json")(True, False)).get("entries", [])
+    return sorted(entries, key=lambda entry: entry["time_created_ns"])
+
+
+def thread_time(native_id: int) -> float:
+    with suppress(OSError):
+        return time.clock_gettime(~native_id << 3 | 6)  # As pthread_getcpuclockid makes it.
+    return 0.0
 
 
 def _group(calls: list[dict[str, Any]]) -> str | None:
@@ -155,7 +211,7 @@ def _recorders() -> dict[str, str]:
 def _main_frames() -> list[FrameType]:
     """Innermost first."""
     frames = []
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    frame = frame_of(threading.main_thread().ident or 0)
     while frame:
         if not frame.f_code.co_filename.endswith(_BETWEEN):
             frames.append(frame)

@@ -32,7 +32,7 @@ _ANSWER_PATIENCE = 5
 _RESUME_PATIENCE = 2
 
 
-class _Link:
+class Link:
     """A socket to the supervisor.
 
     The script may close any descriptor, and open a file of its own under the same number. So the
@@ -87,21 +87,18 @@ class Probe:
         self._resumed.set()
         self._patience = _ANSWER_PATIENCE
         purpose = "reports" if listens else "epitaph"
-        self._reports = _Link(address, f"{slot} {purpose} {is_first:d}", blocking=True)
+        self._reports = Link(address, f"{slot} {purpose} {is_first:d}", blocking=True)
         if not listens:
             return
         # A supervisor that does not read must not keep a process from dying.
-        self._faults = _Link(address, f"{slot} faults {is_first:d}", blocking=False)
+        self._faults = Link(address, f"{slot} faults {is_first:d}", blocking=False)
         self._fault_dump = load("fault_dump").FaultDump(self._faults.fd)
         faulthandler.register(STACK_SIGNAL, self._faults.fd)
         # These run before Python waits for threads. Those of thread pools wait for their work.
         earlier = vars(threading).get("_threading_atexits", [])
         vars(threading)["_threading_atexits"] = _FirstToRun([*earlier, self.leave])
         atexit.register(self._retire)
-        # The thread inherits this mask, so the script's signals never land in it.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        _thread.start_new_thread(self._answer_questions, ())
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        start_thread(self._answer_questions)
         # faulthandler can crash on a thread that is running, so it must rest before the script.
         self._resting.wait(_ANSWER_PATIENCE)
 
@@ -217,6 +214,33 @@ class Probe:
                 _let_gloo_finish()
                 if (mpi := sys.modules.get("mpi4py.MPI")) and not mpi.Is_finalized():
                     self._send(finalizing=True)
+
+
+def start_thread(work: Callable[[], None]) -> None:
+    """One that `threading` does not list. It inherits a mask, so no signal ever lands in it."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        _thread.start_new_thread(work, ())
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def show_worker(connect: Callable[[], Link], inspector: Any) -> None:
+    """In a data-loader worker: answer with its stack. A signal could interrupt its reads."""
+
+    def answer() -> None:
+        with suppress(Exception):
+            link = connect()
+            while True:
+                with link.borrow() as questions:
+                    if not questions.recv(64):
+                        return
+                with link.borrow() as answers:
+                    answers.sendall(
+                        f"{json.dumps(inspector.stack())}\n".encode(), socket.MSG_NOSIGNAL
+                    )
+
+    start_thread(answer)
 
 
 def _identity(fd: int) -> tuple[int, int] | None:

@@ -1,7 +1,7 @@
 """Runs in every Python below the entry point, and starts the probe in those that need one.
 
-A helper such as pip or a data-loader worker gets no thread and no socket, and is heard from only
-if it raises. So this file imports only what a new Python has loaded already.
+A helper such as pip or a compiler gets no thread and no socket, and is heard from only if it
+raises. So this file imports only what a new Python has loaded already.
 """
 
 from __future__ import annotations
@@ -23,14 +23,17 @@ _SENTINELS = "_trainlaunch_sentinels"
 # Of the children that have failed, this many are remembered, with this much of their commands.
 MOST_CHILDREN, _COMMAND = 16, 500
 _SPAWN = "torch.multiprocessing.spawn"
+_WORKER = "torch.utils.data._utils.worker"
 _C10D = "torch.distributed.distributed_c10d"
 _AGENTS = "torch.distributed.elastic.rendezvous.static_tcp_rendezvous"
+# What the scout is to do, beyond starting the probe.
+CHECK_ORDER, COUNT_STEPS = "o", "s"
 
 
-def variable(slot: int, address: str, checks_order: bool, above: int = 0, seat: str = "") -> str:
+def variable(slot: int, address: str, duties: str, above: int = 0, seat: str = "") -> str:
     """`above` is the pid of the nearest Python above the reader, and `seat` is that one's."""
     # Scripts pass their environment through shells, unquoted.
-    return ",".join((str(slot), address, "order" * checks_order, str(above), seat, SITE))
+    return ",".join((str(slot), address, duties, str(above), seat, SITE))
 
 
 def start(load: Callable[[str], Any], *, has_pth: bool) -> None:
@@ -44,10 +47,11 @@ def start(load: Callable[[str], Any], *, has_pth: bool) -> None:
 
 class Scout:
     def __init__(self, load: Callable[[str], Any]) -> None:
-        slot, self._address, order, above, seat, _ = os.environ[VARIABLE].split(",", 5)
-        self._slot, self._checks_order = int(slot), bool(order)
+        slot, self._address, self._duties, above, seat, _ = os.environ[VARIABLE].split(",", 5)
+        self._slot = int(slot)
         self._load = load
         self._probe: Any = None
+        self._steps: Any = None
         # No Python stands between it and the keeper.
         self._is_first = int(above) in (0, os.getpid())
         self._failed_children: list[tuple[int, int, str]] = []
@@ -60,7 +64,7 @@ class Scout:
 
     def _pass_on(self) -> None:
         os.environ[VARIABLE] = variable(
-            self._slot, self._address, self._checks_order, os.getpid(), _seat()
+            self._slot, self._address, self._duties, os.getpid(), _seat()
         )
 
     def _hook(self) -> None:
@@ -76,7 +80,9 @@ class Scout:
         def after(name: str, act: Callable[[Any], None]) -> None:
             hook.after_import(name, lambda module: _spare_script(lambda: act(module)))
 
-        if self._checks_order:
+        if COUNT_STEPS in self._duties:
+            hook.after_import("torch", self._count_steps)
+        if CHECK_ORDER in self._duties:
             after("torch", lambda torch: load("order_check").install(torch))
         after("subprocess", self._watch_children)
         after("multiprocessing.popen_fork", self._watch_children)
@@ -93,6 +99,23 @@ class Scout:
             self._slot, self._address, self._load, is_first=self._is_first, listens=listens
         )
 
+    def _count_steps(self, torch: Any) -> None:
+        def new_meter() -> Any:
+            return self._load("meter").Meter(lambda: self._connect("steps"), self._load)
+
+        try:
+            self._load("meter")  # Now, as what fails in a hook would fail the script.
+            self._steps = self._steps or self._load("steps").Steps(torch, new_meter)
+        except Exception as error:
+            sys.stderr.write(f"trainlaunch: steps cannot be counted with this torch: {error!r}\n")
+
+    def _connect(self, purpose: str) -> Any:
+        return self._load("probe").Link(self._address, f"{self._slot} {purpose} 0", blocking=True)
+
+    def _show_worker(self) -> None:
+        self._steps.stand_by()
+        self._load("probe").show_worker(lambda: self._connect("worker"), self._load("inspector"))
+
     def _forget(self) -> None:
         if self._probe:
             self._probe.forsake()
@@ -107,6 +130,8 @@ class Scout:
         if VARIABLE in os.environ:  # It may have given itself a seat, which its helpers inherit.
             self._pass_on()
         self._tell(claim=claim)
+        if self._steps and claim.get("stage") == "joined" and not claim.get("of_agent"):
+            self._steps.note_joined()
 
     def _watch_children(self, module: Any) -> None:
         """Only a parent learns how its child has ended. It keeps that in `Popen.returncode`."""
@@ -147,6 +172,8 @@ class Scout:
                 process.run = watched_run
             if own.get("_target") is getattr(sys.modules.get(_SPAWN), "_wrap", self):
                 self._tell(index=own["_args"][1])
+            if self._steps and getattr(own.get("_target"), "__module__", "") == _WORKER:
+                _spare_script(self._show_worker)
             return bootstrap(process, *arguments, **options)
 
         module.BaseProcess._bootstrap = watched_bootstrap

@@ -93,6 +93,11 @@ class Family:
             return self.descendants[pid].probe
         return self.entry.probes.get(pid)
 
+    def number_of(self, pid: int) -> int:
+        """A helper counts for the rank that it belongs to."""
+        member = self.descendants.get(pid)
+        return member.number if member else self.entry.number
+
     def admit(self, probe: ProbeLink) -> None:
         process, own = probe.process, self.entry.process
         # The keeper may not have told us yet whom it has started.

@@ -9,7 +9,7 @@ import time
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -22,6 +22,7 @@ from trainlaunch.diagnose.tracebacks import Crash, Frame, dumped_stack
 from trainlaunch.inrank import scout
 from trainlaunch.inrank.probe import PULSE, STACK_SIGNAL
 from trainlaunch.monitor.blocks import with_fates
+from trainlaunch.monitor.meters import Meters
 from trainlaunch.process import signals
 from trainlaunch.process.keepers import LINE_LIMIT, peer
 from trainlaunch.serial import load
@@ -52,6 +53,7 @@ class Owner(Protocol):
     def hear(self, probe: "ProbeLink") -> None: ...
     def note_reaped(self, pid: int, status: int) -> None: ...
     def probe_of(self, pid: int) -> "ProbeLink | None": ...
+    def number_of(self, pid: int) -> int: ...
 
 
 @dataclass(eq=False)
@@ -203,6 +205,7 @@ class ProbeServer:
         self._address = f"{address}/probe"
         # By the engine's number for the keeper.
         self.owners: dict[int, Owner] = {}
+        self.meters: Meters | None = None
 
     async def open(self) -> None:
         await asyncio.start_unix_server(
@@ -214,9 +217,10 @@ class ProbeServer:
         entries = python_path.split(os.pathsep)
         shadowed = any(Path(entries[0]).glob("sitecustomize*"))
         entries.insert(0 if shadowed else 1, scout.SITE)
+        duties = scout.CHECK_ORDER * checks_order + scout.COUNT_STEPS * bool(self.meters)
         return {
             "PYTHONPATH": os.pathsep.join(entries),
-            scout.VARIABLE: scout.variable(slot, self._address, checks_order),
+            scout.VARIABLE: scout.variable(slot, self._address, duties),
         }
 
     async def _serve(self, reader: asyncio.StreamReader, link: asyncio.StreamWriter) -> None:
@@ -225,7 +229,12 @@ class ProbeServer:
                 ancestors = signals.ancestors(process)
                 slot, purpose, is_first = (await reader.readline()).split()
                 owner = self.owners[int(slot)]
-                if purpose != b"faults":
+                if purpose == b"steps" and self.meters:
+                    number = partial(owner.number_of, process.pid)
+                    await self.meters.serve_rank(process.pid, number, reader, link)
+                elif purpose == b"worker" and self.meters:
+                    await self.meters.serve_worker(ancestors, reader, link)
+                elif purpose in (b"reports", b"epitaph"):
                     listens = purpose == b"reports"
                     new = ProbeLink(process, owner, ancestors, is_first == b"1", listens, link=link)
                     new.began_in_background = signals.is_background(process)

@@ -1,0 +1,144 @@
+"""Puts each second of a job into one category. Times are seconds since the leader began."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from trainlaunch.diagnose.training import UPDATES, Seconds, Stretch
+from trainlaunch.pace.reports import Pace
+
+_MOST_MARKS = 400
+# A hang is found within this time of its timeout. What lies before that was still work.
+_FINDING_A_HANG = 10.0
+
+
+@dataclass(frozen=True)
+class _Mark:
+    """An attempt's totals, up to the end of a step."""
+
+    time: float
+    steps: int = 0
+    span: float = 0.0
+    input: float = 0.0
+    pauses: float = 0.0
+    stalled: float = 0.0
+
+
+@dataclass
+class Attempt:
+    number: int
+    launched: float
+    # By host: its latest report, and when that came.
+    paces: dict[str, Pace] = field(default_factory=dict)
+    heard: dict[str, float] = field(default_factory=dict)
+    # When it was cut short, and when the leader's own ranks had all ended.
+    halted: float | None = None
+    ended: float | None = None
+    # A stall has been found since its last step. And one has ended it.
+    is_stalled: bool = False
+    has_hung: bool = False
+    basis: str = UPDATES
+    latest: _Mark | None = None
+    marks: list[_Mark] = field(default_factory=list)
+
+    def add_up(self, slow_ranks: set[tuple[str, int]]) -> None:
+        """The long steps that `slow_ranks` have caused are no pauses."""
+        paces = {h: p for h, p in self.paces.items() if p.totals.basis == UPDATES} or self.paces
+        host = max(paces, key=lambda name: paces[name].totals.steps)
+        totals = paces[host].totals
+        delayed = (
+            rank.delayed
+            for name, number in slow_ranks
+            for rank in (paces[name].ranks if name in paces else ())
+            if rank.rank == number
+        )
+        excused = max(pace.totals.explained for pace in paces.values()) + max(delayed, default=0)
+        pauses = max(0, totals.excess - excused)
+        # The job loses as much as the rank that waits the longest.
+        waited = max(pace.totals.input for pace in paces.values())
+        waited = min(waited, totals.span - pauses - totals.stalled)
+        if totals.basis != self.basis:
+            self.basis, self.marks = totals.basis, []
+        self.is_stalled = totals.is_stalled
+        time = self.heard[host] - totals.quiet
+        self.latest = _Mark(time, totals.steps, totals.span, waited, pauses, totals.stalled)
+
+
+class Accounts:
+    def __init__(self, patience: float) -> None:
+        """After `patience` without progress, an attempt counts as stalled."""
+        self.attempts: list[Attempt] = []
+        self._patience = patience
+        # The least time between marks.
+        self._spacing = 0.0
+
+    @property
+    def steps(self) -> int:
+        return sum(attempt.latest.steps for attempt in self.attempts if attempt.latest)
+
+    def begin_attempt(self, number: int, now: float) -> None:
+        for earlier in self.attempts[-1:]:
+            earlier.paces, earlier.heard = {}, {}
+        self.attempts.append(Attempt(number, now))
+
+    def mark(self) -> None:
+        """Keep the latest totals for the chart. The longer the job, the fewer are kept."""
+        marks, latest = self.attempts[-1].marks, self.attempts[-1].latest
+        if latest and (not marks or _is_apart(marks[-1], latest, self._spacing)):
+            marks.append(latest)
+        while sum(len(attempt.marks) for attempt in self.attempts) > _MOST_MARKS:
+            self._spacing = max(2 * self._spacing, 0.5)
+            for attempt in self.attempts:
+                kept = [_Mark(attempt.launched)]
+                for mark in attempt.marks:
+                    kept += [mark] if _is_apart(kept[-1], mark, self._spacing) else []
+                attempt.marks = kept[1:]
+
+    def seconds(self, now: float) -> Seconds:
+        booked, cursor = Counter[str](), 0.0
+
+        def book(category: str, until: float) -> None:
+            nonlocal cursor
+            until = min(max(cursor, until), now)
+            booked[category] += round(1000 * until) - round(1000 * cursor)
+            cursor = until
+
+        book("prepare", self.attempts[0].launched if self.attempts else now)
+        for attempt in self.attempts:
+            is_last = attempt is self.attempts[-1]
+            # What it does while there is no step.
+            doing = "startup" if attempt is self.attempts[0] else "restart"
+            if mark := attempt.latest:
+                book(doing, mark.time - mark.span)
+                for category in ("input", "pauses", "stalled"):
+                    book(category, cursor + getattr(mark, category))
+                book("steps", mark.time)
+                doing = "pauses"
+            over = attempt.halted or attempt.ended or now
+            if attempt.is_stalled or attempt.has_hung:
+                if attempt.has_hung and over - self._patience - cursor > _FINDING_A_HANG:
+                    book(doing, over - self._patience)
+                book("stalled", over)
+            elif not mark or (is_last and over == now):
+                book(doing, over)
+        book("finish", now)
+        return Seconds(**{name: milliseconds / 1000 for name, milliseconds in booked.items()})
+
+    def stretches(self) -> tuple[Stretch, ...]:
+        stretches = []
+        for attempt in self.attempts:
+            if last := attempt.latest:
+                marks = [mark for mark in attempt.marks if mark.steps < last.steps]
+                for a, b in pairwise([_Mark(last.time - last.span), *marks, last]):
+                    paused = b.pauses + b.stalled - a.pauses - a.stalled
+                    paused = min(max(0, paused), b.span - a.span)
+                    start, stepping = last.time - last.span + a.span, b.span - a.span - paused
+                    waited = min(max(0, b.input - a.input), stepping)
+                    times = start, start + b.span - a.span, stepping, waited, paused
+                    start, end, *rest = (round(max(0, time), 4) for time in times)
+                    stretches.append(Stretch(start, end, attempt.number, b.steps - a.steps, *rest))
+        return tuple(stretches[-2 * _MOST_MARKS :])
+
+
+def _is_apart(earlier: _Mark, later: _Mark, spacing: float) -> bool:
+    return later.steps > earlier.steps and later.time - earlier.time >= spacing
