@@ -1,7 +1,8 @@
 """Downloads one S3 object."""
 
 import contextlib
-from typing import IO
+from collections.abc import Callable
+from typing import IO, Any
 
 from trainlaunch.errors import JobError
 from trainlaunch.source import aws
@@ -20,32 +21,45 @@ _REMEDIES = {
 }
 
 
-def download(url: str, file: IO[bytes], region: str | None, endpoint_url: str | None) -> None:
+def split(url: str) -> tuple[str, str]:
+    """The bucket and the key."""
     bucket, _, key = url[len("s3://") :].partition("/")  # "#" and "?" are legal in a key.
-    key = key.lstrip("/")
+    return bucket, key.lstrip("/")
+
+
+def copy_object(
+    s3: Any, bucket: str, key: str, file: IO[bytes], show: Callable[[int, int], None]
+) -> None:
+    """Into an empty file. A download that breaks off is taken up again."""
+    version: dict[str, str] = {}
+
+    # Not boto3's download_fileobj: its threads would keep a stopped job from exiting, and
+    # its HEAD request cannot tell a missing key from a missing bucket.
+    def get_the_rest() -> None:
+        resume = {"Range": f"bytes={file.tell()}-", **version} if file.tell() else {}
+        response = s3.get_object(Bucket=bucket, Key=key, **resume)
+        if "ContentRange" not in response:
+            file.seek(0)
+        if "ETag" in response:
+            version["IfMatch"] = response["ETag"]
+        total = file.tell() + response.get("ContentLength", 0)
+        with contextlib.closing(response["Body"]) as body:
+            while chunk := body.read(_CHUNK):
+                file.write(chunk)
+                show(file.tell(), total)
+
+    aws.with_retries(f"download s3://{bucket}/{key}", get_the_rest)
+
+
+def download(url: str, file: IO[bytes], region: str | None, endpoint_url: str | None) -> None:
+    """The job's code."""
+    bucket, key = split(url)
     if not bucket or not key or key.endswith("/"):
         raise JobError(f"Cannot download the code from {url}. {_CHECK_URL}")
     try:
         s3 = aws.client("s3", region, endpoint_url)
-        version: dict[str, str] = {}
-
-        # Not boto3's download_fileobj: its threads would keep a stopped job from exiting, and
-        # its HEAD request cannot tell a missing key from a missing bucket.
-        def get_the_rest() -> None:
-            resume = {"Range": f"bytes={file.tell()}-", **version} if file.tell() else {}
-            response = s3.get_object(Bucket=bucket, Key=key, **resume)
-            if "ContentRange" not in response:
-                file.seek(0)
-            if "ETag" in response:
-                version["IfMatch"] = response["ETag"]
-            total = file.tell() + response.get("ContentLength", 0)
-            with contextlib.closing(response["Body"]) as body:
-                while chunk := body.read(_CHUNK):
-                    file.write(chunk)
-                    show(file.tell(), total)
-
         with progress("Downloading the code") as show:
-            aws.with_retries(f"download {url}", get_the_rest)
+            copy_object(s3, bucket, key, file, show)
     except aws.ERRORS as error:
         if aws.is_transient(error):
             remedy = (
