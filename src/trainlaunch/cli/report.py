@@ -16,15 +16,14 @@ _PAGE = Path("trainlaunch-report.html")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [-h] [DIR] [--html [FILE]]"
+    parser.usage = "%(prog)s [-h] [DIR | URL] [--html [FILE]]"
     parser.epilog = "Exits with 0 if there is a record to show, however the job ended."
     parser.add_argument(
         "source",
-        type=Path,
         nargs="?",
-        metavar="DIR",
-        help="the job's output folder or output.tar.gz, or a folder of runs, for the latest "
-        f"(default: {DEFAULT_PARENT}/)",
+        metavar="DIR | URL",
+        help="the job's output folder or output.tar.gz, here or at an s3:// URL; or a folder of "
+        f"runs, for the latest (default: {DEFAULT_PARENT}/)",
     )
     parser.add_argument(
         "--html",
@@ -38,13 +37,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    source = _choose(options.source)
-    overview = Overview(*read_records(source))
+    if options.source and options.source.lower().startswith("s3://"):
+        from trainlaunch.report.remote import read_from_s3
+
+        source, overview = None, Overview(*read_from_s3(options.source))
+    else:
+        source = _choose(None if options.source is None else Path(options.source))
+        overview = Overview(*read_records(source))
     if options.html is None:
         print(as_text(overview), flush=True)
         return 0
     try:
-        if options.html.exists() and options.html.samefile(source):
+        if source and options.html.exists() and options.html.samefile(source):
             raise JobError(f"{options.html} is the report's source. Give --html another name.")
         options.html.write_text(as_page(overview), encoding="utf-8")
     except OSError as error:

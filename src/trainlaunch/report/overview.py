@@ -3,14 +3,16 @@
 import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 from datetime import datetime, timezone
 
 from trainlaunch.diagnose.evidence import RankState
 from trainlaunch.diagnose.reason import summary
 from trainlaunch.diagnose.record import Phase, Record
+from trainlaunch.diagnose.training import Seconds, Training
 from trainlaunch.diagnose.verdict import Verdict
 from trainlaunch.diagnose.wording import grouped_stacks, name_hosts
+from trainlaunch.report.answer import answer
 from trainlaunch.report.words import counted, duration, ending
 
 TIME_COLUMNS = ("Phase", "Shortest", "Longest", "Longest on")
@@ -60,7 +62,7 @@ class Attempt:
 class Overview:
     def __init__(self, records: Sequence[Record], problems: Sequence[str]) -> None:
         self.job, self.hosts = records[0].job, records[0].hosts
-        self._records, self._problems = records, problems
+        self.records, self._problems = records, problems
         self._started = min(record.started for record in records)
         self.spans = {record.host: self._spans(record) for record in records}
         self.seconds = max((span.end for row in self.spans.values() for span in row), default=0)
@@ -70,6 +72,9 @@ class Overview:
         for span in (span for row in self.spans.values() for span in row):
             self._phases[span.label].append(span)
         self.attempts = [_attempt(s) for s in self._phases.values() if s[0].phase.attempt]
+        self.leader = next((record for record in records if record.training), records[0])
+        self.training = _trained(self.leader.training)
+        self.answer = answer(self.training) if self.training else None
 
     @property
     def title(self) -> str:
@@ -78,13 +83,13 @@ class Overview:
 
     @property
     def facts(self) -> str:
-        types = ", ".join(dict.fromkeys(record.instance_type for record in self._records))
+        types = ", ".join(dict.fromkeys(record.instance_type for record in self.records))
         began = datetime.fromtimestamp(self._started, timezone.utc)
-        least = "" if all(record.verdict for record in self._records) else "at least "
+        least = "" if all(record.verdict for record in self.records) else "at least "
         return (
             f"{counted(len(self.hosts), 'host')}{f' ({types})' if types else ''}, from "
             f"{began:%Y-%m-%d %H:%M:%S} UTC for {least}{duration(self.seconds)}, "
-            f"trainlaunch {self._records[0].version}"
+            f"trainlaunch {self.records[0].version}"
         )
 
     @property
@@ -109,7 +114,7 @@ class Overview:
                 "its output is elsewhere."
             )
         broken_off, codes = defaultdict(list), defaultdict(list)
-        for record in self._records:
+        for record in self.records:
             if record.verdict:
                 codes[record.verdict.exit_code].append(record.host)
             else:
@@ -127,7 +132,7 @@ class Overview:
     def plans(self) -> list[tuple[str, list[tuple[str, str]]]]:
         """The first host's plan of each kind. Those of the others differ only in their place."""
         kinds = defaultdict(list)
-        for record in self._records:
+        for record in self.records:
             if plan := record.plan:
                 kind = plan.runner, plan.local_ranks, plan.world_size, plan.command
                 kinds[kind].append((record.host, plan))
@@ -170,6 +175,13 @@ class Overview:
             closed = not last or record.verdict is not None
             spans.append(Span(record.host, _label(phase), start, end, closed, phase, verdict))
         return spans
+
+
+def _trained(training: Training | None) -> Training | None:
+    """None for a job that made no step. Rounding may have left a time just below zero."""
+    if not (training and training.steps):
+        return None
+    return replace(training, seconds=Seconds(*(max(0.0, s) for s in astuple(training.seconds))))
 
 
 def _label(phase: Phase) -> str:

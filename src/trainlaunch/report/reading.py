@@ -3,12 +3,13 @@
 import json
 import tarfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import IO
 
 from trainlaunch import __version__
 from trainlaunch.diagnose.record import FOLDER, FORMAT, Record
+from trainlaunch.diagnose.training import Memory, Training
 from trainlaunch.errors import JobError
 from trainlaunch.report.words import printable
 from trainlaunch.serial import load
@@ -25,12 +26,20 @@ _Found = Iterator[tuple[str, Record | str]]
 def read_records(source: Path) -> tuple[list[Record], list[str]]:
     """The latest job's records in the order of its hosts, and why other files were left out."""
     try:
-        found = list(_in_folder(source) if source.is_dir() else _in_archive(source))
+        if source.is_dir():
+            return latest_job(list(_in_folder(source)), str(source))
+        with source.open("rb") as packed:
+            return latest_job(list(in_archive(packed, source.name)), str(source))
     except OSError as error:
         raise JobError(
             f"Cannot read {source}: {error.strerror or error}. Give the job's output folder or "
-            "its output.tar.gz, downloaded to this machine."
+            "its output.tar.gz, on this machine or as an s3:// URL."
         ) from None
+
+
+def latest_job(
+    found: Sequence[tuple[str, Record | str]], source: str
+) -> tuple[list[Record], list[str]]:
     problems = [f"{name} {what}" for name, what in found if isinstance(what, str)]
     readable = [(name, what) for name, what in found if isinstance(what, Record)]
     if not readable:
@@ -70,17 +79,16 @@ def _in_folder(source: Path) -> _Found:
             yield path.name, f"cannot be read: {error.strerror}."
 
 
-def _in_archive(source: Path) -> _Found:
-    with source.open("rb") as packed:
-        try:
-            with tarfile.open(fileobj=packed) as archive:
-                for member in archive:
-                    path = PurePosixPath(member.name)
-                    wanted = str(path.parent) in _PLACES and path.suffix == ".json"
-                    if wanted and member.isfile() and (file := archive.extractfile(member)):
-                        yield path.name, parse_record(file)
-        except (tarfile.TarError, EOFError, zlib.error, OSError):
-            yield source.name, "is not a whole tar archive. Download it again, or give a folder."
+def in_archive(packed: IO[bytes], name: str) -> _Found:
+    try:
+        with tarfile.open(fileobj=packed) as archive:
+            for member in archive:
+                path = PurePosixPath(member.name)
+                wanted = str(path.parent) in _PLACES and path.suffix == ".json"
+                if wanted and member.isfile() and (file := archive.extractfile(member)):
+                    yield path.name, parse_record(file)
+    except (tarfile.TarError, EOFError, zlib.error, OSError):
+        yield name, "is not a whole tar archive. Download it again, or give a folder."
 
 
 def parse_record(file: IO[bytes]) -> Record | str:
@@ -112,4 +120,37 @@ def _checked(record: Record) -> Record:
     spans = ((0, record.started), *((phase.start, phase.end) for phase in record.phases))
     if not all(0 <= start <= end < _LATEST for start, end in spans):
         raise ValueError("its times are impossible")
+    if record.training and not _possible_training(record.training):
+        raise ValueError("its figures of training are impossible")
+    if record.memory and not _possible_memory(record.memory):
+        raise ValueError("its figures of memory are impossible")
     return record
+
+
+def _possible_training(training: Training) -> bool:
+    counts, times = [training.steps], [*vars(training.seconds).values()]
+    shares = [training.starvation.share] if training.starvation else []
+    for stretch in training.stretches:
+        counts.append(stretch.steps)
+        times += stretch.start, stretch.end, stretch.stepping, stretch.input, stretch.paused
+    for straggler in training.stragglers:
+        counts += straggler.rank, straggler.named_at, straggler.last_seen_at, *straggler.ranks
+        shares.append(straggler.slowdown)
+    for host in training.lateness:
+        counts += host.ranks
+        shares += host.shares
+    return (
+        _possible(counts, times)
+        and all(abs(share) < _LATEST for share in shares)
+        and all(len(host.ranks) == len(host.shares) for host in training.lateness)
+    )
+
+
+def _possible_memory(memory: Memory) -> bool:
+    paired = len(memory.times) == len(memory.used)
+    return paired and _possible((memory.total, *memory.used), memory.times)
+
+
+def _possible(counts: Sequence[int], times: Sequence[float]) -> bool:
+    """A time that rounding has left just below zero is no reason to lose a record."""
+    return all(0 <= n < 2**63 for n in counts) and all(-1 < time < _LATEST for time in times)

@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Sequence
 
+from trainlaunch.report.answer import Answer
 from trainlaunch.report.overview import TIME_COLUMNS, Attempt, Overview
 from trainlaunch.report.words import printable
 
@@ -11,12 +12,18 @@ def as_text(overview: Overview) -> str:
     sections = [
         f"{overview.title}\n{overview.facts}",
         _section("Verdict", overview.summary, overview.detail),
+        _training(overview.answer) if overview.answer else "",
         _section("Hosts", "\n".join(overview.warnings)),
         *(_section(title, _table(rows)) for title, rows in overview.plans),
         _section("Time", _table([TIME_COLUMNS, *overview.times])),
         _section("Attempts", *map(_attempt, overview.attempts)),
     ]
     return printable("\n\n".join(filter(None, sections)))
+
+
+def _training(answer: Answer) -> str:
+    findings = (f"{one.sentence}\n  {one.note}".rstrip() for one in answer.findings)
+    return _section("Training", "\n".join((answer.pace, *findings)))
 
 
 def _attempt(attempt: Attempt) -> str:

@@ -22,6 +22,14 @@ def duration(seconds: float) -> str:
     return f"{minutes // 60} h {minutes % 60} min"
 
 
+def percent(share: float) -> str:
+    return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
+
+
+def signed_percent(share: float) -> str:
+    return f"{share:+.0%}" if abs(share) > 0.005 else "0%"
+
+
 def ending(verdict: Verdict | None) -> str:
     if verdict is None:
         return "unfinished"

@@ -1,0 +1,127 @@
+"""Finds a job's records in S3. Slow to import: load it on demand."""
+
+import os
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from trainlaunch.diagnose.record import FOLDER, Record
+from trainlaunch.errors import JobError
+from trainlaunch.report.reading import in_archive, latest_job, parse_record
+from trainlaunch.report.words import printable
+from trainlaunch.source import aws, s3
+from trainlaunch.source.progress import progress
+
+_ARCHIVE = "output.tar.gz"
+# The only folders that are entered: a job's others may hold a model, or millions of files.
+_WAY_DOWN = (FOLDER, "output", "data")
+_MOST_JOBS = 20
+_MOST_NAMED = 5
+_MOST_LISTED = 20_000
+_THREADS = 8
+
+_NOT_YET = "SageMaker uploads a job's output only when the job has ended."
+_CREDENTIALS = "Sign in to AWS again, or choose other credentials with AWS_PROFILE."
+_BUCKET = "Check the bucket's name."
+_REMEDIES = {
+    "NoSuchKey": f"Check the URL. {_NOT_YET}",
+    "NoSuchBucket": _BUCKET,
+    "ParamValidationError": _BUCKET,
+    "AccessDenied": "Check the URL, and that you have s3:GetObject (and kms:Decrypt, if the output "
+    f"is encrypted). A prefix also needs s3:ListBucket; the URL of {_ARCHIVE} does not.",
+    "NoCredentialsError": "Run `aws configure`, or choose credentials with AWS_PROFILE.",
+    "ExpiredToken": _CREDENTIALS,
+    "InvalidAccessKeyId": _CREDENTIALS,
+    "SignatureDoesNotMatch": _CREDENTIALS,
+    "InvalidObjectState": "It is archived. Restore it first.",
+}
+
+
+def read_from_s3(url: str) -> tuple[list[Record], list[str]]:
+    """As `read_records`, for an archive's URL or a prefix above the records."""
+    name, key = s3.split(url)
+    if _name(key) == "model.tar.gz":
+        raise JobError(f"{url} is the model. The records are in {_ARCHIVE}, beside it.")
+    try:
+        bucket = _Bucket(name)
+        keys = [key] if key.endswith((".tar.gz", ".tgz", ".tar")) else bucket.only_job(key)
+        if not keys:
+            raise JobError(
+                f"There is no {_ARCHIVE} and no {FOLDER}/ folder of records under {url}. Give the "
+                f"job's own folder, as in s3://BUCKET/PREFIX/JOB. {_NOT_YET}"
+            )
+        if not keys[0].endswith(".json"):
+            return latest_job(bucket.archive(keys[0]), url)
+        with ThreadPoolExecutor(_THREADS) as threads:
+            return latest_job(list(threads.map(bucket.record, keys)), url)
+    except aws.ERRORS as error:
+        remedy = _REMEDIES.get(aws.error_code(error), "Check the URL and your AWS credentials.")
+        if aws.is_transient(error):
+            remedy = f"Gave up after {aws.ATTEMPTS} attempts. Check that this machine can reach S3."
+        raise JobError(f"Cannot read {url}: {printable(aws.one_line(error))}. {remedy}") from None
+    except OSError as error:
+        raise JobError(
+            f"Cannot download {url}: {error.strerror or error}. Set TMPDIR to a folder with room."
+        ) from None
+
+
+class _Bucket:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._client = aws.client("s3", None, os.environ.get("S3_ENDPOINT_URL"))
+
+    def only_job(self, key: str) -> list[str]:
+        """The keys of the job at this prefix, or of the only job in it."""
+        prefix = key if not key or key.endswith("/") else f"{key}/"
+        if keys := self._job(prefix):
+            return keys
+        folders = self._list(prefix)[1]
+        jobs = {folder: keys for folder in folders[:_MOST_JOBS] if (keys := self._job(folder))}
+        if len(jobs) > 1 or folders[_MOST_JOBS:]:
+            what = "several jobs" if len(jobs) > 1 else "too many folders to search"
+            named = "".join(f"\n  {self._url(job)}" for job in [*(jobs or folders)][:_MOST_NAMED])
+            raise JobError(f"{self._url(prefix)} holds {what}. Name one job, such as:{named}")
+        return next(iter(jobs.values()), [])
+
+    def archive(self, key: str) -> list[tuple[str, Record | str]]:
+        with tempfile.TemporaryFile() as file:
+            with progress(f"Downloading {printable(_name(key))}") as show:
+                s3.copy_object(self._client, self._name, key, file, show)
+            file.seek(0)
+            return list(in_archive(file, _name(key)))
+
+    def record(self, key: str) -> tuple[str, Record | str]:
+        with tempfile.TemporaryFile() as file:
+            s3.copy_object(self._client, self._name, key, file, lambda done, total: None)
+            file.seek(0)
+            return _name(key), parse_record(file)
+
+    def _job(self, prefix: str) -> list[str]:
+        keys, folders = self._list(prefix)
+        if prefix + _ARCHIVE in keys:
+            return [prefix + _ARCHIVE]
+        if _name(prefix[:-1]) == FOLDER and (found := [k for k in keys if k.endswith(".json")]):
+            return found
+        below = (f"{prefix}{name}/" for name in _WAY_DOWN)
+        return next(filter(None, (self._job(one) for one in below if one in folders)), [])
+
+    def _list(self, prefix: str) -> tuple[list[str], list[str]]:
+        """The keys and the folders directly under it."""
+
+        def pages() -> Any:
+            paginator = self._client.get_paginator("list_objects_v2")
+            limit = {"MaxItems": _MOST_LISTED}
+            return paginator.paginate(
+                Bucket=self._name, Prefix=prefix, Delimiter="/", PaginationConfig=limit
+            ).build_full_result()
+
+        listed = aws.with_retries(f"list {self._url(prefix)}", pages)
+        keys = [one["Key"] for one in listed.get("Contents", ())]
+        return keys, [one["Prefix"] for one in listed.get("CommonPrefixes", ())]
+
+    def _url(self, key: str) -> str:
+        return printable(f"s3://{self._name}/{key}")
+
+
+def _name(key: str) -> str:
+    return key.rpartition("/")[2]

@@ -1,0 +1,63 @@
+"""Generated records of a job that trained, of any size and length."""
+
+import json
+import random
+from dataclasses import replace
+from itertools import pairwise
+
+from trainlaunch.diagnose.cause import Cause
+from trainlaunch.diagnose.record import FORMAT, Phase, Record
+from trainlaunch.diagnose.training import Lateness, Memory, Seconds, Straggler, Stretch, Training
+from trainlaunch.diagnose.verdict import Verdict
+from trainlaunch.serial import dump
+
+GIB = 2**30
+PLACE = "data.py:41 in decode"
+
+
+def trained(hosts=2, each=1, seconds=600.0, restarts=1, slow=1, name="algo-{}", **changes):
+    """Rank `slow` is 30% late from halfway. `changes` are to the leader's `training`."""
+    chance = random.Random(0)
+    names = tuple(name.format(n + 1) for n in range(hosts))
+    edges = [0.05, *(0.3 + 0.02 * n for n in range(restarts)), 1]
+    phases, stretches = [Phase("prepare", 0, 0.05 * seconds)], []
+    for attempt, (start, end) in enumerate(pairwise(edges), start=1):
+        verdict = Verdict(1, Cause("OSError: no shard", names[-1], 1)) if end < 1 else Verdict()
+        phases.append(Phase("train", start * seconds, end * seconds, attempt, verdict))
+        for part in range(round(start * 400) + 12, round(end * 400) - 4):
+            length, late = seconds / 400, 0.3 * (slow is not None and part > 200)
+            paused = length * (0.7 if part % 50 == 0 else 1 if part % 50 == 1 else 0)
+            steps = round(30 * (1 - paused / length) / (1 + late) * chance.uniform(0.96, 1.04))
+            times = length - paused, 0.06 * (length - paused), paused
+            stretches.append(Stretch(part * length, (part + 1) * length, attempt, steps, *times))
+    lateness = []
+    for n, host in enumerate(names):
+        ranks = tuple(range(n * each, (n + 1) * each))
+        shares = tuple(0.3 if rank == slow else chance.gauss(0, 0.01) for rank in ranks)
+        lateness.append(Lateness(host, ranks, shares))
+    steps = sum(stretch.steps for stretch in stretches)
+    named = {"named_at": steps * 6 // 10, "last_seen_at": steps}
+    training = Training(
+        steps,
+        Seconds(*(share * seconds for share in (0.05, 0.03, 0.78, 0.05, 0.04, 0, 0.04, 0.01))),
+        ()
+        if slow is None
+        else (Straggler(slow, names[slow // each], "input", PLACE, 0.3, **named),),
+        stretches=tuple(stretches),
+        lateness=tuple(lateness) if hosts * each > 1 else (),
+    )
+    records = []
+    for host in names:
+        base, leak = chance.uniform(18, 26), 0.17 * (host == names[-1])
+        used = tuple(int(GIB * min(2 + 2 * n, base + leak * n)) for n in range(200))
+        memory = Memory(64 * GIB, tuple(seconds * (n + 1) / 200 for n in range(200)), used)
+        facts = FORMAT, "0.1.0", "job", host, names, "ml.c5.9xlarge", 1.8e9
+        records.append(Record(*facts, None, tuple(phases), Verdict(), memory=memory))
+    return [replace(records[0], training=replace(training, **changes)), *records[1:]]
+
+
+def stored(folder, records):
+    folder.mkdir(parents=True, exist_ok=True)
+    for number, record in enumerate(records, start=1):
+        (folder / f"algo-{number}.json").write_text(json.dumps(dump(record)))
+    return folder
