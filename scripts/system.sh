@@ -31,6 +31,7 @@ lacking() {
                 want ps procps
                 want ssh openssh-client
                 want sshd openssh-server
+                [[ $name = mpi5 || $name = warm ]] || want chromium
                 [ "$name" = mpi5 ] || want mpirun.openmpi openmpi-bin
                 ;;
         esac
