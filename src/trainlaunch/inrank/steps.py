@@ -16,6 +16,7 @@ from typing import Any
 
 # The bases of `diagnose.training`.
 _UPDATES, _BATCHES = "optimizer", "batches"
+_FOLDER = os.path.dirname(__file__)
 
 
 @dataclass
@@ -50,11 +51,11 @@ class Steps:
         self._hook_loaders()
 
     def note_joined(self) -> None:
-        self.meter.follow_collectives(until=self._has_optimizer)
+        self._sparing(lambda: self.meter.follow_collectives(until=self._has_optimizer))()
 
     def stand_by(self) -> None:
         """In a data-loader worker, where a loader is only a part of the data set."""
-        self._is_worker = True
+        self._is_off = True
 
     @property
     def meter(self) -> Any:
@@ -63,7 +64,7 @@ class Steps:
 
     def _forget(self) -> None:
         self._meter = None
-        self._is_worker = self._has_updated = self._optimizer_exists = False
+        self._is_off = self._has_updated = self._optimizer_exists = False
         self._thread = threading.get_ident()
         # By the first parameter of each: when it was updated in the latest step. And those before.
         self._updated: dict[int, float] = {}
@@ -73,17 +74,35 @@ class Steps:
         self._fetched_before: dict[int, _Fetches] = {}
         self._epoch_began = 0.0
 
+    def _sparing(self, note: Callable[..., None]) -> Callable[..., None]:
+        """A fault of ours ends the counting. What a signal's handler raises here is the script's."""
+
+        def spare(*arguments: object) -> None:
+            try:
+                if not self._is_off:
+                    note(*arguments)
+            except Exception as error:
+                trace = error.__traceback__
+                while trace and trace.tb_next:
+                    trace = trace.tb_next
+                if not (trace and trace.tb_frame.f_code.co_filename.startswith(_FOLDER)):
+                    raise
+                self._is_off = True
+                sys.stderr.write(f"trainlaunch: steps are no longer counted: {error!r}\n")
+
+        return spare
+
     def _hook_optimizers(self) -> None:
         torch, notes = self._torch, self._notes
         is_traced = (
             getattr(torch.compiler, "is_dynamo_compiling", None) or torch._utils.is_compiling
         )
-        note_update = torch._disable_dynamo(self._note_update)
+        note_update = torch._disable_dynamo(self._sparing(self._note_update))
 
         def note_traced_update() -> None:
             optimizer, notes.optimizer, notes.tripwire = notes.optimizer, None, Tripwire()
             # Briefly, as Python drops what a signal's handler raises during `__del__`.
-            self._note_update(optimizer, at_once=False)
+            note_update(optimizer, False)
 
         trip = torch._disable_dynamo(note_traced_update)
 
@@ -100,18 +119,18 @@ class Steps:
                 notes.optimizer = optimizer
                 notes.tripwire = None
             else:
-                note_update(optimizer, at_once=True)
+                note_update(optimizer, True)
 
         notes.tripwire = Tripwire()
         hooks = sys.modules["torch.optim.optimizer"]
         hooks.register_optimizer_step_pre_hook(before)
         hooks.register_optimizer_step_post_hook(after)
 
-    def _note_update(self, optimizer: Any, *, at_once: bool) -> None:
+    def _note_update(self, optimizer: Any, at_once: bool) -> None:
         """A step begins when a parameter is updated again, however many optimizers take part."""
         # An optimizer around another ends after it, with no beginning in between.
         is_innermost, self._notes.is_innermost = self._notes.is_innermost, False
-        if not is_innermost or self._is_worker:
+        if not is_innermost:
             return
         now, key, updated = time.monotonic(), _first_parameter(optimizer), self._updated
         if self._has_updated and key not in updated:
@@ -127,8 +146,8 @@ class Steps:
     def _hook_loaders(self) -> None:
         module = self._torch.utils.data.dataloader
         iterator, loader = module._BaseDataLoaderIter, module.DataLoader
-        iterator.__next__ = self._timed(iterator.__next__, self._note_batch)
-        loader.__iter__ = self._timed(loader.__iter__, self._note_epoch)
+        iterator.__next__ = self._timed(iterator.__next__, self._sparing(self._note_batch))
+        loader.__iter__ = self._timed(loader.__iter__, self._sparing(self._note_epoch))
 
     def _timed(self, method: Any, note: Callable[[Any, float], None]) -> Any:
         @functools.wraps(method)
@@ -141,7 +160,7 @@ class Steps:
                 error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
                 raise
             # What another thread fetches ahead keeps nobody waiting.
-            if threading.get_ident() == self._thread and not self._is_worker:
+            if threading.get_ident() == self._thread:
                 note(owner, start)
             return result
 
