@@ -16,9 +16,11 @@ from training.scenarios import HOSTS
 
 SCRIPT = Path(__file__).with_name("train.py").read_text()
 # The first optimizer imports torch._dynamo, which would cost each rank seconds in each attempt.
+# And each fork leaves after its other exit handlers, as Python's teardown costs more than the run.
 PRELOAD = """
-    import gc, sys
+    import atexit, gc, os, sys
     if "trainlaunch.warm.fork_server" in sys.orig_argv:
+        atexit.register(os._exit, 1)
         gc.disable()
         import torch._dynamo
 """

@@ -32,8 +32,8 @@ DELAY = S.size * S.period * STEP
 
 draw = random.Random(f"{S.seed} {RANK}")
 slow_steps = {start + draw.randrange(S.period) for start in range(S.onset, S.steps, S.period)}
-# The rank's step without its wait for input. A worker only slows it by taking longer than that.
-pace = multiprocessing.RawValue("d", STEP)
+# When the rank will want each batch. A slow worker is late for that, or prefetching would hide it.
+wanted = multiprocessing.RawArray("d", S.steps + 1)
 
 
 def delay(fault, step):
@@ -49,11 +49,11 @@ class Samples(Dataset):
 
     def __getitem__(self, index):
         step = index if self.training else None
-        seconds = S.loading + delay("input", step)
-        if delay("worker", step):
-            # The first slow batch also uses up the loader's head start, so the onset is sharp.
-            seconds = DELAY + pace.value * (2 if step == S.onset > 0 else 1)
-        time.sleep(seconds)  # slow: input worker
+        time.sleep(S.loading + delay("input", step))  # slow: input
+        if step and delay("worker", step):
+            while not wanted[step]:
+                time.sleep(STEP / 4)  # slow: worker
+            time.sleep(max(0, wanted[step] + DELAY - time.monotonic()))  # slow: worker
         return torch.ones(8)
 
 
@@ -132,15 +132,15 @@ def pause(done):
 
 
 def train():
-    waited, paused, works = 0, 0, []
+    waited, paused, works = 0, 0, [STEP]
     began = asked = time.monotonic()
     for step, batch in enumerate(DataLoader(Samples(S.steps, True), num_workers=S.workers)):
         got = time.monotonic()
+        wanted[step + 1] = got + statistics.median(works[-9:])
         update(batch, step)
         ended = time.monotonic()
         waited += got - asked
         works.append(ended - got)
-        pace.value = statistics.median(works[-9:]) if step > 2 else STEP
         if step + 1 < S.steps:
             pause(step + 1)
         asked = time.monotonic()
