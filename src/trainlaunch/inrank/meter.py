@@ -86,9 +86,7 @@ class Meter:
         if not (self._basis or self._rhythm):
             self._rhythm = self._load("rhythm").Rhythm(self._inspector, until)
 
-    def step(
-        self, basis: str, end: float, waited: float, began: float, at_once: bool, count: int = 1
-    ) -> None:
+    def step(self, basis: str, end: float, waited: float, began: float, count: int = 1) -> None:
         """`waited` is for input. `began` counts for the first step only, and is 0 if unknown."""
         if not self._socket:
             return
@@ -105,8 +103,7 @@ class Meter:
             self._unsent.append(f'["anchor",{self._stack(sys._getframe())}]\n')
         if end - self._began >= _STRIDE or self._count <= _SENT_SINGLY:
             self._end_stride()
-            if at_once:
-                self._send()
+            self._send()
 
     def _start(self) -> None:
         os.register_at_fork(after_in_child=self._forsake)
@@ -252,6 +249,6 @@ class Meter:
     def _count_collectives(self, *, is_last: bool = False) -> None:
         if rhythm := self._rhythm:
             for count, end in rhythm.poll(is_last=is_last):
-                self.step("collectives", end, 0.0, 0.0, True, count)
+                self.step("collectives", end, 0.0, 0.0, count)
             if rhythm.is_over:
                 self._rhythm = None

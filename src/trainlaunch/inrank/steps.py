@@ -28,22 +28,17 @@ class _Fetches:
 
 
 class _Notes:
-    """All that the optimizer's hooks touch while Dynamo traces them.
+    """What the optimizers' hooks write to. Dynamo repeats such writes after each run of a graph."""
 
-    Dynamo cannot trace a clock, and would split its graph there. But it repeats a plain assignment
-    each time that the graph has run, and to overwrite `tripwire` calls us.
-    """
-
-    is_innermost = False
-    optimizer: Any = None
-    tripwire: object = None
+    # An optimizer around another ends after it, with no beginning in between.
+    has_begun = False
+    signal: object = None
 
 
 class Steps:
     def __init__(self, torch: Any, new_meter: Callable[[], Any]) -> None:
         self._torch = torch
         self._new_meter = new_meter
-        self._notes = _Notes()
         self._meter: Any = None
         self._forget()
         os.register_at_fork(after_in_child=self._forget)
@@ -93,55 +88,55 @@ class Steps:
         return spare
 
     def _hook_optimizers(self) -> None:
-        torch, notes = self._torch, self._notes
+        """Dynamo cannot trace a clock, and would split the script's graph at ours.
+
+        So a traced hook only stores an object, which calls us when it dies. It dies at once, as
+        `left` and `right` share their attributes with `notes`, unknown to Dynamo.
+        """
+        torch = self._torch
         is_traced = (
             getattr(torch.compiler, "is_dynamo_compiling", None) or torch._utils.is_compiling
         )
         note_update = torch._disable_dynamo(self._sparing(self._note_update))
+        latest, left, notes, right = _Notes(), _Notes(), _Notes(), _Notes()
+        left.__dict__ = right.__dict__ = notes.__dict__
 
-        def note_traced_update() -> None:
-            optimizer, notes.optimizer, notes.tripwire = notes.optimizer, None, Tripwire()
-            # Briefly, as Python drops what a signal's handler raises during `__del__`.
-            note_update(optimizer, False)
+        class Signal:
+            optimizer: Any = None
 
-        trip = torch._disable_dynamo(note_traced_update)
-
-        class Tripwire:
             def __del__(self) -> None:
-                if notes.optimizer is not None:
-                    trip()
+                if self.optimizer is not None:  # Else it is Dynamo's own example.
+                    note_update(self.optimizer)
 
         def before(*_: object) -> None:
-            notes.is_innermost = True
+            latest.has_begun = True
 
         def after(optimizer: Any, *_: object) -> None:
-            if is_traced():
-                notes.optimizer = optimizer
-                notes.tripwire = None
-            else:
-                note_update(optimizer, True)
+            if latest.has_begun and is_traced():
+                signal = Signal()
+                signal.optimizer = optimizer
+                # On both sides, whichever way round Dynamo repeats them.
+                left.signal, notes.signal, right.signal = None, signal, None
+            elif latest.has_begun:
+                note_update(optimizer)
+            latest.has_begun = False
 
-        notes.tripwire = Tripwire()
         hooks = sys.modules["torch.optim.optimizer"]
         hooks.register_optimizer_step_pre_hook(before)
         hooks.register_optimizer_step_post_hook(after)
 
-    def _note_update(self, optimizer: Any, at_once: bool) -> None:
+    def _note_update(self, optimizer: Any) -> None:
         """A step begins when a parameter is updated again, however many optimizers take part."""
-        # An optimizer around another ends after it, with no beginning in between.
-        is_innermost, self._notes.is_innermost = self._notes.is_innermost, False
-        if not is_innermost:
-            return
         now, key, updated = time.monotonic(), _first_parameter(optimizer), self._updated
         if self._has_updated and key not in updated:
             updated[key] = now
             return
         if self._updated_before and key not in self._updated_before and key != next(iter(updated)):
             # It is a new model's second step. The first looked like a part of the old model's last.
-            self.meter.step(_UPDATES, updated[key], 0.0, 0.0, at_once)
+            self.meter.step(_UPDATES, updated[key], 0.0, 0.0)
         self._updated_before, self._updated = updated, {key: now}
         self._has_updated, self._thread = True, threading.get_ident()
-        self.meter.step(_UPDATES, now, self._take_input(), self._epoch_began, at_once)
+        self.meter.step(_UPDATES, now, self._take_input(), self._epoch_began)
 
     def _hook_loaders(self) -> None:
         module = self._torch.utils.data.dataloader
@@ -183,7 +178,7 @@ class Steps:
         fetches.count += 1
         fetches.seconds += now - start
         if not (self._has_updated or self._has_optimizer()):
-            self.meter.step(_BATCHES, now, self._take_input(), self._epoch_began, True)
+            self.meter.step(_BATCHES, now, self._take_input(), self._epoch_began)
 
     def _fetches_from(self, dataset: object) -> _Fetches:
         return self._fetches.setdefault(id(dataset), _Fetches())

@@ -8,7 +8,7 @@ from trainlaunch.diagnose.training import GC, INPUT
 from trainlaunch.pace.ledger import Settled
 from trainlaunch.pace.reports import Spent
 from trainlaunch.pace.spots import Spot
-from trainlaunch.pace.steady import Steady
+from trainlaunch.pace.steady import OWN, Steady
 
 _MOST, _OLDEST = 100, 2000
 # Its delays are over when this many of their usual gaps have passed without one.
@@ -96,13 +96,16 @@ def _delay(step: Settled, steady: Steady, rank: int) -> Spot | None:
     usual = steady.spots()
     spent = stride.look.own if stride.look else {}
     more = {spot: seconds - usual.get(spot, 0) * stride.steps for spot, seconds in spent.items()}
-    for kind, seconds in ((INPUT, step.excess_input), (GC, stride.gc - steady.gc * stride.steps)):
+    for kind, seconds in (
+        (INPUT, step.excess_input),
+        (GC, stride.gc - steady.mean(GC) * stride.steps),
+    ):
         if seconds > half:
             alike = (spot for spot in more if spot.kind == kind)
             return max(alike, key=more.__getitem__, default=Spot(kind, ""))
-    if not (more and len(steady)) or sum(spent.values()) - steady.own * stride.steps < half:
+    if not (more and len(steady)) or sum(spent.values()) - steady.mean(OWN) * stride.steps < half:
         return None
     spot = max(more, key=more.__getitem__)
     of_site = sum(seconds for other, seconds in usual.items() if other.site == spot.site)
-    is_in_step = of_site > _IN_STEP * steady.own
+    is_in_step = of_site > _IN_STEP * steady.mean(OWN)
     return None if spot.is_chore or (rank == 0 and not is_in_step) else spot

@@ -15,7 +15,7 @@ from trainlaunch.diagnose.training import (
 from trainlaunch.pace.lateness import Comparison
 
 _MOST = 32
-# Another cause or size must hold for this many steps before it is news.
+# Another cause, another size or a recovery must hold for this many steps before it is news.
 _HOLDS_FOR = 20
 # Another size is this many times the old one, and this much more.
 _TIMES, _MORE = 1.5, 0.1
@@ -24,8 +24,10 @@ _TIMES, _MORE = 1.5, 0.1
 @dataclass
 class _Standing:
     said: Straggler
-    # Its place among all that were named. And the step from which it has differed from `said`.
+    # Its place among all that were named.
     number: int
+    # The last step at which it had not recovered, and the first since which it differs from `said`.
+    slow_at: int
     differs_since: int | None = None
 
 
@@ -60,7 +62,9 @@ class Findings:
             self._lateness[host][rank] = count + new, summed + new * share
         found = comparison.stragglers()
         for host, standing in list(self._standing.items()):
-            if all(it.host != host for it in found) and comparison.has_recovered(standing.said):
+            if not comparison.has_recovered(standing.said):
+                standing.slow_at = steps
+            elif steps - standing.slow_at >= _HOLDS_FOR:
                 del self._standing[host]
                 if not found:
                     yield recovery_line(standing.said)
@@ -90,7 +94,7 @@ class Findings:
             if self._steps - standing.differs_since < _HOLDS_FOR:
                 return
         self._count += 1
-        self._standing[found.host] = _Standing(found, self._count)
+        self._standing[found.host] = _Standing(found, self._count, self._steps)
         self._named[self._count] = found
         if len(self._named) > _MOST:
             earlier = list(self._named)[:-1]

@@ -16,11 +16,14 @@ from trainlaunch.pace.tracker import MOST_PLACES
 # To be named, a rank makes steps longer by this share, by these seconds, and beyond chance.
 NOTICEABLE, _SHORTEST, _ERRORS = 0.05, 0.001, 4.5
 _FEWEST_LOOKS, _FEWEST_DELAYS = 12, 5
+# The lateness is at most this many times what the others wait longer, which shows more slowly.
+_WAITED = 1.5
 # Beside the worst, those that are nearly as slow.
 _NEARLY, _MOST_NAMED = 0.6, 3
 # The share of the lateness that a cause must explain, and a line.
 _OF_CAUSE, _OF_PLACE = 0.4, 0.25
 _STARVED = 0.2
+_NOBODY = Profile(0, {})
 
 
 @dataclass(frozen=True)
@@ -36,16 +39,20 @@ class Comparison:
 
     def __init__(self, paces: Mapping[str, Pace]) -> None:
         self._paces = paces
-        self._ranks = [
-            (host, rank)
-            for host, pace in paces.items()
-            for rank in pace.ranks
-            if rank.looks >= _FEWEST_LOOKS
-        ]
+        everyone = [(host, rank) for host, pace in paces.items() for rank in pace.ranks]
+        self._starved = [rank.starved for _, rank in everyone]
+        self._ranks = [(host, rank) for host, rank in everyone if rank.looks >= _FEWEST_LOOKS]
+        if 2 * len(self._ranks) <= len(everyone):  # After a change, most have yet to show it.
+            self._ranks = []
+        self._profiles = {
+            (host, it.rank): it for host, pace in paces.items() for it in pace.profiles
+        }
         ranks = [rank for _, rank in self._ranks] or [RankPace(0, 0, 0, 0, 0)]
         self._own = median_low(rank.own for rank in ranks)
         self._wait = median_high(rank.wait for rank in ranks)
-        self._error = median_high(rank.error for rank in ranks) / math.sqrt(max(1, len(ranks) / 2))
+        self._spread = median_high(rank.spread for rank in ranks)
+        # The looks that the typical figures are worth. And among more ranks, chance goes further.
+        self._looks = median_low(rank.looks for rank in ranks) * max(1, len(ranks) / 4)
         self._errors = _ERRORS + math.log10(len(ranks)) / 2
         self._long_steps = median_low(rank.long_steps for rank in ranks)
         self._delays = sum(rank.delays for rank in ranks)
@@ -73,26 +80,29 @@ class Comparison:
         return [self._explain(suspect) for suspect in worst.values()]
 
     def starvation(self) -> Starvation | None:
-        if not self._ranks or min(rank.starved for _, rank in self._ranks) < _STARVED:
+        if not self._ranks or min(self._starved) < _STARVED:
             return None
         profile = self._typical_profile()
-        found = _worst_place(INPUT, profile, Profile(0, {}))
-        share = round(median_low(rank.starved for _, rank in self._ranks), 3)
-        return Starvation(share, *_whereabouts(found or profile.delay, profile, Profile(0, {})))
+        found = _worst_place(INPUT, profile, _NOBODY)
+        share = round(median_low(self._starved), 3)
+        return Starvation(share, *_whereabouts(found or profile.delay, profile, _NOBODY))
 
     def _suspects(self) -> Iterator[_Suspect]:
         for host, rank in self._ranks:
+            if (host, rank.rank) not in self._profiles:  # Another of its host's is slower.
+                continue
             steadily = self._steadily(rank)
             if steadily >= NOTICEABLE:
-                chance = self._errors * math.hypot(rank.error, self._error)
-                if self._lateness(rank) >= max(chance, _SHORTEST):
+                variance = max(rank.spread, self._spread) ** 2 / rank.looks
+                error = math.sqrt(variance + self._spread**2 / self._looks)
+                if self._lateness(rank) >= max(self._errors * error, _SHORTEST):
                     yield _Suspect(host, rank, steadily, now_and_then=False)
             if rank.delay_share >= NOTICEABLE and self._delays_tell(host, rank):
                 yield _Suspect(host, rank, rank.delay_share, now_and_then=True)
 
     def _lateness(self, rank: RankPace) -> float:
         """One sign alone may only mean that a host has reported sooner, or trains by itself."""
-        return min(rank.own - self._own, self._wait - rank.wait)
+        return min(rank.own - self._own, _WAITED * (self._wait - rank.wait))
 
     def _steadily(self, rank: RankPace) -> float:
         lateness = self._lateness(rank)
@@ -118,9 +128,7 @@ class Comparison:
         ]
         if len(slowdowns) > 1 and min(slowdowns) >= suspect.slowdown / 2:
             straggler = replace(straggler, ranks=tuple(it.rank for it in pace.ranks))
-        profile = next((it for it in pace.profiles if it.rank == rank.rank), None)
-        if not profile:
-            return straggler
+        profile = self._profiles[suspect.host, rank.rank]
         peer, found = self._typical_profile(), profile.delay
         if suspect.now_and_then:
             cause = found.kind if found else UNKNOWN
@@ -139,14 +147,12 @@ class Comparison:
         )
 
     def _typical_profile(self) -> Profile:
-        owns = {(host, rank.rank): rank.own for host, rank in self._ranks}
-        profiles = (
-            (abs(owns[host, profile.rank] - self._own), profile)
-            for host, pace in self._paces.items()
-            for profile in pace.profiles
-            if (host, profile.rank) in owns
+        known = (
+            (abs(rank.own - self._own), profile)
+            for host, rank in self._ranks
+            if (profile := self._profiles.get((host, rank.rank)))
         )
-        return min(profiles, key=lambda pair: pair[0], default=(0, Profile(0, {})))[1]
+        return min(known, key=lambda pair: pair[0], default=(0, _NOBODY))[1]
 
 
 def _worst_place(kind: str, profile: Profile, peer: Profile) -> Spent | None:

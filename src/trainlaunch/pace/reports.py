@@ -28,11 +28,11 @@ class Totals:
 class RankPace:
     rank: int
     # Of its latest ordinary steps that were sampled: how many, the mean seconds in which it worked
-    # and waited for other ranks, and the standard error of that division.
+    # and waited for other ranks, and the standard deviation of the first.
     looks: int
     own: float
     wait: float
-    error: float
+    spread: float
     # The share of its latest steps' time that it waited for input.
     starved: float = 0.0
     # Its latest long steps, and those among them in which it was itself the one at work.

@@ -10,7 +10,8 @@ from trainlaunch.pace.delays import Delays
 from trainlaunch.pace.feed import Stride
 from trainlaunch.pace.ledger import Ledger, Settled
 from trainlaunch.pace.reports import WORKER, Pace, Profile, RankPace, Spent, Totals
-from trainlaunch.pace.steady import Steady
+from trainlaunch.pace.spots import WAIT
+from trainlaunch.pace.steady import OWN, Steady
 
 MOST_PLACES = 12
 # Fewer batches or rounds of collectives than this are no training.
@@ -71,9 +72,9 @@ class Tracker:
         return RankPace(
             self.rank,
             len(steady),
-            steady.own,
-            steady.wait,
-            steady.error,
+            steady.mean(OWN),
+            steady.mean(WAIT),
+            steady.spread,
             self._starved(),
             delays.long_steps,
             len(delays.own),
@@ -87,11 +88,11 @@ class Tracker:
         for spot, seconds in steady.spots().items():
             places[spot.kind, spot.place, spot.awaits_worker] += seconds
         spent = [Spent(kind, at, seconds, flag) for (kind, at, flag), seconds in places.items()]
-        kinds = {INPUT: steady.input + self._ledger.other_input, GC: steady.gc}
-        kinds[IO] = sum(it.seconds for it in spent if it.kind == IO)
-        kinds[COMPUTE] = steady.own - sum(kinds.values())
+        kinds = {INPUT: steady.mean(INPUT) + self._ledger.other_input, GC: steady.mean(GC)}
+        kinds[IO] = steady.mean(IO)
+        kinds[COMPUTE] = steady.mean(OWN) - sum(kinds.values())
         looks = Counter(at for places in self._workers for at in places)
-        step = (steady.own + steady.wait) / (len(self._workers) or 1)
+        step = steady.step / (len(self._workers) or 1)
         in_workers = [Spent(WORKER, at, count * step) for at, count in looks.most_common(4)]
         spent.sort(key=lambda it: -it.seconds)
         return Profile(self.rank, kinds, (*spent[:MOST_PLACES], *in_workers), self._delays.worst())

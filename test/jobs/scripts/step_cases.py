@@ -1,0 +1,290 @@
+"""Ways to train in one process. Prints what each has counted, and all that it could notice."""
+
+import json
+import sys
+import threading
+import time
+import traceback
+import types
+from collections import Counter
+
+import torch
+from torch.utils.data import DataLoader
+
+from trainlaunch.inrank import steps
+
+CASES = {}
+X = torch.ones(2, 4)
+graphs = []
+clock = types.SimpleNamespace(ahead=0)
+steps.time = types.SimpleNamespace(monotonic=lambda: time.monotonic() + clock.ahead)
+
+
+def case(count, basis="optimizer"):
+    return lambda train: CASES.update({train.__name__: (train, {basis: count} if count else {})})
+
+
+def compiled(function, **options):
+    def backend(graph, _):
+        graphs.append(graph.code)
+        return graph.forward
+
+    return torch.compile(function, backend=backend, **options)
+
+
+def sgd(parameters):
+    return torch.optim.SGD(parameters, lr=0.01, momentum=0.9)
+
+
+def update(net, *optimizers):
+    net(X).square().sum().backward()
+    for optimizer in optimizers:
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+class Slow(torch.utils.data.Dataset):
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        clock.ahead += 1
+        return X
+
+
+class Sign(torch.optim.Optimizer):
+    """Unlike torch's own, it compiles to one graph."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter -= parameter.grad.sign() / 100
+
+
+# These come first, as no optimizer may exist yet.
+@case(12, "batches")
+def no_optimizer(net):
+    for batch in DataLoader([X] * 12):
+        net.weight.data -= torch.autograd.grad(net(batch).sum(), net.weight)[0] / 100
+
+
+@case(0)
+def inference(net):
+    with torch.no_grad():
+        for batch in DataLoader([X] * 12):
+            net(batch)
+
+
+@case(5)
+def accumulation(net):
+    optimizer = sgd(net.parameters())
+    for index, batch in enumerate(DataLoader([X] * 20)):
+        net(batch).sum().backward()
+        if index % 4 == 3:
+            optimizer.step()
+
+
+@case(7)
+def two_optimizers(net):
+    optimizers = sgd([net.weight]), sgd([net.bias])
+    for _ in range(7):
+        update(net, *optimizers)
+
+
+@case(7)
+def adversaries(net):
+    critic = torch.nn.Linear(4, 1)
+    optimizers = sgd(critic.parameters()), sgd(net.parameters())
+    for _ in range(7):
+        for optimizer in optimizers:
+            update(torch.nn.Sequential(net, critic), optimizer)
+
+
+@case(6)
+def one_call_for_each_group(net):
+    optimizer = sgd([{"params": [net.weight]}, {"params": [net.bias]}])
+    groups = optimizer.param_groups
+    for _ in range(6):
+        net(X).sum().backward()
+        for group in groups:
+            optimizer.param_groups = [group]
+            optimizer.step()
+
+
+@case(6)
+def in_backward(net):
+    for parameter in net.parameters():
+        optimizer = sgd([parameter])
+        parameter.register_post_accumulate_grad_hook(lambda _, own=optimizer: own.step())
+    for _ in range(6):
+        update(net)
+
+
+@case(6)
+def nested(net):
+    inner = sgd(net.parameters())
+    outer = type("Outer", (Sign,), {"step": lambda self: inner.step()})(net.parameters())
+    for _ in range(6):
+        update(net, outer)
+
+
+@case(6)
+def subclass(net):
+    class Logged(torch.optim.SGD):
+        def step(self):
+            super().step()
+
+    optimizer = Logged(net.parameters(), lr=0.01)
+    for _ in range(6):
+        update(net, optimizer)
+
+
+@case(3)
+def closure(net):
+    optimizer = torch.optim.LBFGS(net.parameters(), max_iter=4)
+    for _ in range(3):
+        optimizer.step(lambda: update(net) or net(X).square().sum())
+
+
+@case(12)
+def folds(net):
+    nets = [net, torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)]
+    for each in nets:
+        optimizer = sgd(each.parameters())
+        for _ in range(4):
+            update(each, optimizer)
+
+
+@case(8)
+def a_new_optimizer_each_time(net):
+    for _ in range(8):
+        update(net, sgd(net.parameters()))
+
+
+@case(4)
+def a_step_that_raises(net):
+    optimizer = sgd(net.parameters())
+    for _ in range(4):
+        try:
+            optimizer.step(lambda: 1 / 0)
+        except ZeroDivisionError:
+            update(net, optimizer)
+
+
+@case(4)
+def overflow(net):
+    optimizer, scaler = sgd(net.parameters()), torch.amp.GradScaler("cpu")
+    for factor in (1, 1, float("inf"), 1, 1):
+        optimizer.zero_grad()
+        scaler.scale(net(X).sum() * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+
+@case(12)
+def compiled_step(net):
+    step = compiled(torch.optim.Adam(net.parameters()).step)
+    for _ in range(12):
+        update(net)
+        step()
+
+
+@case(12)
+def compiled_whole(net):
+    optimizer = sgd(net.parameters())
+    train = compiled(lambda: update(net, optimizer) or net(X) * 2)
+    for _ in range(12):
+        train()
+
+
+@case(12)
+def compiled_to_one_graph(net):
+    optimizer = Sign(net.parameters())
+    step = compiled(lambda: optimizer.step() or net.bias * 2, fullgraph=True)
+    for _ in range(12):
+        update(net)
+        step()
+
+
+@case(12)
+def compiled_adversaries(net):
+    optimizers = torch.optim.Adam([net.weight]), torch.optim.Adam([net.bias])
+    step = compiled(lambda: (optimizers[0].step(), optimizers[1].step()))
+    for _ in range(12):
+        update(net)
+        step()
+
+
+@case(20)
+def compiled_later(net):
+    optimizer = sgd(net.parameters())
+    for step in [optimizer.step] * 4 + [compiled(optimizer.step)] * 16:
+        update(net)
+        step()
+
+
+@case(12)
+def compiled_with_its_loader(net):
+    optimizer, batches = sgd(net.parameters()), iter(DataLoader([X] * 12))
+    forward = compiled(lambda: net(next(batches)).sum())
+    for _ in range(12):
+        forward().backward()
+        optimizer.step()
+
+
+@case(12)
+def evaluation_is_no_input(net):
+    optimizer, training, validation = sgd(net.parameters()), Slow(), Slow()
+    for _ in range(2):
+        for _ in DataLoader(training):
+            update(net, optimizer)
+        for batch in DataLoader(validation):
+            with torch.no_grad():
+                net(batch)
+
+
+@case(3)
+def prefetching_is_no_input(net):
+    optimizer = sgd(net.parameters())
+    for _ in range(3):
+        ahead = threading.Thread(target=list, args=(DataLoader(Slow()),))
+        ahead.start()
+        ahead.join()
+        update(net, optimizer)
+
+
+@case(0)
+def a_loader_that_raises(net):
+    try:
+        next(iter(DataLoader([X], collate_fn=lambda _: 1 / 0)))
+    except ZeroDivisionError as error:
+        # Python 3.10 puts the frame back.
+        frames = traceback.extract_tb(error.__traceback__)
+        return [f.name for f in frames if sys.version_info >= (3, 11) or f.name != "timed"]
+
+
+class Meter:
+    def __init__(self):
+        self.counted, self.waited, self.has_stepped = Counter(), 0, False
+
+    def step(self, basis, end, waited, began):
+        self.counted[basis] += 1
+        self.waited += waited
+        self.has_stepped = True
+
+
+hooks = steps.Steps(torch, Meter) if sys.argv[1:] else None
+results = {}
+for name, (train, expected) in CASES.items():
+    torch.manual_seed(0)
+    net = torch.nn.Linear(4, 4)
+    graphs.clear()
+    results[name] = {"expected": expected, "result": train(net), "graphs": list(graphs)}
+    results[name] |= {"weights": net.weight.tolist(), "random": torch.rand(1).item()}
+    if hooks:
+        results[name] |= {"counted": hooks.meter.counted, "waited": hooks.meter.waited}
+        hooks._forget()
+print(json.dumps(results))

@@ -1,0 +1,132 @@
+"""Where the time of generated jobs goes, and how that is said."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+from harness.paces import STEP, Job
+
+from trainlaunch.diagnose.training import (
+    Seconds,
+    Training,
+    closing_line,
+    progress_line,
+    recovery_line,
+    straggler_line,
+)
+from trainlaunch.errors import JobError
+from trainlaunch.job.settings import parse_setting
+from trainlaunch.pace.peaks import Peaks
+from trainlaunch.serial import dump
+
+WHOLE_STEP = 1.02 * STEP
+
+
+def assert_time(job, **expected):
+    seconds = job.training.seconds
+    assert seconds.total == pytest.approx(job.now, abs=0.002)
+    assert vars(seconds) == pytest.approx(vars(Seconds(**expected)), abs=0.005 * job.now)
+
+
+def idle(job, seconds):
+    job.now += seconds
+    return job
+
+
+def test_every_second_has_one_category_across_attempts():
+    def work(step, rank):
+        return {"input": 0.01, "save": 2.0 * (rank == 0 and step % 50 == 25)}
+
+    job = idle(idle(Job(0, jitter=0), 4).launch(), 3).train(100, work)
+    idle(idle(job, 0.5).end(hung=False), 1).launch()  # A crash.
+    idle(job, 2).train(100, work)
+    idle(idle(job, 31).end(hung=True), 1).launch()
+    idle(idle(job, 2).train(100, work), 1.5).end()
+    assert job.training.steps == 300
+    steps = 300 * WHOLE_STEP
+    assert_time(
+        idle(job, 1), prepare=4, startup=3, steps=steps, input=3, pauses=12, stalled=31,
+        restart=6.5, finish=2.5,
+    )  # fmt: skip
+
+
+def test_a_lasting_change_of_pace_is_no_pause():
+    job = Job(0, jitter=0).launch().train(90, lambda step, _: {"forward": 0.1 * (30 <= step < 60)})
+    assert_time(job.end(), steps=90 * WHOLE_STEP + 3)
+
+
+@pytest.mark.parametrize(("cause", "category"), [("input", "input"), ("compute", "steps")])
+def test_what_a_straggler_costs_now_and_then_is_no_pause(cause, category):
+    job = Job(0, jitter=0).launch()
+    job.train(300, lambda step, rank: {cause: 0.1 * (rank == 2 and step % 6 == 5)})
+    expected = {"steps": 300 * WHOLE_STEP, "input": 0}
+    expected[category] += 5
+    assert_time(job.end(), **expected)
+
+
+def test_a_stall_that_passes_and_work_before_a_hang():
+    job = Job(0, jitter=0).launch().train(50)
+    for rank in job.ranks:
+        rank.tracker.is_stalled = True
+    idle(job, 40).report()
+    assert_time(job, steps=50 * WHOLE_STEP, stalled=40)
+    job.now -= 40
+    job.train(50, lambda step, _: {"unnamed chore": 45 * (step == 50)})
+    assert_time(idle(job, 100).end(hung=True), steps=100 * WHOLE_STEP, stalled=45 + 30, pauses=70)
+
+
+def test_a_job_without_steps_never_leaves_its_startup():
+    job = idle(idle(Job(0), 2).launch(), 30).end()
+    assert job.training.steps == 0
+    assert_time(idle(job, 1), prepare=2, startup=30, finish=1)
+
+
+def test_the_record_does_not_grow_with_the_job():
+    job, sizes = Job(0, hosts=1).launch(), []
+    for _ in range(2):
+        job.train(3000, lambda step, _: {"save": 60 * (step % 100 == 50)}).report()
+        training = job.training
+        sizes.append(len(json.dumps(dump(training))))
+        assert sum(stretch.steps for stretch in training.stretches) == job.steps
+        paused = sum(stretch.paused for stretch in training.stretches)
+        assert paused == pytest.approx(job.steps * 0.6, rel=0.01)
+    assert max(sizes) < 60_000
+
+
+def test_memory_keeps_its_peaks_in_few_points():
+    peaks = Peaks()
+    for second in range(20_000):
+        peaks.add(float(second), 900 if second == 777 else second // 100, 1000)
+    memory = peaks.memory()
+    assert 100 <= len(memory.times) == len(memory.used) <= 200
+    assert (max(memory.used), memory.used[-1], memory.times[-1]) == (900, 199, 19_999)
+
+
+@pytest.mark.parametrize("step", [0.00002, 0.05, 12.5])
+def test_the_docs_patterns_read_our_lines_and_those_of_users_do_not(step):
+    training = Training(1200, Seconds(startup=200 * step, steps=900 * step, input=300 * step))
+    page = (Path(__file__).parents[2] / "docs/progress.md").read_text()
+    patterns = dict(re.findall(r'"Name": "(.+)", "Regex": r"(.+)"', page))
+    line = progress_line(training, Training())
+    read = {name: float(re.search(pattern, line)[1]) for name, pattern in patterns.items()}
+    assert list(read.values()) == [1200, step, 25, 64]
+
+    job = Job(0).launch().train(30, lambda _, rank: {"gc": 0.02 * (rank == 1)})
+    (straggler,) = job.training.stragglers
+    others = progress_line(training, training), closing_line(training)
+    for text in (line, *others, straggler_line(straggler), recovery_line(straggler)):
+        assert not re.search(r"\w\s*=\s*[-.\d]|\w:\s+[-.\d]", f"trainlaunch: {text}")
+
+
+@pytest.mark.parametrize(
+    ("value", "seconds"),
+    [("30", 30), (" 5 min", 300), (1, 1), (True, 60), ("False", 0), (False, 0), ("off", 0), (0, 0)],
+)
+def test_progress_is_a_time_or_a_switch(value, seconds):
+    assert parse_setting("progress", value, "a test") == seconds
+
+
+def test_a_bad_progress_names_what_is_wanted():
+    with pytest.raises(JobError, match="Set progress to a time such as 30s or 5m, or false"):
+        parse_setting("progress", "often", "a test")
