@@ -71,7 +71,8 @@ def _namings(todo, options):
 def measure(options):
     seeds = range(options.seed, options.seed + (options.runs or 28))
     slowdowns = [scenarios.slowdown(seed) for seed in seeds]
-    print("With the script edited. Its one answer comes at the run's end, and has no line.")
+    print("With the script edited. Its one answer has no line, and comes at the run's end,")
+    print("so the columns of steps show the run's length and not how many it needs.")
     score.print_slowdowns(list(_namings(slowdowns, options)), columns_to_meet=1)
     score.print_clean(list(_namings([scenarios.clean(seed) for seed in seeds], options)))
     for scenario, issues in _run([max(slowdowns, key=lambda s: s.size)], SCRIPT, options):
