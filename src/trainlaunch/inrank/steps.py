@@ -11,7 +11,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 # The bases of `diagnose.training`.
@@ -19,7 +18,6 @@ _UPDATES, _BATCHES = "optimizer", "batches"
 _FOLDER = os.path.dirname(__file__)
 
 
-@dataclass
 class _Fetches:
     """From one data set, in one step."""
 
