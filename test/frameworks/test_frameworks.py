@@ -118,6 +118,10 @@ def steps_of_last_attempt(job, script):
     return {len(tally.split()[-1]) for tally in tallies}
 
 
+def record_of(job):
+    return json.loads((job[0].base / "output/data/trainlaunch/algo-1.json").read_text())
+
+
 def final_weights(job, script):
     first, *others = (torch.load(job.shared / f"weights.{rank}") for rank in range(script.ranks))
     assert all(torch.equal(first, other) for other in others)
@@ -135,9 +139,20 @@ def undisturbed(cluster, script, references):
     if script not in references:
         job = prepare(cluster, script).start().expect(0)
         assert steps_of_last_attempt(job, script) == {STEPS}
+        assert record_of(job)["training"]["steps"] == STEPS
         references[script] = final_weights(job, script)
         assert (references[script].flatten() - torch.linspace(-1, 1, 32)).abs().max() > 0.01
     return references[script]
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.grid)])
+def test_accumulated_batches_and_groups_of_parameters_are_one_step(cluster, ranks):
+    env = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+    job = cluster.run(
+        program="accumulate.py", files=SCRIPTS, runner="torchrun", ranks=ranks, env=env
+    )
+    assert "Made 39 updates." in job.expect(0)[0].log
+    assert "Trained 39 steps in all" in job[0].log
 
 
 @rows("lightning_itself", "spawn")
@@ -174,6 +189,7 @@ def test_a_stop_reaches_each_rank_once_and_saves(cluster, script):
     for rank in range(script.ranks):
         assert (job.shared / f"signals.{rank}").read_bytes().count(signal.SIGTERM) == 1, rank
     assert steps_of_last_attempt(job, script) == {6}
+    assert record_of(job)["training"]["steps"] == 6
     step, weight = script.read_checkpoint(job[0].base / "checkpoints")
     assert (step, weight.shape) == (script.saves_step, (8, 4))
     assert not any("Killed" in host.log for host in job.hosts), job.logs()
@@ -185,7 +201,7 @@ def test_restarts_end_with_the_weights_of_an_undisturbed_run(cluster, script, un
     wait_until(lambda: job[0].code is not None, job.logs, 3 * PATIENCE)
     job.expect(0)
 
-    record = json.loads((job[0].base / "output/data/trainlaunch/algo-1.json").read_text())
+    record = record_of(job)
     crash, hang, end = (p["verdict"]["cause"] for p in record["phases"] if p["name"] == "train")
     last = (script.ranks - 1, "algo-2")
     assert (crash["rank"], crash["host"], crash["place"]) == (*last, CRASH_PLACE)

@@ -1,0 +1,118 @@
+"""The leader's CPU time at 8,000 ranks: PYTHONPATH=test python benchmarks/leader_load.py
+
+The real control channel on loopback, with its heartbeats, and the real comparison, log and record.
+All followers share another process, and send the reports of generated ranks. One of those is slow.
+"""
+
+import asyncio
+import logging
+import multiprocessing
+import os
+import resource
+import socket
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+from harness import paces
+
+from trainlaunch.agent.journal import Journal
+from trainlaunch.agent.progress import Progress
+from trainlaunch.coordinator.events import Heard
+from trainlaunch.coordinator.terms import Terms
+from trainlaunch.coordinator.transport.channel import Channel, Venue
+from trainlaunch.job.secrets import Redactor
+from trainlaunch.job.settings import Settings
+from trainlaunch.pace.overseer import report_interval
+from trainlaunch.runners.plan import TRAINING
+
+HOSTS = tuple(f"algo-{number + 1}" for number in range(1000))
+RANKS, SLOW_HOST, ROUNDS = 8, 617, 4
+INTERVAL = report_interval(len(HOSTS))
+
+
+def generate():
+    """For each round, the reports of a host with a slow rank and of two without."""
+    job = paces.Job(0, hosts=3, ranks=RANKS).launch()
+    for _ in range(ROUNDS + 1):
+        job.train(60, lambda _, rank: {"input": 0.3 * paces.STEP * (rank == 3)})
+        yield [job.pace(host) for host in job.hosts]
+
+
+def renumbered(pace, host):
+    def moved(items):
+        return tuple(replace(item, rank=host * RANKS + item.rank % RANKS) for item in items)
+
+    return replace(pace, ranks=moved(pace.ranks), profiles=moved(pace.profiles))
+
+
+async def follow(venue, rounds):
+    async def host(index):
+        channel = Channel(Terms(HOSTS[index], HOSTS, Settings()), lambda _: None)
+        link = asyncio.create_task(channel.dial(venue))
+        await asyncio.sleep(INTERVAL * index / len(HOSTS) + 5)
+        for reports in rounds:
+            channel.send(renumbered(reports[0 if index == SLOW_HOST else 1 + index % 2], index))
+            await asyncio.sleep(INTERVAL)
+        await link
+
+    resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
+    await asyncio.gather(*map(host, range(1, len(HOSTS))))
+
+
+async def lead(venue, folder):
+    job = SimpleNamespace(
+        name="job",
+        host=HOSTS[0],
+        hosts=HOSTS,
+        peers=HOSTS,
+        instance_type="",
+        warnings=(),
+        settings=Settings(),
+        paths=SimpleNamespace(output_data=folder),
+    )
+    progress = Progress(job, print, Journal(job, Redactor()), Redactor())
+    heard = []
+
+    def post(event):
+        if isinstance(event, Heard):
+            heard.append(event.host)
+            progress.hear(event.host, event.message)
+
+    await Channel(Terms(HOSTS[0], HOSTS, Settings()), post).listen(venue)
+    progress.start()
+    progress.begin_launch(SimpleNamespace(stage=TRAINING, cwd=folder), 1)
+    await asyncio.sleep(INTERVAL + 5)
+    start, cpu, before = time.monotonic(), time.process_time(), len(heard)
+    await asyncio.sleep(ROUNDS * INTERVAL)
+    share = (time.process_time() - cpu) / (time.monotonic() - start)
+    size = next(folder.glob("*/*.json")).stat().st_size
+    print(f"{len(heard) - before} reports of {RANKS} ranks in {ROUNDS * INTERVAL:g} s")
+    print(f"The leader took {share:.1%} of a core. Its record has {size / 1000:.0f} kB.")
+    print(f"The slow rank is {SLOW_HOST * RANKS + 3}.")
+
+
+def main():
+    logging.basicConfig(level=logging.INFO, format="%(message)s")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    venue = Venue("job", port, dict.fromkeys(HOSTS, ("127.0.0.1",)), ["127.0.0.1"])
+    rounds = list(generate())
+    followers = multiprocessing.Process(target=lambda: asyncio.run(follow(venue, rounds)))
+    followers.start()
+    loop = asyncio.new_event_loop()
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            # Unlike `asyncio.run`, it does not cancel a thousand links, each with a complaint.
+            loop.run_until_complete(lead(venue, Path(folder)))
+    finally:
+        followers.kill()
+    sys.stdout.flush()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,212 @@
+"""Steps, stragglers and time, in real jobs. How often they are right is for the benchmarks."""
+
+import json
+import re
+import signal
+
+import pytest
+from harness.waiting import wait_until
+
+# A rank's work is a sleep, so that a busy machine makes no stragglers of its own.
+PRELUDE = """
+import gc, itertools, os, threading, time
+import marks
+import torch, torch.distributed as dist
+from torch.utils.data import DataLoader, Dataset
+
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+torch.manual_seed(0)
+
+def is_over():
+    over = torch.tensor(int(any(marks.SHARED.glob("enough.*"))))
+    dist.all_reduce(over)
+    return bool(over)
+"""
+
+
+def record(job, host=0):
+    return json.loads(
+        (job[host].base / f"output/data/trainlaunch/algo-{host + 1}.json").read_text()
+    )
+
+
+def line_of(script, text):
+    (number,) = (n for n, line in enumerate(script.lstrip().splitlines(), 1) if text in line)
+    return f"train.py:{number}"
+
+
+def test_each_cause_is_named_with_its_line_while_the_job_runs(cluster):
+    script = f"""{PRELUDE}
+def is_slow(cause):
+    return rank == 1 and (marks.SHARED / "cause").read_text() == cause
+
+class Samples(Dataset):
+    def __len__(self):
+        return 10**6
+    def __getitem__(self, index):
+        if is_slow("input"):
+            time.sleep(0.25)  # decode
+        return torch.ones(4)
+
+class Net(torch.nn.Linear):
+    def forward(self, inputs):
+        time.sleep(0.05)
+        if is_slow("compute"):
+            time.sleep(0.1)  # layer
+        if is_slow("io"):
+            threading.Timer(0.05, os.write, (pipe[1], b"x")).start()
+            os.read(pipe[0], 1)
+        if is_slow("gc"):
+            gc.collect()
+        return super().forward(inputs)
+
+pipe = os.pipe()
+net = torch.nn.parallel.DistributedDataParallel(Net(4, 4))
+optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
+for step, batch in enumerate(DataLoader(Samples(), num_workers=2), 1):
+    net(batch).sum().backward()
+    optimizer.step()
+    if is_over():
+        break
+marks.mark("steps", step)
+"""
+    job = cluster.prepare(script, runner="torchrun", hosts=2, settings={"progress": 1})
+    # The second host's clock is a day ahead.
+    job[1].command[:0] = ["unshare", "--time", "--monotonic", "86400"]
+    (job.shared / "cause").write_text("")
+    job.start()
+    expected = {
+        "input": f"waits for input, at {line_of(script, '# decode')} in __getitem__ (in a data",
+        "compute": f"computes for longer, at {line_of(script, '# layer')} in forward.",
+        "gc": f"collects garbage, at {line_of(script, 'gc.collect')} in forward.",
+        "io": f"waits for I/O, at {line_of(script, 'os.read')} in forward.",
+    }
+    for cause, words in expected.items():
+        (job.shared / "cause").write_text(cause)
+        job[0].wait_for_log(words)
+        assert re.search(f"Rank 1 on algo-2 .*% longer.*: it {re.escape(words)}", job[0].log)
+    wait_until(lambda: record(job)["training"]["stragglers"][-1]["cause"] == "io", job.logs)
+    assert record(job)["verdict"] is None
+    job.mark("enough")
+    job.expect(0)
+
+    training, steps = record(job)["training"], job.marks("steps")[0]
+    assert training["steps"] == steps
+    assert {(it["rank"], it["host"]) for it in training["stragglers"]} == {(1, "algo-2")}
+    assert sum(training["seconds"].values()) == pytest.approx(record(job)["phases"][-1]["end"])
+    assert re.search(r"Trained \d+ steps so far, lately at [\d.]+ s a step, with \d+%", job[0].log)
+    assert job[0].log.count(f"Trained {steps} steps in all") == 1
+    assert "Trained" not in job[1].log
+    assert record(job, 1)["training"] is None
+    assert 0 < max(record(job, 1)["memory"]["used"]) < record(job, 1)["memory"]["total"]
+
+
+def test_wrappers_of_models_and_optimizers_count_exactly(cluster):
+    script = f"""{PRELUDE}
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+def train(net, optimizer, steps):
+    for index in range(2 * steps):
+        net(torch.ones(4)).sum().backward()
+        if index % 2:
+            optimizer.step()
+            optimizer.zero_grad()
+
+nets = [torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)) for _ in range(2)]
+replicated = torch.nn.parallel.DistributedDataParallel(nets[0])
+train(replicated, ZeroRedundancyOptimizer(nets[0].parameters(), torch.optim.Adam), 7)
+sharded = fully_shard(nets[1], mesh=init_device_mesh("cpu", (2,)))
+train(sharded, torch.optim.AdamW(sharded.parameters()), 300)
+dist.destroy_process_group()
+"""
+    job = cluster.run(script, runner="torchrun", ranks=2).expect(0)
+    assert record(job)["training"]["steps"] == 307
+
+
+def test_steps_count_across_a_kill_a_hang_and_a_stop(cluster):
+    script = """
+        import os, signal, time, marks, torch
+        attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+        optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1)
+        for _ in range(20):
+            time.sleep(0.01)
+            optimizer.step()
+        if attempt == 0:
+            os.kill(os.getpid(), signal.SIGKILL)
+        while attempt == 2:
+            marks.mark("ready")
+            time.sleep(0.1)
+        marks.forever()
+    """
+    job = cluster.start(script, settings={"max_restarts": 2, "hang_timeout": 3})
+    job.wait_for_marks("ready").signal(signal.SIGTERM)
+    training = record(job.wait())["training"]
+    assert training["steps"] == 60
+    assert {stretch["attempt"] for stretch in training["stretches"]} == {1, 2, 3}
+    seconds = training["seconds"]
+    assert min(seconds["stalled"] / 3, seconds["steps"] / 0.55) >= 1
+    assert min(seconds[name] for name in ("prepare", "startup", "restart", "finish")) > 0
+    assert sum(seconds.values()) == pytest.approx(record(job)["phases"][-1]["end"])
+
+
+def test_without_an_optimizer_the_rhythm_of_collectives_is_counted(cluster):
+    script = f"""{PRELUDE}
+dist.barrier()
+for step in itertools.count(1):
+    time.sleep(0.03)
+    if rank == 0:
+        time.sleep(0.05)  # slow
+    for _ in range(3):
+        dist.all_reduce(torch.ones(8))
+    if is_over():
+        break
+marks.mark("steps", step)
+dist.destroy_process_group()
+"""
+    # Ranks of the script's own starting, on hosts that do not share their fate.
+    start = "RANK=$((${SM_CURRENT_HOST#algo-} - 1)) WORLD_SIZE=2 python train.py"
+    job = cluster.start(start, program="run.sh", files={"train.py": script}, hosts=2)
+    job[0].wait_for_log(f"it computes for longer, at {line_of(script, '# slow')} in <module>.")
+    job.mark("enough")
+    steps = job.expect(0).marks("steps")[0]
+    assert "Rank 0 on algo-1 makes each step" in job[0].log
+    assert f"Trained {steps} steps in all (counted from collectives)" in job[0].log
+
+
+def test_a_process_that_waits_for_a_generator_is_starved(cluster):
+    script = """
+        import time, marks, torch
+        def batches():
+            while not any(marks.SHARED.glob("enough.*")):
+                time.sleep(0.04)
+                yield
+        optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1)
+        for _ in batches():
+            time.sleep(0.01)
+            optimizer.step()
+    """
+    job = cluster.start(script)
+    job[0].wait_for_log("of the steps' time, at train.py:4 in batches.")
+    job.mark("enough")
+    seconds = record(job.expect(0))["training"]["seconds"]
+    assert seconds["input"] > seconds["steps"]
+
+
+@pytest.mark.parametrize("progress", [0.1, False])
+def test_a_job_without_steps_or_without_progress_is_quiet(cluster, progress):
+    script = """
+        import gc, marks, sys, torch
+        from torch.optim.optimizer import _global_optimizer_post_hooks as hooks
+        with torch.no_grad():
+            list(torch.utils.data.DataLoader(range(50)))
+        marks.mark("seen", [len(hooks), len(gc.callbacks), len(sys._current_frames())])
+    """
+    job = cluster.run(script, settings={"progress": progress}).expect(0)
+    assert not re.search("Trained|step", job[0].log)
+    # The second thread is the probe.
+    assert job.marks("seen") == {0: [bool(progress), 0, 2]}
+    training = record(job)["training"]
+    assert (training and training["steps"]) == (0 if progress else None)
