@@ -27,6 +27,7 @@ STACKS = {
     "save": _loop(14, (f"{TORCH}/serialization.py", 9, "save")),
     "evaluate": _loop(15, (f"{CODE}/train.py", 3, "evaluate"), (f"{CODE}/net.py", 20, "forward")),
     "unnamed chore": _loop(16),
+    "upload": _loop(17, (f"{CODE}/track.py", 26, "upload")),
 }
 PLACES = {
     "input": "data.py:41 in decode",

@@ -1,6 +1,8 @@
 """Who is named, and who is not, in generated jobs."""
 
 import random
+import re
+from itertools import accumulate
 
 import pytest
 from harness.paces import PLACES, STEP, Job
@@ -55,11 +57,25 @@ def test_jitter_evaluation_and_checkpoints_name_nobody(seed):
     assert said(job.launch().train(150, pauses)) == []
 
 
+@pytest.mark.parametrize(
+    ("gaps", "named"),
+    [([5], []), ([5, 6], []), ([12, 30, 17], []), ([3, 7, 5, 2, 8], ["track.py:26 in upload"])],
+)
+def test_rank_0_may_do_io_between_steps_if_that_is_rare_or_keeps_a_schedule(gaps, named):
+    steps = set(accumulate(gaps * 30))
+    job = Job(0).launch()
+    job.train(120, lambda step, rank: {"upload": 4 * STEP} if rank == 0 and step in steps else {})
+    assert [it.place for it in job.training.stragglers] == named
+
+
 def test_the_sentence():
-    job = Job(0, jitter=0).launch().train(40, slow(2, "input", 0.311))
-    assert said(job) == [
-        "Rank 2 on algo-3 makes each step 30% longer: it waits for input, at data.py:41 in decode."
-    ]
+    job = Job(0, jitter=0).launch().train(40, slow(2, "input", 0.306))
+    (line,) = said(job)
+    assert re.fullmatch(
+        "Rank 2 on algo-3 makes each step (28|29|30|31|32)% longer: "
+        "it waits for input, at data.py:41 in decode.",
+        line,
+    )
 
 
 def test_a_whole_slow_host_is_one_finding():

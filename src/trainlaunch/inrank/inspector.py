@@ -24,6 +24,8 @@ _FRAMES = 100
 _BETWEEN = ("inrank/order_check.py", "inrank/steps.py")
 _RENDEZVOUS = ("torch/distributed/rendezvous.py", "/static_tcp_rendezvous.py")
 _LAUNCHERS = ("torch/distributed/elastic/multiprocessing/api.py", "deepspeed/launcher/launch.py")
+# If it collects garbage during `sys._current_frames` (CPython issue 106883).
+_MAY_DEADLOCK = (3, 11) <= sys.version_info < (3, 11, 9)
 
 # At the last pulse.
 _completed: list[int] = []
@@ -60,7 +62,7 @@ def pulse() -> dict[str, object]:
     """What is cheap enough to ask for all through a job."""
     return {
         "position": " ".join(f"{id(frame.f_code)}:{frame.f_lasti}" for frame in _main_frames()),
-        "own_cpu": time.thread_time() + sum(map(thread_time, own_threads)),
+        "own_cpu": time.thread_time() + sum(map(_thread_time, own_threads)),
         "in_rendezvous": any(f.f_code.co_filename.endswith(_RENDEZVOUS) for f in _main_frames()),
     }
 
@@ -109,8 +111,7 @@ def recent_collectives() -> tuple[list[tuple[float, object]], int]:
 
 
 def frame_of(thread: int) -> FrameType | None:
-    # Early 3.11 can deadlock if it collects garbage during this call (CPython issue 106883).
-    is_unsafe = (3, 11) <= sys.version_info < (3, 11, 9) and gc.isenabled()
+    is_unsafe = _MAY_DEADLOCK and gc.isenabled()
     if is_unsafe:
         gc.disable()
     try:
@@ -149,7 +150,7 @@ def _entries(with_lines: bool = False) -> list[dict[str, Any]]:
     return sorted(entries, key=lambda entry: entry["time_created_ns"])
 
 
-def thread_time(native_id: int) -> float:
+def _thread_time(native_id: int) -> float:
     with suppress(OSError):
         return time.clock_gettime(~native_id << 3 | 6)  # As pthread_getcpuclockid makes it.
     return 0.0

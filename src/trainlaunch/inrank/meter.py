@@ -6,8 +6,6 @@ Each line is a JSON list: `pace/feed.py` reads them. The training never waits fo
 from __future__ import annotations
 
 import atexit
-import gc
-import json
 import os
 import select
 import socket
@@ -17,62 +15,34 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
-from itertools import accumulate
-from types import CodeType, FrameType
 from typing import Any
 
 # Of `diagnose.training`, from the worst evidence to the best.
 _BASES = ("", "collectives", "batches", "optimizer")
 # Quicker steps are sent in strides of this many seconds, except for a script's first.
 _STRIDE, _SENT_SINGLY = 0.02, 200
-_IDLE = 0.5
+_IDLE = 1.0
 # While we sample. With Python's 5 ms, a shorter run of bytecode would never be seen.
 _SWITCH_INTERVAL = 0.001
 # The longer a step takes, the less often it is sampled.
 _SAMPLES_IN_A_LONG_STEP = 50
-_MOST_UNSENT, _MOST_FRAMES, _DEEPEST = 20_000, 50_000, 300
-_GENERATOR = 0x20
-
-
-class _GarbageClock:
-    """Times the collector with built-in functions alone.
-
-    In a callback written in Python, a signal's handler may run, and its SystemExit would be lost.
-    """
-
-    def __init__(self) -> None:
-        self._sums = {phase: deque([0], maxlen=1) for phase in ("start", "stop")}
-        self._seconds = 0.0
-        ticks = {
-            phase: property(partial(next, map(last.append, accumulate(iter(time.monotonic_ns, 0)))))
-            for phase, last in self._sums.items()
-        }
-        # Called with the phase and one more argument, which `getattr` takes as a default.
-        gc.callbacks.append(partial(getattr, type("Ticks", (), ticks)()))
-
-    def read(self) -> float:
-        # Below zero while a finalizer runs.
-        self._seconds = max(self._seconds, (self._sums["stop"][0] - self._sums["start"][0]) / 1e9)
-        return self._seconds
+# Lines, and bytes.
+_MOST_UNSENT, _MOST_AT_ONCE = 20_000, 2**17
 
 
 class Meter:
     def __init__(self, connect: Callable[[], Any], load: Callable[[str], Any]) -> None:
         self.has_stepped = False
         self._load, self._inspector = load, load("inspector")
-        self._pid = os.getpid()
         self._unsent: deque[str] = deque(maxlen=_MOST_UNSENT)
         self._rest = b""
         self._sending, self._in_torch = threading.Lock(), threading.Lock()
-        self._numbers: dict[tuple[int, int], int] = {}
-        self._codes: list[CodeType] = []  # So that their ids stay theirs.
-        self._garbage = _GarbageClock()
+        self._sampler = load("sampler").Sampler(self._unsent.append, self._inspector.frame_of)
         self._rhythm: Any = None
-        self._follow_this_thread()
         # Steps so far, those of the stride under way, and where that began and stands.
         self._basis, self._count, self._in_stride = "", 0, 0
-        self._began = self._ended = self._input = self._collected = 0.0
+        self._began = self._ended = self._input = 0.0
+        self._collected = 0
         # The supervisor's order: to sample at this interval, until this many steps have ended.
         self._interval, self._until = _IDLE, 0
         self._socket: socket.socket | None = None
@@ -80,6 +50,7 @@ class Meter:
             self._link = connect()
             self._socket = socket.socket(fileno=self._link.fd)
             self._socket.setblocking(False)
+            self._peer = self._socket.getpeername()
             self._start()
 
     def follow_collectives(self, until: Callable[[], bool]) -> None:
@@ -99,8 +70,7 @@ class Meter:
         self._input += waited
         self._ended = end
         if basis != "collectives" and self._count.bit_count() == 1:
-            self._follow_this_thread()
-            self._unsent.append(f'["anchor",{self._stack(sys._getframe())}]\n')
+            self._sampler.anchor()
         if end - self._began >= _STRIDE or self._count <= _SENT_SINGLY:
             self._end_stride()
             self._send()
@@ -112,22 +82,19 @@ class Meter:
         atexit.register(self._retire)
         self._load("probe").start_thread(self._run)
 
-    def _follow_this_thread(self) -> None:
-        self._thread, self._native_id = threading.get_ident(), threading.get_native_id()
-
     def _begin(self, basis: str, began: float) -> None:
         self._basis, self._count, self._in_stride, self._until = basis, 0, 0, 0
-        self._began, self._input, self._collected = began, 0.0, self._garbage.read()
+        self._began, self._input, self._collected = began, 0.0, self._sampler.collected()
         self.has_stepped = basis != "collectives"
         self._rhythm = None if self.has_stepped else self._rhythm
         self._unsent.append(f'["basis","{basis}",{began}]\n')
 
     def _end_stride(self) -> None:
-        collected = self._garbage.read()
+        collected = self._sampler.collected()
         # In whole microseconds, as floats are slow to print.
         self._unsent.append(
             f'["stride",{self._count},{int(self._ended * 1e6)},{int(self._input * 1e6)},'
-            f"{int((collected - self._collected) * 1e6)}]\n"
+            f"{collected - self._collected}]\n"
         )
         self._began, self._in_stride, self._input, self._collected = self._ended, 0, 0.0, collected
 
@@ -136,9 +103,10 @@ class Meter:
         if not (link and self._sending.acquire(blocking=False)):
             return
         try:
-            if not self._rest:
-                self._rest = "".join([unsent.popleft() for _ in range(len(unsent))]).encode()
-            if self._rest and self._link.is_ours():
+            while unsent and len(self._rest) < _MOST_AT_ONCE:
+                self._rest += unsent.popleft().encode()
+            # It costs less than `is_ours`.
+            if self._rest and link.getpeername() == self._peer:
                 self._rest = self._rest[link.send(self._rest, socket.MSG_NOSIGNAL) :]
         except (BlockingIOError, ConnectionError):
             pass  # It is full, or the supervisor has gone.
@@ -146,21 +114,21 @@ class Meter:
             self._sending.release()
 
     def _flush(self) -> None:
-        if self._socket and os.getpid() == self._pid:
-            with suppress(Exception), self._in_torch:
+        if self._socket:
+            with suppress(Exception):
                 self._count_collectives(is_last=True)
             if self._in_stride:
                 self._end_stride()
-            self._send()
-            self._send()
+            with suppress(OSError):
+                self._send()
 
     def _retire(self) -> None:
         """A thread that is inside torch when Python shuts down would abort the process."""
         self._flush()
-        if self._socket:
+        link, self._socket = self._socket, None
+        if link:
             self._in_torch.acquire(timeout=1)
-            self._socket.detach()
-            self._socket = None
+            link.detach()
 
     def _forsake(self) -> None:
         if self._socket:
@@ -169,24 +137,6 @@ class Meter:
             if self._link.is_ours():
                 os.close(self._link.fd)
 
-    def _stack(self, frame: FrameType | None) -> list[int]:
-        """Innermost first. A frame is spelled out only the first time."""
-        numbers = self._numbers
-        stack: list[int] = []
-        while frame and len(stack) < _DEEPEST:
-            code = frame.f_code
-            key = id(code), frame.f_lasti
-            if key not in numbers and len(numbers) < _MOST_FRAMES:
-                self._codes.append(code)
-                number = len(self._codes)
-                place = code.co_filename, frame.f_lineno or 0, code.co_name
-                line = ["frame", number, *place, bool(code.co_flags & _GENERATOR)]
-                self._unsent.append(json.dumps(line) + "\n")
-                numbers[key] = number
-            stack.append(numbers.get(key, 0))
-            frame = frame.f_back
-        return stack
-
     # The rest runs in our own thread.
 
     def _run(self) -> None:
@@ -194,61 +144,65 @@ class Meter:
         orders = select.poll()  # `select` cannot take so high a descriptor.
         orders.register(self._link.fd, select.POLLIN)
         with suppress(Exception):
-            while self._socket and self._link.is_ours():
+            while self._socket and self._socket.getpeername() == self._peer:
                 if orders.poll(1000 * (self._rhythm.delay if self._rhythm else _IDLE)):
                     self._take_orders()
                     self._sample_as_ordered()
                     continue
-                with self._in_torch:
-                    self._count_collectives()
+                self._count_collectives()
                 if self._in_stride and time.monotonic() - self._ended > _IDLE / 2:
                     self._end_stride()
-                self._send()
+                if self._unsent or self._rest:
+                    self._send()
 
     def _take_orders(self) -> None:
         with suppress(BlockingIOError):
-            if self._socket and self._link.is_ours():
+            if self._socket and self._socket.getpeername() == self._peer:
                 # At the link's end there is no last line, which ends this thread.
                 until, interval = self._socket.recv(2**16).splitlines()[-1].split()
                 self._until, self._interval = int(until), float(interval)
 
     def _sample_as_ordered(self) -> None:
+        """Each call in this loop costs the rank several microseconds, as the caches are cold."""
         theirs = sys.getswitchinterval()
         sys.setswitchinterval(min(theirs, _SWITCH_INTERVAL))
-        ours = sys.getswitchinterval()
+        ours, sampler, count = sys.getswitchinterval(), self._sampler, self._count
+        with self._in_torch:
+            uses_nccl = self._inspector.nccl_is_pending() >= 0
         # Out of phase with the steps.
-        due = time.monotonic() + self._interval * (self._count * 0.414 % 1)
+        now = time.monotonic()
+        due = now + self._interval * (count * 0.414 % 1)
         try:
-            while self._socket and self._count < self._until:
-                count = self._count
-                time.sleep(max(0, due - time.monotonic()))
-                now = self._sample()
-                in_step = now - self._ended
-                interval = max(self._interval, min(_IDLE, in_step / _SAMPLES_IN_A_LONG_STEP))
-                due += interval * (1 + (now - due) // interval)
-                if self._count != count and self._count + 2 >= self._until:
-                    self._take_orders()
+            while self._socket and count < self._until:
+                time.sleep(due - now)
+                now, pending, interval = time.monotonic(), -1, self._interval
+                if uses_nccl:
+                    with self._in_torch:
+                        pending = self._inspector.nccl_is_pending()
+                sampler.sample(now, pending)
+                if self._rhythm:
+                    self._count_collectives()
+                if now - self._ended > interval * _SAMPLES_IN_A_LONG_STEP:
+                    interval = max(
+                        interval, min(_IDLE, (now - self._ended) / _SAMPLES_IN_A_LONG_STEP)
+                    )
+                    self._send()
+                if count != self._count:
+                    count = self._count
+                    if count + 2 >= self._until:
+                        self._take_orders()
+                due += interval * (1 + max(0, now - due) // interval)
         finally:
             if sys.getswitchinterval() == ours:
                 sys.setswitchinterval(theirs)
 
-    def _sample(self) -> float:
-        now, stack = time.monotonic(), self._stack(self._inspector.frame_of(self._thread))
-        cpu = int(self._inspector.thread_time(self._native_id) * 1e6)
-        collected = int(self._garbage.read() * 1e6)
-        with self._in_torch:
-            in_nccl = self._inspector.nccl_is_pending()
-            self._unsent.append(
-                f'["sample",{int(now * 1e6)},{cpu},{collected},{in_nccl},{stack}]\n'
-            )
-            self._count_collectives()
-        if now - self._ended > 2 * self._interval * _SAMPLES_IN_A_LONG_STEP:
-            self._send()
-        return now
-
     def _count_collectives(self, *, is_last: bool = False) -> None:
         if rhythm := self._rhythm:
-            for count, end in rhythm.poll(is_last=is_last):
-                self.step("collectives", end, 0.0, 0.0, count)
+            with self._in_torch:
+                try:
+                    for count, end in rhythm.poll(is_last=is_last):
+                        self.step("collectives", end, 0.0, 0.0, count)
+                except LookupError:  # It has no recorder, as the probe says.
+                    rhythm.is_over = True
             if rhythm.is_over:
                 self._rhythm = None

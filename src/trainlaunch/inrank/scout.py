@@ -104,7 +104,8 @@ class Scout:
             return self._load("meter").Meter(lambda: self._connect("steps"), self._load)
 
         try:
-            self._load("meter")  # Now, as what fails in a hook would fail the script.
+            for name in ("meter", "sampler"):  # Now, as what fails in a hook could fail the script.
+                self._load(name)
             self._steps = self._steps or self._load("steps").Steps(torch, new_meter)
         except Exception as error:
             sys.stderr.write(f"trainlaunch: steps cannot be counted with this torch: {error!r}\n")

@@ -68,7 +68,7 @@ class Steps:
         self._epoch_began = 0.0
 
     def _sparing(self, note: Callable[..., None]) -> Callable[..., None]:
-        """A fault of ours ends the counting. What a signal's handler raises here is the script's."""
+        """A fault of ours ends the counting. What a signal's handler raises is the script's."""
 
         def spare(*arguments: object) -> None:
             try:
@@ -95,7 +95,10 @@ class Steps:
         is_traced = (
             getattr(torch.compiler, "is_dynamo_compiling", None) or torch._utils.is_compiling
         )
-        note_update = torch._disable_dynamo(self._sparing(self._note_update))
+        is_dynamo_on = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: True)
+        note_plainly = self._sparing(self._note_update)
+        # This costs as much again, so it is only for calls below a compiled function.
+        note_update = torch._disable_dynamo(note_plainly)
         latest, left, notes, right = _Notes(), _Notes(), _Notes(), _Notes()
         left.__dict__ = right.__dict__ = notes.__dict__
 
@@ -116,7 +119,7 @@ class Steps:
                 # On both sides, whichever way round Dynamo repeats them.
                 left.signal, notes.signal, right.signal = None, signal, None
             elif latest.has_begun:
-                note_update(optimizer)
+                (note_update if is_dynamo_on() else note_plainly)(optimizer)
             latest.has_begun = False
 
         hooks = sys.modules["torch.optim.optimizer"]
@@ -184,10 +187,13 @@ class Steps:
     def _take_input(self) -> float:
         """Many batches at once, of a data set that the last step did not use, are an evaluation."""
         before, fetches = self._fetched_before, self._fetches
-        usual = min((it.count for it in before.values()), default=float("inf"))
-        own = {key: it for key, it in fetches.items() if key in before or it.count <= usual}
-        self._fetched_before, self._fetches = own or before, {}
-        return sum(it.seconds for it in own.values())
+        if before and fetches.keys() != before.keys():
+            usual = min(it.count for it in before.values())
+            fetches = {key: it for key, it in fetches.items() if key in before or it.count <= usual}
+        self._fetched_before, self._fetches, waited = fetches or before, {}, 0.0
+        for it in fetches.values():
+            waited += it.seconds
+        return waited
 
     def _has_optimizer(self) -> bool:
         """torch hooks a class's `step` when the first of its kind is made."""

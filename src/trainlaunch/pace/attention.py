@@ -5,14 +5,14 @@ from statistics import median_low
 
 from trainlaunch.pace.feed import Stride
 
-_SAMPLES_IN_A_STEP = 12
+_SAMPLES_IN_A_STEP = 10
 _SHORTEST_INTERVAL = 0.002
 # At ease, one stride is sampled in this many seconds.
-_AT_EASE = 0.6
+_AT_EASE = 0.8
 # Strides that are all sampled: at the start, after a change, and after a long step.
 CLOSELY, BRIEFLY = 60, 10
 # Those come out of a store that refills slowly. Long steps leave a part of it for changes of pace.
-_STORE, _REFILL, _RESERVE = 300.0, 0.08, 120
+_STORE, _REFILL, _RESERVE = 300.0, 0.06, 120
 # The pace has changed when the deviations to one side, less a half each, add up to this.
 _DRIFT = 5.0
 _LEAST_DEVIATION = 0.025
