@@ -5,18 +5,21 @@ from statistics import median_low
 
 from trainlaunch.pace.feed import Stride
 
-_SAMPLES_IN_A_STEP = 10
+_GOLDEN = 0.6180339887
+# With a whole number, the samples would fall on the same moments of each step.
+_SAMPLES_IN_A_STEP = 9 + _GOLDEN
 _SHORTEST_INTERVAL = 0.002
 # At ease, one stride is sampled in this many seconds.
 _AT_EASE = 0.8
 # Strides that are all sampled: at the start, after a change, and after a long step.
 CLOSELY, BRIEFLY = 60, 10
+_AFTER_AN_EXCESS = 30
 # Those come out of a store that refills slowly. Long steps leave a part of it for changes of pace.
-_STORE, _REFILL, _RESERVE = 300.0, 0.06, 120
+_STORE, _REFILL, _RESERVE = 300.0, 0.04, 120
 # The pace has changed when the deviations to one side, less a half each, add up to this.
 _DRIFT = 5.0
-_LEAST_DEVIATION = 0.025
-_GOLDEN = 0.6180339887
+# Of a step. Sampling itself changes the pace a little.
+_LEAST_DEVIATION = 0.05
 
 
 class Attention:
@@ -35,8 +38,9 @@ class Attention:
         self._store -= more
         self._closely += more
 
-    def note_long_step(self) -> None:
-        self.attend(CLOSELY, reserve=_RESERVE)
+    def note_long_step(self, excess: float) -> None:
+        """`excess` is in steps. The smaller it is, the sooner it must come again to matter."""
+        self.attend(min(CLOSELY, round(_AFTER_AN_EXCESS * excess)), reserve=_RESERVE)
 
     def after(self, stride: Stride, usual: float) -> tuple[int, float]:
         """How many of the next steps are to be sampled, and at which interval."""

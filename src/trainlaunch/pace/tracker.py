@@ -52,7 +52,7 @@ class Tracker:
             self._delays.add(step, steady, self.rank)
             look = step.stride.look
             if step.excess:
-                attention.note_long_step()
+                attention.note_long_step(step.excess / (step.usual or step.excess))
             elif look and steady.add(step.stride, look):
                 attention.attend(CLOSELY)
                 self._workers = deque(list(self._workers)[-len(steady) :], self._workers.maxlen)
