@@ -6,7 +6,7 @@ or `name: number`. Nor does a sentence begin with a number, as the log's prefix 
 
 from dataclasses import asdict, dataclass, field
 
-from trainlaunch.diagnose.wording import name_ranks
+from trainlaunch.diagnose.wording import duration, name_ranks
 
 # What is counted as a step, from the best evidence to the worst.
 UPDATES, BATCHES, COLLECTIVES = "optimizer", "batches", "collectives"
@@ -140,7 +140,7 @@ def closing_line(training: Training) -> str:
     parts = ", ".join(f"{share:.0%} {name}" for name, share in shares if share >= 0.005)
     return (
         f"Trained {_count(training)} in all{_BASES.get(training.basis, '')}, at "
-        f"{_pace(training.step_time)}. The job's {training.seconds.total:.0f} s were {parts}."
+        f"{_pace(training.step_time)}. The job's {duration(training.seconds.total)} were {parts}."
     )
 
 

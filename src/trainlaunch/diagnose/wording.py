@@ -1,4 +1,4 @@
-"""Ways to speak of many ranks in few words."""
+"""Ways to speak of many ranks, and of long times, in few words."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -7,6 +7,15 @@ from itertools import pairwise
 from trainlaunch.diagnose.evidence import RankState
 
 _MOST_STACKS = 12
+
+
+def duration(seconds: float) -> str:
+    if seconds < 59.95:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes < 60:
+        return f"{minutes} min {rest} s"
+    return f"{minutes // 60} h {minutes % 60} min"
 
 
 def name_ranks(ranks: Sequence[int], most: int = 8) -> str:

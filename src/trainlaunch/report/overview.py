@@ -11,9 +11,9 @@ from trainlaunch.diagnose.reason import summary
 from trainlaunch.diagnose.record import Phase, Record
 from trainlaunch.diagnose.training import Seconds, Training
 from trainlaunch.diagnose.verdict import Verdict
-from trainlaunch.diagnose.wording import grouped_stacks, name_hosts
+from trainlaunch.diagnose.wording import duration, grouped_stacks, name_hosts
 from trainlaunch.report.answer import answer
-from trainlaunch.report.words import counted, duration, ending
+from trainlaunch.report.words import counted, ending
 
 TIME_COLUMNS = ("Phase", "Shortest", "Longest", "Longest on")
 

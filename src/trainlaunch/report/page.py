@@ -2,7 +2,7 @@
 
 import jinja2
 
-from trainlaunch.diagnose.wording import name_hosts, name_ranks
+from trainlaunch.diagnose.wording import duration, name_hosts, name_ranks
 from trainlaunch.job.text import readable_size
 from trainlaunch.report.charts.categories import categories
 from trainlaunch.report.charts.lateness import lateness_chart
@@ -12,7 +12,7 @@ from trainlaunch.report.charts.steps import step_chart
 from trainlaunch.report.collectives import compare
 from trainlaunch.report.overview import TIME_COLUMNS, Overview
 from trainlaunch.report.timeline import Timeline
-from trainlaunch.report.words import counted, duration, ending, percent, printable, signed_percent
+from trainlaunch.report.words import counted, ending, percent, printable, signed_percent
 
 
 def as_page(overview: Overview) -> str:
