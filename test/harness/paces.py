@@ -27,6 +27,11 @@ STACKS = {
     "save": _loop(14, (f"{TORCH}/serialization.py", 9, "save")),
     "evaluate": _loop(15, (f"{CODE}/train.py", 3, "evaluate"), (f"{CODE}/net.py", 20, "forward")),
     "unnamed chore": _loop(16),
+    "collect to save": _loop(18, (f"{CODE}/train.py", 5, "save_checkpoint")),
+    "evaluate inline": _loop(11, (f"{CODE}/net.py", 20, "forward")),
+    "loss": _loop(19, (f"{CODE}/train.py", 7, "get_batch_loss")),
+    "batch": _loop(20, (f"{CODE}/train.py", 9, "get_batch")),
+    "future": _loop(21, ("/lib/python3.11/concurrent/futures/_base.py", 4, "result")),
     "upload": _loop(17, (f"{CODE}/track.py", 26, "upload")),
 }
 PLACES = {
@@ -35,6 +40,7 @@ PLACES = {
     "gc": "net.py:24 in forward",
     "io": "net.py:26 in forward",
 }
+_COLLECTS = ("gc", "collect to save")
 _FRAMES = list(dict.fromkeys(frame for stack in STACKS.values() for frame in stack))
 _NUMBERS = {name: [_FRAMES.index(f) for f in reversed(stack)] for name, stack in STACKS.items()}
 
@@ -55,17 +61,19 @@ class Rank:
         due = now + self.seeded.random() * feed.interval
         for name, seconds in [*work.items(), ("wait", end - start - sum(work.values()))]:
             now += seconds
-            self.collected += seconds * (name == "gc")
+            self.collected += seconds * (name in _COLLECTS)
             while feed.count < self.until and due < now:
                 # Nothing is sampled during a collection. Under NCCL, any line may wait.
-                time = now if name == "gc" else due
+                time = now if name in _COLLECTS else due
                 stack = _NUMBERS["unnamed chore" if nccl and name == "wait" else name]
                 pending = int(name == "wait") if nccl else -1
                 feed.read(["sample", time * 1e6, 0, self.collected * 1e6, pending, stack])
                 due += feed.interval * (1 + (time - due) // feed.interval)
                 self.samples += 1
-        totals = (seconds * 1e6 for seconds in (now, work.get("input", 0), work.get("gc", 0)))
-        steps, interval = self.tracker.add(feed.read(["stride", feed.count + 1, *totals]))
+        collected = sum(work.get(name, 0) for name in _COLLECTS)
+        totals = (seconds * 1e6 for seconds in (now, work.get("input", 0), collected))
+        line = ["stride", feed.count + 1, *totals, "evaluate inline" in work]
+        steps, interval = self.tracker.add(feed.read(line))
         if feed.count + steps > self.until:
             self.until, feed.interval = feed.count + steps, interval
 

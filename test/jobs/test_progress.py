@@ -176,6 +176,32 @@ dist.destroy_process_group()
     assert f"Trained {steps} steps in all (counted from collectives)" in job[0].log
 
 
+def test_each_epoch_may_have_a_thread_of_its_own(cluster):
+    script = f"""{PRELUDE}
+optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1)
+
+def epoch(number):
+    for _ in range(10):
+        time.sleep(0.03)
+        if rank == 1 and number > 2:
+            time.sleep(0.1)  # slow
+        dist.barrier()
+        optimizer.step()
+
+for number in itertools.count():
+    thread = threading.Thread(target=epoch, args=(number,))
+    thread.start()
+    thread.join()
+    if is_over():
+        break
+dist.destroy_process_group()
+"""
+    job = cluster.start(script, runner="torchrun", ranks=2)
+    job[0].wait_for_log(f"it computes for longer, at {line_of(script, '# slow')} in epoch.")
+    job.mark("enough")
+    assert "Rank 1 on algo-1 makes each step" in job.expect(0)[0].log
+
+
 def test_a_process_that_waits_for_a_generator_is_starved(cluster):
     script = """
         import time, marks, torch

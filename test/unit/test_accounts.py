@@ -119,6 +119,12 @@ def test_the_docs_patterns_read_our_lines_and_those_of_users_do_not(step):
         assert not re.search(r"\w\s*=\s*[-.\d]|\w:\s+[-.\d]", f"trainlaunch: {text}")
 
 
+def test_the_pace_is_right_when_updates_follow_a_pass_over_the_data():
+    earlier = Training(200, Seconds(steps=4), basis="batches")
+    line = progress_line(Training(35, Seconds(startup=4, steps=1.75)), earlier)
+    assert line.startswith("Trained 35 steps so far, lately at 0.0500 s a step")
+
+
 @pytest.mark.parametrize(
     ("value", "seconds"),
     [("30", 30), (" 5 min", 300), (1, 1), (True, 60), ("False", 0), (False, 0), ("off", 0), (0, 0)],

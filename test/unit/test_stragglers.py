@@ -68,6 +68,29 @@ def test_rank_0_may_do_io_between_steps_if_that_is_rare_or_keeps_a_schedule(gaps
     assert [it.place for it in job.training.stragglers] == named
 
 
+@pytest.mark.parametrize("chore", ["collect to save", "evaluate inline"])
+def test_a_chore_that_looks_like_a_part_of_the_step_is_a_pause(chore):
+    job = Job(0, hosts=2).launch().train(120, chores(15, **{chore: 5 * STEP}))
+    assert said(job) == []
+    assert job.end().training.seconds.pauses == pytest.approx(8 * 5 * STEP, rel=0.05)
+
+
+def test_steps_of_varied_length_are_no_pauses_and_checkpoints_among_them_are():
+    lengths = random.Random(0).choices([0] * 7 + [1, 2, 3], k=200)
+    longer = both(lambda step, _: {"forward": lengths[step] * STEP}, chores(50, save=1))
+    job = Job(0, hosts=2).launch().train(200, longer).end()
+    assert said(job) == []
+    assert job.training.seconds.pauses == pytest.approx(4, abs=0.03 * job.now)
+
+
+@pytest.mark.parametrize(
+    ("work", "cause"), [("loss", "compute"), ("batch", "input"), ("future", "input")]
+)
+def test_input_without_a_loader_is_told_by_what_the_loop_calls(work, cause):
+    job = Job(0, hosts=2).launch().train(40, slow(1, work, 0.5))
+    assert [it.cause for it in job.training.stragglers] == [cause]
+
+
 def test_the_sentence():
     job = Job(0, jitter=0).launch().train(40, slow(2, "input", 0.306))
     (line,) = said(job)

@@ -122,6 +122,8 @@ class Memory:
 
 
 def progress_line(training: Training, earlier: Training) -> str:
+    if earlier.basis != training.basis:  # The count has begun anew.
+        earlier = Training()
     now, before = training.seconds, earlier.seconds
     steps, waited = training.steps - earlier.steps, max(0, now.input - before.input)
     stepping = now.steps - before.steps + waited

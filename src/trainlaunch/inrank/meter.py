@@ -40,9 +40,9 @@ class Meter:
         self._sampler = load("sampler").Sampler(self._unsent.append, self._inspector.frame_of)
         self._rhythm: Any = None
         # Steps so far, those of the stride under way, and where that began and stands.
-        self._basis, self._count, self._in_stride = "", 0, 0
+        self.basis, self._count, self._in_stride = "", 0, 0
         self._began = self._ended = self._input = 0.0
-        self._collected = 0
+        self._collected, self._has_evaluated = 0, False
         # The supervisor's order: to sample at this interval, until this many steps have ended.
         self._interval, self._until = _IDLE, 0
         self._socket: socket.socket | None = None
@@ -54,22 +54,31 @@ class Meter:
             self._start()
 
     def follow_collectives(self, until: Callable[[], bool]) -> None:
-        if not (self._basis or self._rhythm):
+        if not (self.basis or self._rhythm):
             self._rhythm = self._load("rhythm").Rhythm(self._inspector, until)
 
-    def step(self, basis: str, end: float, waited: float, began: float, count: int = 1) -> None:
-        """`waited` is for input. `began` counts for the first step only, and is 0 if unknown."""
+    def step(
+        self,
+        basis: str,
+        end: float,
+        began: float = 0.0,
+        waited: float = 0.0,
+        has_evaluated: bool = False,
+        count: int = 1,
+    ) -> None:
+        """`began` counts for the first step only, and is 0 if unknown. `waited` is for input."""
         if not self._socket:
             return
-        if basis != self._basis:
-            if _BASES.index(basis) < _BASES.index(self._basis):
+        if basis != self.basis:
+            if _BASES.index(basis) < _BASES.index(self.basis):
                 return
             self._begin(basis, began)
         self._count += count
         self._in_stride += count
         self._input += waited
+        self._has_evaluated |= has_evaluated
         self._ended = end
-        if basis != "collectives" and self._count.bit_count() == 1:
+        if basis != "collectives" and (self._count.bit_count() == 1 or self._sampler.is_astray()):
             self._sampler.anchor()
         if end - self._began >= _STRIDE or self._count <= _SENT_SINGLY:
             self._end_stride()
@@ -83,7 +92,7 @@ class Meter:
         self._load("probe").start_thread(self._run)
 
     def _begin(self, basis: str, began: float) -> None:
-        self._basis, self._count, self._in_stride, self._until = basis, 0, 0, 0
+        self.basis, self._count, self._in_stride, self._until = basis, 0, 0, 0
         self._began, self._input, self._collected = began, 0.0, self._sampler.collected()
         self.has_stepped = basis != "collectives"
         self._rhythm = None if self.has_stepped else self._rhythm
@@ -94,8 +103,9 @@ class Meter:
         # In whole microseconds, as floats are slow to print.
         self._unsent.append(
             f'["stride",{self._count},{int(self._ended * 1e6)},{int(self._input * 1e6)},'
-            f"{collected - self._collected}]\n"
+            f"{collected - self._collected},{int(self._has_evaluated)}]\n"
         )
+        self._has_evaluated = False
         self._began, self._in_stride, self._input, self._collected = self._ended, 0, 0.0, collected
 
     def _send(self) -> None:
@@ -201,7 +211,7 @@ class Meter:
             with self._in_torch:
                 try:
                     for count, end in rhythm.poll(is_last=is_last):
-                        self.step("collectives", end, 0.0, 0.0, count)
+                        self.step("collectives", end, count=count)
                 except LookupError:  # It has no recorder, as the probe says.
                     rhythm.is_over = True
             if rhythm.is_over:

@@ -15,12 +15,12 @@ _FINE, _ASLEEP = 10, 4.5
 
 
 class Rhythm:
-    def __init__(self, inspector: Any, has_optimizer: Callable[[], bool]) -> None:
+    def __init__(self, inspector: Any, until: Callable[[], bool]) -> None:
         # Seconds until the next look.
         self.delay = _LOOK
         self.is_over = False
         self._inspector = inspector
-        self._has_optimizer = has_optimizer
+        self._until = until
         # To read the recorder is slow, so each try waits for half as many collectives again.
         self._next_try = 2 * _ROUNDS
         # Collectives in a round, and up to the last round that was counted. Likewise in seconds.
@@ -31,7 +31,7 @@ class Rhythm:
 
     def poll(self, *, is_last: bool) -> list[tuple[int, float]]:
         """New steps: how many, and when the last of them ended."""
-        self.is_over = self._has_optimizer()
+        self.is_over = self._until()
         if self.is_over:
             return []
         enqueued = self._inspector.enqueued()

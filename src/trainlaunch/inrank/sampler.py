@@ -35,6 +35,10 @@ class Sampler:
             self._collected = total
         return self._collected
 
+    def is_astray(self) -> bool:
+        """It follows another thread than the caller's."""
+        return threading.get_native_id() != self._native_id
+
     def anchor(self) -> None:
         """The calling thread is the one that trains, and this is where it steps."""
         self._follow_this_thread()
@@ -42,12 +46,15 @@ class Sampler:
 
     def sample(self, now: float, pending: int) -> None:
         stack = self._stack()
-        cpu = time.clock_gettime_ns(self._clock) // 1000 if stack else 0
+        try:
+            # The clock is as pthread_getcpuclockid makes it.
+            cpu = time.clock_gettime_ns(~self._native_id << 3 | 6) // 1000
+        except OSError:  # The thread has ended.
+            return
         self._write(f'["sample",{int(now * 1e6)},{cpu},{self.collected()},{pending},[{stack}]]\n')
 
     def _follow_this_thread(self) -> None:
-        # As pthread_getcpuclockid makes it.
-        self._thread, self._clock = threading.get_ident(), ~threading.get_native_id() << 3 | 6
+        self._thread, self._native_id = threading.get_ident(), threading.get_native_id()
 
     def _stack(self) -> str:
         """Innermost first. A frame is spelled out only the first time."""
@@ -80,5 +87,5 @@ def _time_collector() -> list[deque[int]]:
         for phase, last in sums.items()
     }
     # It is called with the phase and one more argument, which `getattr` takes as a default.
-    gc.callbacks.append(partial(getattr, type("Ticks", (), ticks)()))
+    gc.callbacks.insert(0, partial(getattr, type("Ticks", (), ticks)()))
     return list(sums.values())

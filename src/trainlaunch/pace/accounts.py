@@ -52,7 +52,8 @@ class Attempt:
             for rank in (paces[name].ranks if name in paces else ())
             if rank.rank == number
         )
-        excused = max(pace.totals.explained for pace in paces.values()) + max(delayed, default=0)
+        excused = max(pace.totals.explained for pace in paces.values())
+        excused += max([*delayed, *(pace.totals.varied for pace in paces.values())])
         pauses = max(0, totals.excess - excused)
         # The job loses as much as the rank that waits the longest.
         waited = max(pace.totals.input for pace in paces.values())

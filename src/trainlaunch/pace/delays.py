@@ -1,7 +1,7 @@
 """One rank's long steps, and which of them it has caused itself."""
 
 from collections import Counter, defaultdict, deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from trainlaunch.diagnose.training import GC, INPUT, IO
@@ -17,6 +17,7 @@ _GAPS = 8
 _IN_STEP = 0.05
 # Work that comes more often than this many steps, and keeps no schedule, is no checkpoint.
 _OFTEN, _FEWEST_GAPS = 10, 3
+_FEWEST_VARIED = 2
 
 
 @dataclass
@@ -28,12 +29,16 @@ class _Long:
     delay: Spot | None = None
     # What rank 0 did between two steps. It may be a checkpoint or an evaluation.
     aside: Spot | None = None
+    # The time went into a call that ordinary steps make too.
+    is_in_step: bool = False
 
 
 class Delays:
     def __init__(self) -> None:
         # Seconds of the delays that the ledger cannot explain, over the whole attempt.
         self.seconds = 0.0
+        # Likewise of long steps that hold only more of the usual work, as with longer sequences.
+        self.varied = 0.0
         self._long: deque[_Long] = deque(maxlen=_MOST)
         self._number = 0
 
@@ -54,14 +59,13 @@ class Delays:
     def add(self, step: Settled, steady: Steady, rank: int) -> None:
         self._number = step.number
         if step.excess and not step.stride.stalled:
-            spot = _delay(step, steady)
-            long = _Long(step.number, step.excess, bool(spot or step.stride.look), spot)
+            long = _judge(step, steady, rank)
             self._long.append(long)
-            if spot and rank == 0 and _is_between_steps(spot, steady):
-                long.delay, long.aside = None, spot
-                self._blame_erratic_io(spot)
-            share = float(bool(long.delay)) if long.is_known else self._own_share()
-            self.seconds += (step.excess - step.explained) * share
+            if long.aside:
+                self._blame_erratic_io(long.aside)
+            unexplained = step.excess - step.explained
+            self.seconds += unexplained * (bool(long.delay) if long.is_known else self._own_share())
+            self.varied += unexplained * self._is_varied(long)
         if self._long and step.number - self._long[0].number > _OLDEST:
             self._long.popleft()
         if len(own := self.own) > 1 and self._since(own[-1]) > _GAPS * _gap(own):
@@ -93,6 +97,14 @@ class Delays:
             for step in alike if is_erratic else ():
                 step.delay = step.aside
 
+    def _is_varied(self, long: _Long) -> bool:
+        """One that was not sampled is taken to be like most of its size."""
+        alike = [s for s in self._long if s.is_known and 1 / 3 < s.excess / long.excess < 3]
+        count = sum(step.is_in_step for step in alike)
+        return count >= _FEWEST_VARIED and (
+            long.is_in_step if long.is_known else 2 * count > len(alike)
+        )
+
     def _since(self, step: _Long) -> int:
         return self._number - step.number
 
@@ -110,26 +122,27 @@ def _gap(own: list[_Long]) -> float:
     return (own[-1].number - own[0].number) / (len(own) - 1)
 
 
-def _delay(step: Settled, steady: Steady) -> Spot | None:
-    """Where this rank has spent a step's excess, unless it waited, saved or evaluated."""
+def _judge(step: Settled, steady: Steady, rank: int) -> _Long:
+    """Find where this rank has spent a step's excess, unless it waited or did a chore."""
     stride, half = step.stride, step.excess / 2
+    long = _Long(step.number, step.excess, is_known=bool(stride.look) or stride.has_chore)
     usual = steady.spots()
     spent = stride.look.own if stride.look else {}
     more = {spot: seconds - usual.get(spot, 0) * stride.steps for spot, seconds in spent.items()}
-    for kind, seconds in (
-        (INPUT, step.excess_input),
-        (GC, stride.gc - steady.mean(GC) * stride.steps),
-    ):
+    # Rank 0 may collect as a part of a chore, which only samples would show.
+    may_blame_gc = not stride.has_chore and (rank or stride.look)
+    collected = stride.gc - steady.mean(GC) * stride.steps if may_blame_gc else 0
+    for kind, seconds in ((INPUT, step.excess_input), (GC, collected)):
         if seconds > half:
             alike = (spot for spot in more if spot.kind == kind)
-            return max(alike, key=more.__getitem__, default=Spot(kind, ""))
+            spot = max(alike, key=more.__getitem__, default=Spot(kind, ""))
+            return replace(long, is_known=True, delay=spot)
     if not (more and len(steady)) or sum(spent.values()) - steady.mean(OWN) * stride.steps < half:
-        return None
+        return long
     spot = max(more, key=more.__getitem__)
-    return None if spot.is_chore else spot
-
-
-def _is_between_steps(spot: Spot, steady: Steady) -> bool:
-    of_site = sum(seconds for other, seconds in steady.spots().items() if other.site == spot.site)
-    is_timed = spot.kind == GC or (spot.kind == INPUT and not spot.is_other_input)
-    return not is_timed and of_site <= _IN_STEP * steady.mean(OWN)
+    if spot.is_chore or stride.has_evaluated or (spot.kind == GC and stride.has_chore):
+        return long
+    of_site = sum(seconds for other, seconds in usual.items() if other.site == spot.site)
+    if of_site > _IN_STEP * steady.mean(OWN):
+        return replace(long, delay=spot, is_in_step=True)
+    return replace(long, delay=spot) if rank else replace(long, aside=spot)

@@ -35,10 +35,16 @@ class Stride:
     gc: float = 0.0
     look: Look | None = None
     stalled: bool = False
+    # It has fetched batches that were not for training.
+    has_evaluated: bool = False
 
     @property
     def seconds(self) -> float:
         return 0.0 if self.start is None else max(0.0, self.end - self.start)
+
+    @property
+    def has_chore(self) -> bool:
+        return self.has_evaluated or bool(self.look and any(s.is_chore for s in self.look.own))
 
 
 @dataclass(frozen=True)
@@ -75,10 +81,10 @@ class Feed:
             case ["sample", time, cpu, gc, pending, stack]:
                 in_nccl, spot = None if pending < 0 else bool(pending), self._spot(tuple(stack))
                 self._samples.append(_Sample(time / 1e6, cpu / 1e6, gc / 1e6, in_nccl, spot))
-            case ["stride", count, end, waited, gc] if count > self.count:
+            case ["stride", count, end, waited, gc, has_evaluated] if count > self.count:
                 stride = Stride(count - self.count, self._ended, end / 1e6, waited / 1e6, gc / 1e6)
                 self.count, self._ended = count, stride.end
-                return replace(stride, look=self._look(stride))
+                return replace(stride, look=self._look(stride), has_evaluated=bool(has_evaluated))
             case ["frame", number, file, line, function, is_generator]:
                 self._frames[number] = Frame(str(file), int(line), str(function))
                 self._generators |= {number} if is_generator else set()

@@ -24,7 +24,7 @@ class Settled:
 
     @property
     def explained(self) -> float:
-        return min(self.excess, self.excess_input + self.stride.gc)
+        return min(self.excess, self.excess_input + self.stride.gc * (not self.stride.has_chore))
 
 
 @dataclass(frozen=True)

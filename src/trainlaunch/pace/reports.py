@@ -22,6 +22,8 @@ class Totals:
     explained: float = 0.0
     stalled: float = 0.0
     is_stalled: bool = False
+    # Of the excess, what was only more of the usual work.
+    varied: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,12 @@ _IO_MODULE = re.compile(
     r"|/torch/serialization\.py|/numpy/lib/_?npyio"
 )
 _LOADER = "/torch/utils/data/"
-_GIVES_INPUT = re.compile(r"__next__|__getitem__|_?(get|next|load|fetch|read)_\w*(batch|data)\w*")
+_GIVES_INPUT = re.compile(
+    r"__next__|__getitem__"
+    r"|_?(get|next|load|fetch|read)_\w*(batch(es)?|data)(_samples|_(on|from|for)_\w+)?"
+)
+_TAKES_FROM_A_THREAD = re.compile(r"/queues?\.py get$|/concurrent/futures/_base\.py result$")
+_COMPILER = ("/torch/_dynamo/convert_frame.py", "/torch/_inductor/compile_fx.py")
 _CHORE = re.compile(r"(?i)(^|_)(save|checkpoint|ckpt|snapshot|eval|valid|val(_|$)|test(_|$))")
 
 
@@ -44,7 +49,7 @@ class Spot:
     place: str
     # The line of the training loop from which it was called.
     site: Frame | None = None
-    # It saves or evaluates. And it waits for a data-loader worker.
+    # It saves, evaluates or compiles. And it waits for a data-loader worker.
     is_chore: bool = False
     awaits_worker: bool = False
     # It waits for input, though not in a DataLoader, which is timed exactly.
@@ -108,7 +113,7 @@ def _native_kind(frames: Sequence[Frame], source: Callable[[Frame], str]) -> str
 def _gives_input(called: Frame, stack: Stack) -> bool:
     """For what the training loop calls, where it has no DataLoader."""
     is_generator = called in stack.generators and not called.function.startswith("<")
-    is_queue = called.function == "get" and called.file.endswith(("/queue.py", "/queues.py"))
+    is_queue = bool(_TAKES_FROM_A_THREAD.search(f"{called.file} {called.function}"))
     is_named = bool(_GIVES_INPUT.fullmatch(called.function))
     return (is_generator or is_queue or is_named) and "/torch/" not in called.file
 
@@ -122,4 +127,4 @@ def _last_calls(frames: Sequence[Frame]) -> Sequence[Frame]:
 def _is_chore(frame: Frame) -> bool:
     # Activation checkpointing and Dynamo's `eval_frame` are parts of a step.
     is_torch = "/torch/" in frame.file and not frame.function.endswith("save")
-    return bool(_CHORE.search(frame.function)) and not is_torch
+    return frame.file.endswith(_COMPILER) or (bool(_CHORE.search(frame.function)) and not is_torch)

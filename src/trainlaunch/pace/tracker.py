@@ -65,7 +65,8 @@ class Tracker:
         spots, ledger = self._steady.spots(), self._ledger
         ledger.other_input = sum(s for spot, s in spots.items() if spot.is_other_input)
         sums, quiet = ledger.sums(), now - ledger.last.end if ledger.last else 0.0
-        return Totals(basis=self.basis, quiet=quiet, is_stalled=self.is_stalled, **vars(sums))
+        totals = Totals(basis=self.basis, quiet=quiet, is_stalled=self.is_stalled, **vars(sums))
+        return replace(totals, varied=self._delays.varied)
 
     def pace(self) -> RankPace:
         steady, delays = self._steady, self._delays
@@ -118,6 +119,7 @@ def host_pace(attempt: int, trackers: Sequence[Tracker], now: float) -> Pace | N
         max(all_totals, key=lambda it: it.steps),
         input=max(it.input for it in all_totals),
         explained=max(it.explained for it in all_totals),
+        varied=max(it.varied for it in all_totals),
     )
     ranks = [by_rank[rank].pace() for rank in sorted(by_rank)]
     telling = {

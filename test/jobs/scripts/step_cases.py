@@ -1,6 +1,8 @@
 """Ways to train in one process. Prints what each has counted, and all that it could notice."""
 
+import itertools
 import json
+import signal
 import sys
 import threading
 import time
@@ -16,6 +18,8 @@ from trainlaunch.inrank import steps
 CASES = {}
 X = torch.ones(2, 4)
 graphs = []
+# Signals that are to come in the middle of the next hook.
+signals = []
 clock = types.SimpleNamespace(ahead=0)
 steps.time = types.SimpleNamespace(monotonic=lambda: time.monotonic() + clock.ahead)
 
@@ -30,6 +34,11 @@ def compiled(function, **options):
         return graph.forward
 
     return torch.compile(function, backend=backend, **options)
+
+
+def raise_signals():
+    while signals:
+        signal.raise_signal(signals.pop())
 
 
 def sgd(parameters):
@@ -235,6 +244,40 @@ def compiled_with_its_loader(net):
         optimizer.step()
 
 
+@case(2)
+def compiled_and_told_to_exit(net):
+    optimizer = Sign(net.parameters())
+    step = compiled(lambda: optimizer.step(), fullgraph=True)
+    signal.signal(signal.SIGUSR1, torch.compiler.disable(lambda *_: sys.exit(3)))
+    update(net)
+    step()
+    signals.append(signal.SIGUSR1)
+    try:
+        step()
+        raise_signals()
+    except SystemExit as error:
+        return error.code
+
+
+@case(0)
+def compiled_with_side_effects_forbidden(net):
+    optimizer, config = Sign(net.parameters()), torch._dynamo.config
+    update(net)
+    compiled(net)(X)
+    if hasattr(config, "side_effect_replay_policy"):  # Older releases lack it.
+        with config.patch(side_effect_replay_policy="error"):
+            compiled(lambda: optimizer.step(), fullgraph=True)()
+
+
+@case(12)
+def evaluation_of_any_shape_is_no_input(net):
+    optimizer, training = sgd(net.parameters()), DataLoader(Slow())
+    others = {1: DataLoader(training.dataset, 6), 3: training, 7: DataLoader(Slow(), 6)}
+    for index, _ in enumerate(itertools.chain(training, training)):
+        update(net, optimizer)
+        list(others.get(index, ()))
+
+
 @case(12)
 def evaluation_is_no_input(net):
     optimizer, training, validation = sgd(net.parameters()), Slow(), Slow()
@@ -268,12 +311,13 @@ def a_loader_that_raises(net):
 
 class Meter:
     def __init__(self):
-        self.counted, self.waited, self.has_stepped = Counter(), 0, False
+        self.counted, self.waited, self.has_stepped, self.basis = Counter(), 0, False, ""
 
-    def step(self, basis, end, waited, began):
+    def step(self, basis, end, began=0, waited=0, has_evaluated=False):
         self.counted[basis] += 1
         self.waited += waited
         self.has_stepped = True
+        raise_signals()
 
 
 hooks = steps.Steps(torch, Meter) if sys.argv[1:] else None
