@@ -1,5 +1,6 @@
 """Reads what a rank's meter sends, as strides. `inrank/meter.py` writes it."""
 
+import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +14,8 @@ from trainlaunch.pace.spots import BACKWARD, WAIT, Spot, Stack, spot_of
 
 _MOST_SAMPLES = 2000
 _FEWEST_SAMPLES = 3
+# Dynamo's name for the rest of a function, after a break in its graph.
+_RESUMED = re.compile(r"^torch_dynamo_resume_in_(.+)_at_\d+$")
 
 
 @dataclass(frozen=True)
@@ -86,7 +89,7 @@ class Feed:
                 self.count, self._ended = count, stride.end
                 return replace(stride, look=self._look(stride), has_evaluated=bool(has_evaluated))
             case ["frame", number, file, line, function, is_generator]:
-                self._frames[number] = Frame(str(file), int(line), str(function))
+                self._frames[number] = Frame(str(file), int(line), _RESUMED.sub(r"\1", function))
                 self._generators |= {number} if is_generator else set()
             case ["anchor", stack]:
                 self._anchor = self._stack(stack)
