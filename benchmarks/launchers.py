@@ -311,7 +311,7 @@ if __name__ == "__main__":
     parser.add_argument("names", nargs="*", metavar="BENCHMARK", help=", ".join(names))
     parser.add_argument("--runs", type=int, help=f"or scenarios; {RUNS} for most benchmarks")
     parser.add_argument("--seed", type=int, default=0, help="of the first scenario")
-    parser.add_argument("--jobs", type=int, default=4, help="scenarios that run side by side")
+    parser.add_argument("--jobs", type=int, default=3, help="scenarios that run side by side")
     parser.add_argument("--incumbent", type=absolute, default=".venvs/incumbent")
     parser.add_argument("--traceml", type=absolute, default=".venvs/traceml")
     OPTIONS = parser.parse_args()

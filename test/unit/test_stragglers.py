@@ -91,6 +91,17 @@ def test_input_without_a_loader_is_told_by_what_the_loop_calls(work, cause):
     assert [it.cause for it in job.training.stragglers] == [cause]
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_long_delays_stand_out_from_the_short_ones_that_all_ranks_have(seed):
+    noise = random.Random(seed)
+    hiccups = both(
+        lambda *_: {"io": 0.4 * STEP * (noise.random() < 0.06)},
+        slow(1, "compute", 0.3, onset=60, every=7),
+    )
+    job = Job(seed).launch().train(110, hiccups)
+    assert [(it.rank, it.place) for it in job.training.stragglers] == [(1, PLACES["compute"])]
+
+
 def test_the_sentence():
     job = Job(0, jitter=0).launch().train(40, slow(2, "input", 0.306))
     (line,) = said(job)

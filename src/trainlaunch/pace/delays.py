@@ -11,8 +11,8 @@ from trainlaunch.pace.spots import Spot
 from trainlaunch.pace.steady import OWN, Steady
 
 _MOST, _OLDEST = 100, 2000
-# Its delays are over when this many of their usual gaps have passed without one.
-_GAPS = 8
+# Its delays are over when this many of their usual gaps have passed without one, and these steps.
+_GAPS, _QUIET = 8, 60
 # A line of the training loop is a part of the step if it takes this share of ordinary ones.
 _IN_STEP = 0.05
 # Work that comes more often than this many steps, and keeps no schedule, is no checkpoint.
@@ -56,6 +56,11 @@ class Delays:
         gaps = _gaps(self.own[-4:])
         return len(gaps) == 3 and len(set(gaps)) == 1 and gaps[0] > 1
 
+    def longest(self, place: int) -> float:
+        """Of its own, counted from 1."""
+        seconds = sorted((step.excess for step in self.own), reverse=True)
+        return sum(seconds[place - 1 : place])
+
     def add(self, step: Settled, steady: Steady, rank: int) -> None:
         self._number = step.number
         if step.excess and not step.stride.stalled:
@@ -68,7 +73,7 @@ class Delays:
             self.varied += unexplained * self._is_varied(long)
         if self._long and step.number - self._long[0].number > _OLDEST:
             self._long.popleft()
-        if len(own := self.own) > 1 and self._since(own[-1]) > _GAPS * _gap(own):
+        if len(own := self.own) > 1 and self._since(own[-1]) > max(_GAPS * _gap(own), _QUIET):
             self._long.clear()
 
     def share(self, usual: float) -> float:

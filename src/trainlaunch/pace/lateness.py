@@ -7,6 +7,7 @@ peers, and they wait for as much longer. No two clocks are compared.
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from statistics import median_high, median_low
 
 from trainlaunch.diagnose.training import INPUT, UNKNOWN, Starvation, Straggler
@@ -16,6 +17,8 @@ from trainlaunch.pace.tracker import MOST_PLACES
 # To be named, a rank makes steps longer by this share, by these seconds, and beyond chance.
 NOTICEABLE, _SHORTEST, _ERRORS = 0.05, 0.001, 4.5
 _FEWEST_LOOKS, _FEWEST_DELAYS = 12, 5
+# Its delays against those of its peers. And four are enough, if each is as long as this many steps.
+_FAR_MORE, _FAR_LONGER, _LARGE = 4, 1.5, 1.0
 # The lateness is at most this many times what the others wait longer, which shows more slowly.
 _WAITED = 1.5
 # Beside the worst, those that are nearly as slow.
@@ -56,6 +59,7 @@ class Comparison:
         self._errors = _ERRORS + math.log10(len(ranks)) / 2
         self._long_steps = median_low(rank.long_steps for rank in ranks)
         self._delays = sum(rank.delays for rank in ranks)
+        self._longest = sum(rank.longest for rank in ranks)
 
     def shares(self) -> Iterator[tuple[str, int, float]]:
         """How much longer than a typical rank each works, as a share of a step."""
@@ -82,7 +86,7 @@ class Comparison:
     def starvation(self) -> Starvation | None:
         if not self._ranks or min(self._starved) < _STARVED:
             return None
-        profile = self._typical_profile()
+        profile = self._typical_profile
         found = _worst_place(INPUT, profile, _NOBODY)
         share = round(median_low(self._starved), 3)
         return Starvation(share, *_whereabouts(found or profile.delay, profile, _NOBODY))
@@ -92,13 +96,30 @@ class Comparison:
             if (host, rank.rank) not in self._profiles:  # Another of its host's is slower.
                 continue
             steadily = self._steadily(rank)
-            if steadily >= NOTICEABLE:
-                variance = max(rank.spread, self._spread) ** 2 / rank.looks
-                error = math.sqrt(variance + self._spread**2 / self._looks)
-                if self._lateness(rank) >= max(self._errors * error, _SHORTEST):
-                    yield _Suspect(host, rank, steadily, now_and_then=False)
+            if steadily >= NOTICEABLE and self._is_beyond_chance(host, rank):
+                yield _Suspect(host, rank, steadily, now_and_then=False)
             if rank.delay_share >= NOTICEABLE and self._delays_tell(host, rank):
                 yield _Suspect(host, rank, rank.delay_share, now_and_then=True)
+
+    def _is_beyond_chance(self, host: str, rank: RankPace) -> bool:
+        """One kind of work, such as input, may show clearly what the noise of the rest blurs."""
+
+        def errors(more: float, spread: float, typical: float) -> float:
+            variance = (max(spread, typical) ** 2 + typical**2) / 2
+            return more / (math.sqrt(variance / rank.looks + typical**2 / self._looks) or 1)
+
+        lateness = self._lateness(rank)
+        overall = errors(lateness, rank.spread, self._spread)
+        if lateness < _SHORTEST or overall < self._errors / 2:
+            return False
+        profile, peer = self._profiles[host, rank.rank], self._typical_profile
+        more = {kind: profile.kinds[kind] - peer.kinds[kind] for kind in peer.spreads}
+        by_kind = (
+            errors(seconds, profile.spreads[kind], peer.spreads[kind])
+            for kind, seconds in more.items()
+            if seconds >= _OF_CAUSE * lateness
+        )
+        return max([overall, *by_kind]) >= self._errors
 
     def _lateness(self, rank: RankPace) -> float:
         """One sign alone may only mean that a host has reported sooner, or trains by itself."""
@@ -109,16 +130,20 @@ class Comparison:
         return lateness / (rank.own + rank.wait - lateness or 1)
 
     def _delays_tell(self, host: str, rank: RankPace) -> bool:
-        """The others have had long steps too, and have caused far fewer of them."""
-        if rank.delays < _FEWEST_DELAYS - rank.are_regular:
+        """The others have had long steps too, and have caused far fewer, or far shorter ones."""
+        if not rank.fourth:
             return False
         own = [it for it in self._paces[host].ranks if it.looks >= _FEWEST_LOOKS]
         if len(own) == len(self._ranks):
             own = [rank]
         peers = len(self._ranks) - len(own)
-        theirs = (self._delays - sum(it.delays for it in own)) / (peers or 1)
-        is_odd = rank.delays >= _FEWEST_DELAYS - rank.are_regular + 4 * theirs
-        return bool(peers) and is_odd and self._long_steps >= rank.delays / 2
+        if not peers or self._long_steps < rank.delays / 2:
+            return False
+        theirs = (self._delays - sum(it.delays for it in own)) / peers
+        their_longest = (self._longest - sum(it.longest for it in own)) / peers
+        fewest = _FEWEST_DELAYS - (rank.are_regular or rank.fourth >= _LARGE * self._own)
+        is_longer = rank.fourth >= _FAR_LONGER * their_longest
+        return rank.delays >= fewest + (0 if is_longer else _FAR_MORE * theirs)
 
     def _explain(self, suspect: _Suspect) -> Straggler:
         pace, rank = self._paces[suspect.host], suspect.rank
@@ -129,7 +154,7 @@ class Comparison:
         if len(slowdowns) > 1 and min(slowdowns) >= suspect.slowdown / 2:
             straggler = replace(straggler, ranks=tuple(it.rank for it in pace.ranks))
         profile = self._profiles[suspect.host, rank.rank]
-        peer, found = self._typical_profile(), profile.delay
+        peer, found = self._typical_profile, profile.delay
         if suspect.now_and_then:
             cause = found.kind if found else UNKNOWN
         else:
@@ -146,6 +171,7 @@ class Comparison:
             straggler, cause=cause, place=place, in_worker=in_worker, now_and_then=now_and_then
         )
 
+    @cached_property
     def _typical_profile(self) -> Profile:
         known = (
             (abs(rank.own - self._own), profile)

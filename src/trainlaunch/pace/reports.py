@@ -1,6 +1,6 @@
 """What a host tells the leader of its ranks' steps. Times are durations, as clocks differ."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 # Beside the causes of `diagnose.training`: the time of a rank's data-loader workers.
 WORKER = "worker"
@@ -44,6 +44,9 @@ class RankPace:
     # By what share its delays lengthen the mean step. And their seconds in the whole attempt.
     delay_share: float = 0.0
     delayed: float = 0.0
+    # The seconds of its longest delay, and of its fourth longest.
+    longest: float = 0.0
+    fourth: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,8 @@ class Profile:
     places: tuple[Spent, ...] = ()
     # Where most of the time of its delays went.
     delay: Spent | None = None
+    # The standard deviations of some of `kinds`.
+    spreads: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,8 @@ _MOST = 100
 # A change is at least this share of a step, and this many standard errors.
 _CHANGE, _CHANGE_ERRORS = 0.03, 5
 _FEWEST_AFTER_A_CHANGE = 3
+# A few steps say little of their variance: at this many, it counts twice.
+_DOUBT = 10
 # One step is odd by this share of a step, and by this many times the spread.
 _ODD, _ODD_SPREADS = 0.06, 3.5
 # No spread counts as less than this share of a step, as a few samples may agree by chance.
@@ -43,10 +45,8 @@ class Steady:
     def step(self) -> float:
         return self.mean(OWN) + self.mean(WAIT)
 
-    @property
-    def spread(self) -> float:
-        """Of its own part."""
-        return max(self._spread(OWN), _LEAST_SPREAD * self.step)
+    def spread(self, name: str) -> float:
+        return max(self._spread(name), _LEAST_SPREAD * self.step)
 
     def spots(self) -> dict[Spot, float]:
         return {spot: seconds / len(self) for spot, (seconds, _) in self._spots.items()}
@@ -96,12 +96,12 @@ def _best_split(values: Sequence[float], step: float) -> tuple[float, int]:
     if max(values) - min(values) <= _CHANGE * step:
         return best
     count, sums, squares = len(values), list(accumulate(values)), sum(v * v for v in values)
-    for before in range(1, count - _FEWEST_AFTER_A_CHANGE + 1):
+    for before in range(_FEWEST_AFTER_A_CHANGE, count - _FEWEST_AFTER_A_CHANGE + 1):
         after = count - before
         early, late = sums[before - 1] / before, (sums[-1] - sums[before - 1]) / after
         if abs(late - early) > _CHANGE * step:
             variance = (squares - before * early**2 - after * late**2) / (count - 2)
-            variance = max(variance, (_LEAST_SPREAD * step) ** 2)
+            variance = max(variance, (_LEAST_SPREAD * step) ** 2) * (1 + _DOUBT / count)
             errors = abs(late - early) / math.sqrt(variance * (1 / before + 1 / after))
             best = max(best, (errors, before))
     return best

@@ -75,13 +75,15 @@ class Tracker:
             len(steady),
             steady.mean(OWN),
             steady.mean(WAIT),
-            steady.spread,
+            steady.spread(OWN),
             self._starved(),
             delays.long_steps,
             len(delays.own),
             delays.are_regular,
             delays.share(self._ledger.usual),
             delays.seconds,
+            delays.longest(1),
+            delays.longest(4),
         )
 
     def profile(self) -> Profile:
@@ -96,7 +98,9 @@ class Tracker:
         step = steady.step / (len(self._workers) or 1)
         in_workers = [Spent(WORKER, at, count * step) for at, count in looks.most_common(4)]
         spent.sort(key=lambda it: -it.seconds)
-        return Profile(self.rank, kinds, (*spent[:MOST_PLACES], *in_workers), self._delays.worst())
+        largest = (*spent[:MOST_PLACES], *in_workers)
+        spreads = {kind: steady.spread(kind) for kind in (INPUT, GC, IO)}
+        return Profile(self.rank, kinds, largest, self._delays.worst(), spreads)
 
     def _starved(self) -> float:
         latest = [step for step in self._latest if not step.stride.stalled]
