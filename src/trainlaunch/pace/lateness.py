@@ -17,8 +17,8 @@ from trainlaunch.pace.tracker import MOST_PLACES
 # To be named, a rank makes steps longer by this share, by these seconds, and beyond chance.
 NOTICEABLE, _SHORTEST, _ERRORS = 0.05, 0.001, 4.5
 _FEWEST_LOOKS, _FEWEST_DELAYS = 12, 5
-# Its delays against those of its peers. And four are enough, if each is as long as this many steps.
-_FAR_MORE, _FAR_LONGER, _LARGE = 4, 1.5, 1.0
+# Its delays against those of its peers. And four are enough, if each is this share of a step.
+_FAR_MORE, _FAR_LONGER, _LARGE = 4, 1.5, 0.75
 # The lateness is at most this many times what the others wait longer, which shows more slowly.
 _WAITED = 1.5
 # Beside the worst, those that are nearly as slow.
@@ -55,7 +55,7 @@ class Comparison:
         self._wait = median_high(rank.wait for rank in ranks)
         self._spread = median_high(rank.spread for rank in ranks)
         # The looks that the typical figures are worth. And among more ranks, chance goes further.
-        self._looks = median_low(rank.looks for rank in ranks) * max(1, len(ranks) / 4)
+        self._looks = median_low(rank.looks for rank in ranks) * max(1, 2 * len(ranks) // 3)
         self._errors = _ERRORS + math.log10(len(ranks)) / 2
         self._long_steps = median_low(rank.long_steps for rank in ranks)
         self._delays = sum(rank.delays for rank in ranks)
