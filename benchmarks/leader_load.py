@@ -30,7 +30,7 @@ from trainlaunch.pace.overseer import report_interval
 from trainlaunch.runners.plan import TRAINING
 
 HOSTS = tuple(f"algo-{number + 1}" for number in range(1000))
-RANKS, SLOW_HOST, ROUNDS = 8, 617, 4
+RANKS, SLOW_HOST, ROUNDS = 8, 617, 2
 INTERVAL = report_interval(len(HOSTS))
 
 

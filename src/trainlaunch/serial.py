@@ -42,7 +42,7 @@ def load(kind: type[T], data: object) -> T:
 def _load(kind: Any, data: object) -> Any:
     if type(data) is kind and not (isinstance(data, float) and not math.isfinite(data)):
         return data
-    origin, arguments = get_origin(kind), get_args(kind)
+    origin, arguments = _shape(kind)
     if origin is types.UnionType:  # Only `X | None` is in use.
         return None if data is None else _load(arguments[0], data)
     if origin is tuple and isinstance(data, list | tuple):
@@ -60,6 +60,11 @@ def _load(kind: Any, data: object) -> Any:
     if kind is float and type(data) is int and abs(data) < 2**63:
         return float(data)
     raise ValueError(f"expected {getattr(kind, '__name__', kind)}, not {type(data).__name__}")
+
+
+@cache
+def _shape(kind: Any) -> tuple[Any, tuple[Any, ...]]:
+    return get_origin(kind), get_args(kind)
 
 
 @cache

@@ -7,7 +7,7 @@ from trainlaunch.pace.lateness import Comparison
 from trainlaunch.pace.reports import Pace
 
 # Seconds between a host's reports, and for each host of the job. The leader's load is bounded.
-_SHORTEST_INTERVAL, _FOR_EACH_HOST = 0.25, 0.02
+_SHORTEST_INTERVAL, _FOR_EACH_HOST = 0.25, 0.04
 
 
 def report_interval(hosts: int) -> float:
