@@ -17,7 +17,9 @@ from trainlaunch.diagnose.training import (
 )
 from trainlaunch.errors import JobError
 from trainlaunch.job.settings import parse_setting
+from trainlaunch.pace.overseer import Overseer
 from trainlaunch.pace.peaks import Peaks
+from trainlaunch.pace.reports import Pace, Totals
 from trainlaunch.serial import dump
 
 WHOLE_STEP = 1.02 * STEP
@@ -117,6 +119,15 @@ def test_the_docs_patterns_read_our_lines_and_those_of_users_do_not(step):
     others = progress_line(training, training), closing_line(training)
     for text in (line, *others, straggler_line(straggler), recovery_line(straggler)):
         assert not re.search(r"\w\s*=\s*[-.\d]|\w:\s+[-.\d]", f"trainlaunch: {text}")
+
+
+def test_input_does_not_lag_behind_when_the_slow_host_reports_later():
+    overseer = Overseer(patience=30)
+    overseer.begin_attempt(1, 0)
+    overseer.hear("algo-2", Pace(1, Totals(100, "optimizer", span=10, quiet=0, input=3)), 10)
+    overseer.hear("algo-1", Pace(1, Totals(400, "optimizer", span=40, quiet=0)), 40)
+    overseer.review()
+    assert overseer.training(40).seconds == Seconds(steps=28, input=12)
 
 
 def test_the_pace_is_right_when_updates_follow_a_pass_over_the_data():

@@ -55,8 +55,8 @@ class Attempt:
         excused = max(pace.totals.explained for pace in paces.values())
         excused += max([*delayed, *(pace.totals.varied for pace in paces.values())])
         pauses = max(0, totals.excess - excused)
-        # The job loses as much as the rank that waits the longest.
-        waited = max(pace.totals.input for pace in paces.values())
+        # The job loses as much as the rank that waits the longest. Some hosts' reports are older.
+        waited = totals.span * max(it.totals.input / (it.totals.span or 1) for it in paces.values())
         waited = min(waited, totals.span - pauses - totals.stalled)
         if totals.basis != self.basis:
             self.basis, self.marks = totals.basis, []
