@@ -55,6 +55,16 @@ def _time_or_auto(value: object) -> float | str:
         raise ValueError(f"{wanted}, or {AUTO}") from None
 
 
+def _modules_or_auto(value: object) -> tuple[str, ...] | str:
+    word = str(value).strip().lower()
+    if word in (AUTO, "none"):
+        return AUTO if word == AUTO else ()
+    try:
+        return values.module_names(value)
+    except ValueError as wanted:
+        raise ValueError(f"{wanted}, or to {AUTO} or none") from None
+
+
 @dataclass(frozen=True)
 class Limits:
     """Seconds of a stall."""
@@ -86,6 +96,11 @@ class Settings:
         "`default` installs `setup.py` and `requirements.txt` for a Python entry point. `all` also "
         "installs a `pyproject.toml` project, and does so for any entry point. `none` installs "
         "nothing.",
+    )
+    installer: str = _setting(
+        "pip",
+        values.choice("pip", "uv"),
+        "What installs them: `pip`, or the quicker `uv`.",
     )
     module: str | None = _setting(
         None, values.text, "Run `python -m NAME` in place of `sagemaker_program`."
@@ -176,7 +191,16 @@ class Settings:
         "if there is one), `checkpoints`, an `s3://` prefix, or `none`.",
     )
     warm_start: bool = _setting(
-        False, values.boolean, "Import torch once on each host, and fork the ranks from it."
+        False,
+        values.boolean,
+        "Import torch once on each host, and fork the ranks from it. With `max_restarts`, also "
+        "keep the next attempt's ranks ready.",
+    )
+    preload: tuple[str, ...] | str = _setting(
+        AUTO,
+        _modules_or_auto,
+        "The modules that ready ranks import ahead of a restart: a list of names, `none` for torch "
+        "alone, or `auto` for those that the script has imported.",
     )
 
     def limits(self, longest_gap: float | None = None) -> Limits:

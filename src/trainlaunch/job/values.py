@@ -73,6 +73,14 @@ def text(value: object) -> str:
     return value.strip()
 
 
+def module_names(value: object) -> tuple[str, ...]:
+    """Read a list as JSON or Python spells it, or names between commas or spaces."""
+    names = re.findall(r"""[^\s,'"()\[\]]+""", str(value))
+    if not all(part.isidentifier() for name in names for part in name.split(".")):
+        raise ValueError("modules as Python imports them, such as lightning,sklearn.metrics")
+    return tuple(dict.fromkeys(names))
+
+
 def arguments(value: object) -> tuple[str, ...]:
     """Read a JSON list, or split text as a shell would, with nothing expanded."""
     try:

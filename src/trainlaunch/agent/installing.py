@@ -1,0 +1,75 @@
+"""Installs what the user's code needs, once for each Python."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainlaunch.background import in_background
+from trainlaunch.diagnose.cause import Cause, Failure
+from trainlaunch.diagnose.failure import ending, exit_code
+from trainlaunch.job.job import Job
+from trainlaunch.job.secrets import Redactor
+from trainlaunch.process.keepers import Keepers
+from trainlaunch.runners.plan import Request
+from trainlaunch.source.install import explain_install_failure, plan_install
+from trainlaunch.source.install_lock import install_lock
+from trainlaunch.source.packages import installed_version
+from trainlaunch.source.progress import wait_showing_progress
+
+log = logging.getLogger("trainlaunch")
+
+_LAST_WORDS = 1.0
+
+
+@dataclass(frozen=True)
+class Installing:
+    """One host's install."""
+
+    job: Job
+    keepers: Keepers
+    redact: Redactor
+    before_install: Callable[[], Awaitable[None]]
+
+    async def run(self, request: Request) -> bool:
+        """Say whether anything was installed."""
+        job = self.job
+        if not job.instance_type.startswith("local") or len(job.hosts) == 1:
+            return await self._install(request)
+        async with install_lock(request.code):
+            if not job.placement.local_run:
+                return await self._install(request)
+            # They share one Python too: a second install would pull files from under a script.
+            done = job.paths.base.with_name(".installed")
+            return done.exists() or await self._install(request, done)
+
+    async def _install(self, request: Request, done: Path | None = None) -> bool:
+        job = self.job
+        install = await in_background(
+            lambda: plan_install(request.code, request.entry, job.settings.install, job.environ)
+        )
+        if install is None:
+            return False
+        await self.before_install()
+        self.redact.add(install.secrets)
+        pip = await self.keepers.start(install.argv, {**job.environ, **install.env}, request.code)
+        await wait_showing_progress("installing", pip.exited)
+        await pip.drain(_LAST_WORDS)
+        await self.keepers.end([pip])
+        if done and not pip.status:
+            done.touch()
+        if pip.status:
+            output = pip.output()
+            headline = explain_install_failure(output)
+            if pip.status < 0:
+                headline = f"The install failed: pip {ending(pip.status)}."
+            raise Failure(Cause(headline, job.host, detail=output, exit_code=exit_code(pip.status)))
+        if (torch := installed_version("torch")) != job.torch_version and job.torch_version:
+            log.warning(
+                "The install replaced the image's torch %s with %s, which may not fit its drivers "
+                "and libraries. To keep the image's, take torch out of the requirements or widen "
+                "them.",
+                job.torch_version,
+                torch,
+            )
+        return True
