@@ -20,7 +20,8 @@ from sources import (
 
 from trainlaunch.errors import JobError
 from trainlaunch.source.entry import Entry
-from trainlaunch.source.install import explain_install_failure, plan_install
+from trainlaunch.source.install import plan_install
+from trainlaunch.source.pip_failure import explain_install_failure
 
 ENTRY = Entry((sys.executable, "train.py"), ("train.py",))
 SDIST_PYPROJECT = "[build-system]\nrequires = []\nbuild-backend = 'setuptools.build_meta'\n"

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import ctypes
+import hashlib
 import io
 import json
 import os
@@ -60,7 +61,9 @@ def make_wheel(folder, name, version, files=None, requires=()):
     folder.mkdir(parents=True, exist_ok=True)
     with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
         for path, content in members.items():
-            wheel.writestr(path, content)
+            member = zipfile.ZipInfo(path)
+            member.external_attr = (0o100755 if ".data/scripts/" in path else 0o100644) << 16
+            wheel.writestr(member, content)
 
 
 def offline_pip(wheels, target):
@@ -91,6 +94,9 @@ def serve(answer, address="127.0.0.1"):
             self.wfile.write(body)
 
         do_POST = do_GET
+
+        def do_HEAD(self):
+            self.send_error(405)  # uv then does without range requests.
 
         def log_message(self, *_):
             pass
@@ -124,9 +130,9 @@ def refusal(job):
     return host.reason
 
 
-def command_line(*words, cwd, **variables):
+def command_line(*words, cwd, python=sys.executable, **variables):
     return subprocess.run(
-        [sys.executable, "-m", "trainlaunch", *map(str, words)],
+        [python, "-m", "trainlaunch", *map(str, words)],
         cwd=cwd,
         env={**os.environ, **NO_AWS, **variables},
         stdout=subprocess.PIPE,
@@ -155,5 +161,30 @@ def codeartifact(wheels):
             links = "".join(f'<a href="/{name}">{name}</a>' for name in os.listdir(wheels))
             return 200, f"<!DOCTYPE html>{links}".encode(), {"Content-Type": "text/html"}
         return 200, (wheels / path[1:]).read_bytes(), {"Cache-Control": "max-age=3600"}
+
+    return answer
+
+
+def index(wheels, login=None, asked=None):
+    """A package index with hashes, for `serve`. It notes in `asked` what it has answered."""
+    basic = login and "Basic " + base64.b64encode(login.encode()).decode()
+
+    def answer(request):
+        if basic and request.headers["Authorization"] != basic:
+            return 401, b"", {}
+        if asked is not None:
+            asked.append(request.path)
+        name = request.path.rstrip("/").rpartition("/")[2]
+        if (wheels / name).is_file():
+            return 200, (wheels / name).read_bytes(), {"Cache-Control": "max-age=3600"}
+        links = "".join(
+            f'<a href="/{path.name}#sha256={hashlib.sha256(path.read_bytes()).hexdigest()}">x</a>'
+            for path in wheels.glob(f"{name}-*")
+        )
+        return (
+            200 if links else 404,
+            f"<!DOCTYPE html>{links}".encode(),
+            {"Content-Type": "text/html"},
+        )
 
     return answer

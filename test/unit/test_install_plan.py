@@ -5,8 +5,9 @@ import pytest
 
 from trainlaunch.errors import JobError
 from trainlaunch.source.entry import Entry
-from trainlaunch.source.install import explain_install_failure, plan_install
+from trainlaunch.source.install import plan_install, quicker_ways
 from trainlaunch.source.packages import installed_version
+from trainlaunch.source.pip_failure import explain_install_failure
 
 PYTHON = Entry((sys.executable, "train.py"), ("train.py",))
 SHELL = Entry(("./train.sh",), None)
@@ -50,6 +51,37 @@ def test_what_is_installed_and_what_is_said(tmp_path, caplog, files, entry, mode
     assert [line.split(". To install")[0] for line in caplog.messages] == (
         [f"Not installed: {left}"] if left else []
     )
+
+
+@pytest.mark.parametrize(
+    ("locks", "mode", "installer", "locked", "said"),
+    [
+        (["uv.lock"], "all", "uv", True, None),
+        (["uv.lock", "pdm.lock"], "all", "uv", True, "pdm.lock. uv.lock is installed instead"),
+        (["uv.lock"], "default", "uv", False, "uv.lock. To install uv.lock as locked"),
+        (["uv.lock"], "all", "pip", False, "uv.lock. To install uv.lock as locked"),
+        (["poetry.lock", "pylock.gpu.toml"], "all", "uv", False, "poetry.lock and pylock.gpu.toml"),
+        (["Pipfile.lock"], "default", "pip", False, "Pipfile.lock. To install the locked versions"),
+    ],
+)
+def test_a_lock_file_is_used_or_named(tmp_path, caplog, locks, mode, installer, locked, said):
+    caplog.set_level(logging.INFO, "trainlaunch")
+    lay_out(tmp_path, "rp")
+    for name in locks:
+        (tmp_path / name).touch()
+    assert plan_install(tmp_path, PYTHON, mode, {}, installer).locked == locked
+    lines = [line for line in caplog.messages if line.startswith("Lock file not used: ")]
+    assert [said in line for line in lines] == ([True] if said else [])
+
+
+def test_only_a_slow_pip_gets_advice_and_only_what_is_not_yet_done():
+    assert quicker_ways(14, "pip", {}) is None
+    advice = quicker_ways(27.2, "pip", {})
+    assert advice.startswith("pip took 27 s. To start sooner, set the hyperparameter")
+    assert "installer to uv" in advice
+    assert "warm pool" in advice
+    advice = quicker_ways(27.2, "uv", {"SAGEMAKER_MANAGED_WARMPOOL_CACHE_DIRECTORY": "/warm"})
+    assert advice == "pip took 27 s. To start sooner, put the packages in the image."
 
 
 def test_a_broken_pyproject_is_named_when_it_was_asked_for(tmp_path):

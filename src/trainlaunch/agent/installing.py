@@ -1,7 +1,7 @@
 """Installs what the user's code needs, once for each Python."""
 
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,8 +11,10 @@ from trainlaunch.diagnose.failure import ending, exit_code
 from trainlaunch.job.job import Job
 from trainlaunch.job.secrets import Redactor
 from trainlaunch.process.keepers import Keepers
+from trainlaunch.process.scratch import require_scratch
 from trainlaunch.runners.plan import Request
-from trainlaunch.source.install import explain_install_failure, plan_install
+from trainlaunch.source.install import plan_install, quicker_ways
+from trainlaunch.source.install_commands import Commands, InstallError, Result
 from trainlaunch.source.install_lock import install_lock
 from trainlaunch.source.packages import installed_version
 from trainlaunch.source.progress import wait_showing_progress
@@ -46,24 +48,34 @@ class Installing:
     async def _install(self, request: Request, done: Path | None = None) -> bool:
         job = self.job
         install = await in_background(
-            lambda: plan_install(request.code, request.entry, job.settings.install, job.environ)
+            lambda: plan_install(
+                request.code,
+                request.entry,
+                job.settings.install,
+                job.environ,
+                job.settings.installer,
+            )
         )
         if install is None:
             return False
         await self.before_install()
         self.redact.add(install.secrets)
-        pip = await self.keepers.start(install.argv, {**job.environ, **install.env}, request.code)
-        await wait_showing_progress("installing", pip.exited)
-        await pip.drain(_LAST_WORDS)
-        await self.keepers.end([pip])
-        if done and not pip.status:
+        commands = Commands(self._run, request.code, {**job.environ, **install.env})
+        try:
+            if job.settings.installer == "uv":
+                from trainlaunch.source.uv.installer import install_with_uv
+
+                await install_with_uv(install, commands, require_scratch(request.scratch, "uv"))
+            else:
+                await commands.pip(install.targets)
+        except InstallError as error:
+            status, output = error.result.status, error.result.output
+            cause = Cause(str(error), job.host, detail=output, exit_code=exit_code(status))
+            raise Failure(cause) from None
+        if done:
             done.touch()
-        if pip.status:
-            output = pip.output()
-            headline = explain_install_failure(output)
-            if pip.status < 0:
-                headline = f"The install failed: pip {ending(pip.status)}."
-            raise Failure(Cause(headline, job.host, detail=output, exit_code=exit_code(pip.status)))
+        if advice := quicker_ways(commands.pip_seconds, job.settings.installer, job.environ):
+            log.info("%s", advice)
         if (torch := installed_version("torch")) != job.torch_version and job.torch_version:
             log.warning(
                 "The install replaced the image's torch %s with %s, which may not fit its drivers "
@@ -73,3 +85,15 @@ class Installing:
                 torch,
             )
         return True
+
+    async def _run(
+        self, name: str, argv: Sequence[str], env: Mapping[str, str], cwd: Path
+    ) -> Result:
+        process = await self.keepers.start(argv, env, cwd)
+        await wait_showing_progress("installing", process.exited)
+        await process.drain(_LAST_WORDS)
+        await self.keepers.end([process])
+        result = Result(process.status or 0, process.output())
+        if result.status < 0:
+            raise InstallError(f"The install failed: {name} {ending(result.status)}.", result)
+        return result

@@ -1,7 +1,6 @@
 """Points pip at a CodeArtifact repository, with the token in no argument and on no disk."""
 
 import contextlib
-import ctypes
 import logging
 import os
 import re
@@ -11,6 +10,7 @@ from urllib.parse import urlsplit
 
 from trainlaunch.errors import JobError
 from trainlaunch.source import aws
+from trainlaunch.source.in_memory import in_memory
 
 logger = logging.getLogger("trainlaunch")
 
@@ -18,10 +18,9 @@ _ARN = re.compile(
     r"arn:[^:]+:codeartifact:(?P<region>[^:]+):(?P<owner>[^:]+)"
     r":repository/(?P<domain>[^/]+)/(?P<repository>.+)"
 )
-_MFD_CLOEXEC = 1
 
 
-def log_in(arn: str, environ: Mapping[str, str]) -> tuple[dict[str, str], str]:
+def log_in(arn: str, environ: Mapping[str, str], installer: str) -> tuple[dict[str, str], str]:
     """Return the variables for pip, and the token."""
     parts = _ARN.fullmatch(arn)
     if not parts:
@@ -49,10 +48,10 @@ def log_in(arn: str, environ: Mapping[str, str]) -> tuple[dict[str, str], str]:
             "codeartifact:ReadFromRepository and sts:GetServiceBearerToken."
         ) from None
     index = f"{endpoint.rstrip('/')}/simple/"
-    logger.info("pip uses the CodeArtifact repository %s", index)
+    logger.info("%s uses the CodeArtifact repository %s", installer, index)
     # Not in the URL: pip repeats that in the arguments of the pip that it starts for a build.
     login = f"machine {urlsplit(index).hostname} login aws password {token}\n"
-    netrc = _in_memory(_users_netrc(environ) + b"\n\n" + login.encode())
+    netrc = in_memory(_users_netrc(environ) + b"\n\n" + login.encode())
     return {"PIP_INDEX_URL": index, "NETRC": netrc}, token
 
 
@@ -61,12 +60,3 @@ def _users_netrc(environ: Mapping[str, str]) -> bytes:
     with contextlib.suppress(OSError):
         return Path(environ.get("NETRC") or f"{home}/.netrc").read_bytes()
     return b""
-
-
-def _in_memory(content: bytes) -> str:
-    """Return a path that this user can read for as long as this process lives."""
-    # conda's builds of Python have no os.memfd_create.
-    descriptor = ctypes.CDLL(None).memfd_create(b"netrc", _MFD_CLOEXEC)
-    os.fchmod(descriptor, 0o600)
-    os.write(descriptor, content)
-    return f"/proc/{os.readlink('/proc/self')}/fd/{descriptor}"

@@ -1,12 +1,12 @@
-"""Decides what pip installs before the script starts, and explains why it could not."""
+"""Decides what is installed before the script starts."""
 
 import logging
 import os
-import re
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from trainlaunch.errors import JobError
 from trainlaunch.job.documents import read_text
@@ -15,26 +15,56 @@ from trainlaunch.source.entry import Entry
 
 logger = logging.getLogger("trainlaunch")
 
-_REQUIREMENTS, _SETUP, _PYPROJECT = "requirements.txt", "setup.py", "pyproject.toml"
+REQUIREMENTS, _SETUP, PYPROJECT = "requirements.txt", "setup.py", "pyproject.toml"
+UV_LOCK = "uv.lock"
+PIP_INSTALL = (sys.executable, "-m", "pip", "install")
+_LOCKS = (
+    UV_LOCK,
+    "poetry.lock",
+    "Pipfile.lock",
+    "pdm.lock",
+    "pylock.toml",
+    "pylock.*.toml",
+    "requirements*.lock",
+    "pixi.lock",
+    "conda-lock.yml",
+)
+# Seconds after which pip has taken long.
+SLOW = 15.0
 
 
 @dataclass(frozen=True)
 class Install:
-    argv: tuple[str, ...]
-    """Runs in the code folder."""
+    """What to install from the code folder."""
+
+    project: bool
+    requirements: bool
+    locked: bool
+    """uv.lock stands in for the project, and says whether that is installed itself."""
     env: dict[str, str]
-    """Added to the job's environment, for pip alone."""
+    """Added to the job's environment, for the installer alone."""
     secrets: tuple[str, ...] = field(repr=False)
 
+    @property
+    def targets(self) -> tuple[str, ...]:
+        return (".",) * self.project + ("-r", REQUIREMENTS) * self.requirements
 
-def plan_install(code: Path, entry: Entry, mode: str, environ: Mapping[str, str]) -> Install | None:
-    found = [name for name in (_REQUIREMENTS, _SETUP) if os.path.isfile(code / name)]
+    @property
+    def argv(self) -> tuple[str, ...]:
+        """pip's command, which runs in the code folder."""
+        return (*PIP_INSTALL, *self.targets)
+
+
+def plan_install(
+    code: Path, entry: Entry, mode: str, environ: Mapping[str, str], installer: str = "pip"
+) -> Install | None:
+    found = [name for name in (REQUIREMENTS, _SETUP) if os.path.isfile(code / name)]
     if _SETUP not in found and _declares_project(code, strict=mode == "all"):
-        found.append(_PYPROJECT)
+        found.append(PYPROJECT)
     if mode == "all":
         wanted = found
     elif mode == "default" and entry.python_args:
-        wanted = [name for name in found if name != _PYPROJECT]
+        wanted = [name for name in found if name != PYPROJECT]
     else:
         wanted = []
     if skipped := [name for name in found if name not in wanted]:
@@ -43,14 +73,12 @@ def plan_install(code: Path, entry: Entry, mode: str, environ: Mapping[str, str]
             "to all (in a local run: --set install=all).",
             " and ".join(skipped),
         )
-    if not wanted:
+    has_lock = all(os.path.isfile(code / name) for name in (UV_LOCK, PYPROJECT))
+    locked = has_lock and installer == "uv" and mode == "all"
+    _name_unused_locks(code, locked)
+    if not wanted and not locked:
         return None
 
-    argv = [sys.executable, "-m", "pip", "install"]
-    if wanted != [_REQUIREMENTS]:
-        argv.append(".")
-    if _REQUIREMENTS in wanted:
-        argv += ["-r", _REQUIREMENTS]
     defaults = {
         "PIP_DISABLE_PIP_VERSION_CHECK": "1",
         "PIP_NO_INPUT": "1",
@@ -63,26 +91,67 @@ def plan_install(code: Path, entry: Entry, mode: str, environ: Mapping[str, str]
     if arn := environ.get("CA_REPOSITORY_ARN", "").strip():
         from trainlaunch.source.codeartifact import log_in
 
-        login, token = log_in(arn, environ)
+        login, token = log_in(arn, environ, installer)
         env.update(login)
         secrets = (token,)
-    return Install(tuple(argv), env, secrets)
+    project = not locked and wanted != [REQUIREMENTS]
+    return Install(project, REQUIREMENTS in wanted, locked, env, secrets)
 
 
-def _declares_project(code: Path, *, strict: bool) -> bool:
-    """Many a pyproject.toml only configures tools."""
-    path = code / _PYPROJECT
-    if not os.path.isfile(path):
-        return False
+def quicker_ways(seconds: float, installer: str, environ: Mapping[str, str]) -> str | None:
+    """The line for an install by pip that took this long."""
+    if seconds < SLOW:
+        return None
+    ways = []
+    if installer == "pip":
+        ways.append(
+            "set the hyperparameter sagemaker_trainlaunch_installer to uv "
+            "(in a local run: --set installer=uv)"
+        )
+    if not environ.get(WARM_POOL):
+        ways.append("keep downloads and built wheels in a warm pool")
+    ways.append("put the packages in the image")
+    return f"pip took {seconds:.0f} s. To start sooner, {', or '.join(ways)}."
+
+
+def read_toml(path: Path) -> dict[str, Any]:
     if sys.version_info >= (3, 11):
         import tomllib
     else:
         import tomli as tomllib
     try:
-        try:
-            document = tomllib.loads(read_text(path))
-        except (ValueError, RecursionError) as error:
-            raise JobError(f"{path} is not valid TOML: {error}. Correct it.") from None
+        document: dict[str, Any] = tomllib.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise JobError(f"{path} is not valid TOML: {error}. Correct it.") from None
+    return document
+
+
+def _name_unused_locks(code: Path, locked: bool) -> None:
+    names = [path.name for pattern in _LOCKS for path in sorted(code.glob(pattern))]
+    if locked:
+        names.remove(UV_LOCK)
+    if not names:
+        return
+    if locked:
+        remedy = f"{UV_LOCK} is installed instead."
+    elif UV_LOCK in names:
+        remedy = (
+            f"To install {UV_LOCK} as locked, keep its {PYPROJECT} beside it, and set the "
+            "hyperparameters sagemaker_trainlaunch_installer to uv and "
+            "sagemaker_trainlaunch_install to all."
+        )
+    else:
+        remedy = f"To install the locked versions, export them to {REQUIREMENTS}."
+    logger.info("Lock file not used: %s. %s", " and ".join(names), remedy)
+
+
+def _declares_project(code: Path, *, strict: bool) -> bool:
+    """Many a pyproject.toml only configures tools."""
+    path = code / PYPROJECT
+    if not os.path.isfile(path):
+        return False
+    try:
+        document = read_toml(path)
     except JobError:
         if strict:
             raise
@@ -103,82 +172,3 @@ def _warm_pool_cache(environ: Mapping[str, str]) -> dict[str, str]:
         logger.info("PIP_NO_CACHE_DIR is set, so wheels are not kept in the warm pool's cache.")
         return {}
     return {"PIP_CACHE_DIR": os.path.join(folder, "pip")}
-
-
-_PIP_ERROR = re.compile(r"(?:ERROR|error): (.+)")
-_BUILDING = re.compile(
-    r"(?:Collecting|Processing|Obtaining|Failed building wheel for|Failed to build) '?([^\s']+)"
-)
-_BUILD_OUTPUT = re.compile(r"\[\d+ lines of output\]\n(.*?)\[end of output\]", re.DOTALL)
-_CAUSE = re.compile(r"[\w.]*(?:Error|Exception)\b.*: .+|.*\b(?:fatal error|error|ERROR): .+")
-_NETWORK = re.compile(
-    r"connection broken by '(\w+)|(40[13]) Error|Could not fetch URL|Failed to (?:connect|resolve)"
-)
-_MAX_REASON = 400
-
-
-def explain_install_failure(output: str) -> str:
-    """A headline with the package and pip's own reason, from the end of pip's output."""
-    text = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", output).replace("\r", "\n")
-    text = re.sub(r"(?<=://)[^/\s@]+@", "****@", text)
-    package, reason = _package_and_reason(text)
-    if len(reason) > _MAX_REASON:
-        reason = f"{reason[: _MAX_REASON - 100]} ... {reason[-95:]}"
-    return f"pip could not install {package or 'the dependencies'}: {reason}"
-
-
-def _package_and_reason(text: str) -> tuple[str | None, str]:
-    lines = [line.strip() for line in text.splitlines() if line.strip()]
-    if not lines:
-        return None, "it printed nothing"
-    errors = [match[1] for line in text.splitlines() if (match := _PIP_ERROR.match(line))]
-
-    if conflict := re.search(r"The conflict is caused by:\n((?: +.+\n?)+)", text):
-        names = re.search(r"Cannot install (.+) because", text)
-        causes = "; ".join(line.strip() for line in conflict[1].splitlines())
-        return names[1] if names else None, f"the versions conflict. {causes}"
-    if missing := re.search(r"^ERROR: (No matching distribution found for (.+))", text, re.M):
-        if _NETWORK.search(text):
-            return missing[2], (
-                "the package index could not be reached, or refused the login. Without a way to "
-                "the internet, set CA_REPOSITORY_ARN or put the packages in the image."
-            )
-        versions = re.search(r"\(from versions: (.+)\)", text)
-        if not versions or versions[1] == "none":
-            return missing[2], missing[1]
-        newest = ", ".join(versions[1].split(", ")[-5:])
-        return missing[2], f"{missing[1]} (the newest versions are {newest})"
-    if "[end of output]" in text:
-        return _failed_build(text)
-    if "UnicodeDecodeError" in lines[-1]:
-        return None, f"a requirements file is not UTF-8. Save it as UTF-8. {lines[-1]}"
-    if errors and errors[-1] != "Exception:":
-        return None, _with_detail(errors[-1], text)
-    return None, lines[-1]
-
-
-def _failed_build(text: str) -> tuple[str | None, str]:
-    before, _, after = text.partition("[end of output]")
-    block = _BUILD_OUTPUT.search(text)
-    named = _BUILDING.findall(after)[:1] or _BUILDING.findall(
-        text[: block.start()] if block else before
-    )
-    package = _without_path(named[-1]) if named else None
-    lines = [line.strip() for line in (block[1] if block else before).splitlines() if line.strip()]
-    # A compiler's complaint says more than the "command failed" that follows it.
-    causes = [line for line in lines if "fatal error" in line][:1] or [
-        line for line in lines if _CAUSE.fullmatch(line)
-    ]
-    return package, f"its build failed. {(causes or lines or [''])[-1]}".strip()
-
-
-def _without_path(package: str) -> str:
-    if archive := re.search(r"([^/]+)-[^/-]+\.(?:tar\.gz|zip)$", package):
-        return archive[1]
-    return "the project in the code folder" if package in (".", "./", "./.") else package
-
-
-def _with_detail(error: str, text: str) -> str:
-    """pip puts the substance of some errors on the lines after them."""
-    rest = text[text.rindex(error) + len(error) :].strip("\n").partition("\n\n")[0]
-    return " ".join(f"{error} {rest}".split())
