@@ -11,37 +11,14 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
+import realistic
+from contenders import ALL_REDUCE, VENVS, prepare
 from harness import Cluster, sandbox
-from harness.cluster import BIN
 from incumbent_mpi import bake_in_ssh
 from training import categories, stalls, step_cost, stragglers, traceml
 
 from trainlaunch.diagnose.evidence import Call, RankState
 from trainlaunch.diagnose.hang import explain_hang
-
-ALL_REDUCE = """
-    import os, time, marks, torch, torch.distributed as dist
-    dist.init_process_group("gloo")
-    dist.all_reduce(torch.ones(1))
-    marks.mark("reduced" + os.environ["TORCHELASTIC_RESTART_COUNT"], time.monotonic())
-"""
-
-
-def prepare(cluster, who, script, hosts=1, ranks=1, runner="torchrun", **settings):
-    if who == "warm":
-        settings["warm_start"] = True
-    job = cluster.prepare(script, hosts=hosts, ranks=ranks, runner=runner, settings=settings)
-    for index, host in enumerate(job.hosts):
-        if who == "incumbent":
-            host.command = [str(OPTIONS.incumbent / "bin/train")]
-            host.env["SAGEMAKER_TRAINING_MODULE"] = "sagemaker_pytorch_container.training:main"
-            host.env["PATH"] = f"{OPTIONS.incumbent}/bin:{host.env['PATH']}"
-        elif who == "torchrun":
-            host.command = [str(BIN / "torchrun"), f"--nnodes={hosts}", f"--node-rank={index}"]
-            host.command += [f"--nproc-per-node={ranks}", "--master-addr=algo-1"]
-            host.command += ["--master-port=7777", "/opt/ml/code/train.py"]
-        host.env["GLOO_SOCKET_IFNAME"] = "eth0"
-    return job
 
 
 def start_up(cluster, who, hosts, ranks):
@@ -235,6 +212,26 @@ BENCHMARKS = {
         ["New launch, or crash, to next all-reduce, 2 x 2, s"],
         {**each(start_up, "torchrun", hosts=2, ranks=2), "warm": recovery},
     ),
+    "restart": (
+        ["Crash to next all-reduce, 1 x 2, Lightning and Trainer imported, s"],
+        each(realistic.restart, "cold", "warm"),
+    ),
+    "install": (
+        ["Start to first all-reduce, 1 x 2, those imports and five packages to install, s"],
+        each(realistic.install, "incumbent", "cold", "warm"),
+    ),
+    "ready": (
+        ["2 ranks of those imports and their launcher, PSS, MiB"],
+        {"no restarts": partial(realistic.memory, restarts=0), "ready": realistic.memory},
+    ),
+    "disturbance": (
+        ["Steps that keep all cores busy, while ranks get ready, ms"],
+        {name: partial(realistic.disturbance, preload=name) for name in ("none", "auto")},
+    ),
+    "goodput": (
+        ["Time in steps, Trainer on 2 x 1, a crash a minute for 10 minutes, %"],
+        each(realistic.goodput, "torchrun", "cold", "warm"),
+    ),
     "memory": (
         ["8 idle ranks and their launcher, PSS, MiB"],
         each(idle_memory, "torchrun", "warm"),
@@ -285,6 +282,7 @@ TRAINING = {
     "traceml": traceml.measure,
 }
 RUNS = 5
+ON_REQUEST = ("traceml", "goodput")
 
 
 def run(titles, contenders):
@@ -314,12 +312,13 @@ if __name__ == "__main__":
     parser.add_argument("--runs", type=int, help=f"or scenarios; {RUNS} for most benchmarks")
     parser.add_argument("--seed", type=int, default=0, help="of the first scenario")
     parser.add_argument("--jobs", type=int, default=3, help="scenarios that run side by side")
-    parser.add_argument("--incumbent", type=absolute, default=".venvs/incumbent")
+    parser.add_argument("--incumbent", type=absolute, default=VENVS["incumbent"])
     parser.add_argument("--traceml", type=absolute, default=".venvs/traceml")
     OPTIONS = parser.parse_args()
+    VENVS["incumbent"] = OPTIONS.incumbent
     sandbox.enter()
     print(f"{os.cpu_count()} cores, Python {sys.version.split()[0]}")
-    for name in OPTIONS.names or [name for name in names if name != "traceml"]:
+    for name in OPTIONS.names or [name for name in names if name not in ON_REQUEST]:
         if name in TRAINING:
             TRAINING[name](OPTIONS)
         else:

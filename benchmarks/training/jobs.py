@@ -48,7 +48,7 @@ class Jobs(ExitStack):
             files={"scenarios.json": json.dumps([asdict(scenario) for scenario in scenarios])},
             hosts=hosts,
             runner="torchrun",
-            settings={"max_restarts": len(scenarios) - 1, **settings},
+            settings={"max_restarts": len(scenarios) - 1, "preload": "none", **settings},
             env={"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "eth0"},
         )
         if settings.get("warm_start"):

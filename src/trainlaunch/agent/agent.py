@@ -4,13 +4,13 @@ Nothing is decided here. When to halt, restart and end is all in `coordinator`.
 """
 
 import asyncio
-import secrets
 import signal
 from collections.abc import Coroutine
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from trainlaunch.agent.head_start import HeadStart
 from trainlaunch.agent.journal import Journal
 from trainlaunch.agent.narration import conclusion, narrate
 from trainlaunch.agent.os_signals import heed_signals
@@ -44,9 +44,8 @@ from trainlaunch.job.secrets import Redactor
 from trainlaunch.pace.reports import Pace
 from trainlaunch.planning import choose_runner
 from trainlaunch.process.inherited import outlast_log_readers
-from trainlaunch.process.keepers import Keepers
 from trainlaunch.process.output import Console
-from trainlaunch.process.scratch import make_scratch, remove_scratch
+from trainlaunch.process.scratch import remove_scratch
 from trainlaunch.process.stopping import Stopping
 from trainlaunch.runners.watching import wants_watch
 
@@ -55,7 +54,9 @@ _LAST_WORDS = 5.0
 
 
 class Agent:
-    def __init__(self, job: Job, console: Console, redact: Redactor, outcome: Outcome) -> None:
+    def __init__(
+        self, job: Job, console: Console, redact: Redactor, outcome: Outcome, head_start: HeadStart
+    ) -> None:
         runner, _ = choose_runner(job)
         terms = Terms(
             job.host,
@@ -65,7 +66,6 @@ class Agent:
             exits_together=job.in_sdk_local_mode,
             may_unite=wants_watch(job.settings),
         )
-        run = job.placement.local_run or secrets.token_hex(8)
         self._job = job
         self._console = console
         self._redact = redact
@@ -77,16 +77,15 @@ class Agent:
         self._may_leave = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
         self._channel = Channel(terms, self._post, self._still_trains)
-        self._keepers = Keepers(f"trainlaunch-{run}/{job.hosts.index(job.host)}", console)
-        self._scratch = make_scratch(job.paths.base)
+        self._keepers = head_start.keepers
+        self._scratch = head_start.scratch
         self._stopping = Stopping(job.settings.stop_grace)
         self._journal = Journal(job, redact)
         self._progress = Progress(job, self._channel.send, self._journal, redact)
         self._work = Work(
             job,
             self._channel,
-            self._keepers,
-            self._scratch,
+            head_start,
             self._stopping,
             self._journal,
             self._progress,

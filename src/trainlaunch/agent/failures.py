@@ -1,7 +1,7 @@
 """Collects why this host's ranks failed in one launch, and tells the other hosts."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from trainlaunch.agent.halting import Halting
@@ -17,7 +17,6 @@ from trainlaunch.diagnose.native import complaint_of
 from trainlaunch.diagnose.tracebacks import Crash, dumped_stack, last_traceback, user_frames
 from trainlaunch.diagnose.verdict import TERMINATED
 from trainlaunch.hardware.devices import visible_ids
-from trainlaunch.hardware.memory import oom_kills
 from trainlaunch.job.job import Job
 from trainlaunch.monitor.blind import Blindness
 from trainlaunch.monitor.blocks import Block, block_at
@@ -39,7 +38,13 @@ class Failures:
     """The cause of each rank that has failed."""
 
     def __init__(
-        self, job: Job, plan: Plan, halting: Halting, reporter: Reporter, blindness: Blindness
+        self,
+        job: Job,
+        plan: Plan,
+        halting: Halting,
+        reporter: Reporter,
+        blindness: Blindness,
+        oom_kills: Callable[[], int | None],
     ) -> None:
         self.causes: dict[Rank, Cause] = {}
         self._job = job
@@ -47,7 +52,7 @@ class Failures:
         self._reporter = reporter
         self._blindness = blindness
         self._plan = plan
-        self._oom_kills = oom_kills()
+        self._oom_kills, self._earlier_oom_kills = oom_kills, oom_kills()
         # The rank of the first cause of each sort here. The leader needs no more.
         self._reported: dict[tuple[bool, ...], Rank] = {}
 
@@ -192,7 +197,7 @@ class Failures:
         )
 
     def _explain(self, family: Family, rank: Rank, status: int, crash: Crash | None) -> Cause:
-        job, kills = self._job, oom_kills()
+        job, kills = self._job, self._oom_kills()
         stdout, stderr = rank.output()
         evidence = ExitEvidence(
             host=job.host,
@@ -205,7 +210,7 @@ class Failures:
             stdout=stdout,
             stderr=stderr,
             survived=tuple(survived_tracebacks(family, rank)),
-            oom_killed=None if kills is None else kills != self._oom_kills,
+            oom_killed=None if kills is None else kills != self._earlier_oom_kills,
             script_reason=script_reason(job.paths),
             program=program_of(self._plan) or SCRIPT,
             placement=self._placement(rank),

@@ -76,7 +76,7 @@ class Launch:
         self._claims = ClaimsReport(self._families, reporter)
         self._kills = Kills(job.host, reporter.redact)
         self._blindness = Blindness(self._families, self._kills)
-        self._failures = Failures(job, plan, halting, reporter, self._blindness)
+        self._failures = Failures(job, plan, halting, reporter, self._blindness, starter.oom_kills)
         self._watch = Watch(job, plan, self._families, starter.meters, reporter.redact)
 
     @property
@@ -166,7 +166,7 @@ class Launch:
     async def _admit_ranks(self, attempt: int) -> None:
         plan, hosts = self._plan, len(self._job.hosts)
         while len(self._families) < plan.local_ranks:
-            entry = await self._starter.next_rank(plan)
+            entry = await self._starter.next_rank(plan, attempt)
             claimed = self._claims.may_have_changed.set
             self._families.append(Family(entry, plan.world_size, hosts, claimed))
             self._spawn(self._run_family(self._families[-1], attempt))

@@ -1,29 +1,32 @@
 """Starts the engine and the ranks of a launch, cold or warm, and ends all that they started."""
 
-from pathlib import Path
+from collections.abc import Mapping
 
+from trainlaunch.agent.head_start import HeadStart
+from trainlaunch.hardware.memory import oom_kills
+from trainlaunch.inrank import import_log
 from trainlaunch.job.job import Job
 from trainlaunch.monitor.family import Family
 from trainlaunch.monitor.meters import Meters
 from trainlaunch.monitor.probes import ProbeServer
 from trainlaunch.monitor.rank import Rank
-from trainlaunch.process.keepers import Keepers, Process
+from trainlaunch.process.keepers import Process
 from trainlaunch.process.scratch import require_scratch
 from trainlaunch.runners.plan import KEEPER, Plan
-from trainlaunch.warm.template import Template
+from trainlaunch.warm.ready import ReadyRanks, Seat
 
 
 class Starter:
     """For one launch at a time."""
 
-    def __init__(self, job: Job, keepers: Keepers, template: Template, scratch: Path) -> None:
+    def __init__(self, job: Job, head_start: HeadStart) -> None:
         # Of the present launch, if its steps are counted.
         self.meters: Meters | None = None
         self._job = job
-        self._keepers = keepers
-        self._template = template
-        self._scratch = scratch
-        self._probes = ProbeServer(keepers.address)
+        self._head_start = head_start
+        self._keepers = head_start.keepers
+        self._probes = ProbeServer(self._keepers.address)
+        self._ready: ReadyRanks | None = None
         # Those that were there before the launch, and outlast it. None between launches.
         self._others: set[Process] | None = None
 
@@ -31,46 +34,75 @@ class Starter:
         await self._probes.open()
 
     def begin(self) -> None:
-        self._others = set(self._keepers.processes)
+        self._others = self._in_use()
 
     async def end(self) -> None:
         """Kill all that was started since `begin`."""
         keepers, others = self._keepers, self._others
+        if self._ready:
+            await self._ready.hurry()
         if others is not None:
-            await keepers.end([process for process in keepers.processes if process not in others])
+            await keepers.end(list(self._in_use() - others))
             self._others = None
         while not keepers.arrivals.empty():
             keepers.arrivals.get_nowait()
 
+    def oom_kills(self) -> int | None:
+        """The kernel's count, less the ready ranks in it."""
+        kills = oom_kills()
+        return kills and kills - (self._ready.oom_victims if self._ready else 0)
+
     async def start_engine(self, plan: Plan) -> Process:
-        return await self._keepers.start(
+        job, scratch, early = self._job, self._head_start.scratch, self._head_start.engine
+        if plan.gets_ready and not self._ready:
+            self._ready = ReadyRanks(job, plan, self._keepers, early, scratch)
+        return await early.run(plan) or await self._keepers.start(
             plan.engine,
-            plan.engine_environment(self._job.environ),
-            plan.cwd if plan.engine == KEEPER else require_scratch(self._scratch, plan.runner),
+            plan.engine_environment(job.environ),
+            plan.cwd if plan.engine == KEEPER else require_scratch(scratch, plan.runner),
             await self._warm_keeper(plan),
         )
 
-    async def next_rank(self, plan: Plan) -> Rank:
+    async def next_rank(self, plan: Plan, attempt: int) -> Rank:
         """Wait until the engine has started one more keeper."""
         cold = await self._keepers.arrivals.get()
-        # Beside a warm keeper, the engine's own only holds the rank's place.
-        process = await self._warm_keeper(plan) or cold
+        number = int(cold.keeper_env[plan.rank_variable])
+        ready = self._ready and await self._ready.take(
+            number, self._environment(plan, number, cold.keeper_env, attempt)
+        )
+        # Beside a ready rank or a warm keeper, the engine's own only holds the rank's place.
+        process = ready or await self._warm_keeper(plan) or cold
         process.keeper_env = cold.keeper_env
-        return Rank(int(process.keeper_env[plan.rank_variable]), process)
+        return Rank(number, process)
 
     async def start_rank(self, plan: Plan, family: Family, attempt: int) -> None:
-        job, rank = self._job, family.entry
-        env = plan.rank_environment(job.environ, rank.process.keeper_env)
+        job, number, process = self._job, family.entry.number, family.entry.process
+        env = self._environment(plan, number, process.keeper_env, attempt)
+        self._probes.meters = self.meters
+        self._probes.owners[number] = family
+        prefix = f"[{job.host} rank {number}] " if job.settings.log_prefix else ""
+        if not (self._ready and self._ready.go(number, env)):
+            await self._keepers.run(process, plan.script, env, plan.cwd, prefix=prefix)
+        if self._ready and attempt <= job.settings.max_restarts:
+            next_env = self._environment(plan, number, process.keeper_env, attempt + 1)
+            self._ready.expect(number, Seat(next_env, prefix))
+
+    def _environment(
+        self, plan: Plan, number: int, from_engine: Mapping[str, str], attempt: int
+    ) -> dict[str, str]:
+        job = self._job
+        env = plan.rank_environment(job.environ, from_engine)
         if plan.watched:
             env["TORCHELASTIC_RESTART_COUNT"] = str(attempt - 1)
             env["TORCHELASTIC_MAX_RESTARTS"] = str(job.settings.max_restarts)
-        self._probes.meters = self.meters
-        env |= self._probes.variables(
-            rank.number, env["PYTHONPATH"], checks_order=plan.checks_order
+        if self._ready:
+            env[import_log.VARIABLE] = str(self._ready.log_of(number))
+        return env | self._probes.variables(
+            number, env["PYTHONPATH"], checks_order=plan.checks_order, counts=bool(self.meters)
         )
-        self._probes.owners[rank.number] = family
-        prefix = f"[{job.host} rank {rank.number}] " if job.settings.log_prefix else ""
-        await self._keepers.run(rank.process, plan.script, env, plan.cwd, prefix=prefix)
+
+    def _in_use(self) -> set[Process]:
+        return {process for process in self._keepers.processes if not process.is_standby}
 
     async def _warm_keeper(self, plan: Plan) -> Process | None:
-        return await self._template.keeper() if plan.warm else None
+        return await self._head_start.template.keeper() if plan.warm else None

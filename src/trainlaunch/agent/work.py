@@ -2,12 +2,12 @@
 
 import asyncio
 from contextlib import ExitStack
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainlaunch.agent.banner import announce
 from trainlaunch.agent.device_memory import DeviceMemory
 from trainlaunch.agent.halting import Halting
+from trainlaunch.agent.head_start import HeadStart
 from trainlaunch.agent.intermediate import IntermediateSync
 from trainlaunch.agent.journal import Journal
 from trainlaunch.agent.launch import Launch
@@ -37,12 +37,10 @@ from trainlaunch.hardware.load import Gauge
 from trainlaunch.job.job import Job
 from trainlaunch.job.secrets import Redactor
 from trainlaunch.planning import chores_of, program_of
-from trainlaunch.process.keepers import Keepers
 from trainlaunch.process.scratch import restore_scratch
 from trainlaunch.process.stopping import Stopping
 from trainlaunch.runners.chores import Chores, Site
 from trainlaunch.runners.plan import TRAINING, Plan
-from trainlaunch.warm.template import Template
 
 if TYPE_CHECKING:
     from trainlaunch.agent.sharing import Sharing
@@ -55,8 +53,7 @@ class Work:
         self,
         job: Job,
         channel: Channel,
-        keepers: Keepers,
-        scratch: Path,
+        head_start: HeadStart,
         stopping: Stopping,
         journal: Journal,
         progress: Progress,
@@ -67,14 +64,14 @@ class Work:
         self.launch: Launch | None = None
         self._job = job
         self._channel = channel
-        self._keepers = keepers
-        self._scratch = scratch
+        self._keepers = keepers = head_start.keepers
+        self._scratch = scratch = head_start.scratch
         self._stopping = stopping
         self._journal = journal
         self._progress = progress
-        self._template = Template(job, keepers, scratch)
-        self._preparation = Preparation(job, keepers, self._template, scratch, redact)
-        self._starter = Starter(job, keepers, self._template, scratch)
+        self._head_start = head_start
+        self._preparation = Preparation(job, head_start, redact)
+        self._starter = Starter(job, head_start)
         self._sync = IntermediateSync(job, keepers, scratch)
         self._cache = CompileCache(job, scratch)
         self._sharing: Sharing | None = None
@@ -87,7 +84,6 @@ class Work:
         self._halting = Halting()
 
     async def open(self) -> None:
-        await self._keepers.open()
         await self._starter.open()
         job = self._job
         devices = usable_devices("", job.machine, job.environ)
@@ -114,11 +110,13 @@ class Work:
             self._halting.begun.set()
         elif self._task:
             self._task.cancel()
+            self._preparation.cancel()
 
     def note_gone(self, gone: Gone) -> None:
         self._halting.gone |= gone
 
     async def end_attempt(self) -> None:
+        self._preparation.cancel()
         if self.launch:
             self.launch.end_engine()
         await self._starter.end()
@@ -137,7 +135,7 @@ class Work:
     async def _do(self, order: Begin, reporter: Reporter) -> Done | None:
         step = order.step
         if step.task == JOIN:
-            await self._preparation.warm_up()
+            self._preparation.begin()
             self.addresses = await resolve_hosts(self._job)
         elif step.task == PREPARE:
             return Done(step.number, course=await self._prepare())
@@ -178,7 +176,7 @@ class Work:
         plans = await self._preparation.plans()
         if unusable := await self._cache.open():
             plans = tuple(plan.without_variables_in(unusable) for plan in plans)
-        await self._template.start(plans[-1])
+        await self._head_start.start(plans)
         main = next(plan for plan in reversed(plans) if not program_of(plan))
         announce(self._job, main)
         self._journal.planned(main)

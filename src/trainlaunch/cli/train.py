@@ -4,9 +4,10 @@ import argparse
 import asyncio
 import logging
 import os
+from collections.abc import Coroutine
 from typing import Any, NoReturn
 
-from trainlaunch.agent.agent import Agent
+from trainlaunch.agent.head_start import HeadStart
 from trainlaunch.agent.outcome import Outcome, log_outcome
 from trainlaunch.diagnose.failure import cause_of_error
 from trainlaunch.diagnose.verdict import Verdict
@@ -51,7 +52,7 @@ def _train(console: Console, redact: Redactor) -> int:
             redact.learn(source)
         logging.getLogger("trainlaunch").setLevel(min(job.log_level, logging.ERROR))
         _set_up_output(console, job)
-        return _supervise(Agent(job, console, redact, outcome))
+        return _supervise(_run(job, console, redact, outcome))
     except BaseException as error:
         cause = cause_of_error(error, "").cleaned(redact)
         text = "\n".join(filter(None, (cause.headline, cause.advice, cause.detail)))
@@ -73,7 +74,15 @@ def _has_one_rank(job: Job) -> bool:
     return not choose_runner(job)[0].shares_fate or ranks_per_host(job) == 1
 
 
-def _supervise(agent: Agent) -> int:
+async def _run(job: Job, console: Console, redact: Redactor, outcome: Outcome) -> int:
+    head_start = HeadStart(job, console)
+    await head_start.open()
+    from trainlaunch.agent.agent import Agent  # Only now, while torch is imported too.
+
+    return await Agent(job, console, redact, outcome, head_start).run()
+
+
+def _supervise(work: Coroutine[Any, Any, int]) -> int:
     # Not `asyncio.run`: closing the loop would let a late signal change the exit code.
     loop = asyncio.new_event_loop()
     ended: asyncio.Future[int] = loop.create_future()
@@ -84,6 +93,6 @@ def _supervise(agent: Agent) -> int:
             ended.set_exception(event["exception"])
 
     loop.set_exception_handler(fail)
-    running = loop.create_task(agent.run())
+    running = loop.create_task(work)
     running.add_done_callback(lambda _: ended.set_result(running.result()))
     return loop.run_until_complete(ended)

@@ -37,12 +37,16 @@ def variable(slot: int, address: str, duties: str, above: int = 0, seat: str = "
 
 
 def start(load: Callable[[str], Any], *, has_pth: bool) -> None:
+    hide_site(has_pth=has_pth)
+    Scout(load)
+
+
+def hide_site(*, has_pth: bool) -> None:
     search_path = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     if has_pth and SITE in search_path:
         # The script sees its own PYTHONPATH. A child that inherits ours may be another Python.
         os.environ["PYTHONPATH"] = os.pathsep.join(e for e in search_path if e != SITE)
         os.putenv("PYTHONPATH", os.pathsep.join(search_path))
-    Scout(load)
 
 
 class Scout:

@@ -23,19 +23,22 @@ class Runner:
     waits_in_mpi: bool = False
     # Why its ranks cannot fork from a template. Empty if they can.
     starts_cold: str = "warm_start works only under the torchrun runner"
+    # A rank's variables are known before its launch, so it can be made ready for a restart.
+    gets_ready: bool = False
     # How the SDK's estimators ask for it.
     distribution: str = ""
 
 
 _TORCH_DISTRIBUTED = '{"torch_distributed": {"enabled": True}}'
 _ROWS = (
-    Runner("process", "process", shares_fate=False, drives_neuron=True),
+    Runner("process", "process", shares_fate=False, drives_neuron=True, gets_ready=True),
     Runner(
         "torchrun",
         "torchrun",
         on_neuron="neuron",
         counts_by_host=True,
         starts_cold="",
+        gets_ready=True,
         distribution=_TORCH_DISTRIBUTED,
     ),
     Runner(
@@ -44,6 +47,7 @@ _ROWS = (
         drives_neuron=True,
         counts_by_host=True,
         starts_cold="torch-neuronx reads each rank's variables as it is imported",
+        gets_ready=True,
         distribution=_TORCH_DISTRIBUTED,
     ),
     Runner(

@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from trainlaunch.errors import JobError
 from trainlaunch.job import values
@@ -197,7 +197,7 @@ class Settings:
         "keep the next attempt's ranks ready.",
     )
     preload: tuple[str, ...] | str = _setting(
-        AUTO,
+        cast("tuple[str, ...] | str", AUTO),
         _modules_or_auto,
         "The modules that ready ranks import ahead of a restart: a list of names, `none` for torch "
         "alone, or `auto` for those that the script has imported.",

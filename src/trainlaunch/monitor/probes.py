@@ -231,12 +231,14 @@ class ProbeServer:
             self._serve, f"\0{self._address}", limit=LINE_LIMIT, backlog=4096
         )
 
-    def variables(self, slot: int, python_path: str, *, checks_order: bool) -> dict[str, str]:
+    def variables(
+        self, slot: int, python_path: str, *, checks_order: bool, counts: bool
+    ) -> dict[str, str]:
         """What makes every Python below a keeper load the scout."""
         entries = python_path.split(os.pathsep)
         shadowed = any(Path(entries[0]).glob("sitecustomize*"))
         entries.insert(0 if shadowed else 1, scout.SITE)
-        duties = scout.CHECK_ORDER * checks_order + scout.COUNT_STEPS * bool(self.meters)
+        duties = scout.CHECK_ORDER * checks_order + scout.COUNT_STEPS * counts
         return {
             "PYTHONPATH": os.pathsep.join(entries),
             scout.VARIABLE: scout.variable(slot, self._address, duties),

@@ -45,6 +45,8 @@ class Process:
     exited_at: float = math.inf
     # A program that counts as ended, though it still waits in MPI_Finalize, and its wrappers.
     finalizing: list[psutil.Process] = field(default_factory=list)
+    # It waits for a launch that is yet to come, and outlasts the present one.
+    is_standby: bool = False
     # Stdout, then stderr.
     relays: list[Relay] = field(default_factory=list)
     started: asyncio.Event = field(default_factory=asyncio.Event)
@@ -112,11 +114,11 @@ class Keepers:
         self, argv: Sequence[str], env: Mapping[str, str], cwd: Path, keeper: Process | None = None
     ) -> Process:
         """Start a process of our own. A keeper that it starts in turn can find us."""
-        process = keeper or await self._new_keeper(argv[0])
+        process = keeper or await self.new_keeper(argv[0])
         await self.run(process, argv, {**env, ADDRESS_VARIABLE: self.address}, cwd, ours=True)
         return process
 
-    async def _new_keeper(self, program: str) -> Process:
+    async def new_keeper(self, program: str) -> Process:
         pid = os.posix_spawn(
             COMMAND[0],
             [*COMMAND, SETSID],

@@ -80,6 +80,8 @@ class Plan:
     checks_order: bool = False
     # The engine and the ranks fork from a process that has imported torch.
     warm: bool = False
+    # The next attempt's ranks do their imports while this one runs.
+    gets_ready: bool = False
 
     # Plans that come before the training itself are named for what they do.
     stage: str = TRAINING

@@ -10,6 +10,8 @@ from trainlaunch.runners.environment import (
 )
 from trainlaunch.runners.plan import KEEPER, Plan, Request
 
+TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
+
 
 def ranks_per_host(job: Job) -> int:
     return int(
@@ -44,7 +46,7 @@ def plan_with(request: Request, env: Environment, ranks: int) -> Plan:
         env=env.variables,
         unset=stale_rank_variables(job),
         engine=(
-            *(sys.executable, "-m", "torch.distributed.run"),
+            *TORCHRUN,
             f"--nnodes={len(job.peers)}",
             f"--nproc-per-node={ranks}",
             f"--node-rank={job.peers.index(job.host)}",

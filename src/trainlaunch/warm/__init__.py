@@ -1,1 +1,1 @@
-"""Warm start: ranks fork from a template that has imported torch."""
+"""Imports done before they are needed: the template, the early engine, and ready ranks."""

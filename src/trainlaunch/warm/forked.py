@@ -12,12 +12,15 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NoReturn
 
-from trainlaunch.inrank import scout
+from trainlaunch.inrank import import_log, scout
 from trainlaunch.inrank.as_main import run_as_main, script_folder
+from trainlaunch.warm.variables_in_code import set_before
 
 # torch and the libraries under it read these as they load. docs/restarts.md has the same list.
 _IMPORT_TIME = ("ATEN_", "GOMP_", "KMP_", "MKL_", "NPY_", "OMP_", "OPENBLAS_", "PYTORCH_", "TORCH_")
-_READ_LATER = ("TORCH_NCCL_", "TORCH_HOME")
+_READ_LATER: tuple[str, ...] = ("TORCH_NCCL_", "TORCH_HOME")
+# Lightning and scikit-learn set these as they are imported.
+_READ_LATER += ("PYTORCH_NVML_BASED_CUDA_CHECK", "KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK")
 _PRELOADED = ("torch", "numpy")
 
 
@@ -39,34 +42,61 @@ def become(argv: list[str], env: dict[str, str]) -> None:
         if changed and os.getpid() == pid and threading.main_thread().is_alive():
             start_cold(f"torch reads {min(changed)[0]} as it loads, and that was changed")
 
-    module = argv[2] if argv[1] == "-m" else None
-    sys.orig_argv = argv
-    sys.argv = ["-m", *argv[3:]] if module else argv[1:]
-    os.environ.clear()
-    os.environ.update(env)
+    take_command(argv, env)
     # Only a rank has a probe. The other kind of child is torchrun.
     if scout.VARIABLE in env:
-        search_path = [
-            entry for entry in env["PYTHONPATH"].split(os.pathsep) if entry != scout.SITE
-        ]
-        sys.path[:0] = script_folder(module, argv[1]), search_path[0]
-        if shadowed := _shadowed(sys.path[:2]):
-            start_cold(f"the code has its own {shadowed}")
+        if why := enter_code(argv):
+            start_cold(why)
+        # Where the source shows it, no line of the script need run twice.
+        for name in filter(is_read_at_import, set_before(_PRELOADED, _source_of(argv))):
+            start_cold(f"torch reads {name} as it loads, and the script sets it")
         _reseed()
-        scout.start(
-            lambda name: importlib.import_module(f"{scout.__package__}.{name}"),
-            has_pth=any(os.path.exists(f"{entry}/trainlaunch.pth") for entry in sys.path),
-        )
+        start_scout()
         sys.meta_path.insert(0, _Preloaded(check_variables))
-    run_as_main(module, argv[1])
+        import_log.start()
+    run_as_main(module_of(argv), argv[1])
+
+
+def module_of(argv: list[str]) -> str | None:
+    return argv[2] if argv[1] == "-m" else None
+
+
+def take_command(argv: list[str], env: dict[str, str]) -> None:
+    sys.orig_argv = argv
+    sys.argv = ["-m", *argv[3:]] if module_of(argv) else argv[1:]
+    os.environ.clear()
+    os.environ.update(env)
+
+
+def enter_code(argv: list[str]) -> str | None:
+    """Put the user's code on the path. Say why this Python cannot stand for a new one."""
+    code = next(e for e in os.environ["PYTHONPATH"].split(os.pathsep) if e != scout.SITE)
+    sys.path[:0] = script_folder(module_of(argv), argv[1]), code
+    shadowed = _shadowed(sys.path[:2])
+    return shadowed and f"the code has its own {shadowed}"
+
+
+def has_pth() -> bool:
+    return any(os.path.exists(f"{entry}/trainlaunch.pth") for entry in sys.path)
+
+
+def start_scout() -> None:
+    scout.start(
+        lambda name: importlib.import_module(f"{scout.__package__}.{name}"), has_pth=has_pth()
+    )
+
+
+def is_read_at_import(name: str) -> bool:
+    return name.startswith(_IMPORT_TIME) and not name.startswith(_READ_LATER)
 
 
 def _import_time(environ: Mapping[str, str]) -> dict[str, str]:
-    return {
-        name: value
-        for name, value in environ.items()
-        if name.startswith(_IMPORT_TIME) and not name.startswith(_READ_LATER)
-    }
+    return {name: value for name, value in environ.items() if is_read_at_import(name)}
+
+
+def _source_of(argv: list[str]) -> str:
+    module = module_of(argv)
+    return f"{module.replace('.', '/')}.py" if module else argv[1]
 
 
 def _shadowed(folders: list[str]) -> str | None:

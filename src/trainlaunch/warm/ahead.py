@@ -1,0 +1,244 @@
+"""Imports a module ahead of the script, and notes all that the import reads and does."""
+
+import atexit
+import builtins
+import logging
+import os
+import signal
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from importlib.machinery import EXTENSION_SUFFIXES
+from types import ModuleType
+from typing import Any
+
+from trainlaunch.inrank import import_log as log
+from trainlaunch.warm.forked import is_read_at_import
+
+# Any import may depend on these, and nothing would show it.
+ALWAYS_READ = {log.FOLDER, log.CORES, log.HANDLERS, log.STDOUT, log.STDERR}
+# Read by the native code of back ends that the template never loads.
+_NATIVE_PREFIXES = ("NEURON_", "PJRT_", "TF_", "XLA_")
+# An import adds to these, and leaves what is there.
+_LISTS = (log.PATH, log.HANDLERS, log.FILTERS)
+_ABSENT = object()
+
+# A file, a line, and the name of its module.
+Place = tuple[str, int, str]
+
+
+def package_of(name: str) -> str:
+    return name.partition(".")[0]
+
+
+@dataclass(eq=False)
+class Import:
+    """One import that has been done ahead, with all that it imported in turn."""
+
+    name: str
+    place: Place
+    # The surroundings that it met, described.
+    met: dict[str, Any]
+    # It is a part of a package that was loaded already.
+    is_part: bool
+    modules: dict[str, ModuleType] = field(default_factory=dict)
+    # The packages that it asked for, loaded or not.
+    uses: set[str] = field(default_factory=set)
+    reads: set[str] = field(default_factory=set)
+    lists_variables: bool = False
+    # From what to what it changed the surroundings.
+    changes: dict[str, tuple[Any, Any]] = field(default_factory=dict)
+    output: list[bytes] = field(default_factory=list)
+    warned: list[warnings.WarningMessage] = field(default_factory=list)
+    at_exit: list["partial[object]"] = field(default_factory=list)
+
+    @property
+    def packages(self) -> set[str]:
+        return set(map(package_of, self.modules))
+
+    @property
+    def is_native(self) -> bool:
+        return any(str(file).endswith(tuple(EXTENSION_SUFFIXES)) for _, file in self._files())
+
+    def depends_on(self, keys: Iterable[str]) -> list[str]:
+        def is_read(key: str) -> bool:
+            if key in self.reads or key in ALWAYS_READ or (key in self.changes.keys() - _LISTS):
+                return True
+            if is_read_at_import(key) or key.startswith(_NATIVE_PREFIXES):
+                return self.lists_variables or self.is_native
+            return self.lists_variables and not key.startswith("=")
+
+        return sorted(filter(is_read, keys))
+
+    def take_effect(self) -> None:
+        """Do now what the import did then."""
+        now = log.surroundings()
+        for number, data in enumerate(self.output, 1):
+            if data:
+                (sys.stdout, sys.stderr)[number - 1].flush()
+                with open(number, "wb", closefd=False) as stream:
+                    stream.write(data)
+        for key, (old, new) in self.changes.items():
+            put(key, _merged(now[key], old, new) if key in _LISTS else new)
+        for function in self.at_exit:
+            atexit.register(function.func, *function.args, **function.keywords)
+        for one in self.warned:
+            # Again, as the script may have filters of its own.
+            warnings.warn_explicit(
+                one.message, one.category, one.filename, one.lineno, self._module_at(one.filename)
+            )
+
+    def _module_at(self, file: str) -> str:
+        names = (name for name, own in self._files() if own == file)
+        return self.place[2] if file == self.place[0] else next(names, file)
+
+    def _files(self) -> Iterator[tuple[str, object]]:
+        """Without asking a lazy module, which might import."""
+        for name, module in self.modules.items():
+            if issubclass(type(module), ModuleType):
+                yield name, object.__getattribute__(module, "__dict__").get("__file__")
+
+
+def put(key: str, value: Any) -> None:
+    """Change one of the surroundings. None unsets a variable."""
+    if key == log.FOLDER:
+        os.chdir(value)
+    elif key == log.CORES:
+        os.sched_setaffinity(0, value)
+    elif key == log.LEVEL:
+        logging.root.setLevel(value)
+    elif key == log.FILTERS:
+        warnings.resetwarnings()  # It also makes Python forget what it has decided so far.
+        vars(warnings)["filters"][:] = value
+    elif key in (log.PATH, log.HANDLERS):
+        (sys.path if key == log.PATH else logging.root.handlers)[:] = value
+    elif key.startswith(log.SIGNAL):
+        signal.signal(int(key.removeprefix(log.SIGNAL)), value)
+    elif key.startswith("=sys."):
+        setattr(sys, key.removeprefix("=sys."), value)
+    elif value is None:
+        os.environ.pop(key, None)
+    else:
+        os.environ[key] = value
+
+
+def differing(one: dict[str, Any], other: dict[str, Any]) -> set[str]:
+    return {key for key in one.keys() | other.keys() if one.get(key) != other.get(key)}
+
+
+def _merged(now: list[Any], old: list[Any], new: list[Any]) -> list[Any]:
+    first_old = next((index for index, item in enumerate(new) if item in old), len(new))
+    added = [item for item in new[first_old:] if item not in old]
+    return [*new[:first_old], *now, *added]
+
+
+@contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    own = getattr(owner, name, _ABSENT)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if own is _ABSENT:
+            delattr(owner, name)
+        elif getattr(owner, name) is value:  # Else a library has wrapped it, and keeps it.
+            setattr(owner, name, own)
+
+
+class Importer:
+    """Its stand-ins pass everything on between imports, as a library may have kept them."""
+
+    def __init__(self, scratch: str) -> None:
+        self._scratch = scratch
+        self._current: Import | None = None
+        self._import, self._register = builtins.__import__, atexit.register
+        self._unregister = atexit.unregister
+        importer = self
+
+        class Variables(type(os.environ)):  # type: ignore[misc]
+            def __getitem__(self, name: str) -> Any:
+                importer._note_read(name)
+                return super().__getitem__(name)
+
+            def __setitem__(self, name: str, value: str) -> None:
+                importer._note_read(name)  # To set what is there already leaves no other trace.
+                super().__setitem__(name, value)
+
+            def __iter__(self) -> Any:
+                importer._note_read(None)
+                return super().__iter__()
+
+        self._variables = Variables
+
+    def load(self, name: str, place: Place) -> Import:
+        before, known = log.surroundings(), set(sys.modules)
+        done = Import(name, place, log.described(before), package_of(name) in known)
+        # So that a warning points at the line that would have imported it.
+        statement = compile("__import__(name)", place[0], "eval").replace(co_firstlineno=place[1])
+        with ExitStack() as watching:
+            for owner, attribute, stand_in in (
+                (os.environ, "__class__", self._variables),
+                (builtins, "__import__", self._noting_import),
+                (atexit, "register", self._register_later),
+                (atexit, "unregister", self._register_never),
+                (warnings, "_showwarnmsg_impl", done.warned.append),
+                (self, "_current", done),
+            ):
+                watching.enter_context(replaced(owner, attribute, stand_in))
+            for number in (2, 1):
+                watching.enter_context(_captured(number, self._scratch, done.output.append))
+            eval(statement, {"name": name, "__name__": place[2]})
+        after = log.surroundings()
+        done.changes = {key: (before.get(key), after.get(key)) for key in differing(before, after)}
+        # The standard library's stay in sight, as we use them too.
+        done.modules = {
+            name: module
+            for name, module in sys.modules.items()
+            if name not in known and not _is_standard(name)
+        }
+        return done
+
+    def _note_read(self, name: str | None) -> None:
+        if self._current and name is None:
+            self._current.lists_variables = True
+        elif self._current and name:
+            self._current.reads.add(name)
+
+    def _noting_import(self, name: str, *arguments: Any, **options: Any) -> ModuleType:
+        if self._current:
+            self._current.uses.add(package_of(name))
+        return self._import(name, *arguments, **options)
+
+    # Warnings skip the frames of a file by such a name, when they look for who has imported.
+    _noting_import.__code__ = _noting_import.__code__.replace(co_filename="<importlib._bootstrap>")
+
+    def _register_later(self, function: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
+        if not self._current or _is_standard(sys._getframe(1).f_globals.get("__name__", "")):
+            return self._register(function, *given, **named)
+        self._current.at_exit.append(partial(function, *given, **named))
+        return function
+
+    def _register_never(self, function: Callable[..., Any]) -> None:
+        self._unregister(function)
+        if self._current:
+            self._current.at_exit[:] = [f for f in self._current.at_exit if f.func != function]
+
+
+def _is_standard(name: str) -> bool:
+    return package_of(name) in sys.stdlib_module_names or name.startswith(("_sysconfigdata", "__"))
+
+
+@contextmanager
+def _captured(number: int, folder: str, keep: Callable[[bytes], None]) -> Iterator[None]:
+    stream = (sys.stdout, sys.stderr)[number - 1]
+    with tempfile.TemporaryFile(dir=folder) as memory, open(os.dup(number), "wb") as own:
+        os.dup2(memory.fileno(), number)
+        yield  # After an error, all stays hidden: the process then ends.
+        stream.flush()
+        os.dup2(own.fileno(), number)
+        memory.seek(0)
+        keep(memory.read())

@@ -1,0 +1,268 @@
+"""The supervisor's side of ready ranks: when they start, when they are dropped, and their use."""
+
+import asyncio
+import logging
+import os
+import signal
+from collections.abc import Coroutine, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from trainlaunch.background import in_background
+from trainlaunch.hardware.memory import oom_kills, read_room
+from trainlaunch.inrank import import_log, scout
+from trainlaunch.job.job import Job
+from trainlaunch.job.text import readable_size
+from trainlaunch.process.keepers import Keepers, Process
+from trainlaunch.runners.plan import Plan
+from trainlaunch.warm.engine import EarlyEngine
+from trainlaunch.warm.standby import Standby
+
+log = logging.getLogger("trainlaunch")
+
+# They start when the running ranks have imported nothing for this long.
+_QUIET = 2.0
+# The share of the memory that must stay available for them to start, and for them to be kept.
+_AMPLE, _SHORT = 1 / 4, 1 / 8
+_MEMORY_INTERVAL = 0.5
+# What each is taken to cost, until the first is ready.
+_GUESS = 2**29
+# After they were dropped. It doubles each time.
+_PAUSE = 30.0
+# Silence in the middle of an import: while the job trains, and while a restart waits.
+_STUCK, _STUCK_AT_RESTART = 60.0, 5.0
+
+
+@dataclass(frozen=True)
+class Seat:
+    """How a rank of the next attempt is to be started."""
+
+    env: Mapping[str, str]
+    prefix: str
+
+
+class _Dropped(Exception):
+    pass
+
+
+class ReadyRanks:
+    """For all attempts at one plan."""
+
+    def __init__(
+        self, job: Job, plan: Plan, keepers: Keepers, engine: EarlyEngine, scratch: Path
+    ) -> None:
+        # Those that the kernel has killed for memory. Its count must not be held against a rank.
+        self.oom_victims = 0
+        self._job = job
+        self._plan = plan
+        self._keepers = keepers
+        self._engine = engine
+        self._scratch = scratch
+        self._seats: dict[int, Seat] = {}
+        self._standbys: dict[int, Standby] = {}
+        self._left_out: set[str] = set()
+        self._cost = _GUESS
+        self._turns = asyncio.Semaphore(max(1, len(os.sched_getaffinity(0)) // 2))
+        self._task: asyncio.Task[None] | None = None
+
+    def log_of(self, rank: int) -> Path:
+        return self._scratch / f"imports-{rank}"
+
+    def expect(self, rank: int, seat: Seat) -> None:
+        """A rank has been started, and may be started once more."""
+        self._seats[rank] = seat
+        if len(self._seats) == self._plan.local_ranks and not self._task:
+            self._task = asyncio.create_task(self._keep_ready())
+
+    async def hurry(self) -> None:
+        """The attempt is over. Those that there are finish the import that they are at."""
+        if task := self._task:
+            self._task = None
+            task.cancel()
+            await asyncio.wait([task])
+            for standby in self._standbys.values():
+                standby.claim()
+        self._seats = {rank: seat for rank, seat in self._seats.items() if rank in self._standbys}
+
+    async def take(self, rank: int, env: Mapping[str, str]) -> Process | None:
+        """The process that is to be this rank, once `go` is called."""
+        seat = self._seats.pop(rank, None)
+        if not (standby := self._standbys.get(rank)):
+            return None
+        # A fork of the template is further on than one that has not come to torch.
+        is_ahead = standby.idle.is_set() or standby.news.get("has_torch") or not self._plan.warm
+        fits = seat and _foreseeable(seat.env) == _foreseeable(env)
+        if is_ahead and fits and await standby.wait_for(standby.claimed, _STUCK_AT_RESTART):
+            return standby.process
+        self._standbys.pop(rank).release()
+        return None
+
+    def go(self, rank: int, env: Mapping[str, str]) -> bool:
+        standby = self._standbys.pop(rank, None)
+        return bool(standby and standby.go(env))
+
+    async def _keep_ready(self) -> None:
+        pause = _PAUSE
+        await self._await_quiet()
+        while True:
+            kills = oom_kills()
+            try:
+                await self._hold_all()
+            except _Dropped as why:
+                log.info("Dropped the next attempt's ready ranks: %s.", why)
+            except Exception as error:  # They are never worth the job.
+                log.warning("The next attempt's ranks cannot be made ready: %s.", error)
+                pause = float("inf")
+            standbys = list(self._standbys.values())
+            self._standbys.clear()
+            for standby in standbys:
+                standby.release()
+            killed = sum(s.process.status == -signal.SIGKILL for s in standbys if s.process)
+            self.oom_victims += min(killed, (oom_kills() or 0) - (kills or 0))
+            await asyncio.gather(self._engine.end(), *(standby.end() for standby in standbys))
+            await asyncio.sleep(pause)
+            pause *= 2
+
+    async def _await_quiet(self) -> None:
+        """Sooner, they would take cores and memory from the start of the attempt that runs."""
+
+        def last_imports() -> list[int]:
+            logs = map(self.log_of, self._seats)
+            return [path.stat().st_mtime_ns for path in logs if path.exists()]
+
+        seen = None
+        with suppress(OSError):
+            while seen != (seen := last_imports()):
+                await asyncio.sleep(_QUIET)
+
+    async def _hold_all(self) -> None:
+        """The first goes alone. It shows what each costs, and what must be left out."""
+        ready = {rank: asyncio.Event() for rank in self._seats}
+        first, *others = ready
+        tasks: list[asyncio.Task[None]] = []
+        ended: asyncio.Queue[asyncio.Task[None]] = asyncio.Queue()
+
+        async def fill() -> None:
+            for ranks, missing in (([first], len(ready)), (others, len(others))):
+                await self._await_room(missing * self._cost)
+                start(*(self._hold(rank, ready[rank]) for rank in ranks))
+                for rank in ranks:
+                    await ready[rank].wait()
+                self._cost = await in_background(partial(_memory, self._standbys[first]))
+            await self._engine.start(self._plan, is_spare=True)
+            await self._announce()
+
+        def start(*work: Coroutine[Any, Any, None]) -> None:
+            for task in map(asyncio.create_task, work):
+                task.add_done_callback(ended.put_nowait)
+                tasks.append(task)
+
+        start(fill(), self._watch_memory())
+        try:
+            while True:
+                (await ended.get()).result()
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _await_room(self, size: int) -> None:
+        while size and (room := read_room()).available - size < _AMPLE * room.total:
+            _tell_once(
+                "The next attempt's ranks are not made ready while memory is short: a quarter of "
+                "it must stay available."
+            )
+            await asyncio.sleep(4 * _MEMORY_INTERVAL)
+
+    async def _watch_memory(self) -> None:
+        while (room := read_room()).available >= _SHORT * room.total or not self._standbys:
+            await asyncio.sleep(_MEMORY_INTERVAL)
+        raise _Dropped(f"only {readable_size(room.available)} of memory is available")
+
+    async def _hold(self, rank: int, ready: asyncio.Event) -> None:
+        while True:
+            async with self._turns:
+                self._standbys[rank] = standby = Standby(self._keepers, self._hear)
+                await self._start(standby, self._seats[rank])
+                is_ready = await standby.wait_for(standby.idle, _STUCK)
+            if is_ready:
+                ready.set()
+                await standby.wait_for_end(_STUCK)
+            assert standby.process
+            status = standby.process.status
+            if status == -signal.SIGKILL or standby.process.keeper_gone.is_set():
+                raise _Dropped("one was killed")
+            await standby.end()
+            self._learn_from(standby.news, status)
+
+    async def _start(self, standby: Standby, seat: Seat) -> None:
+        job, plan = self._job, self._plan
+        chosen = job.settings.preload
+        order = {
+            "is_spare": True,
+            "env": seat.env,
+            "preload": None if isinstance(chosen, str) else ["torch", *chosen],
+            "left_out": list(self._left_out),
+            "job_folders": [str(plan.cwd), str(job.paths.base)],
+        }
+        # It starts as the template does: with no probe, and without the code on its path.
+        ours = ("PYTHONPATH", scout.VARIABLE, import_log.VARIABLE)
+        env = {name: value for name, value in seat.env.items() if name not in ours}
+        env |= {name: job.environ[name] for name in ours[:1] if name in job.environ}
+        await standby.start("ready_rank", plan.script, env, plan.cwd, order, seat.prefix)
+
+    def _hear(self, news: dict[str, Any]) -> None:
+        if "skipped" in news:
+            _tell_left_out(news["skipped"], news["why"])
+
+    def _learn_from(self, news: dict[str, Any], status: int | None) -> None:
+        if "unfit" in news:
+            raise ValueError(news["unfit"])
+        if "outdated" in news:
+            return
+        if not (name := news.get("left_out") or news.get("importing")):
+            raise _Dropped("one has ended")
+        why = "its import does not end" if status is None else "its import ends the process"
+        self._left_out.add(name)
+        _tell_left_out(name, news.get("why", why))
+
+    async def _announce(self) -> None:
+        standbys = list(self._standbys.values())
+        size = await in_background(lambda: sum(map(_memory, standbys)))
+        names = (name for standby in standbys for name in standby.news.get("idle", ()))
+        packages = list(dict.fromkeys(name.partition(".")[0] for name in names))
+        log.info(
+            "The next attempt's ranks are ready, with %s imported. They take %s.",
+            ", ".join(packages) or "nothing",
+            readable_size(size),
+        )
+
+
+def _foreseeable(env: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in env.items() if not import_log.is_ours(name)}
+
+
+def _memory(standby: Standby) -> int:
+    with suppress(psutil.Error):
+        if standby.process and standby.process.handle:
+            return int(standby.process.handle.memory_full_info().pss)
+    return _GUESS
+
+
+_reasons: set[str] = {""}
+
+
+def _tell_left_out(name: str, why: str) -> None:
+    """Once for each reason. What only imports a module that is left out has none."""
+    if why not in _reasons:
+        _reasons.add(why)
+        log.info("Ready ranks leave %s out: %s.", name, why.partition("\n")[0][:300].rstrip("."))
+
+
+@cache
+def _tell_once(text: str) -> None:
+    log.info("%s", text)
