@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import hashlib
 import logging
 import os
 import site
@@ -42,6 +43,7 @@ BACKEND = """
 import pathlib, shutil
 def build_wheel(folder, *args, **kwargs):
     return shutil.copy(next(pathlib.Path().glob("*.whl")), folder).rpartition("/")[2]
+build_editable = build_wheel
 """
 BUILD_SYSTEM = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
 
@@ -133,9 +135,9 @@ def image(tmp_path, wheels):
     return Image(tmp_path, wheels)
 
 
-def lock(folder, url, dependencies, more=""):
+def lock(folder, url, dependencies=(), more="", project=None):
     head = f"[project]\nname = 'proj'\nversion = '1'\ndependencies = {dependencies}\n"
-    write_files(folder, {"pyproject.toml": f"{head}requires-python = '>=3.10'\n{more}"})
+    write_files(folder, {"pyproject.toml": project or f"{head}requires-python = '>=3.10'\n{more}"})
     argv = [UV, "lock", "-q", "--no-cache", "--python", sys.executable, "--default-index", url]
     subprocess.run(argv, cwd=folder, check=True)
 
@@ -166,6 +168,15 @@ def test_a_pin_gets_another_torch_with_the_warning(image):
     log = image.run({"requirements.txt": "vision==2.0"})
     assert image.changes() == {"vision": "2.0", "torch": "2.0", "cudalib": "2.0"}
     assert "replaced the image's torch 1.0+cu1 with 2.0" in log
+
+
+def test_requirements_with_hashes_keep_the_images_build_of_their_torch(image, wheels):
+    lines = []
+    for name in ("vision", "torch"):
+        digest = hashlib.sha256((wheels / f"{name}-1.0-py3-none-any.whl").read_bytes()).hexdigest()
+        lines.append(f"{name}==1.0 \\\n    --hash=sha256:{digest}\n")
+    image.run({"requirements.txt": "".join(lines)})
+    assert image.changes() == {"vision": "1.0"}
 
 
 def test_a_torch_that_uv_would_not_see_leaves_the_install_to_pip(image, tmp_path):
@@ -246,6 +257,31 @@ def test_a_lock_holds_against_a_changed_project_file_or_requirement(install, whe
             install({"pyproject.toml": project, "requirements.txt": "tinydep==2.0"}, **online)
     with pytest.raises(InstallError, match=r"could not install uv\.lock: Failed to parse"):
         install({"uv.lock": "<<<<<<< HEAD"})
+
+
+def test_a_lock_that_takes_a_build_to_check_is_used_as_it_is(install, wheels, tmp_path, caplog):
+    code = write_files(tmp_path / "code", {"backend.py": BACKEND})
+    make_wheel(code, "proj", "1", requires=["tinydep"])
+    project = "[project]\nname = 'proj'\ndynamic = ['version', 'dependencies']\n"
+    project += "requires-python = '>=3.10'\n" + BUILD_SYSTEM.replace("[]", "['cudalib']")
+    with serve(index(wheels)) as url:
+        lock(code, url, project=project)
+        assert install({}, PIP_INDEX_URL=url, PIP_NO_BUILD_ISOLATION="", **ONLINE) == {
+            "proj": "1",
+            "tinydep": "2.0",
+        }
+    assert "uv.lock cannot be checked" in caplog.text
+
+
+def test_a_lock_goes_with_the_requirements_that_were_exported_from_it(image, wheels, tmp_path):
+    code = write_files(tmp_path / "code", {"backend.py": BACKEND})
+    make_wheel(code, "proj", "1")
+    with serve(index(wheels)) as url:
+        lock(code, url, ["vision<2"], BUILD_SYSTEM)
+        export = [UV, "export", "-q", "--frozen", "--no-editable", "-o", "requirements.txt"]
+        subprocess.run([*export, "--python", sys.executable], cwd=code, check=True)
+        image.run({}, PIP_INDEX_URL=url, **ONLINE)
+    assert image.changes() == {"proj": "1", "vision": "1.0", "cudalib": "2.0"}
 
 
 def test_pip_installs_a_lock_where_uv_cannot(install, wheels, tmp_path):
@@ -348,7 +384,11 @@ def test_pip_takes_over_at_a_dead_index_beside_a_good_one(install, wheels, caplo
         ({"requirements.txt": "absent"}, "uv could not install absent: absent was not found"),
         ({"requirements.txt": "picky\ntinydep==2"}, "conflict. Because .*picky.* tinydep<2"),
         ({"requirements.txt": "picky\ntinydep=1"}, "pip could not .* line 2 of requirements.txt"),
-        ({"requirements.txt": f"picky==1.0 --hash=sha256:{'0' * 64}"}, "uv could not .*hash"),
+        (
+            {"requirements.txt": f"tinydep==1.0 --hash=sha256:{'0' * 64}"},
+            "tinydep: .*Hash mismatch",
+        ),
+        ({"requirements.txt": f"cudalib==1.0 --hash=sha256:{'0' * 64}\npicky"}, "(?i)hashes"),
         (
             {"requirements.txt": "picky\nflash"},
             "uv could not install flash: its build failed. ModuleNotFoundError: .* 'nvcc'$",
@@ -357,14 +397,27 @@ def test_pip_takes_over_at_a_dead_index_beside_a_good_one(install, wheels, caplo
             {"setup.py": "open('README.md')"},
             "the project in the code folder: its build failed. FileNotFoundError",
         ),
+        ({"requirements.txt": "needy"}, "install needy: its build needs torch==7, and there is no"),
     ],
-    ids=["version", "name", "conflict", "syntax", "hash", "build", "project"],
+    ids=[
+        "version",
+        "name",
+        "conflict",
+        "syntax",
+        "hash",
+        "no-hash",
+        "build",
+        "project",
+        "build-needs",
+    ],
 )
 def test_a_failure_gives_the_package_and_the_reason(install, wheels, files, headline):
     sources = {"flash-1.0/pyproject.toml": BUILD_SYSTEM, "flash-1.0/backend.py": "import nvcc"}
     (wheels / "flash-1.0.tar.gz").write_bytes(tar_gz(sources))
+    needy = {"needy-1.0/pyproject.toml": BUILD_SYSTEM.replace("[]", "['torch==7']")}
+    (wheels / "needy-1.0.tar.gz").write_bytes(tar_gz(needy))
     with pytest.raises(InstallError, match=headline) as failure:
-        install(files)
+        install(files, PIP_NO_BUILD_ISOLATION="0" if "setup.py" in files else "")
     assert "\n" not in str(failure.value)
 
 

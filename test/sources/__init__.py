@@ -158,7 +158,8 @@ def codeartifact(wheels):
         if request.headers["Authorization"] != login:
             return 401, b"", {}
         if path.startswith("/pypi/packages/simple/"):
-            links = "".join(f'<a href="/{name}">{name}</a>' for name in os.listdir(wheels))
+            names = (file.name for file in wheels.glob(f"{path.split('/')[-2]}-*"))
+            links = "".join(f'<a href="/{name}">{name}</a>' for name in names)
             return 200, f"<!DOCTYPE html>{links}".encode(), {"Content-Type": "text/html"}
         return 200, (wheels / path[1:]).read_bytes(), {"Cache-Control": "max-age=3600"}
 

@@ -8,6 +8,7 @@ _START = re.compile(r"^(?:error:|  \N{MULTIPLICATION SIGN}) ", re.M)
 _LEAD = re.compile(r"^\s*(?:[├╰]─▶|│|cause:|Caused by:)\s*", re.M)
 _BACKEND = "The build backend returned an error"
 _NO_SOLUTION = "No solution found"
+_MISSING = r"Because ((?:there |only |\S+ was not |\S+ has no ).+) and you require (\S+)\."
 _NETWORK = re.compile(
     r"Failed to fetch|error sending request|Request failed after|could not be queried"
     r"|Failed to read `--find-links` URL|returned a 403"
@@ -36,19 +37,24 @@ def explain_uv_failure(output: str) -> str:
         package = package or (asked and (asked[1] or asked[2])) or None
         last = error.strip().rpartition("\n")[2].removeprefix("hint: ").strip()
         return headline("uv", package, f"{UNREACHABLE} ({last})")
+    if "is externally managed" in error:
+        remedy = "Set the variable PIP_BREAK_SYSTEM_PACKAGES=1, or use a virtual environment."
+        return headline("uv", None, f"the image's Python is externally managed. {remedy}")
     if _NO_SOLUTION in error:
-        reason = said.partition("dependencies")[2].lstrip(": ")
+        reason = said[max(0, said.find("Because ")) :]
         reason = re.sub(r", we can conclude that your requirements are unsatisfiable", "", reason)
-        if missing := re.fullmatch(r"Because (.+) and you require (\S+)\.", reason):
-            return headline("uv", missing[2], missing[1])
-        return headline("uv", None, f"the versions conflict. {reason}")
-    lines = [line.strip().rstrip(":.") for line in error.partition("hint:")[0].splitlines()]
+        if missing := re.fullmatch(_MISSING, reason):
+            needs = f"its build needs {missing[2]}, and " if package else ""
+            return headline("uv", package or missing[2], needs + missing[1])
+        return headline("uv", package, f"the versions conflict. {reason}")
+    unframed = re.sub(r"(?m)^[ \d]*\|.*", "", error.partition("hint:")[0])  # Quotes of a file.
+    lines = [line.strip().rstrip(":.") for line in unframed.splitlines()]
     return headline("uv", package, ": ".join(filter(None, lines)) or "it printed nothing")
 
 
 def needs_another_torch(output: str) -> bool:
     error = _error(output)
-    return _NO_SOLUTION in error and bool(re.search(r"(?<![\w.-])torch==", error))
+    return error.startswith(_NO_SOLUTION) and bool(re.search(r"(?<![\w.-])torch==", error))
 
 
 def why_pip_may_succeed(output: str, sources: int) -> str | None:
@@ -59,6 +65,8 @@ def why_pip_may_succeed(output: str, sources: int) -> str | None:
         return "uv cannot read the requirements"
     if _NETWORK.search(error) and sources > 1:
         return "uv stops at an index that does not answer, where pip goes on to the others"
+    if re.search(r"no trusted hash was provided|must be pinned upfront", error):
+        return "uv misses a hash, which it also does for the image's own build of a package"
     if "invalid peer certificate" in error:
         return "uv is stricter than pip about the index's certificate"
     if re.search(r"Building source distributions .*disabled", error):

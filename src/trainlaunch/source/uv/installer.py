@@ -49,9 +49,13 @@ class _Installer:
         try:
             pip = await self._settings(install.requirements)
             _check_that_uv_fits(pip)
+            # For pip, one hash makes all required. What `uv export` wrote has none for the project.
+            if pip.has_hashes and not install.locked:
+                pip.values["require-hashes"] = "1"
+            # With hashes, every version is pinned already.
+            hold_torch = not pip.flag("require-hashes")
             # uv builds a folder that is named here anew. Else it may take an old build of it.
-            folders = [] if pip.flag("require-hashes") else pip.folders
-            await self._with_uv(pip, [*install.targets, *folders], hold_torch=True)
+            await self._with_uv(pip, [*install.targets, *pip.folders], hold_torch=hold_torch)
         except (LeftToPip, NoUv) as reason:
             _say_that_pip_installs(reason)
             await self.commands.pip([*install.targets, *_file("-c", self.pins)])
@@ -107,12 +111,9 @@ class _Installer:
         argv = [await self._program(pip), "pip", "install", "--python", sys.executable]
         argv += [*said.arguments, *_file("--build-constraints", said.build_lines), *targets]
         env = {**environ, **said.env, "UV_NO_WRAP": "1"}
-        if environ.get("CA_REPOSITORY_ARN") and pip.items("index-url") == [
-            environ.get("PIP_INDEX_URL")
-        ]:
-            env["UV_DEFAULT_INDEX"] = environ[
-                "PIP_INDEX_URL"
-            ]  # The job's choice beats the image's.
+        repository = environ.get("CA_REPOSITORY_ARN") and environ.get("PIP_INDEX_URL")
+        if repository and pip.items("index-url") == [repository]:
+            env["UV_DEFAULT_INDEX"] = repository  # The job's choice beats the image's.
         target = pip.values.get("target")
         folders = [code / target] if target else _site_packages()
         before = bytecode.records(folders)

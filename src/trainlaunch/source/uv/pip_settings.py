@@ -46,6 +46,7 @@ class PipSettings:
     values: dict[str, str] = field(default_factory=dict, repr=False)
     folders: list[str] = field(default_factory=list)
     """The projects that requirements files name by their folders."""
+    has_hashes: bool = False
 
     def items(self, name: str) -> list[str]:
         return self.values.get(name, "").split()
@@ -156,8 +157,8 @@ class _Requirements:
             if line.startswith("-"):
                 for name, value in self._options(line, path):
                     self._apply(name, value, path.parent)
-            elif re.search(r"\s--hash\b", line):  # For pip, one hash makes all hashes required.
-                self.settings.values["require-hashes"] = "1"
+            elif re.search(r"\s--hash\b", line):
+                self.settings.has_hashes = True
             elif line.startswith((".", "/")) and os.path.isdir(self.code / line.partition("[")[0]):
                 self.settings.folders.append(line)
 

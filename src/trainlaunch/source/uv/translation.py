@@ -40,10 +40,11 @@ _WITHOUT_EFFECT = _names(
 # They change what is installed or where, and uv has nothing that means the same.
 _PIP_ONLY = _names(
     "abi all-releases check-build-dependencies config-settings dry-run editable force-reinstall "
-    "global-option group ignore-installed ignore-requires-python implementation isolated "
-    "no-proxy-env no-require-hashes only-dependencies only-deps only-final platform prefer-binary "
-    "prefix python python-version refresh-package report requirement requirements-from-script "
-    "root source source-dir source-directory src upgrade uploaded-prior-to use-deprecated user"
+    "global-option group ignore-installed ignore-requires-python implementation install-option "
+    "isolated no-proxy-env no-require-hashes no-use-pep517 only-dependencies only-deps only-final "
+    "platform prefer-binary prefix python python-version refresh-package report requirement "
+    "requirements-from-script root source source-dir source-directory src upgrade "
+    "uploaded-prior-to use-deprecated user"
 )
 # pip trusts the system's certificates, and uv only its own.
 _SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
