@@ -52,6 +52,7 @@ def install(cluster, who):
     host.env |= {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(WHEELS)}
     start = time.monotonic()
     job.start().wait_for_marks("reduced0", 2)
+    assert "in place of uv" not in host.log, host.log
     return max(job.marks("reduced0").values()) - start
 
 

@@ -1,6 +1,7 @@
 """Composes scripts from ways to end and to clean up, and runs each under plain Python and under us.
 
-Exit code, files and output must agree, but for what DELIBERATE lists.
+Exit code, files and output must agree, but for what DELIBERATE lists. In the modes of RESTARTED, a
+script gets a beginning, crashes after it, and is run again: by a ready rank, or by a new Python.
 """
 
 import argparse
@@ -20,6 +21,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from harness import sandbox
+from harness.beginnings import LIBRARIES, OWN, beginning
 from harness.cluster import ENVIRONMENT, Cluster, write_files
 from harness.waiting import PATIENCE
 
@@ -28,6 +30,7 @@ MODES = {
     "torchrun": {"runner": "torchrun", "ranks": 2, "settings": {"warm_start": False}},
     "warm": {"runner": "torchrun", "ranks": 2, "settings": {"warm_start": True}},
 }
+RESTARTED = {"ready": "process", "ready-torchrun": "torchrun"}
 
 # Threads and children act only at a known point of the script, so nothing depends on timing.
 PRELUDE = """\
@@ -285,6 +288,10 @@ class Script:
         text = "\n".join((*body, "print('the last line', end='')"))
         return cls(tuple(parts), PRELUDE + textwrap.indent(text, "    ") + "\n")
 
+    def begun(self, seed, mode):
+        parts, text = beginning(seed, with_torch=RESTARTED[mode] == "torchrun")
+        return Script((*parts, *self.parts), text + self.text)
+
     def __str__(self):
         return ", ".join(self.parts)
 
@@ -372,6 +379,49 @@ def under_us(script, folder, mode):
     return Outcome.of(host.code, host.stdout, stderr, host.base / "model", "/opt/ml/code")
 
 
+def _with_libraries(folder):
+    write_files(folder / "libraries", LIBRARIES)
+    return {"PYTHONPATH": str(folder / "libraries"), "CRASH": str(folder / "crash")}
+
+
+def twice_under_python(script, folder):
+    write_files(code := folder / "code", {"train.py": script.text, **OWN})
+    (model := folder / "model").mkdir()
+    env = {**ENVIRONMENT, **_with_libraries(folder), "PYTHONUNBUFFERED": "1"}
+    Path(env["CRASH"]).touch()
+    first, last = (
+        subprocess.run(
+            [sys.executable, "train.py"],
+            cwd=code,
+            env={**env, "SM_MODEL_DIR": str(model), "TORCHELASTIC_RESTART_COUNT": count},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=PATIENCE,
+        )
+        for count in "01"
+    )
+    assert first.returncode == 9, first.stderr
+    stdout, stderr = first.stdout + last.stdout, first.stderr + last.stderr
+    return Outcome.of(last.returncode, stdout, stderr, model, code.resolve())
+
+
+def restarted_by_us(script, folder, mode):
+    env, settings = _with_libraries(folder), {"warm_start": True, "max_restarts": 1}
+    with closing(Cluster(folder)) as cluster:
+        job = cluster.start(
+            script.text, runner=RESTARTED[mode], files=OWN, settings=settings, env=env
+        )
+        job[0].wait_for_log("ranks are ready")
+        Path(env["CRASH"]).touch()
+        (host,) = job.wait().hosts
+    stderr = host.stderr
+    if (host.base / "output/failure").exists():
+        stderr = stderr.replace(f"trainlaunch: error: {host.failure.rstrip()}\n".encode(), b"")
+    stderr = re.sub(rb"(?m)^trainlaunch: Job .*\n(  .*\n)*", b"", stderr)
+    stderr = re.sub(rb"(?m)^trainlaunch: warning: .*\n(  .*\n)*  Restarting.*\n", b"", stderr)
+    return Outcome.of(host.code, host.stdout, stderr, host.base / "model", "/opt/ml/code")
+
+
 def differences(expected, got):
     for edit in DELIBERATE.values():
         expected, got = edit(expected), edit(got)
@@ -385,20 +435,23 @@ def differences(expected, got):
     return found
 
 
-def disagreements(seed, folder, modes=MODES):
+def disagreements(seed, folder, modes):
     """What differs from plain Python, by mode and by exit code, stream or file."""
-    script = Script.of(seed)
-    expected = under_python(script, folder / "python")
-    found = {}
+    found, outcomes = {}, {}
     for mode in modes:
+        script, plain, ours = Script.of(seed), under_python, under_us
+        if mode in RESTARTED:
+            script, plain, ours = script.begun(seed, mode), twice_under_python, restarted_by_us
+        if script not in outcomes:
+            outcomes[script] = plain(script, folder / f"{mode}-python")
         try:
-            differing = differences(expected, under_us(script, folder / mode, mode))
+            differing = differences(outcomes[script], ours(script, folder / mode, mode))
         except AssertionError as error:  # It never ended, or did not run as asked.
             differing = {"run": str(error)}
         found |= {(mode, what): how for what, how in differing.items()}
-    if found:
-        again = under_python(script, folder / "python-again")
-        found |= {("python twice", what): how for what, how in differences(expected, again).items()}
+        if differing:
+            again = differences(outcomes[script], plain(script, folder / f"{mode}-again"))
+            found |= {("python twice", what): how for what, how in again.items()}
     return found
 
 
@@ -406,7 +459,8 @@ def main():
     parser = argparse.ArgumentParser(prog="scripts/differential", description=__doc__)
     parser.add_argument("--seeds", type=int, default=20, help="how many")
     parser.add_argument("--seed", type=int, default=0, help="the first; each next adds 1")
-    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES, help="default: all")
+    modes = [*MODES, *RESTARTED]
+    parser.add_argument("--modes", nargs="+", choices=modes, default=modes, help="default: all")
     # More than the cores, as a slow clean-up needs none.
     parser.add_argument("--jobs", type=int, default=2 * len(os.sched_getaffinity(0)))
     options = parser.parse_args()

@@ -47,6 +47,10 @@ class Starter:
         while not keepers.arrivals.empty():
             keepers.arrivals.get_nowait()
 
+    def note_failure(self) -> None:
+        if self._ready:
+            self._ready.note_failure()
+
     def oom_kills(self) -> int | None:
         """The kernel's count, less the ready ranks in it."""
         kills = oom_kills()

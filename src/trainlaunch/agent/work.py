@@ -108,6 +108,8 @@ class Work:
         if self._step.task == LAUNCH:
             self._halting.cause = order.cause
             self._halting.begun.set()
+            if order.cause:
+                self._starter.note_failure()
         elif self._task:
             self._task.cancel()
             self._preparation.cancel()

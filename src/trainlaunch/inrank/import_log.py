@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from types import FrameType
     from typing import Any
 
-# The file to append to. `sitecustomize` has this name too.
+# The file to append to. `sitecustomize` and `scout` have this name too.
 VARIABLE = "_TRAINLAUNCH_IMPORT_LOG"
 # The engine gives each attempt a new one, and only `@record` reads it, when the script fails.
 ERROR_FILE = "TORCHELASTIC_ERROR_FILE"
@@ -102,7 +102,7 @@ class ImportLog:
 
     def _note(self, name: str, frame: FrameType) -> None:
         package = name.partition(".")[0]
-        if package in sys.stdlib_module_names:
+        if package in sys.stdlib_module_names or package == "trainlaunch":
             return
         importer = frame
         while importer.f_back and importer.f_code.co_name != "<module>":

@@ -20,6 +20,8 @@ VARIABLE = "_trainlaunch_probe"
 SITE = os.path.join(os.path.dirname(__file__), "site")
 # Set where hosts share checkpoints. `unfinished` has this name too.
 _SENTINELS = "_trainlaunch_sentinels"
+# Set where ranks are made ready for a restart. `import_log` has this name too.
+_IMPORT_LOG = "_TRAINLAUNCH_IMPORT_LOG"
 # Of the children that have failed, this many are remembered, with this much of their commands.
 MOST_CHILDREN, _COMMAND = 16, 500
 _SPAWN = "torch.multiprocessing.spawn"
@@ -39,6 +41,8 @@ def variable(slot: int, address: str, duties: str, above: int = 0, seat: str = "
 def start(load: Callable[[str], Any], *, has_pth: bool) -> None:
     hide_site(has_pth=has_pth)
     Scout(load)
+    if _IMPORT_LOG in os.environ:
+        load("quick_exit").install(os.environ[_IMPORT_LOG])
 
 
 def hide_site(*, has_pth: bool) -> None:

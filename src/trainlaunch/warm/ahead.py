@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from importlib.machinery import EXTENSION_SUFFIXES
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from trainlaunch.inrank import import_log as log
 from trainlaunch.warm.forked import is_read_at_import
@@ -29,10 +29,17 @@ _ABSENT = object()
 
 # A file, a line, and the name of its module.
 Place = tuple[str, int, str]
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def package_of(name: str) -> str:
     return name.partition(".")[0]
+
+
+def as_importlib(function: F) -> F:
+    """Warnings skip the frames of a file by such a name, when they look for who has imported."""
+    function.__code__ = function.__code__.replace(co_filename="<importlib._bootstrap trainlaunch>")
+    return function
 
 
 @dataclass(eq=False)
@@ -208,13 +215,11 @@ class Importer:
         elif self._current and name:
             self._current.reads.add(name)
 
+    @as_importlib
     def _noting_import(self, name: str, *arguments: Any, **options: Any) -> ModuleType:
         if self._current:
             self._current.uses.add(package_of(name))
         return self._import(name, *arguments, **options)
-
-    # Warnings skip the frames of a file by such a name, when they look for who has imported.
-    _noting_import.__code__ = _noting_import.__code__.replace(co_filename="<importlib._bootstrap>")
 
     def _register_later(self, function: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
         if not self._current or _is_standard(sys._getframe(1).f_globals.get("__name__", "")):

@@ -48,7 +48,8 @@ def become(argv: list[str], env: dict[str, str]) -> None:
         if why := enter_code(argv):
             start_cold(why)
         # Where the source shows it, no line of the script need run twice.
-        for name in filter(is_read_at_import, set_before(_PRELOADED, _source_of(argv))):
+        names = set_before(_PRELOADED, _source_of(argv), surely=import_log.VARIABLE not in env)
+        for name in filter(is_read_at_import, names):
             start_cold(f"torch reads {name} as it loads, and the script sets it")
         _reseed()
         start_scout()

@@ -1,7 +1,6 @@
 """Keeps what was imported ahead out of sight, until the script imports it."""
 
 import copy
-import importlib
 import os
 import sys
 import threading
@@ -11,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from trainlaunch.inrank import import_log as log
-from trainlaunch.warm.ahead import Import, differing, package_of, put
+from trainlaunch.warm.ahead import Import, as_importlib, differing, package_of, put
 
 
 class Hidden:
@@ -35,11 +34,14 @@ class Hidden:
         spec.loader = _Loader(self._reveal, spec.loader)
         return spec
 
+    @as_importlib
     def _reveal(self, name: str) -> ModuleType:
         with self._lock:
             if done := self._homes.get(name):
                 self._open(done)
-        return sys.modules.get(name) or importlib.import_module(name)
+        if name not in sys.modules:
+            __import__(name)
+        return sys.modules[name]
 
     def _open(self, wanted: Import) -> None:
         for earlier in self._needed_by(wanted):
@@ -106,6 +108,7 @@ class _Loader:
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
+    @as_importlib
     def exec_module(self, empty: ModuleType) -> None:
         name = empty.__name__
         if sys.modules.get(name) is empty:

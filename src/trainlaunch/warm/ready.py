@@ -15,7 +15,7 @@ import psutil
 
 from trainlaunch.background import in_background
 from trainlaunch.hardware.memory import oom_kills, read_room
-from trainlaunch.inrank import import_log, scout
+from trainlaunch.inrank import import_log, quick_exit, scout
 from trainlaunch.job.job import Job
 from trainlaunch.job.text import readable_size
 from trainlaunch.process.keepers import Keepers, Process
@@ -73,6 +73,11 @@ class ReadyRanks:
     def log_of(self, rank: int) -> Path:
         return self._scratch / f"imports-{rank}"
 
+    def note_failure(self) -> None:
+        for rank in self._seats:
+            with suppress(OSError):
+                self._failure_mark(rank).touch()
+
     def expect(self, rank: int, seat: Seat) -> None:
         """A rank has been started, and may be started once more."""
         self._seats[rank] = seat
@@ -87,6 +92,9 @@ class ReadyRanks:
             await asyncio.wait([task])
             for standby in self._standbys.values():
                 standby.claim()
+        for rank in self._seats:
+            with suppress(OSError):
+                self._failure_mark(rank).unlink()
         self._seats = {rank: seat for rank, seat in self._seats.items() if rank in self._standbys}
 
     async def take(self, rank: int, env: Mapping[str, str]) -> Process | None:
@@ -105,6 +113,9 @@ class ReadyRanks:
     def go(self, rank: int, env: Mapping[str, str]) -> bool:
         standby = self._standbys.pop(rank, None)
         return bool(standby and standby.go(env))
+
+    def _failure_mark(self, rank: int) -> Path:
+        return self.log_of(rank).with_suffix(quick_exit.FAILED)
 
     async def _keep_ready(self) -> None:
         pause = _PAUSE

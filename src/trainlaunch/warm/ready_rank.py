@@ -1,6 +1,5 @@
 """A rank of the next attempt. It imports what its predecessor did, and waits to run the script."""
 
-import gc
 import importlib
 import os
 import sys
@@ -32,11 +31,8 @@ def main() -> NoReturn:
         link.quit(unfit=why)
     scout.hide_site(has_pth=forked.has_pth())
     given = import_log.surroundings()
-    gc.disable()  # As in the template.
     imports = Preloader(link, ownership).run()
     undo(given)
-    gc.freeze()
-    gc.enable()
     link.wait_for_go()
     importlib.invalidate_caches()
     forked.start_scout()

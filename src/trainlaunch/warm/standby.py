@@ -13,10 +13,8 @@ from typing import Any
 from trainlaunch.background import any_of
 from trainlaunch.inrank import keeper
 from trainlaunch.process.keepers import LINE_LIMIT, Keepers, Process, peer_pid
+from trainlaunch.warm import start
 from trainlaunch.warm.link import ADDRESS_VARIABLE
-
-# `python -m` would import from the working directory, which may be the user's code folder.
-_START = "import sys; sys.path[:] = filter(None, sys.path); import {0}; {0}.main()"
 
 
 class Standby:
@@ -56,7 +54,7 @@ class Standby:
         if prefix is None:
             env[keeper.ADDRESS_VARIABLE] = keepers.address
         # The command is there for `ps`.
-        command = (sys.executable, "-c", _START.format(f"{__package__}.{module}"), *argv[1:])
+        command = (sys.executable, start.__file__, module, *argv[1:])
         await keepers.run(process, command, env, cwd, prefix=prefix or "", ours=prefix is None)
 
     @property
@@ -65,9 +63,9 @@ class Standby:
 
     async def wait_for(self, event: asyncio.Event, patience: float) -> bool:
         """False if it ends first, or is silent for so long."""
-        start = time.monotonic()
+        began = time.monotonic()
         while self.is_alive and not event.is_set():
-            if (left := max(start, self._heard_at) + patience - time.monotonic()) <= 0:
+            if (left := max(began, self._heard_at) + patience - time.monotonic()) <= 0:
                 break
             await any_of(event, *self._ends, timeout=left)
         return self.is_alive and event.is_set()

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -45,8 +45,8 @@ def unsteady_writes(file: str) -> list[Write]:
     return found
 
 
-def set_before(packages: tuple[str, ...], script: str) -> Iterator[str]:
-    """The variables that the script is sure to change before it imports one of these packages."""
+def set_before(packages: tuple[str, ...], script: str, *, surely: bool) -> Iterator[str]:
+    """The variables that the script changes, or may, before it imports one of these packages."""
     changed: list[str] = []
     for statement in _top_level(Path(os.path.realpath(script)), set()):
         for package in _imported(statement):
@@ -54,24 +54,35 @@ def set_before(packages: tuple[str, ...], script: str) -> Iterator[str]:
                 yield from changed
             if package in packages:
                 return
-        node = statement.value if isinstance(statement, ast.Expr) else statement
-        key, value = _as_write(node) or (None, None)
-        if isinstance(key, ast.Constant) and isinstance(name := key.value, str):
-            present = os.environ.get(name)
-            is_default = isinstance(node, ast.Call) and _last_name(node.func) == "setdefault"
-            is_same = getattr(value, "value", ...) == present if value else present is None
-            changed += [] if is_same or (is_default and present is not None) else [name]
+        own = statement.value if isinstance(statement, ast.Expr) else statement
+        for node in [own] if surely else ast.walk(statement):
+            key, value = _as_write(node) or (None, None)
+            if isinstance(key, ast.Constant) and isinstance(name := key.value, str):
+                present = os.environ.get(name)
+                yields = present is not None and _last_name(_callee(node)) == "setdefault"
+                is_same = getattr(value, "value", ...) == present if value else present is None
+                changed += [] if is_same or yields else [name]
+            elif key:
+                changed += _words(ast.walk(statement))
 
 
 def _top_level(file: Path, seen: set[Path]) -> Iterator[ast.stmt]:
     """In the order in which they run, with those of the modules that lie beside the file."""
     seen.add(file)
     for statement in _parsed(str(file)).body:
-        beside = [file.with_name(f"{package}.py") for package in _imported(statement)]
-        for module in (own := [path for path in beside if path.is_file()]):
-            yield from () if module in seen else _top_level(module, seen)
-        if not own or len(own) < len(beside):
-            yield statement
+        for package in _imported(statement):
+            if (module := file.with_name(f"{package}.py")) not in seen and module.is_file():
+                yield from _top_level(module, seen)
+        yield statement
+
+
+def _words(parts: Iterable[ast.AST]) -> set[str]:
+    texts = (part.value for part in parts if isinstance(part, ast.Constant))
+    return {text for text in texts if isinstance(text, str) and _NAME.fullmatch(text)}
+
+
+def _callee(node: ast.AST) -> ast.AST:
+    return node.func if isinstance(node, ast.Call) else node
 
 
 def _imported(statement: ast.stmt) -> list[str]:
@@ -144,8 +155,7 @@ class _Source:
         """Where the name is computed too, any word of the file's may be it."""
         parts = list(ast.walk(key))
         is_literal = isinstance(key, ast.Constant) or any(isinstance(p, ast.Dict) for p in parts)
-        words = [getattr(part, "value", None) for part in (parts if is_literal else self._parents)]
-        return {word for word in words if isinstance(word, str) and _NAME.fullmatch(word)}
+        return _words(parts if is_literal else [*parts, *self._parents])
 
     def _is_steady_part(self, part: ast.AST) -> bool:
         if isinstance(part, ast.Constant):

@@ -1,0 +1,64 @@
+"""Spares a restart the second that Python takes to free a framework's objects one by one.
+
+It does so only after a failure, and only where freeing them would do nothing else. A rank loads
+this before its script, so it imports only what is built into Python.
+"""
+
+from __future__ import annotations
+
+import _io
+import atexit
+import gc
+import os
+import sys
+from itertools import compress
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+# The supervisor makes a file of this suffix beside the import log, while a failed attempt ends.
+FAILED = ".failed"
+# Their finalizers only give back what the kernel takes back anyway, or redraw a bar.
+_HARMLESS = {"torch", "tqdm", "socket", "builtins", "_io", "io", "multiprocessing", "subprocess"}
+_Generator: Any = type(_ for _ in ())
+
+
+def install(import_log: str) -> None:
+    pid = os.getpid()
+
+    def at_collection(phase: str, _: object) -> None:
+        """The last ones begin when the exit functions have run. Frozen objects escape them."""
+        try:
+            if phase == "start" and sys.is_finalizing() and not _has_work_left():
+                gc.freeze()
+        except Exception:
+            pass
+
+    def at_exit() -> None:
+        if os.getpid() == pid and (
+            hasattr(sys, "last_value") or os.path.exists(import_log + FAILED)
+        ):
+            gc.callbacks.append(at_collection)
+
+    atexit.register(at_exit)
+
+
+def _has_work_left() -> bool:
+    for link in os.scandir("/proc/self/fd"):
+        # The link's own mode tells how the file was opened.
+        is_for_writing = int(link.name) > 2 and link.stat(follow_symlinks=False).st_mode & 0o200
+        if is_for_writing and os.path.isfile(os.readlink(link)):
+            return True
+    objects = gc.get_objects()
+    kinds = list(map(type, objects))
+    finalized = {kind for kind in set(kinds) if hasattr(kind, "__del__")}
+    return any(map(_would_act, compress(objects, map(finalized.__contains__, kinds))))
+
+
+def _would_act(one: object) -> bool:
+    if isinstance(one, (_io.BufferedWriter, _io.BufferedRandom)):
+        return not one.closed and one.fileno() > 2
+    if isinstance(one, _Generator):  # One of the script's may have a `finally` to run.
+        return bool(one.gi_frame) and "-packages/" not in one.gi_code.co_filename
+    return type(one).__module__.partition(".")[0] not in _HARMLESS
