@@ -28,6 +28,7 @@ class Clock(TrainerCallback):
                 print(state.global_step, time.monotonic() - self.began, file=steps)
 
 
+(SHARED / "run").mkdir(exist_ok=True)
 arguments = TrainingArguments(
     output_dir=SHARED / "run",
     max_steps=10**6,

@@ -230,7 +230,7 @@ BENCHMARKS = {
     ),
     "goodput": (
         ["Time in steps, Trainer on 2 x 1, a crash a minute for 10 minutes, %"],
-        each(realistic.goodput, "torchrun", "cold", "warm"),
+        each(realistic.goodput, "torchrun", "warm"),
     ),
     "memory": (
         ["8 idle ranks and their launcher, PSS, MiB"],

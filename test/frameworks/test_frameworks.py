@@ -212,6 +212,20 @@ def test_restarts_end_with_the_weights_of_an_undisturbed_run(cluster, script, un
     assert torch.equal(final_weights(job, script), undisturbed)
 
 
+@rows("trainer")
+def test_ready_ranks_end_with_the_weights_of_an_undisturbed_run(cluster, script, undisturbed):
+    job = prepare(cluster, script, "awaited_crash", max_restarts=1, warm_start=True).start()
+    if script.program.endswith(".py"):
+        for host in job.hosts:
+            host.wait_for_log("ranks are ready, with")
+    job.mark("crash")
+    for host in job.expect(0).hosts:
+        assert "with nothing imported" not in host.log
+        assert "ahead of the restart" not in host.log
+    assert steps_of_last_attempt(job, script) == {STEPS - 4}
+    assert torch.equal(final_weights(job, script), undisturbed)
+
+
 @rows()
 def test_the_next_job_goes_on_from_an_uneven_stop(cluster, script, undisturbed):
     first, second = stopped(cluster, script, "uneven_stop"), prepare(cluster, script)

@@ -54,6 +54,19 @@ def s3_for(monkeypatch):
     server.stop()
 
 
+def test_the_code_and_the_engine_do_not_wait_for_the_other_hosts(cluster):
+    job = submit(cluster, hosts=2, runner="torchrun")
+    first, late = job.hosts
+    write_files(late.base / "code", SUBMITTED)
+    write_files(late.base, {"input/data/code/sourcedir.tar.gz": tar_gz(SUBMITTED)})
+    first.start()
+    wait_until((first.base / "code/helper.py").exists, job.logs)
+    wait_until(lambda: any("torch.distributed.run" in line for line in first.commands()), job.logs)
+    assert not first.stdout
+    late.start()
+    assert job.expect(0)[0].stdout == b"new in /opt/ml/code\n"
+
+
 def test_code_from_s3(cluster, s3_for):
     job = s3_for(submit(cluster, "s3://jobs/sourcedir.tar.gz"))
     assert job.start().expect(0)[0].stdout == b"new in /opt/ml/code\n"

@@ -15,6 +15,16 @@ SEEDS = {
     4232: "excepthook that exits",
     8065: "slow thread",
 }
+BEGINNINGS = {
+    (0, "ready"): "seed",
+    (98, "ready"): "unseen",
+    (118, "ready"): "atexit",
+    (245, "ready"): "in a function",
+    (260, "ready"): "at a restart",
+    (741, "ready"): "own module",
+    (70, "ready-torchrun"): "threads by attempt",
+    (161, "ready-torchrun"): "threads",
+}
 
 
 @pytest.mark.parametrize("seed", SEEDS, ids=SEEDS.values())
@@ -24,3 +34,10 @@ def test_a_script_ends_as_under_plain_python(tmp_path, seed):
     with ThreadPoolExecutor() as pool:  # A slow clean-up is then waited for once.
         found = list(pool.map(lambda mode: disagreements(seed, tmp_path / mode, [mode]), MODES))
     assert not any(found), f"{found}\n{script.text}"
+
+
+@pytest.mark.parametrize(("seed", "mode"), BEGINNINGS, ids=BEGINNINGS.values())
+def test_a_ready_rank_behaves_as_a_new_python(tmp_path, seed, mode):
+    script = Script.of(seed).begun(seed, mode)
+    assert BEGINNINGS[seed, mode] in script.parts
+    assert not disagreements(seed, tmp_path, [mode]), script.text

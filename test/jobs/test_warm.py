@@ -81,6 +81,28 @@ def test_a_variable_that_torch_reads_at_import_starts_the_rank_cold(cluster):
     assert "Rank 1 starts cold: torch reads OMP_NUM_THREADS" in job[0].log
 
 
+def test_a_variable_that_the_source_shows_runs_no_line_twice(cluster):
+    script = """
+        import os, threads
+        print("once")
+        import torch
+        print(torch.get_num_threads())
+    """
+    setup = "import os\nos.environ['OMP_NUM_THREADS'] = '1'"
+    job = cluster.run(script, files={"threads.py": setup}, **WARM).expect(0)
+    assert job[0].stdout == b"once\n1\n"
+
+
+def test_what_lightning_sets_before_torch_keeps_the_rank_warm(cluster):
+    script = f"""
+        import os
+        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+        import torch
+        assert {FORKED}
+    """
+    cluster.run(script, **WARM).expect(0)
+
+
 def test_a_shell_entry_point_starts_cold(cluster):
     log = cluster.run("#!/bin/sh\ntrue", program="run.sh", **WARM).expect(0)[0].log
     assert "Starting cold: the entry point is not Python." in log

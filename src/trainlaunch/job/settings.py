@@ -94,13 +94,13 @@ class Settings:
         "default",
         values.choice("default", "all", "none"),
         "`default` installs `setup.py` and `requirements.txt` for a Python entry point. `all` also "
-        "installs a `pyproject.toml` project, and does so for any entry point. `none` installs "
-        "nothing.",
+        "installs a `pyproject.toml` project, with its `uv.lock` under uv, and does so for any "
+        "entry point. `none` installs nothing.",
     )
     installer: str = _setting(
         "pip",
         values.choice("pip", "uv"),
-        "What installs them: `pip`, or the quicker `uv`.",
+        "`pip`, or the quicker `uv`, which heeds pip's settings.",
     )
     module: str | None = _setting(
         None, values.text, "Run `python -m NAME` in place of `sagemaker_program`."

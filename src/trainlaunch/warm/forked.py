@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 from trainlaunch.inrank import import_log, scout
 from trainlaunch.inrank.as_main import run_as_main, script_folder
+from trainlaunch.warm.torchrun import await_store
 from trainlaunch.warm.variables_in_code import set_before
 
 # torch and the libraries under it read these as they load. docs/restarts.md has the same list.
@@ -55,6 +56,8 @@ def become(argv: list[str], env: dict[str, str]) -> None:
         start_scout()
         sys.meta_path.insert(0, _Preloaded(check_variables))
         import_log.start()
+    else:
+        await_store(argv)
     run_as_main(module_of(argv), argv[1])
 
 

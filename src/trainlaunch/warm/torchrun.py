@@ -2,7 +2,9 @@
 
 import gc
 import importlib
+import socket
 import sys
+import time
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -11,6 +13,7 @@ from trainlaunch.warm.link import Link
 
 # A third of torch's import. It is about tensors, and torchrun has none.
 _UNUSED = "torch._meta_registrations"
+_STORE_PATIENCE, _STORE_INTERVAL = 3.0, 0.03
 
 
 class _Deferred(ModuleType):
@@ -22,6 +25,19 @@ class _Deferred(ModuleType):
         if sys.modules.get(self.__name__) is self:
             del sys.modules[self.__name__]
         return getattr(importlib.import_module(self.__name__), name)
+
+
+def await_store(argv: list[str]) -> None:
+    """On all hosts but the first. If torch finds no store, it sleeps for about a second."""
+    options = dict(word.partition("=")[::2] for word in argv)
+    deadline = time.monotonic() + _STORE_PATIENCE
+    while options["--node-rank"] != "0" and time.monotonic() < deadline:
+        try:
+            address = options["--master-addr"], int(options["--master-port"])
+            socket.create_connection(address, _STORE_PATIENCE).close()
+            return
+        except OSError:
+            time.sleep(_STORE_INTERVAL)
 
 
 def main() -> NoReturn:
@@ -39,4 +55,5 @@ def main() -> NoReturn:
     gc.freeze()
     gc.enable()
     sys.meta_path.remove(link)
+    await_store(argv)
     run_as_main(argv[2], argv[1])

@@ -31,7 +31,9 @@ def strike():
     planned = os.environ["TEST_FAULTS"].split(",")[attempt - 1 : attempt]
     if _steps != FAULTY_STEP:
         return
-    if planned == ["crash"] and rank == last:
+    while planned == ["awaited_crash"] and not (MARKS / "crash.0").exists():
+        time.sleep(0.05)
+    if planned in (["crash"], ["awaited_crash"]) and rank == last:
         raise ValueError("shard 17 is corrupt")
     if planned == ["hang"] and rank == last:
         time.sleep(3600)
