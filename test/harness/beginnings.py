@@ -59,6 +59,22 @@ LIBRARIES = {
         import os
         seen = os.environ.get("THIRD")
     """,
+    "plot/__init__.py": """
+        import sys
+        def use():
+            return "plot.pyplot" in sys.modules or hasattr(sys.modules["plot"], "pyplot")
+    """,
+    "plot/pyplot.py": """
+        import logging, os
+        logging.getLogger("plot").setLevel(logging.ERROR)
+        seen = os.environ.get("FIRST")
+    """,
+    "optional.py": """
+        try:
+            from dice import seen
+        except ImportError:
+            seen = "no dice"
+    """,
     "plugin.py": """
         import own
         seen = own.__name__
@@ -93,7 +109,7 @@ SETTINGS = {
         configure(f'given {attempt}')
     """,
 }
-# Nothing in the source shows these. A part of a package that is loaded would miss them.
+# Nothing in the source shows this.
 UNSEEN = {"unseen": 'exec(\'os.environ["FIRST"] = f"unseen {attempt}"\')'}
 DEEDS = {
     "print": "print('before an import')",
@@ -101,7 +117,10 @@ DEEDS = {
     "atexit": "atexit.register(print, 'the script is leaving')",
     "basicConfig": "logging.basicConfig(format='the script: %(message)s')",
     "filter": "warnings.simplefilter('ignore')",
-    "seed": "random.seed(1); seeded = True",
+    "seed": "getattr(random, 'se' + 'ed')(1); seeded = True",
+    "dictConfig": "logging.config.dictConfig({'version': 1})",
+    "level": "logging.getLogger('plot').setLevel(logging.INFO)",
+    "blocked": "sys.modules.setdefault('dice', None)",
     "handler": "signal.signal(signal.SIGUSR2, print)",
     "own module": "import own",
     "vendored": "sys.path.insert(0, os.path.join(os.path.dirname(__file__), 'vendored'))",
@@ -116,8 +135,14 @@ THREADS = {
     "threads": "os.environ['OMP_NUM_THREADS'] = '1'",
     "threads by attempt": "os.environ['OMP_NUM_THREADS'] = str(2 - attempt)",
 }
+IMPORTS = {
+    "plot": "import plot\nprint(plot.use())\n"
+    f"{UNSEEN['unseen']}\nfrom plot import pyplot\nprint(pyplot.seen)\n"
+    "print(logging.getLogger('plot').level, logging.getLogger('plot').disabled)",
+    "dice": "if sys.modules.get('dice', True):\n    import dice",
+}
 _HEAD = """\
-import atexit, logging, os, random, signal, sys, time, warnings
+import atexit, logging.config, os, random, signal, sys, time, warnings
 attempt, seeded = int(os.environ["TORCHELASTIC_RESTART_COUNT"]), False
 """
 # The first attempt ends here, when it is told to.
@@ -139,7 +164,7 @@ def beginning(seed, *, with_torch):
         tables = draw.choices([SETTINGS, DEEDS, UNSEEN], (5, 4, 1), k=draw.randrange(3))
         for name, text in (draw.choice(list(table.items())) for table in tables):
             parts.append((name, text.replace("$name", draw.choice(("FIRST", "SECOND", "THIRD")))))
-        text = f"import {module}\nprint({module}.seen)"
+        text = IMPORTS.get(module, f"import {module}\nprint({module}.seen)")
         if when := draw.choices(("", "attempt", "not attempt"), (8, 1, 1))[0]:
             text = f"if {when}:\n{textwrap.indent(text, '    ')}"
         parts.append((f"{module} if {when}" if when else module, text))

@@ -380,8 +380,8 @@ def under_us(script, folder, mode):
 
 
 def _with_libraries(folder):
-    write_files(folder / "libraries", LIBRARIES)
-    return {"PYTHONPATH": str(folder / "libraries"), "CRASH": str(folder / "crash")}
+    write_files(folder / "site-packages", LIBRARIES)
+    return {"PYTHONPATH": str(folder / "site-packages"), "CRASH": str(folder / "crash")}
 
 
 def twice_under_python(script, folder):

@@ -34,9 +34,9 @@ def prepare(cluster, script, libraries, settings=None, **options):
     settings = {"warm_start": True, "max_restarts": 1, **(settings or {})}
     job = cluster.prepare(BEGIN + script + END, settings=settings, **options)
     modules = {f"{name}.py": LIBRARY + text for name, text in libraries.items()}
-    write_files(job.root / "libraries", modules)
+    write_files(job.root / "site-packages", modules)
     for host in job.hosts:
-        host.env["PYTHONPATH"] = str(job.root / "libraries")
+        host.env["PYTHONPATH"] = str(job.root / "site-packages")
     return job
 
 
@@ -63,6 +63,7 @@ def left_out(host):
 @pytest.mark.any_backend
 def test_each_rank_of_each_restart_is_ready_under_its_own_variables(cluster):
     script = """
+    os.environ["RUN_ID"] = str(os.getpid())
     import framework, backend, torch, torch.distributed as dist
     dist.init_process_group(backend.NAME)
     total = backend.ones(1)
@@ -71,7 +72,7 @@ def test_each_rank_of_each_restart_is_ready_under_its_own_variables(cluster):
     marks.mark(f"seen{attempt}", [framework.rank, framework.attempt, total.item(), adjusted])
     marks.await_marks(f"seen{attempt}", 2)
     """
-    framework = "    import torch\n    torch.cuda.is_available()"
+    framework = "    import torch, tqdm, fsspec\n    torch.cuda.is_available()"
     options = {"runner": "torchrun", "ranks": 2}
     job = prepare(cluster, script, {"framework": framework}, {"max_restarts": 2}, **options)
     job.start()[0].wait_for_log(READY)
@@ -160,7 +161,7 @@ def test_a_package_that_is_installed_meanwhile_is_seen(cluster):
     script = "    import library\n    marks.mark(f'extra{attempt}', library.has_extra)"
     job = prepare(cluster, script, {"library": optional}).start()
     job[0].wait_for_log(READY)
-    (job.root / "libraries/extra.py").touch()
+    (job.root / "site-packages/extra.py").touch()
     restart(job).expect(0)
     assert (job.marks("extra0"), job.marks("extra1")) == ({0: False}, {0: True})
 
@@ -192,6 +193,29 @@ def test_a_ready_rank_that_dies_or_sticks_fails_nothing(cluster):
         job.mark("crash0")
     for job in (killed, stuck):
         assert job.expect(0).marks("ahead1") == {0: []}
+
+
+def test_threads_that_import_at_once_load_nothing_twice(cluster):
+    libraries = {f"part{n}": "    sys.loads = getattr(sys, 'loads', 0) + 1" for n in range(40)}
+    libraries["whole"] = f"    import {', '.join(libraries)}"
+    script = """
+    from concurrent.futures import ThreadPoolExecutor
+    sys.setswitchinterval(1e-6)
+    names = [*(f"part{n}" for n in range(40)), "whole"] if attempt else []
+    modules = list(ThreadPoolExecutor(41).map(__import__, names))
+    import whole
+    assert modules == [sys.modules[name] for name in names]
+    marks.mark(f"loads{attempt}", sys.loads)
+    """
+    job = restart(prepare(cluster, script, libraries).start()).expect(0)
+    assert (job.marks("loads1"), len(job.marks("ahead1")[0])) == ({0: 40}, 41)
+
+
+def test_only_a_seed_that_comes_first_keeps_a_module_from_drawing_ahead(cluster):
+    libraries = dict.fromkeys(("early", "late"), "    import random\n    random.random()")
+    script = "    import early, random\n    random.seed(1)\n    import late"
+    job = restart(prepare(cluster, script, libraries).start()).expect(0)
+    assert job.marks("ahead1") == {0: ["early"]}
 
 
 def test_a_stop_ends_them_unused(cluster):
@@ -272,3 +296,13 @@ def test_a_failed_rank_still_finalizes_what_a_library_holds(cluster, library, le
     job[0].env["LEFT"] = str(path := job.root / "left")
     job.start().expect(0)
     assert (str(path.readlink()) if path.is_symlink() else path.read_text()) == left
+
+
+def test_a_failed_rank_still_flushes_a_stream_of_its_own(cluster):
+    script = """
+    class Log:
+        stream = open(1, "w", closefd=False)
+    Log.stream.write("last words")
+    assert attempt
+    """
+    assert prepare(cluster, script, {}).start().expect(0)[0].stdout.count(b"last words") == 2

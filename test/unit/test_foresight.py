@@ -9,7 +9,7 @@ from trainlaunch.errors import JobError
 from trainlaunch.hardware.memory import Room, read_room
 from trainlaunch.job.settings import parse_setting
 from trainlaunch.warm.ownership import Ownership
-from trainlaunch.warm.variables_in_code import SEED, set_before, unsteady_writes
+from trainlaunch.warm.variables_in_code import set_before, unsteady_writes
 
 COUNT = "os.environ['TORCHELASTIC_RESTART_COUNT']"
 
@@ -35,7 +35,6 @@ COUNT = "os.environ['TORCHELASTIC_RESTART_COUNT']"
         ("os.environ.update({'A': run_id()}, B='/')", "A B"),
         ("os.environ |= {'A': run_id()}", "A"),
         ("for k in ('A', 'B'):\n  os.environ[k] = now()", "A B"),
-        ("L.seed_everything(1)", SEED),
         ("def broken(:", ""),
     ],
 )
@@ -72,12 +71,12 @@ def test_whose_code_a_file_is(tmp_path, monkeypatch):
     info = f"{site}/mine-1.dist-info"
     origin = f'{{"url": "{(tmp_path / "code").as_uri()}", "dir_info": {{}}}}'
     files = {f"{info}/direct_url.json": origin, f"{info}/RECORD": "mine/a.py,,\n"}
-    write_files(tmp_path, {**files, f"{site}/mine/a.py": ""})
-    path = [str(tmp_path / folder) for folder in ("code/lib", "image", site)]
+    write_files(tmp_path, {**files, f"{site}/mine/a.py": "", "target/a-1.dist-info/RECORD": ""})
+    path = [str(tmp_path / folder) for folder in ("code/lib", "image", "target", site)]
     monkeypatch.setattr("sys.path", path)
-    ownership = Ownership([str(tmp_path / "code")])
-    own = ["code/a.py", "code/lib/a.py", f"{site}/mine/a.py", "elsewhere/a.py"]
-    others = ["image/a.py", f"{site}/theirs/a.py"]
+    ownership = Ownership([str(tmp_path / "code")], ["named.part"])
+    own = ["code/a.py", "code/lib/a.py", f"{site}/mine/a.py", "elsewhere/a.py", "image/a.py"]
+    others = ["image/named/a.py", "target/a.py", f"{site}/theirs/a.py"]
     assert [file for file in own + others if ownership.is_users(str(tmp_path / file))] == own
 
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from types import FrameType
     from typing import Any
 
-# The file to append to. `sitecustomize` and `scout` have this name too.
+# The file to append to. `scout` has this name too.
 VARIABLE = "_TRAINLAUNCH_IMPORT_LOG"
 # The engine gives each attempt a new one, and only `@record` reads it, when the script fails.
 ERROR_FILE = "TORCHELASTIC_ERROR_FILE"
@@ -25,7 +25,9 @@ PATH, FOLDER, CORES = "=sys.path", "=the working directory", "=the CPU affinity"
 HANDLERS, LEVEL = "=the root logger's handlers", "=the root logger's level"
 FILTERS, SIGNAL = "=the warning filters", "=the handler of signal "
 STDOUT, STDERR, HOOK = "=sys.stdout", "=sys.stderr", "=sys.excepthook"
+BLOCKED = "=the module "
 _WARNING = 30
+_STANDARD = os.path.dirname(os.__file__)
 
 
 def is_ours(variable: str) -> bool:
@@ -35,7 +37,9 @@ def is_ours(variable: str) -> bool:
 def surroundings() -> dict[str, Any]:
     """What a script may change before an import, and what an import may read or change."""
     root = getattr(sys.modules.get("logging"), "root", None)
+    modules = sys.modules.copy() if None in sys.modules.values() else {}
     return {
+        **{f"{BLOCKED}{name}": "blocked" for name, module in modules.items() if module is None},
         **{name: value for name, value in os.environ.items() if not is_ours(name)},
         **{f"{SIGNAL}{number}": _signal.getsignal(number) for number in range(1, 32)},
         PATH: sys.path[:],
@@ -73,17 +77,16 @@ def is_import(finder: FrameType) -> bool:
     return bool(caller and caller.f_code.co_name == "_find_and_load_unlocked")
 
 
-def start() -> ImportLog | None:
-    if not (path := os.environ.pop(VARIABLE, None)):
-        return None
-    sys.meta_path.insert(0, log := ImportLog(path))
-    return log
+def append(path: str, **record: object) -> None:
+    with open(path, "ab") as file:
+        file.write(marshal.dumps(record))
 
 
 class ImportLog:
     """A finder that finds nothing. It holds no descriptor, as the script may close any."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, seeds: Any) -> None:
+        self._seeds = seeds
         self._path = path
         self._owner = os.getpid(), _thread.get_ident()
         self._given = dict(os.environ)
@@ -95,10 +98,6 @@ class ImportLog:
                 self._note(name, sys._getframe(1))
         except Exception:
             pass  # The next attempt then imports it by itself.
-
-    def append(self, **entry: object) -> None:
-        with open(self._path, "ab") as file:
-            file.write(marshal.dumps(entry))
 
     def _note(self, name: str, frame: FrameType) -> None:
         package = name.partition(".")[0]
@@ -114,23 +113,31 @@ class ImportLog:
         self._asked.append(name)
 
     def _note_entry(self, name: str, frame: FrameType | None) -> None:
-        stack = []
+        # The library's function that the nearest code of the user's has called, if any.
+        stack, entered, is_in_library = [], "", True
         while frame:
             if not frame.f_code.co_filename.startswith("<"):
+                file = frame.f_code.co_filename
+                if "-packages/" in file and is_in_library:
+                    entered = frame.f_code.co_name
+                is_in_library &= "-packages/" in file or file.startswith(_STANDARD)
                 module = frame.f_globals.get("__name__")
-                stack.append((frame.f_code.co_filename, frame.f_lineno, module))
+                stack.append((file, frame.f_lineno, module))
             frame = frame.f_back
         modules = [sys.modules.get(asked) for asked in self._asked]
         files = [vars(module).get("__file__") for module in modules if type(module) is type(sys)]
         self._asked = []
         now = described(surroundings())
         changed = {key: value for key, value in now.items() if self._given.get(key) != value}
-        self.append(
+        append(
+            self._path,
             name=name,
             stack=stack[:1] + [place for place in stack[1:] if "-packages/" not in place[0]],
             files=[file for file in files if file and "-packages/" not in file],
             changed=changed | {key: None for key in self._given.keys() - now if not is_ours(key)},
             torch_is_set_up=_torch_is_set_up(),
+            is_seeded=self._seeds.are_set(),
+            is_in_function=entered not in ("", "<module>", "__getattr__"),
         )
 
 

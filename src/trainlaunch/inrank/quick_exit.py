@@ -57,8 +57,10 @@ def _has_work_left() -> bool:
 
 
 def _would_act(one: object) -> bool:
-    if isinstance(one, (_io.BufferedWriter, _io.BufferedRandom)):
-        return not one.closed and one.fileno() > 2
+    if isinstance(one, (_io.BufferedWriter, _io.BufferedRandom, _io.TextIOWrapper)):
+        flushed = (sys.stdout, sys.stderr)  # By Python itself.
+        is_flushed = any(one is own or one is getattr(own, "buffer", None) for own in flushed)
+        return not (is_flushed or one.closed) and one.writable()
     if isinstance(one, _Generator):  # One of the script's may have a `finally` to run.
         return bool(one.gi_frame) and "-packages/" not in one.gi_code.co_filename
     return type(one).__module__.partition(".")[0] not in _HARMLESS

@@ -41,8 +41,10 @@ def variable(slot: int, address: str, duties: str, above: int = 0, seat: str = "
 def start(load: Callable[[str], Any], *, has_pth: bool) -> None:
     hide_site(has_pth=has_pth)
     Scout(load)
-    if _IMPORT_LOG in os.environ:
-        load("quick_exit").install(os.environ[_IMPORT_LOG])
+    if log := os.environ.pop(_IMPORT_LOG, None):
+        load("quick_exit").install(log)
+        seeds = load("seeds").Seeds(load("import_hook").after_import)
+        sys.meta_path.insert(0, load("import_log").ImportLog(log, seeds))
 
 
 def hide_site(*, has_pth: bool) -> None:

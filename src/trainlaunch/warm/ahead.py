@@ -13,33 +13,30 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from importlib.machinery import EXTENSION_SUFFIXES
+from traceback import walk_stack
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any, cast
 
 from trainlaunch.inrank import import_log as log
 from trainlaunch.warm.forked import is_read_at_import
+from trainlaunch.warm.shelf import as_importlib
+from trainlaunch.warm.traces import ABSENT, Before, Binding, LoggerSetUp, names_of
 
 # Any import may depend on these, and nothing would show it.
 ALWAYS_READ = {log.FOLDER, log.CORES, log.HANDLERS, log.STDOUT, log.STDERR}
 # Read by the native code of back ends that the template never loads.
 _NATIVE_PREFIXES = ("NEURON_", "PJRT_", "TF_", "XLA_")
+# These go through all variables, but only to find those of a prefix. Nearly every job has them.
+_LISTERS = {"tqdm.utils": "TQDM_", "fsspec.config": "FSSPEC_"}
 # An import adds to these, and leaves what is there.
 _LISTS = (log.PATH, log.HANDLERS, log.FILTERS)
-_ABSENT = object()
 
 # A file, a line, and the name of its module.
 Place = tuple[str, int, str]
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 def package_of(name: str) -> str:
     return name.partition(".")[0]
-
-
-def as_importlib(function: F) -> F:
-    """Warnings skip the frames of a file by such a name, when they look for who has imported."""
-    function.__code__ = function.__code__.replace(co_filename="<importlib._bootstrap trainlaunch>")
-    return function
 
 
 @dataclass(eq=False)
@@ -50,15 +47,18 @@ class Import:
     place: Place
     # The surroundings that it met, described.
     met: dict[str, Any]
-    # It is a part of a package that was loaded already.
-    is_part: bool
+    # A library's function imports it, and may since have cached its answer and not do so again.
+    may_go_unasked: bool
     modules: dict[str, ModuleType] = field(default_factory=dict)
     # The packages that it asked for, loaded or not.
     uses: set[str] = field(default_factory=set)
     reads: set[str] = field(default_factory=set)
-    lists_variables: bool = False
+    # Of the variables that it went through. The empty one stands for all.
+    prefixes: tuple[str, ...] = ()
     # From what to what it changed the surroundings.
     changes: dict[str, tuple[Any, Any]] = field(default_factory=dict)
+    bindings: list[Binding] = field(default_factory=list)
+    loggers: list[LoggerSetUp] = field(default_factory=list)
     output: list[bytes] = field(default_factory=list)
     warned: list[warnings.WarningMessage] = field(default_factory=list)
     at_exit: list["partial[object]"] = field(default_factory=list)
@@ -75,15 +75,21 @@ class Import:
         def is_read(key: str) -> bool:
             if key in self.reads or key in ALWAYS_READ or (key in self.changes.keys() - _LISTS):
                 return True
-            if is_read_at_import(key) or key.startswith(_NATIVE_PREFIXES):
-                return self.lists_variables or self.is_native
-            return self.lists_variables and not key.startswith("=")
+            if (module := key.removeprefix(log.BLOCKED)) != key:
+                return module in self.uses or module in self.modules
+            if key.startswith(self.prefixes) and not key.startswith("="):
+                return True
+            return (is_read_at_import(key) or key.startswith(_NATIVE_PREFIXES)) and self.is_native
 
         return sorted(filter(is_read, keys))
 
     def take_effect(self) -> None:
         """Do now what the import did then."""
         now = log.surroundings()
+        for binding in self.bindings:
+            binding.redo()
+        for logger in self.loggers:
+            logger.redo()
         for number, data in enumerate(self.output, 1):
             if data:
                 (sys.stdout, sys.stderr)[number - 1].flush()
@@ -104,10 +110,7 @@ class Import:
         return self.place[2] if file == self.place[0] else next(names, file)
 
     def _files(self) -> Iterator[tuple[str, object]]:
-        """Without asking a lazy module, which might import."""
-        for name, module in self.modules.items():
-            if issubclass(type(module), ModuleType):
-                yield name, object.__getattribute__(module, "__dict__").get("__file__")
+        return ((name, names_of(module).get("__file__")) for name, module in self.modules.items())
 
 
 def put(key: str, value: Any) -> None:
@@ -125,6 +128,12 @@ def put(key: str, value: Any) -> None:
         (sys.path if key == log.PATH else logging.root.handlers)[:] = value
     elif key.startswith(log.SIGNAL):
         signal.signal(int(key.removeprefix(log.SIGNAL)), value)
+    elif key.startswith(log.BLOCKED):
+        name, modules = key.removeprefix(log.BLOCKED), cast("dict[str, object]", sys.modules)
+        if value:
+            modules.setdefault(name, None)
+        elif modules.get(name) is None:
+            modules.pop(name, None)
     elif key.startswith("=sys."):
         setattr(sys, key.removeprefix("=sys."), value)
     elif value is None:
@@ -145,12 +154,12 @@ def _merged(now: list[Any], old: list[Any], new: list[Any]) -> list[Any]:
 
 @contextmanager
 def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    own = getattr(owner, name, _ABSENT)
+    own = getattr(owner, name, ABSENT)
     setattr(owner, name, value)
     try:
         yield
     finally:
-        if own is _ABSENT:
+        if own is ABSENT:
             delattr(owner, name)
         elif getattr(owner, name) is value:  # Else a library has wrapped it, and keeps it.
             setattr(owner, name, own)
@@ -176,14 +185,15 @@ class Importer:
                 super().__setitem__(name, value)
 
             def __iter__(self) -> Any:
-                importer._note_read(None)
-                return super().__iter__()
+                prefix = importer._note_listing()
+                return (name for name in super().__iter__() if name.startswith(prefix))
 
         self._variables = Variables
 
-    def load(self, name: str, place: Place) -> Import:
-        before, known = log.surroundings(), set(sys.modules)
-        done = Import(name, place, log.described(before), package_of(name) in known)
+    def load(self, name: str, place: Place, *, is_in_function: bool) -> Import:
+        before, known, traces = log.surroundings(), set(sys.modules), Before()
+        is_part = package_of(name) in known
+        done = Import(name, place, log.described(before), is_part and is_in_function)
         # So that a warning points at the line that would have imported it.
         statement = compile("__import__(name)", place[0], "eval").replace(co_firstlineno=place[1])
         with ExitStack() as watching:
@@ -201,19 +211,25 @@ class Importer:
             eval(statement, {"name": name, "__name__": place[2]})
         after = log.surroundings()
         done.changes = {key: (before.get(key), after.get(key)) for key in differing(before, after)}
+        done.bindings, done.loggers = list(traces.new_bindings()), traces.new_loggers()
         # The standard library's stay in sight, as we use them too.
         done.modules = {
             name: module
             for name, module in sys.modules.items()
-            if name not in known and not _is_standard(name)
+            if name not in known and module is not None and not _is_standard(name)
         }
         return done
 
-    def _note_read(self, name: str | None) -> None:
-        if self._current and name is None:
-            self._current.lists_variables = True
-        elif self._current and name:
+    def _note_read(self, name: str) -> None:
+        if self._current:
             self._current.reads.add(name)
+
+    def _note_listing(self) -> str:
+        modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe(2)))
+        prefix = _LISTERS.get(next((name for name in modules if not _is_standard(name)), ""), "")
+        if self._current:
+            self._current.prefixes += (prefix,)
+        return prefix
 
     @as_importlib
     def _noting_import(self, name: str, *arguments: Any, **options: Any) -> ModuleType:

@@ -11,7 +11,7 @@ from typing import Any
 from trainlaunch.inrank import import_log as log
 from trainlaunch.warm.ahead import Place, differing, put
 from trainlaunch.warm.ownership import Ownership
-from trainlaunch.warm.variables_in_code import SEED, unsteady_writes
+from trainlaunch.warm.variables_in_code import unsteady_writes
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,9 @@ class Entry:
     # The variables that differed from those it was given, and its other surroundings.
     changed: dict[str, Any] = field(default_factory=dict)
     torch_is_set_up: bool = False
+    is_seeded: bool = False
+    # It came of a call into a library, not of an import statement or a lazy attribute.
+    is_in_function: bool = False
 
 
 class Foresight:
@@ -60,7 +63,7 @@ class Foresight:
                 put(key, [logging.NullHandler()] * then[key])
             elif key == log.LEVEL:
                 put(key, int(then[key]))
-            elif key == log.PATH or not key.startswith("="):
+            elif key == log.PATH or key.startswith(log.BLOCKED) or not key.startswith("="):
                 put(key, then.get(key))
         self._adopted = then
         unlike = differing(then, log.described(log.surroundings())) - {log.PATH}
@@ -73,5 +76,5 @@ class Foresight:
             lines = [place[1] for place in entry.stack if place[0] == file]
             for write in unsteady_writes(os.path.abspath(file)):
                 is_above = write.line < max(lines) if lines else not write.in_function
-                if is_above or write.name in changed or (write.name == SEED and write.in_function):
+                if is_above or write.name in changed:
                     yield write.name

@@ -1,19 +1,16 @@
 """Makes a fork of the template into what `python SCRIPT` or `python -m MODULE` would have been."""
 
-import copy
 import importlib
 import os
 import signal
 import sys
 import threading
 from collections.abc import Callable, Mapping
-from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from trainlaunch.inrank import import_log, scout
 from trainlaunch.inrank.as_main import run_as_main, script_folder
+from trainlaunch.warm.shelf import Shelf
 from trainlaunch.warm.torchrun import await_store
 from trainlaunch.warm.variables_in_code import set_before
 
@@ -54,8 +51,7 @@ def become(argv: list[str], env: dict[str, str]) -> None:
             start_cold(f"torch reads {name} as it loads, and the script sets it")
         _reseed()
         start_scout()
-        sys.meta_path.insert(0, _Preloaded(check_variables))
-        import_log.start()
+        _hide(check_variables)
     else:
         await_store(argv)
     run_as_main(module_of(argv), argv[1])
@@ -121,29 +117,17 @@ def _reseed() -> None:
         sys.modules["numpy.random"].seed()
 
 
-class _Preloaded(MetaPathFinder, Loader):
-    """Hides the loaded packages until the script imports them, to learn when it does."""
+def _hide(on_import: Callable[[], None]) -> None:
+    """Hide the loaded packages until the script imports them, to learn when it does."""
 
-    def __init__(self, on_import: Callable[[], None]) -> None:
-        self._on_import = on_import
-        names = [name for name in sys.modules if name.partition(".")[0] in _PRELOADED]
-        self._hidden = {name: sys.modules.pop(name) for name in names}
-
-    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
-        spec = (
-            copy.copy(self._hidden[name].__spec__)
-            if name in _PRELOADED and name in self._hidden
-            else None
-        )
-        if spec:
-            spec.loader = self
-        return spec
-
-    def exec_module(self, module: ModuleType) -> None:
-        self._on_import()
+    def show(name: str) -> None:
+        package = name.partition(".")[0]
+        if package not in shown:
+            on_import()
         # torch needs numpy back too. Importing numpy alone leaves torch for later.
-        wanted = _PRELOADED if module.__name__ == "torch" else (module.__name__,)
-        for name in [name for name in self._hidden if name.partition(".")[0] in wanted]:
-            sys.modules[name] = self._hidden.pop(name)
-        if not self._hidden:
-            sys.meta_path.remove(self)
+        shown.update(_PRELOADED if package == "torch" else [package])
+        shelf.show(name for name in names if name.partition(".")[0] in shown)
+
+    shown: set[str] = set()
+    names = [name for name in sys.modules if name.partition(".")[0] in _PRELOADED]
+    shelf = Shelf(names, show)

@@ -8,16 +8,24 @@ from importlib import metadata
 from pathlib import Path
 from urllib.parse import unquote, urlparse
 
+_INSTALLED = (".dist-info", ".egg-info", ".egg-link", ".pth", ".py", ".so")
+
 
 class Ownership:
-    """Third parties' code is on the path that Python starts with, outside the job's folders."""
+    """Third parties' code is what has been installed, and what else on the path is `named`."""
 
-    def __init__(self, job_folders: list[str]) -> None:
+    def __init__(self, job_folders: list[str], named: list[str]) -> None:
         own = [os.path.realpath(folder) for folder in job_folders]
+        path = [os.path.realpath(entry) for entry in sys.path]
+        outside = [entry for entry in path if not _is_in(entry, own)]
+        packages = {name.partition(".")[0] for name in named}
         self._libraries = [
-            entry
-            for entry in map(os.path.realpath, sys.path)
-            if entry.endswith("-packages") or not _is_in(entry, own)
+            *(entry for entry in path if entry.endswith("-packages")),
+            # As `pip install --target` leaves it.
+            *(entry for entry in outside if any(Path(entry).glob("*.dist-info"))),
+            *(f"{at}/{name}{end}" for at in outside for name in packages for end in ("", ".py")),
+            *(entry for entry in path if entry.endswith("lib-dynload")),
+            os.path.dirname(os.path.realpath(os.__file__)),
         ]
         self._own = [*own, *_installed_from(own)]
 
@@ -32,8 +40,8 @@ class Ownership:
 
     def installed(self) -> list[set[str]]:
         """It changes when a package is installed, upgraded or removed."""
-        folders = filter(os.path.isdir, self._libraries)
-        return [set(os.listdir(folder)) - {"__pycache__"} for folder in folders]
+        listings = map(os.listdir, filter(os.path.isdir, self._libraries))
+        return [{name for name in names if name.endswith(_INSTALLED)} for names in listings]
 
 
 def _is_in(path: str, folders: list[str]) -> bool:

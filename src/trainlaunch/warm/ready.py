@@ -63,9 +63,13 @@ class ReadyRanks:
         self._keepers = keepers
         self._engine = engine
         self._scratch = scratch
+        # For the attempt after the one that runs. And, as that begins, what was foreseen for it.
         self._seats: dict[int, Seat] = {}
+        self._foreseen: dict[int, Seat] = {}
         self._standbys: dict[int, Standby] = {}
+        # Modules that have been tried in vain, and those that were not worth a try.
         self._left_out: set[str] = set()
+        self._skipped: set[str] = set()
         self._cost = _GUESS
         self._turns = asyncio.Semaphore(max(1, len(os.sched_getaffinity(0)) // 2))
         self._task: asyncio.Task[None] | None = None
@@ -81,7 +85,7 @@ class ReadyRanks:
     def expect(self, rank: int, seat: Seat) -> None:
         """A rank has been started, and may be started once more."""
         self._seats[rank] = seat
-        if len(self._seats) == self._plan.local_ranks and not self._task:
+        if len(self._seats) == self._plan.local_ranks:
             self._task = asyncio.create_task(self._keep_ready())
 
     async def hurry(self) -> None:
@@ -95,15 +99,16 @@ class ReadyRanks:
         for rank in self._seats:
             with suppress(OSError):
                 self._failure_mark(rank).unlink()
-        self._seats = {rank: seat for rank, seat in self._seats.items() if rank in self._standbys}
+        self._foreseen, self._seats = self._seats, {}
 
     async def take(self, rank: int, env: Mapping[str, str]) -> Process | None:
         """The process that is to be this rank, once `go` is called."""
-        seat = self._seats.pop(rank, None)
+        seat = self._foreseen.pop(rank, None)
         if not (standby := self._standbys.get(rank)):
             return None
         # A fork of the template is further on than one that has not come to torch.
-        is_ahead = standby.idle.is_set() or standby.news.get("has_torch") or not self._plan.warm
+        is_done = standby.idle.is_set() and "torch" not in self._skipped
+        is_ahead = standby.news.get("has_torch") or is_done or not self._plan.warm
         fits = seat and _foreseeable(seat.env) == _foreseeable(env)
         if is_ahead and fits and await standby.wait_for(standby.claimed, _STUCK_AT_RESTART):
             return standby.process
@@ -228,6 +233,7 @@ class ReadyRanks:
 
     def _hear(self, news: dict[str, Any]) -> None:
         if "skipped" in news:
+            self._skipped.add(news["skipped"])
             _tell_left_out(news["skipped"], news["why"])
 
     def _learn_from(self, news: dict[str, Any], status: int | None) -> None:

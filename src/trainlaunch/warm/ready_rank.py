@@ -16,7 +16,6 @@ from trainlaunch.warm.hidden import Hidden, undo
 from trainlaunch.warm.link import Link
 from trainlaunch.warm.manners import Manners, random_states
 from trainlaunch.warm.ownership import Ownership
-from trainlaunch.warm.variables_in_code import SEED
 
 _LOOK_INTERVAL = 1.0
 
@@ -24,7 +23,7 @@ _LOOK_INTERVAL = 1.0
 def main() -> NoReturn:
     link = Link()
     argv, env = link.order["argv"], link.order["env"]
-    ownership = Ownership(link.order["job_folders"])
+    ownership = Ownership(link.order["job_folders"], link.order["preload"] or [])
     # Without ours, a Python that an import starts is not taken for a part of the running rank.
     forked.take_command(argv, {k: v for k, v in env.items() if not import_log.is_ours(k)})
     if why := forked.enter_code(argv):
@@ -39,11 +38,9 @@ def main() -> NoReturn:
 
     def note_surprise(key: str) -> None:
         with suppress(OSError):
-            if log:
-                log.append(surprise=key)
+            import_log.append(env[import_log.VARIABLE], surprise=key)
 
-    sys.meta_path.insert(0, Hidden(imports, note_surprise))
-    log = import_log.start()
+    Hidden(imports, note_surprise)
     run_as_main(forked.module_of(argv), argv[1])
 
 
@@ -120,10 +117,11 @@ class Preloader:
 
     def _load(self, entry: Entry, unforeseen: set[str]) -> None:
         self._link.tell(importing=entry.name)
-        drawn = random_states() if SEED in unforeseen else {}
+        drawn = random_states() if entry.is_seeded else {}
         sys.meta_path.insert(0, self)
         try:
-            done = self._importer.load(entry.name, (entry.stack or [("", 1, "__main__")])[0])
+            place = entry.stack[0] if entry.stack else ("", 1, "__main__")
+            done = self._importer.load(entry.name, place, is_in_function=entry.is_in_function)
         except BaseException as error:
             self._give_up(f"its import raises {type(error).__name__}: {error}")
         sys.meta_path.remove(self)
@@ -131,7 +129,7 @@ class Preloader:
             what = read[0].removeprefix("=")
             self._give_up(f"it depends on {what}, which the script may set differently next time")
         if drawn.items() - random_states().items():
-            self._give_up("it draws random numbers, and the script may have set a seed by then")
+            self._give_up("it draws random numbers, and the script has set a seed by then")
         self._manners.check()
         self._imports.append(done)
         self._link.tell(importing="", has_torch="torch" in sys.modules)

@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-# Seeding counts as setting this.
-SEED = "=the random seed"
 _NAME = re.compile(r"[A-Za-z_]\w*")
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _WRITERS = {"setdefault", "pop", "update", "putenv", "unsetenv"}
@@ -36,10 +34,8 @@ def unsteady_writes(file: str) -> list[Write]:
     source = _Source(file)
     found = []
     for node in ast.walk(source.tree):
-        in_function = any(isinstance(outer, _FUNCTIONS) for outer in source.around(node))
-        if isinstance(node, ast.Call) and "seed" in _last_name(node.func).lower():
-            found.append(Write(SEED, node.lineno, in_function))
-        elif (write := _as_write(node)) and not source.is_steady(node, *filter(None, write)):
+        if (write := _as_write(node)) and not source.is_steady(node, *filter(None, write)):
+            in_function = any(isinstance(outer, _FUNCTIONS) for outer in source.around(node))
             line = getattr(node, "lineno", 0)
             found += [Write(name, line, in_function) for name in source.names_for(write[0])]
     return found

@@ -25,8 +25,6 @@ def _start() -> None:
         _load(adapter).attach(load("import_hook").after_import)  # type: ignore[attr-defined]
     if "_trainlaunch_probe" in os.environ:
         load("scout").start(load, has_pth=has_pth)  # type: ignore[attr-defined]
-    if "_TRAINLAUNCH_IMPORT_LOG" in os.environ:
-        load("import_log").start()  # type: ignore[attr-defined]
 
 
 def _load(path: str) -> object:
