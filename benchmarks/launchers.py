@@ -204,6 +204,10 @@ BENCHMARKS = {
         ["Start to first all-reduce, 1 x 2, s"],
         each(start_up, *LAUNCHERS, hosts=1, ranks=2),
     ),
+    "start-default": (
+        ["Start to first all-reduce, 1 x 2, default settings, s"],
+        each(start_up, "torchrun", "cold", hosts=1, ranks=2),
+    ),
     "start-8": (
         ["Start to first all-reduce, 1 x 8, s"],
         each(start_up, *LAUNCHERS, hosts=1, ranks=8),

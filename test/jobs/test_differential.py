@@ -16,14 +16,14 @@ SEEDS = {
     8065: "slow thread",
 }
 BEGINNINGS = {
-    (0, "ready"): "seed",
-    (98, "ready"): "unseen",
-    (118, "ready"): "atexit",
-    (245, "ready"): "in a function",
-    (260, "ready"): "at a restart",
-    (741, "ready"): "own module",
-    (70, "ready-torchrun"): "threads by attempt",
-    (161, "ready-torchrun"): "threads",
+    (2642, "ready"): "unseen",
+    (98, "ready"): "level",
+    (119, "ready"): "vendored",
+    (27, "ready"): "seed",
+    (33, "ready"): "filter",
+    (1383, "ready"): "literal",
+    (34, "ready-torchrun"): "threads by attempt",
+    (64, "ready-torchrun"): "threads",
 }
 
 
