@@ -99,7 +99,8 @@ class ReadyRanks:
         for rank in self._seats:
             with suppress(OSError):
                 self._failure_mark(rank).unlink()
-        self._foreseen, self._seats = self._seats, {}
+        self._foreseen |= self._seats
+        self._seats = {}
 
     async def take(self, rank: int, env: Mapping[str, str]) -> Process | None:
         """The process that is to be this rank, once `go` is called."""
