@@ -87,6 +87,21 @@ def test_each_rank_of_each_restart_is_ready_under_its_own_variables(cluster):
     assert not left_out(job[0])
 
 
+def test_on_trainium_the_engine_is_ready_too(cluster):
+    trainium = {"runner": "torchrun", "resources": {"current_instance_type": "ml.trn1.2xlarge"}}
+    script = """
+    import torch_neuronx
+    marks.mark(f"rank{attempt}", torch_neuronx.rank)
+    """
+    job = prepare(cluster, script, {"torch_neuronx": ""}, **trainium).start()
+    job[0].wait_for_log(READY)
+    assert "under the neuron runner, only restarts are warm" in job[0].log
+    assert sum("torch.distributed.run" in line for line in job[0].commands()) == 2
+    restart(job).expect(0)
+    assert job.marks("rank1") == {0: "0", 1: "1"}
+    assert job.marks("ahead1") == {0: ["torch_neuronx"], 1: ["torch_neuronx"]}
+
+
 def test_what_cannot_be_loaded_ahead_is_left_out_with_one_line(cluster):
     only_ahead = "    if is_ahead:\n        "
     libraries = {

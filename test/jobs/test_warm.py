@@ -118,3 +118,14 @@ def test_a_template_that_dies_leaves_a_cold_start(cluster):
     env = {"PYTHONPATH": "/opt/ml/code/image"}
     job = cluster.run("pass", files={"image/sitecustomize.py": site}, env=env, **WARM).expect(0)
     assert "Starting cold: the process that imports torch has ended." in job[0].log
+
+
+def test_the_early_engine_gives_a_back_end_all_of_torch(cluster):
+    files = {
+        "image/device.py": "def load():\n    from torch._meta_registrations import register_meta",
+        "image/device-1.dist-info/METADATA": "Name: device\nVersion: 1",
+        "image/device-1.dist-info/entry_points.txt": "[torch.backends]\ndevice = device:load",
+    }
+    env = {"PYTHONPATH": "/opt/ml/code/image"}
+    job = cluster.run("print('ran')", runner="torchrun", files=files, env=env).expect(0)
+    assert (job[0].stdout, "Traceback" in job[0].log) == (b"ran\n", False)

@@ -2,11 +2,12 @@
 
 import gc
 import importlib
+import os
 import socket
 import sys
 import time
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from trainlaunch.inrank.as_main import run_as_main
 from trainlaunch.warm.link import Link
@@ -14,17 +15,6 @@ from trainlaunch.warm.link import Link
 # A third of torch's import. It is about tensors, and torchrun has none.
 _UNUSED = "torch._meta_registrations"
 _STORE_PATIENCE, _STORE_INTERVAL = 3.0, 0.03
-
-
-class _Deferred(ModuleType):
-    """Imported after all, should a back end of torch's want something from it."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        if sys.modules.get(self.__name__) is self:
-            del sys.modules[self.__name__]
-        return getattr(importlib.import_module(self.__name__), name)
 
 
 def await_store(argv: list[str]) -> None:
@@ -44,14 +34,16 @@ def main() -> NoReturn:
     link = Link()
     sys.orig_argv = argv = link.order["argv"]
     sys.argv = ["-m", *argv[3:]]
-    sys.modules[_UNUSED] = _Deferred(_UNUSED)
+    sys.modules[_UNUSED] = ModuleType(_UNUSED)
     sys.meta_path.insert(0, link)
     gc.disable()  # As in the template.
     try:
         importlib.import_module(argv[2])
-    finally:
-        # An error waits too: an install may yet bring what is missing, and end this process.
+    except Exception:
+        # A back end of torch's may need what we left out, or an install may yet bring torch.
         link.wait_for_go()
+        os.execv(argv[0], argv)
+    link.wait_for_go()
     gc.freeze()
     gc.enable()
     sys.meta_path.remove(link)
