@@ -21,6 +21,7 @@ from sources import (
 from trainlaunch.errors import JobError
 from trainlaunch.source.entry import Entry
 from trainlaunch.source.install import plan_install
+from trainlaunch.source.install_commands import PIP_INSTALL
 from trainlaunch.source.pip_failure import explain_install_failure
 
 ENTRY = Entry((sys.executable, "train.py"), ("train.py",))
@@ -55,7 +56,7 @@ def pip(tmp_path, wheels, monkeypatch):
         }
         install = plan_install(code, ENTRY, "all", environ)
         return subprocess.run(
-            install.argv,
+            [*PIP_INSTALL, *install.targets],
             cwd=code,
             env=environ | install.env,
             stdout=subprocess.PIPE,

@@ -47,7 +47,7 @@ def test_what_is_installed_and_what_is_said(tmp_path, caplog, files, entry, mode
     caplog.set_level(logging.INFO, "trainlaunch")
     lay_out(tmp_path, files)
     install = plan_install(tmp_path, entry, mode, {})
-    assert (install and " ".join(install.argv[4:])) == installed
+    assert (install and " ".join(install.targets)) == installed
     assert [line.split(". To install")[0] for line in caplog.messages] == (
         [f"Not installed: {left}"] if left else []
     )

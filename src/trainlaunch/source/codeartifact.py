@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +10,7 @@ from urllib.parse import urlsplit
 from trainlaunch.errors import JobError
 from trainlaunch.source import aws
 from trainlaunch.source.in_memory import in_memory
+from trainlaunch.source.user_folders import home
 
 logger = logging.getLogger("trainlaunch")
 
@@ -56,7 +56,6 @@ def log_in(arn: str, environ: Mapping[str, str], installer: str) -> tuple[dict[s
 
 
 def _users_netrc(environ: Mapping[str, str]) -> bytes:
-    home = environ.get("HOME") or os.path.expanduser("~")
     with contextlib.suppress(OSError):
-        return Path(environ.get("NETRC") or f"{home}/.netrc").read_bytes()
+        return Path(environ.get("NETRC") or f"{home(environ)}/.netrc").read_bytes()
     return b""

@@ -17,7 +17,6 @@ logger = logging.getLogger("trainlaunch")
 
 REQUIREMENTS, _SETUP, PYPROJECT = "requirements.txt", "setup.py", "pyproject.toml"
 UV_LOCK = "uv.lock"
-PIP_INSTALL = (sys.executable, "-m", "pip", "install")
 _LOCKS = (
     UV_LOCK,
     "poetry.lock",
@@ -48,11 +47,6 @@ class Install:
     @property
     def targets(self) -> tuple[str, ...]:
         return (".",) * self.project + ("-r", REQUIREMENTS) * self.requirements
-
-    @property
-    def argv(self) -> tuple[str, ...]:
-        """pip's command, which runs in the code folder."""
-        return (*PIP_INSTALL, *self.targets)
 
 
 def plan_install(

@@ -1,12 +1,14 @@
 """The commands of an install. The agent runs them, so that a stop ends them."""
 
+import sys
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trainlaunch.source.install import PIP_INSTALL
 from trainlaunch.source.pip_failure import explain_install_failure
+
+PIP_INSTALL = (sys.executable, "-m", "pip", "install")
 
 
 @dataclass(frozen=True)

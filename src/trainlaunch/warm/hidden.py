@@ -7,7 +7,7 @@ from importlib.machinery import PathFinder
 from typing import Any
 
 from trainlaunch.inrank import import_log as log
-from trainlaunch.warm.ahead import Import, differing, package_of, put
+from trainlaunch.warm.ahead import Import, differing, put
 from trainlaunch.warm.shelf import Shelf
 
 
@@ -86,7 +86,7 @@ def _is_shadowed(done: Import) -> bool:
         spec = PathFinder.find_spec(name, path)
         return spec.origin if spec else None
 
-    names = {*map(package_of, done.modules), *done.uses} - sys.modules.keys()
+    names = (done.packages | done.uses) - sys.modules.keys()
     return any(origin(name, None) != origin(name, done.met[log.PATH]) for name in names)
 
 

@@ -229,7 +229,8 @@ class ReadyRanks:
         # It starts as the template does: with no probe, and without the code on its path.
         ours = ("PYTHONPATH", scout.VARIABLE, import_log.VARIABLE)
         env = {name: value for name, value in seat.env.items() if name not in ours}
-        env |= {name: job.environ[name] for name in ours[:1] if name in job.environ}
+        if "PYTHONPATH" in job.environ:
+            env["PYTHONPATH"] = job.environ["PYTHONPATH"]
         await standby.start("ready_rank", plan.script, env, plan.cwd, order, seat.prefix)
 
     def _hear(self, news: dict[str, Any]) -> None:

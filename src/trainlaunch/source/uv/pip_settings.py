@@ -13,6 +13,7 @@ from urllib.parse import unquote, urlsplit
 
 from trainlaunch.errors import JobError
 from trainlaunch.job.documents import read_text
+from trainlaunch.source.user_folders import home, own_config, shared_configs
 
 # pip's other names for a setting. It takes the value of a "no-" name as it is, without negating it.
 _ALIASES = {
@@ -123,11 +124,9 @@ def _config_files(environ: Mapping[str, str]) -> list[str]:
     chosen = environ.get("PIP_CONFIG_FILE", "")
     if chosen == os.devnull:
         return []
-    shared = (environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":")
-    folders = [*(f"{folder}/pip" for folder in shared), "/etc"]
+    folders = [*(f"{folder}/pip" for folder in shared_configs(environ)), "/etc"]
     if not os.path.exists(chosen):
-        home = environ.get("HOME") or os.path.expanduser("~")
-        folders += [f"{home}/.pip", f"{environ.get('XDG_CONFIG_HOME') or home + '/.config'}/pip"]
+        folders += [f"{home(environ)}/.pip", f"{own_config(environ)}/pip"]
     return [*(f"{folder}/pip.conf" for folder in (*folders, sys.prefix)), chosen]
 
 

@@ -11,8 +11,7 @@ from pathlib import Path
 
 from trainlaunch.background import in_background
 from trainlaunch.job.paths import WARM_POOL
-from trainlaunch.source.install import PIP_INSTALL
-from trainlaunch.source.install_commands import Commands, InstallError, Result
+from trainlaunch.source.install_commands import PIP_INSTALL, Commands, InstallError, Result
 from trainlaunch.source.pip_failure import explain_install_failure
 from trainlaunch.source.uv.pip_settings import PipSettings
 from trainlaunch.source.uv.translation import FETCHING

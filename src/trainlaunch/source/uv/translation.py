@@ -13,6 +13,7 @@ from pathlib import Path
 from trainlaunch.errors import JobError
 from trainlaunch.source.install import PYPROJECT, read_toml
 from trainlaunch.source.packages import installed_version
+from trainlaunch.source.user_folders import home, own_config, shared_configs
 from trainlaunch.source.uv.pip_settings import FALSE, LeftToPip, PipSettings, as_url, local_path
 
 logger = logging.getLogger("trainlaunch")
@@ -136,9 +137,8 @@ def _options(pip: PipSettings, environ: Mapping[str, str], code: Path) -> dict[s
 
 
 def _cache(pip: PipSettings, environ: Mapping[str, str], code: Path) -> dict[str, str]:
-    home = environ.get("HOME") or os.path.expanduser("~")
     chosen = pip.values.get("cache-dir")
-    parent = chosen or environ.get("XDG_CACHE_HOME") or f"{home}/.cache"
+    parent = chosen or environ.get("XDG_CACHE_HOME") or f"{home(environ)}/.cache"
     folder = code / os.path.expanduser(parent) / "uv"
     if "no-cache-dir" not in pip.values:
         with suppress(OSError):
@@ -156,12 +156,7 @@ def _own_settings(environ: Mapping[str, str], code: Path) -> set[str]:
         for name, value in environ.items()
         if name.startswith("UV_") and value
     }
-    home = environ.get("HOME") or os.path.expanduser("~")
-    folders = (
-        environ.get("XDG_CONFIG_HOME") or f"{home}/.config",
-        *(environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":"),
-        "/etc",
-    )
+    folders = (own_config(environ), *shared_configs(environ), "/etc")
     files = [PYPROJECT, "uv.toml", *(f"{folder}/uv/uv.toml" for folder in folders)]
     if "config-file" in names:
         files = [environ["UV_CONFIG_FILE"]]
