@@ -23,9 +23,18 @@ def test_an_abort_in_a_thread_ends_a_script_that_has_its_own_faulthandler(cluste
         def check():
             getattr(ctypes.CDLL(None), "raise")(6)
             marks.mark("ran-on")
+        def in_turn():
+            begun.acquire()
+            check()
+            ended.release()
+        begun, ended = threading.Lock(), threading.Lock()
+        begun.acquire(), ended.acquire()
         faulthandler.enable()
-        threading.Thread(target=check).start()
+        threading.Thread(target=in_turn).start()
+        begun.release()
+        ended.acquire()
     """
+    # The main thread stays in one frame: faulthandler can crash on one that enters and leaves them.
     job = cluster.run(script, runner=runner).expect(134)
     assert job[0].reason.startswith(
         "The script was killed by SIGABRT\n  rank 0 on algo-1, train.py:3 in check"
