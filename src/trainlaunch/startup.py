@@ -4,15 +4,23 @@ import os
 import signal
 import sys
 
-# `python -m` would import from the working directory, which may be the user's code folder.
-SELF = (
-    sys.executable,
-    "-c",
-    "import sys; sys.path[:] = filter(None, sys.path); from trainlaunch.cli import main; main()",
-)
+from trainlaunch import start
+
+SELF = start.command("trainlaunch.cli")
+# Only an unpacked bundle has this folder, with the packages that an image may lack.
+_CARRIED = os.path.join(os.path.dirname(__file__), "_carried")
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+
+
+def is_bundled() -> bool:
+    return os.path.isdir(_CARRIED)
+
+
+def use_carried_packages() -> None:
+    if is_bundled():
+        sys.path.insert(0, _CARRIED)
 
 
 def leave_ascii() -> None:

@@ -2,9 +2,17 @@
 
 import hashlib
 import os
+import shutil
 import subprocess
 
 from containers import ROOT
+
+# As PID 1, bash passes no signal on to a command that is not its last.
+_WRAPPER = """
+source /usr/local/bin/hf_optimizations.sh
+"$@"
+exit
+"""
 
 
 def import_base(engine, *folders):
@@ -16,6 +24,35 @@ def import_base(engine, *folders):
             path = "ENV PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
             engine.docker("import", "--change", path, "-", tag, stdin=tar.stdout)
         assert tar.returncode == 0
+    return tag
+
+
+def like_aws(engine, image, folder):
+    """A stand-in for AWS's image: the old toolkit under a bash script, and nothing of ours."""
+    folder.mkdir()
+    (folder / "start_with_right_hostname.sh").write_text(_WRAPPER)
+    (folder / "hf_optimizations.sh").write_text("export TOKENIZERS_PARALLELISM=false")
+    lines = (
+        f"FROM {image}",
+        "RUN pip uninstall --yes trainlaunch backports.tarfile pyyaml tomli tqdm"
+        " && pip install sagemaker-pytorch-training",
+        "COPY *.sh /usr/local/bin/",
+        "ENV SAGEMAKER_TRAINING_MODULE=sagemaker_pytorch_container.training:main",
+        "ENV PYTHONDONTWRITEBYTECODE=1",
+        'ENTRYPOINT ["bash", "-m", "start_with_right_hostname.sh"]',
+    )
+    return _from_lines(engine, "trainlaunch-test:aws", folder, lines)
+
+
+def with_toolkit(engine, image, archives, folder):
+    shutil.copytree(archives, folder)
+    lines = (f"FROM {image}", "COPY *.gz /old/", "RUN pip install --no-deps /old/*")
+    return _from_lines(engine, "trainlaunch-test:aws-old", folder, lines)
+
+
+def _from_lines(engine, tag, folder, lines):
+    (folder / "Dockerfile").write_text("\n".join(lines))
+    engine.docker("build", "--tag", tag, folder)
     return tag
 
 

@@ -7,13 +7,17 @@ from sagemaker.core.training.configs import Compute, InputData, SourceCode
 from sagemaker.train import ModelTrainer, distributed
 from sagemaker.train.model_trainer import Mode
 
+from trainlaunch.sdk import attach
+
 options = json.loads(sys.argv[1])
 kind, fields = options.pop("distributed")
 channels = [InputData(channel_name=k, data_source=v) for k, v in options.pop("channels").items()]
-ModelTrainer(
+settings = options.pop("attach", None)
+trainer = ModelTrainer(
     training_mode=Mode.LOCAL_CONTAINER,
     compute=Compute(instance_type="local_cpu", instance_count=2),
     source_code=SourceCode(**options.pop("source_code")),
     distributed=getattr(distributed, kind)(**fields) if kind else None,
     **options,
-).train(channels)
+)
+(trainer if settings is None else attach(trainer, **settings)).train(channels)

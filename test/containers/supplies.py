@@ -60,12 +60,27 @@ def wheels():
     return _kept("wheels", make, wanted, extras.read_text(), constraints.read_text())
 
 
+def old_toolkit():
+    """What AWS's images had before sagemaker-training 5."""
+    wanted = ("sagemaker-training==4.7.4", "sagemaker-pytorch-training==2.9.0")
+
+    def make(folder):
+        run(sys.executable, "-m", "pip", "download", "--no-deps", "--dest", folder, *wanted)
+
+    return _kept("old-toolkit", make, wanted)
+
+
 def sdk(version):
     """The Python of an environment with this SDK. The two cannot share one."""
     requirements = REQUIREMENTS / f"docker-sdk-{version}.txt"
+    common = REQUIREMENTS / "docker-sdk.txt"
 
     def make(folder):
         run(sys.executable, "-m", "venv", folder)
-        run(folder / "bin/python", "-m", "pip", "install", "--no-compile", "-r", requirements)
+        install = (folder / "bin/python", "-m", "pip", "install", "--no-compile")
+        run(*install, "-r", requirements, "-r", common)
+        if version == "v3":  # For its pipelines. It would bring torch.
+            run(*install, "--no-deps", "sagemaker-mlops==1.27.0")
 
-    return _kept(f"sdk-{version}", make, requirements.read_text()) / "bin/python"
+    recipes = requirements.read_text(), common.read_text()
+    return _kept(f"sdk-{version}", make, *recipes) / "bin/python"

@@ -1,3 +1,4 @@
+import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -5,6 +6,7 @@ import pytest
 from containers import ROOT, images, supplies
 from containers.engine import Engine
 from containers.runs import Runs
+from containers.sdks import Submitted
 from harness import needs
 
 
@@ -24,6 +26,7 @@ def downloads():
             "debian": pool.submit(supplies.debian),
             "wheels": pool.submit(supplies.wheels),
             **{version: pool.submit(supplies.sdk, version) for version in ("v2", "v3")},
+            "old toolkit": pool.submit(supplies.old_toolkit),
         }
 
 
@@ -44,6 +47,11 @@ def image(engine, base):
     return images.build(engine, "cpu", BASE_IMAGE=base, PACKAGES="scikit-learn")
 
 
+@pytest.fixture(scope="session")
+def aws_image(engine, image, tmp_path_factory):
+    return images.like_aws(engine, image, tmp_path_factory.mktemp("aws") / "context")
+
+
 @pytest.fixture
 def code(tmp_path):
     folder = tmp_path / "code"
@@ -58,3 +66,24 @@ def runs(engine, image, code):
     runs = Runs(engine, image, code)
     yield runs
     runs.close()
+
+
+@pytest.fixture
+def submit(engine, downloads, tmp_path):
+    """Starts a job in an SDK's local mode, on two containers."""
+    jobs = []
+
+    def submit(version, **options):
+        if jobs:  # Every job takes the same name for its network.
+            jobs[-1].close()
+        command = ROOT / f"test/containers/submit_{version}.py", json.dumps(options)
+        python, folder = downloads[version].result(), tmp_path / f"sdk-{len(jobs)}"
+        # Even in local mode they ask AWS a few things, and go on when nothing answers.
+        jobs.append(
+            Submitted(engine, python, folder, *command, AWS_ENDPOINT_URL="http://127.0.0.1:9")
+        )
+        return jobs[-1]
+
+    yield submit
+    if jobs:
+        jobs[-1].close()

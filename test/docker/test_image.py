@@ -86,15 +86,9 @@ def test_hosts_with_one_hostname_are_still_two_to_mpi_and_nccl(engine, image, co
     assert (neighbours, len(set(host_ids))) == (1, 2)
 
 
-def test_the_recipe_gets_the_stop_signal_past_a_dlcs_wrapper(engine, image, containers, tmp_path):
-    """The stand-in has a Deep Learning Container's toolkit, hook and kind of entrypoint."""
-    old = engine.derive(
-        image,
-        "trainlaunch-test:old",
-        "RUN pip uninstall --yes trainlaunch && pip install sagemaker-pytorch-training",
-        "ENV SAGEMAKER_TRAINING_MODULE=sagemaker_pytorch_container.training:main",
-        'ENTRYPOINT ["bash", "-c", "train; exit"]',
-    )
+def test_the_recipe_gets_the_stop_signal_past_a_dlcs_wrapper(
+    engine, aws_image, containers, tmp_path
+):
     script = """
         import signal, sys
         from marks import *
@@ -103,7 +97,7 @@ def test_the_recipe_gets_the_stop_signal_past_a_dlcs_wrapper(engine, image, cont
         mark("ready")
         forever()
     """
-    [name] = containers(images.build(engine, "dlc", BASE_IMAGE=old), script)
+    [name] = containers(images.build(engine, "dlc", BASE_IMAGE=aws_image), script)
     wait_until((tmp_path / "checkpoints/ready.0").exists, lambda: engine.docker("logs", name))
     engine.docker("stop", "-t", "60", name)
     assert engine.docker("wait", name) == "0"

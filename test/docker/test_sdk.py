@@ -2,70 +2,19 @@
 
 import json
 import os
-import subprocess
-import tarfile
-import textwrap
 
 import pytest
 import torch
-from containers import ROOT
+from containers.sdks import unpacked_model, write
 from harness import wait_until
-
-NO_TELEMETRY = {
-    "SchemaVersion": "1.0",
-    "SageMaker": {"PythonSDK": {"Modules": {"TelemetryOptOut": True}}},
-}
-
-
-@pytest.fixture
-def submit(engine, downloads, tmp_path):
-    """Starts the SDK in a namespace with no way out, with dummy credentials."""
-    work = tmp_path / f"sdk-{os.getpid()}"
-    work.mkdir()
-    (work / "config.yaml").write_text(json.dumps(NO_TELEMETRY))
-    env = {
-        **{name: value for name, value in engine.environ.items() if not name.startswith("AWS_")},
-        "AWS_ACCESS_KEY_ID": "dummy",
-        "AWS_SECRET_ACCESS_KEY": "dummy",
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-        # Even in local mode they ask AWS a few things, and go on when nothing answers.
-        "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
-        "AWS_MAX_ATTEMPTS": "1",
-        "SAGEMAKER_USER_CONFIG_OVERRIDE": str(work / "config.yaml"),
-        "COMPOSE_PROJECT_NAME": f"trainlaunch-test-{work.name}",
-    }
-    mine = ("--quiet", f"--filter=label=com.docker.compose.project={env['COMPOSE_PROJECT_NAME']}")
-
-    class Submitted(subprocess.Popen):
-        folder = work
-
-        def __init__(self, version, **options):
-            script = ROOT / f"test/containers/submit_{version}.py"
-            argv = [downloads[version].result(), "-Pu", script, json.dumps(options)]
-            with (work / "log").open("w") as log:
-                super().__init__(
-                    [*engine.namespace.enter, *argv], cwd=work, env=env, stdout=log, stderr=log
-                )
-
-        def log(self):
-            return (work / "log").read_text()
-
-        def containers(self):
-            return engine.docker("ps", *mine).split()
-
-    yield Submitted
-    # The SDKs leave their containers and network.
-    for kind, options in (("container", ["--all"]), ("network", [])):
-        if left := engine.docker(kind, "ls", *options, *mine).split():
-            engine.docker(kind, "rm", *(["--force"] if options else []), *left)
 
 
 @pytest.fixture
 def v2(submit, image, code):
     def fit(entry_point, **options):
-        places = {"source_dir": str(code), "output_path": f"file://{submit.folder}"}
-        return submit("v2", image_uri=image, entry_point=entry_point, **places, **options)
+        return submit(
+            "v2", image_uri=image, entry_point=entry_point, source_dir=str(code), **options
+        )
 
     return fit
 
@@ -84,19 +33,6 @@ def v3(submit, image, code):
         )
 
     return train
-
-
-def unpacked_model(job):
-    assert job.wait() == 0, job.log()
-    [path] = job.folder.rglob("model.tar.gz")
-    with tarfile.open(path) as archive:
-        archive.extractall(job.folder / "unpacked", filter="data")
-    return job.folder / "unpacked"
-
-
-def write(code, script):
-    (code / "train.py").write_text(textwrap.dedent(script))
-    return "train.py"
 
 
 @pytest.mark.parametrize(("switch", "runner"), [("torch_distributed", "torchrun"), ("mpi", "mpi")])

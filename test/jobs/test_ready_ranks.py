@@ -48,7 +48,11 @@ def restart(job, attempt=0):
 
 
 def ready_ranks(host):
-    ranks = [process for process in host.processes() if "ready_rank" in process.cmdline()]
+    ranks = [
+        process
+        for process in host.processes()
+        if "trainlaunch.warm.ready_rank" in process.cmdline()
+    ]
     return [process for process in ranks if score(process) == 1000]
 
 

@@ -2,13 +2,13 @@
 
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 from harness.cluster import write_files
 
 import trainlaunch
+from trainlaunch import start
 from trainlaunch.diagnose.native import complaint_in
 from trainlaunch.errors import JobError
 from trainlaunch.hardware.machine import Machine
@@ -23,6 +23,7 @@ from trainlaunch.source.entry import find_entry
 
 CPU, GPU, TRAINIUM = "ml.c5.xlarge", "ml.g5.12xlarge", "ml.trn1.2xlarge"
 RANKS = "TRAINLAUNCH_PROCESSES_PER_HOST"
+CALLER = start.command("trainlaunch.runners.xla.mp_fn")
 MP_FN = "def _mp_fn(index): pass\n"
 
 
@@ -132,7 +133,7 @@ def test_a_torch_xla_that_cannot_serve_the_device(
     ],
 )
 def test_mp_fn_is_called_only_for_a_script_that_does_not(plan, script, called_for_it):
-    launcher = ("-m", "trainlaunch.runners.xla.mp_fn") if called_for_it else ()
+    launcher = CALLER[1:] if called_for_it else ()
     assert plan(GPU, script=script).script[1:] == (*launcher, "train.py")
     assert plan(GPU, script=script, module="train").script[1:] == (*launcher, "-m", "train")
 
@@ -167,7 +168,7 @@ def test_a_rank_joins_and_spawns_nothing(tmp_path, entry, name):
     env = {"_TRAINLAUNCH_ADAPTER": adapters.__file__, "_TRAINLAUNCH_XLA": "1"}
     env |= {"RANK": "7", "LOCAL_RANK": "3", "LOCAL_WORLD_SIZE": "4"}
     output = subprocess.check_output(
-        [sys.executable, "-m", "trainlaunch.runners.xla.mp_fn", *entry, "--lr", "1"],
+        [*CALLER, *entry, "--lr", "1"],
         env={**env, "PYTHONPATH": f"{tmp_path}{os.pathsep}{site}"},
         cwd=tmp_path,
         text=True,

@@ -54,6 +54,7 @@ class Installing:
                 job.settings.install,
                 job.environ,
                 job.settings.installer,
+                job.requirements,
             )
         )
         if install is None:

@@ -2,9 +2,9 @@
 
 import asyncio
 import logging
-import sys
 from pathlib import Path
 
+from trainlaunch import start
 from trainlaunch.background import any_of
 from trainlaunch.errors import JobError
 from trainlaunch.job.job import Job
@@ -35,7 +35,7 @@ class IntermediateSync:
                 f"The hyperparameter sagemaker_s3_output is {destination!r}. "
                 "Set it to an s3:// URL."
             )
-        argv = (sys.executable, "-m", "trainlaunch.job.sync", str(job.paths.base), destination)
+        argv = (*start.command("trainlaunch.job.sync"), str(job.paths.base), destination)
         self._process = await self._keepers.start(
             (*argv, job.region or "", str(self._end_mark)),
             job.environ,

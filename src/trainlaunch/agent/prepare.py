@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from pathlib import Path
 
 from trainlaunch.agent.head_start import HeadStart
 from trainlaunch.agent.installing import Installing
@@ -12,7 +13,7 @@ from trainlaunch.job.secrets import Redactor
 from trainlaunch.planning import make_plans, survey
 from trainlaunch.runners.plan import Plan, Request
 from trainlaunch.runners.prerequisites import unmet_prerequisites
-from trainlaunch.source.entry import find_entry
+from trainlaunch.source.entry import Entry, find_entry, shell_entry
 from trainlaunch.source.fetch import fetch_code
 
 
@@ -45,13 +46,12 @@ class Preparation:
             lambda: fetch_code(
                 job.source,
                 job.paths.code,
-                head_start.scratch / "code",
+                None if job.replaces_drivers else head_start.scratch / "code",
                 region=job.region,
                 endpoint_url=job.environ.get("S3_ENDPOINT_URL"),
             )
         )
-        entry = find_entry(code, job.program, job.settings.module)
-        request = Request(job, entry, code, head_start.scratch, survey(job))
+        request = Request(job, _entry(job, code), code, head_start.scratch, survey(job))
         # Before the install, so that a job that cannot run is refused without that wait.
         plans = make_plans(request)
         installing = Installing(job, head_start.keepers, self._redact, head_start.end)
@@ -62,3 +62,9 @@ class Preparation:
             raise JobError(missing[0])
         await head_start.start(plans)
         return plans
+
+
+def _entry(job: Job, code: Path) -> Entry:
+    if job.command and not job.settings.module:
+        return shell_entry(job.command, has_arguments=bool(job.arguments))
+    return find_entry(code, job.program, job.settings.module, heeds_setup=not job.replaces_drivers)

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from trainlaunch import __version__
 from trainlaunch.errors import JobError
-from trainlaunch.startup import hold_signals, leave_ascii
+from trainlaunch.startup import hold_signals, leave_ascii, use_carried_packages
 
 # Each is a module here, with `configure(parser)` and `main(options)`. Only the chosen one is
 # imported, as `train` is on every job's critical path.
@@ -18,6 +18,7 @@ _COMMANDS = {
     "plan": "show what each host would run, and why",
     "doctor": "check this image or machine, and say how to mend it",
     "report": "show a finished job, as text or as one page",
+    "bundle": "write one file that runs trainlaunch in an image without it",
 }
 
 
@@ -26,6 +27,7 @@ def main() -> NoReturn:
     if arguments[:1] == ["train"]:
         hold_signals()
     leave_ascii()
+    use_carried_packages()
     split = arguments.index("--") if "--" in arguments else len(arguments)
     parser = argparse.ArgumentParser(
         prog="trainlaunch", description="Runs PyTorch training jobs for Amazon SageMaker."

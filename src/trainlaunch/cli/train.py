@@ -11,11 +11,9 @@ from trainlaunch.agent.head_start import HeadStart
 from trainlaunch.agent.outcome import Outcome, log_outcome
 from trainlaunch.diagnose.failure import cause_of_error
 from trainlaunch.diagnose.verdict import Verdict
-from trainlaunch.hardware.machine import discover_machine
-from trainlaunch.job.config import read_config
-from trainlaunch.job.job import Job, build_job
-from trainlaunch.job.model_trainer import with_model_trainer
+from trainlaunch.job.job import Job
 from trainlaunch.job.paths import Paths
+from trainlaunch.job.reading import read_job
 from trainlaunch.job.secrets import Redactor
 from trainlaunch.job.settings import Settings
 from trainlaunch.planning import choose_runner
@@ -40,16 +38,10 @@ def main(_: argparse.Namespace) -> NoReturn:
 
 
 def _train(console: Console, redact: Redactor) -> int:
-    environ = dict(os.environ)
-    paths = Paths.from_environ(environ)
+    paths = Paths.from_environ(os.environ)
     outcome = Outcome(paths)
     try:
-        redact.learn(environ)
-        config = with_model_trainer(read_config(paths.config), paths, environ)
-        redact.learn(config.hyperparameters)
-        job = build_job(config, paths, environ, discover_machine(environ))
-        for source in (job.hyperparameters, job.platform, job.settings.args):
-            redact.learn(source)
+        job = read_job(paths, redact)
         logging.getLogger("trainlaunch").setLevel(min(job.log_level, logging.ERROR))
         _set_up_output(console, job)
         return _supervise(_run(job, console, redact, outcome))

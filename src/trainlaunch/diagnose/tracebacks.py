@@ -14,7 +14,9 @@ _MOST_BLOCKS = 16
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)
 _FRAME = re.compile(r'\s*File "(.+)", line (\d+)(?:,? in (.+))?')
 _EXCEPTION = re.compile(r"([A-Za-z_][\w.<>]*)(?:: ?(.*))?", re.DOTALL)
-_LIBRARY = re.compile(r"-packages/|/lib/python3|^<|/trainlaunch/(inrank|runners|stages|warm)/")
+_LIBRARY = re.compile(
+    r"-packages/|/lib/python3|^<|/trainlaunch/((inrank|runners|stages|warm)/|start\.py)"
+)
 
 
 @dataclass(frozen=True)

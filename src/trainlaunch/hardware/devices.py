@@ -1,12 +1,17 @@
 """The devices that a job can use: those found, else the table's, less what the user has hidden."""
 
+from __future__ import annotations
+
 import itertools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from trainlaunch.hardware.instances import lookup, table
-from trainlaunch.hardware.machine import Machine
+
+if TYPE_CHECKING:  # `sdk` imports this file, on any system.
+    from trainlaunch.hardware.machine import Machine
 
 
 @dataclass(frozen=True)
@@ -19,11 +24,17 @@ class Devices:
     rdma: bool
     origin: str
 
+    def fitting_counts(self, *, several_hosts: bool) -> tuple[int, ...]:
+        """Of `rank_counts`, those that a job can have. On several hosts, it needs every core."""
+        documented = self.rank_counts[-1:] if several_hosts else self.rank_counts
+        return tuple(count for count in documented if count <= self.neuron_cores)
 
-def usable_devices(instance_type: str, machine: Machine, environ: Mapping[str, str]) -> Devices:
+
+def usable_devices(
+    instance_type: str, machine: Machine | None, environ: Mapping[str, str]
+) -> Devices:
     listed = lookup(instance_type)
-    found = machine.gpus or machine.neuron_cores
-    source = machine if found else listed
+    source = machine if machine and (machine.gpus or machine.neuron_cores) else listed
     gpus, cores = source.gpus, source.neuron_cores
 
     size = source.logical_core_size or listed.logical_core_size
@@ -40,7 +51,7 @@ def usable_devices(instance_type: str, machine: Machine, environ: Mapping[str, s
         gpus=gpus,
         neuron_cores=cores,
         rank_counts=rank_counts,
-        efa=bool(machine.efa or listed.efa),
+        efa=bool(listed.efa or (machine and machine.efa)),
         rdma=listed.rdma,
         origin=f"on {instance_type}" if instance_type in table() else "on this host",
     )

@@ -27,6 +27,10 @@ class Config:
     channels: Mapping[str, Any]
     # A distribution spans all instance groups, and ranks follow the hosts' sorted names.
     spans_groups: bool = False
+    # It came through `sdk.attach`, so the script is not shown our settings.
+    is_attached: bool = False
+    # The file to install from, where the job names one.
+    requirements: str | None = None
 
     @property
     def instance_types(self) -> dict[str, str]:

@@ -15,7 +15,7 @@ from trainlaunch.job.neuron_stack import Stack, installed_stack
 from trainlaunch.job.paths import Paths
 from trainlaunch.job.placement import Placement
 from trainlaunch.job.runner_table import DEFAULT_RUNNER, RUNNERS
-from trainlaunch.job.settings import Settings, read_settings
+from trainlaunch.job.settings import HYPERPARAMETER_PREFIX, Settings, read_settings
 from trainlaunch.job.toolkit import read_contract
 from trainlaunch.source.packages import installed_version
 
@@ -54,6 +54,10 @@ class Job:
     warnings: tuple[str, ...]
     # Which torch-neuronx the image has, where there are NeuronCores.
     neuron_stack: Stack | None = None
+    requirements: str | None = None
+    # We stand in for ModelTrainer's drivers. They also take a shell command in place of a program.
+    replaces_drivers: bool = False
+    command: str | None = None
 
     @property
     def log_level(self) -> int:
@@ -61,7 +65,7 @@ class Job:
 
     @property
     def region(self) -> str | None:
-        return self.environ.get("AWS_REGION") or self.variables["SAGEMAKER_REGION"] or None
+        return self.environ.get("AWS_REGION") or self.variables.get("SAGEMAKER_REGION") or None
 
     @property
     def in_sdk_local_mode(self) -> bool:
@@ -88,7 +92,7 @@ def build_job(config: Config, paths: Paths, environ: Mapping[str, str], machine:
     has_logical_cores = "trn2" in instance_type or "trn3" in instance_type
     contract = read_contract(
         paths,
-        {name: value for name, value in hyperparameters.items() if _is_given(name, value)},
+        {k: v for k, v in hyperparameters.items() if _is_shown(k, v, config)},
         resources,
         config.channels,
         environ,
@@ -134,10 +138,13 @@ def build_job(config: Config, paths: Paths, environ: Mapping[str, str], machine:
         torch_version=installed_version("torch"),
         warnings=(replaced,) if wanted and wanted != interface else (),
         neuron_stack=installed_stack() if devices.neuron_cores else None,
+        requirements=config.requirements,
     )
 
 
-def _is_given(name: str, value: object) -> bool:
+def _is_shown(name: str, value: object, config: Config) -> bool:
+    if config.is_attached and name.startswith(HYPERPARAMETER_PREFIX):
+        return False
     # The toolkit cannot take null for these; it means the same as leaving them out.
     typed = ("sagemaker_job_name", "sagemaker_distribution_instance_groups")
     return value is not None or name not in typed

@@ -13,7 +13,11 @@ from trainlaunch.job.documents import read_object
 from trainlaunch.job.instance_types import is_known, usual_ranks
 from trainlaunch.job.paths import Paths
 from trainlaunch.job.settings import HYPERPARAMETER_PREFIX, VARIABLE_PREFIX
+from trainlaunch.source.install import REQUIREMENTS
 
+# The SDK's channels, and its files in the first.
+DRIVERS, CODE = "sm_drivers", "code"
+SOURCE, DISTRIBUTED = "sourcecode.json", "distributed.json"
 _GROUPS = "sagemaker_distribution_instance_groups"
 _COUNTS = (
     f"{HYPERPARAMETER_PREFIX}processes_per_host",
@@ -24,19 +28,31 @@ _COUNTS = (
 
 def with_model_trainer(config: Config, paths: Paths, environ: Mapping[str, str]) -> Config:
     """Say the same in hyperparameters. Those that the job has, and its variables, win."""
-    drivers = paths.channels / "sm_drivers"
-    if not (drivers / "sourcecode.json").is_file():
+    drivers = paths.channels / DRIVERS
+    if not (drivers / SOURCE).is_file():
         return config
-    source = read_object(drivers / "sourcecode.json")
-    platform, settings = _distribution(drivers / "distributed.json")
+    source = read_object(drivers / SOURCE)
+    # The SDK starts no driver for a command of the user's.
+    is_theirs = source.get("command") and replaces_drivers(config, paths)
+    platform, settings = ({}, {}) if is_theirs else _distribution(drivers / DISTRIBUTED)
     counted = any(name in config.hyperparameters or name in environ for name in _COUNTS)
     if platform.get("mpi_enabled") and not (counted or settings["processes_per_host"]):
         settings["processes_per_host"] = _leaders_ranks(config)
     platform["program"] = source.get("entry_script")
     if source.get("source_dir"):
-        platform["submit_directory"] = str(paths.channels / "code")
-    # By now, the SDK's own script has installed `requirements`.
-    settings.update(args_style="json", install="none", args=_words(source, "args", drivers))
+        platform["submit_directory"] = str(paths.channels / CODE)
+    requirements = source.get("requirements") if config.is_attached else None
+    if not config.is_attached:
+        # By now, the SDK's own script has installed `requirements`.
+        settings.update(args_style="json", install="none", args=_words(source, "args", drivers))
+    elif replaces_drivers(config, paths):
+        settings["args"] = _words(source, "args", drivers) if is_theirs else None
+        if requirements == "auto" and (paths.channels / CODE / REQUIREMENTS).exists():
+            requirements = REQUIREMENTS
+        elif requirements in (None, "auto"):
+            requirements, settings["install"] = None, "none"
+    elif requirements in ("auto", REQUIREMENTS):
+        requirements = None  # A tuner's job installs that anyway, and setup.py with it.
     defaults = {f"sagemaker_{name}": value for name, value in platform.items()} | {
         HYPERPARAMETER_PREFIX + name: value
         for name, value in settings.items()
@@ -54,7 +70,15 @@ def with_model_trainer(config: Config, paths: Paths, environ: Mapping[str, str])
         hyperparameters={**encoded, **config.hyperparameters},
         resources={**config.resources, "instance_groups": groups},
         spans_groups=True,
+        requirements=requirements,
     )
+
+
+def replaces_drivers(config: Config, paths: Paths) -> bool:
+    """The SDK's tuner sends them along too, but has the image's toolkit run the script."""
+    if not (config.is_attached and (paths.channels / DRIVERS / SOURCE).is_file()):
+        return False
+    return CODE in config.channels or "sagemaker_submit_directory" not in config.hyperparameters
 
 
 def _leaders_ranks(config: Config) -> int | None:

@@ -12,6 +12,8 @@ WARM_POOL = "SAGEMAKER_MANAGED_WARMPOOL_CACHE_DIRECTORY"
 @dataclass(frozen=True)
 class Paths:
     base: Path = PLATFORM_BASE
+    # Where the code runs, if not in the usual folder.
+    own_code: Path | None = None
 
     @classmethod
     def from_environ(cls, environ: Mapping[str, str]) -> "Paths":
@@ -19,7 +21,7 @@ class Paths:
 
     @property
     def code(self) -> Path:
-        return self.base / "code"
+        return self.own_code or self.base / "code"
 
     @property
     def model(self) -> Path:

@@ -233,7 +233,12 @@ def read_settings(hyperparameters: Mapping[str, object], environ: Mapping[str, s
 
 def parse_setting(name: str, value: object, origin: str) -> object:
     if name not in DECLARED:
-        raise JobError(f"Unknown setting {name!r} in {origin}. Use one of: {', '.join(DECLARED)}.")
+        import difflib
+
+        guess = "".join(f" Is it {near}?" for near in difflib.get_close_matches(name, DECLARED, 1))
+        raise JobError(
+            f"Unknown setting {name!r} in {origin}.{guess} Use one of: {', '.join(DECLARED)}."
+        )
     declared = DECLARED[name]
     if isinstance(value, str) and value.startswith('"'):
         with contextlib.suppress(ValueError):  # The SDK's tuner encodes values twice.

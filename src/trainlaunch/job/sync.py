@@ -1,4 +1,4 @@
-"""Runs the toolkit's sync of `output/intermediate` to S3, as `python -m`, until the job ends."""
+"""Runs the toolkit's sync of `output/intermediate` to S3 until the job ends, as a process."""
 
 import os
 import sys
@@ -8,7 +8,8 @@ from trainlaunch.job.paths import Paths
 from trainlaunch.job.toolkit import environment_module
 
 
-def main(base: str, destination: str, region: str, end_mark: str) -> None:
+def main() -> None:
+    base, destination, region, end_mark = sys.argv[1:]
     environment_module(Paths(Path(base)))
     import multiprocessing
 
@@ -27,7 +28,3 @@ def main(base: str, destination: str, region: str, end_mark: str) -> None:
     os.close(ready)
     if watcher:
         watcher.join()
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -36,10 +36,10 @@ def check_ranks(job: Job, ranks: int) -> list[str]:
             f"{job.instance_type} is not known to have any. Choose a trn1, trn1n or trn2 instance "
             "type, or set runner=torchrun."
         )
-    # The counts are from the XLA stack's manual. TorchNeuron's names none, and uses others.
-    documented = () if job.neuron_stack == "native" else job.devices.rank_counts
     several_hosts = len(job.peers) > 1
-    fitting = [n for n in (documented[-1:] if several_hosts else documented) if n <= cores]
+    # The counts are from the XLA stack's manual. TorchNeuron's names none, and uses others.
+    is_native = job.neuron_stack == "native"
+    fitting = () if is_native else job.devices.fitting_counts(several_hosts=several_hosts)
     counts = ", ".join(map(str, fitting)) or f"at most {cores}"
     remedy = f"Set processes_per_host to a count that fits: {counts}."
     if ranks > cores:

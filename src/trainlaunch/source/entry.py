@@ -29,7 +29,16 @@ class Entry:
     """``(SCRIPT,)`` or ``("-m", MODULE)``; None when the entry point is not Python."""
 
 
-def find_entry(code: Path, program: str | None, module: str | None) -> Entry:
+def shell_entry(command: str, *, has_arguments: bool) -> Entry:
+    return Entry(
+        ("/bin/bash", "-ec", f'{command} "$@"' if has_arguments else command, "bash"), None
+    )
+
+
+def find_entry(
+    code: Path, program: str | None, module: str | None, *, heeds_setup: bool = True
+) -> Entry:
+    """With `heeds_setup`, a script beside a setup.py runs as a module, as under the toolkit."""
     name = module or program
     if not name or not name.strip():
         raise JobError(
@@ -41,7 +50,7 @@ def find_entry(code: Path, program: str | None, module: str | None) -> Entry:
     try:
         if module:
             return _module_entry(code, _inside(code, module))
-        return _program_entry(code, _inside(code, name))
+        return _program_entry(code, _inside(code, name), heeds_setup)
     except OSError as error:
         raise JobError(
             f"Cannot read the entry point {name!r} in {code}: {error.strerror}. "
@@ -65,9 +74,9 @@ def _inside(code: Path, name: str) -> str:
     )
 
 
-def _program_entry(code: Path, name: str) -> Entry:
+def _program_entry(code: Path, name: str, heeds_setup: bool) -> Entry:
     is_file = (code / name).is_file()
-    if (code / "setup.py").is_file() and not name.endswith(".sh"):
+    if heeds_setup and (code / "setup.py").is_file() and not name.endswith(".sh"):
         if name.endswith(".py"):
             if _runs_as_module(code, name):
                 return _module_entry(code, name)

@@ -25,19 +25,19 @@ _REMEDY = (
 
 
 def fetch_code(
-    source: str, code: Path, spare: Path, *, region: str | None, endpoint_url: str | None
+    source: str, code: Path, spare: Path | None, *, region: str | None, endpoint_url: str | None
 ) -> Path:
-    """Return the folder to run from: ``code``, or ``spare`` where ``code`` must be left alone."""
+    """Return the folder to run from: ``code``, or any ``spare`` if ``code`` must be left alone."""
     source = source.strip()
     local = None if source.lower().startswith("s3://") else _local_path(source or str(code))
     try:
         if local and os.path.realpath(local) == os.path.realpath(code):
-            return code if _make_folder(code) else _claim(spare)
+            return code if _make_folder(code) or not spare else _claim(spare)
         if local and not local.exists():
             raise JobError(f"There is no code at {local}: it does not exist. {_REMEDY}")
         if local and code.exists() and local.samefile(code):  # One folder, mounted twice.
             return code
-        folder = _choose_folder(code, spare)
+        folder = _choose_folder(code, spare) if spare else code
         with _staged(folder) as staging:
             if local is None:
                 from trainlaunch.source.s3 import download

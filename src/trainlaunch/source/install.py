@@ -37,7 +37,7 @@ class Install:
     """What to install from the code folder."""
 
     project: bool
-    requirements: bool
+    requirements: str | None
     locked: bool
     """uv.lock stands in for the project, and says whether that is installed itself."""
     env: dict[str, str]
@@ -46,17 +46,28 @@ class Install:
 
     @property
     def targets(self) -> tuple[str, ...]:
-        return (".",) * self.project + ("-r", REQUIREMENTS) * self.requirements
+        return (".",) * self.project + (("-r", self.requirements) if self.requirements else ())
 
 
 def plan_install(
-    code: Path, entry: Entry, mode: str, environ: Mapping[str, str], installer: str = "pip"
+    code: Path,
+    entry: Entry,
+    mode: str,
+    environ: Mapping[str, str],
+    installer: str = "pip",
+    named: str | None = None,
 ) -> Install | None:
-    found = [name for name in (REQUIREMENTS, _SETUP) if os.path.isfile(code / name)]
+    """`named` is the job's own choice of a requirements file. By default, nothing else is taken."""
+    listing = named or REQUIREMENTS
+    found = [name for name in (listing, _SETUP) if os.path.isfile(code / name)]
+    if named and named not in found:
+        raise JobError(f"{named} is not in {code}. Correct `requirements` in SourceCode.")
     if _SETUP not in found and _declares_project(code, strict=mode == "all"):
         found.append(PYPROJECT)
     if mode == "all":
         wanted = found
+    elif mode == "default" and named:
+        wanted = [named]
     elif mode == "default" and entry.python_args:
         wanted = [name for name in found if name != PYPROJECT]
     else:
@@ -88,8 +99,8 @@ def plan_install(
         login, token = log_in(arn, environ, installer)
         env.update(login)
         secrets = (token,)
-    project = not locked and wanted != [REQUIREMENTS]
-    return Install(project, REQUIREMENTS in wanted, locked, env, secrets)
+    project = not locked and wanted != [listing]
+    return Install(project, listing if listing in wanted else None, locked, env, secrets)
 
 
 def quicker_ways(seconds: float, installer: str, environ: Mapping[str, str]) -> str | None:

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from importlib.util import find_spec
 from typing import Any
 
 from trainlaunch.background import any_of, in_background
@@ -33,7 +34,7 @@ def progress(doing: str) -> Iterator[Callable[[int, int], None]]:
         bar.total = total
         bar.update(done - bar.n)
 
-    if sys.stderr.isatty():
+    if _draws():
         with _bar(doing, unit="B", unit_scale=True, unit_divisor=1024) as bar:
             yield draw
     else:
@@ -42,7 +43,7 @@ def progress(doing: str) -> Iterator[Callable[[int, int], None]]:
 
 async def wait_showing_progress(doing: str, done: asyncio.Event) -> None:
     """For a step of unknown length, whose own output may appear meanwhile."""
-    if sys.stderr.isatty():
+    if _draws():
         # The cursor goes back, so that the next line of output replaces the bar.
         bar = _bar(doing, bar_format="{desc} {elapsed}\r")
         while not await any_of(done, timeout=1):
@@ -52,6 +53,11 @@ async def wait_showing_progress(doing: str, done: asyncio.Event) -> None:
     start = time.monotonic()
     while not await any_of(done, timeout=LOG_INTERVAL):
         logger.info("Still %s, after %d s.", doing, round(time.monotonic() - start))
+
+
+def _draws() -> bool:
+    """An image that runs a bundle may lack tqdm."""
+    return sys.stderr.isatty() and bool(find_spec("tqdm"))
 
 
 def _bar(doing: str, **options: Any) -> Any:

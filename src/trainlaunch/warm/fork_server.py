@@ -55,8 +55,7 @@ def _serve() -> None:
         os.close(spare)
 
 
-if __name__ == "__main__":
-    sys.path[:] = [entry for entry in sys.path if entry != os.getcwd()]
+def main() -> None:
     try:
         _serve()
     except _Forked as child:

@@ -3,17 +3,16 @@
 import asyncio
 import json
 import secrets
-import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from trainlaunch import start
 from trainlaunch.background import any_of
 from trainlaunch.inrank import keeper
 from trainlaunch.process.keepers import LINE_LIMIT, Keepers, Process, peer_pid
-from trainlaunch.warm import start
 from trainlaunch.warm.link import ADDRESS_VARIABLE
 
 
@@ -54,7 +53,7 @@ class Standby:
         if prefix is None:
             env[keeper.ADDRESS_VARIABLE] = keepers.address
         # The command is there for `ps`.
-        command = (sys.executable, start.__file__, module, *argv[1:])
+        command = (*start.command(f"{__package__}.{module}"), *argv[1:])
         await keepers.run(process, command, env, cwd, prefix=prefix or "", ours=prefix is None)
 
     @property

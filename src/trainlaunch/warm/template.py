@@ -2,10 +2,10 @@
 
 import asyncio
 import logging
-import sys
 from dataclasses import replace
 from pathlib import Path
 
+from trainlaunch import start
 from trainlaunch.job.job import Job
 from trainlaunch.process.keepers import Keepers, Process
 from trainlaunch.process.scratch import require_scratch
@@ -29,7 +29,7 @@ class Template:
         elif not self._process:
             env = {name: variable for name, variable in plan.env.items() if name != "PYTHONPATH"}
             self._process = await self._keepers.start(
-                (sys.executable, "-m", "trainlaunch.warm.fork_server"),
+                start.command("trainlaunch.warm.fork_server"),
                 replace(plan, env=env).environment(self._job.environ),
                 require_scratch(self._scratch, "warm_start"),
             )

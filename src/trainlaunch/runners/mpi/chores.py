@@ -4,11 +4,11 @@ import shutil
 from tempfile import mkdtemp
 
 from trainlaunch.errors import JobError
+from trainlaunch.hardware.hostname import hostname_preload
 from trainlaunch.job.job import Job
 from trainlaunch.runners.chores import Chores, Site
 from trainlaunch.runners.mpi import ssh
 from trainlaunch.runners.mpi.finalize import watch_finalizing
-from trainlaunch.runners.mpi.hostname import hostname_preload
 from trainlaunch.runners.mpi.launch import HOSTNAME_LIBRARY, SHARED_MEMORY
 from trainlaunch.runners.mpi.rank_main import ADDRESS_VARIABLE
 from trainlaunch.runners.plan import Plan

@@ -176,7 +176,8 @@ def _rename_host(env: Environment, job: Job, preload: str | None) -> dict[str, s
         )
         return {}
     why = f"so that gethostname() gives {job.host}, not {job.machine.hostname}"
-    env.set("LD_PRELOAD", f"{preload} {env.inherited.get('LD_PRELOAD', '')}".strip(), why)
+    if preload not in (loaded := env.inherited.get("LD_PRELOAD", "")):
+        env.set("LD_PRELOAD", f"{preload} {loaded}".strip(), why)
     return {"LD_PRELOAD": preload}
 
 

@@ -1,6 +1,6 @@
 """Imports a script and calls its `_mp_fn(index)`, as SageMaker's own XLA launcher does.
 
-Usage: python -m trainlaunch.runners.xla.mp_fn (SCRIPT | -m MODULE) [ARGUMENTS]
+Its arguments are (SCRIPT | -m MODULE) [ARGUMENTS]
 """
 
 import importlib.util
@@ -14,9 +14,10 @@ def _import_script() -> Any:
     del sys.argv[0]
     if sys.argv[0] == "-m":
         del sys.argv[0]
+        sys.path.insert(0, str(Path.cwd()))
         return importlib.import_module(sys.argv[0])
     file = Path(sys.argv[0]).resolve()
-    sys.path[0] = str(file.parent)
+    sys.path.insert(0, str(file.parent))
     loader = SourceFileLoader(file.stem, str(file))  # It may have no suffix.
     spec: Any = importlib.util.spec_from_file_location(file.stem, file, loader=loader)
     module = importlib.util.module_from_spec(spec)
@@ -26,7 +27,7 @@ def _import_script() -> Any:
     return module
 
 
-if __name__ == "__main__":
+def main() -> None:
     script = _import_script()
     from torch_xla.distributed import xla_multiprocessing
 

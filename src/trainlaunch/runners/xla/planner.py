@@ -1,11 +1,11 @@
 """PyTorch/XLA through PJRT and torchrun: one rank for each device, on any number of hosts."""
 
 import ast
-import sys
 import warnings
 from dataclasses import replace
 from pathlib import Path
 
+from trainlaunch import start
 from trainlaunch.errors import JobError
 from trainlaunch.job.job import Job
 from trainlaunch.runners import neuron, torchrun
@@ -119,8 +119,8 @@ def _entry(request: Request) -> Entry:
     file = f"{args[1].replace('.', '/')}.py" if args[0] == "-m" else args[0]
     if not _leaves_mp_fn_uncalled(request.code / file):
         return request.entry
-    args = ("-m", "trainlaunch.runners.xla.mp_fn", *args)
-    return Entry((sys.executable, *args), args)
+    command = (*start.command("trainlaunch.runners.xla.mp_fn"), *args)
+    return Entry(command, command[1:])
 
 
 def _leaves_mp_fn_uncalled(file: Path) -> bool:

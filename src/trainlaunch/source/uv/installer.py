@@ -12,7 +12,7 @@ from pathlib import Path
 
 from trainlaunch.background import in_background
 from trainlaunch.source.in_memory import in_memory
-from trainlaunch.source.install import REQUIREMENTS, UV_LOCK, Install
+from trainlaunch.source.install import UV_LOCK, Install
 from trainlaunch.source.install_commands import Commands, InstallError, Result
 from trainlaunch.source.uv import bytecode
 from trainlaunch.source.uv.failure import (
@@ -62,7 +62,7 @@ class _Installer:
 
     async def install_lock(self) -> None:
         try:
-            pip = await self._settings(False)
+            pip = await self._settings(None)
         except LeftToPip as fault:
             raise InstallError(
                 f"Cannot install {UV_LOCK}: {fault}. Correct that.", Result(1, "")
@@ -94,9 +94,9 @@ class _Installer:
         for lines in filter(None, (locked.hashed, locked.others)):
             await self.commands.pip(["--no-deps", *_file("-r", sources + lines)])
 
-    async def _settings(self, with_requirements: bool) -> PipSettings:
+    async def _settings(self, listing: str | None) -> PipSettings:
         code = self.commands.code
-        requirements = code / REQUIREMENTS if with_requirements else None
+        requirements = code / listing if listing else None
         return await in_background(
             lambda: read_pip_settings(self.commands.environ, code, requirements)
         )

@@ -156,7 +156,7 @@ def _why(error: Exception) -> str:
     return os.strerror(number) if number > 0 else str(error)
 
 
-if __name__ == "__main__":
+def main() -> None:
     try:
         # Not `asyncio.run`: followers must not see us leave before the finding is reported.
         asyncio.new_event_loop().run_until_complete(Links(Config.from_arguments()).check())

@@ -1,9 +1,9 @@
 """Plans the preflight: a network check, and then the job's own launch with our program in it."""
 
 import json
-import sys
 from dataclasses import replace
 
+from trainlaunch import start
 from trainlaunch.compile_cache.location import TORCH_NEURON_CACHES
 from trainlaunch.errors import JobError
 from trainlaunch.hardware.instances import lookup
@@ -42,7 +42,8 @@ def plans(request: Request, training: Plan, planner: Planner) -> list[Plan]:
     )
 
     def running(module: str, config: Config) -> Request:
-        entry = Entry((sys.executable, "-m", module), ("-m", module))
+        command = start.command(module)
+        entry = Entry(command, command[1:])
         return replace(request, job=replace(job, arguments=(config.to_argument(),)), entry=entry)
 
     network = process.plan(running(f"{__package__}.links", replace(config, timeout=patience)))

@@ -56,7 +56,3 @@ def _breakdown(step: str, error: BaseException, host: str, rank: int | None = No
     breakdown = Breakdown(what, "Run `trainlaunch doctor` in the image.", host, rank)
     breakdown.__cause__ = error  # It may tell of a broken device.
     return breakdown
-
-
-if __name__ == "__main__":
-    main()

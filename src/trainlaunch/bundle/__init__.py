@@ -1,0 +1,1 @@
+"""The one file that runs trainlaunch in an image that does not have it."""

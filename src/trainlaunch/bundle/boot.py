@@ -1,0 +1,106 @@
+"""A bundle's `__main__.py`. It unpacks the package, as ranks load some of its files by path.
+
+It must be able to tell an old Python that it is too old, so it keeps to old syntax.
+"""
+
+import hashlib
+import os
+import signal
+import stat
+import sys
+import zipfile
+from contextlib import suppress
+from importlib import import_module
+from importlib.util import find_spec
+
+_OLDEST = (3, 10)
+_BASE = os.environ.get("SAGEMAKER_BASE_DIR") or "/opt/ml"
+_IS_JOB = sys.argv[1:2] == ["train"]
+# Every job needs these, by module and by package. sagemaker-training brings boto3 and retrying.
+_NEEDED = {"sagemaker_training": "sagemaker-training", "psutil": "psutil"}
+_PACKAGES = {**_NEEDED, "yaml": "pyyaml"}
+
+
+def main() -> None:
+    if _IS_JOB:  # As `startup.hold_signals` does. For PID 1, the kernel would drop them.
+        names = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+        signal.pthread_sigmask(signal.SIG_BLOCK, [getattr(signal, name) for name in names])
+    if sys.version_info < _OLDEST:
+        _fail(
+            f"trainlaunch needs Python 3.10 or later, and {sys.executable} is "
+            f"{sys.version.split()[0]}. Choose a newer image."
+        )
+    missing = [module for module in _NEEDED if _IS_JOB and not find_spec(module)]
+    if missing:
+        _lack(missing)
+    bundle = os.path.dirname(__file__)
+    sys.path[:] = [_unpack(bundle), *(entry for entry in sys.path if entry != bundle)]
+    import_module("trainlaunch")
+    del sys.path[0]
+    try:
+        import_module("trainlaunch.cli").main()
+    except ModuleNotFoundError as error:
+        _lack([str(error.name).partition(".")[0]])
+
+
+def _unpack(bundle: str) -> str:
+    """The folder is named for the content, so every host has the same path, and runs share it."""
+    with open(bundle, "rb") as file:
+        name = f"trainlaunch-{os.geteuid()}-{hashlib.sha256(file.read()).hexdigest()[:16]}"
+    faults = []
+    # Scripts empty /tmp, and a restart needs these files.
+    for parent in filter(None, ("/var/tmp", os.environ.get("TMPDIR"), "/tmp", "/dev/shm", _BASE)):
+        folder = os.path.abspath(os.path.join(parent, name))
+        try:
+            _claim(folder)
+            _fill(folder, bundle)
+            return folder
+        except OSError as error:
+            faults.append(f"{parent}: {error.strerror}")
+        except zipfile.BadZipFile as error:
+            _fail(f"{bundle} is damaged: {error}. Make it again with `trainlaunch bundle`.")
+    _fail(
+        f"There is no place to unpack {bundle} ({'; '.join(faults)}). Make /tmp writable, or set "
+        "TMPDIR to a folder that is."
+    )
+    return ""
+
+
+def _claim(folder: str) -> None:
+    with suppress(FileExistsError):
+        os.mkdir(folder, 0o700)
+    status = os.lstat(folder)
+    if status.st_uid != os.geteuid() or not stat.S_ISDIR(status.st_mode) or status.st_mode & 0o22:
+        raise PermissionError(0, f"others can write {os.path.basename(folder)}")
+
+
+def _fill(folder: str, bundle: str) -> None:
+    """Another run may be doing the same, or a cleaner may have taken some files."""
+    part = os.path.join(folder, os.urandom(8).hex())
+    with zipfile.ZipFile(bundle) as archive:
+        for member in archive.infolist():
+            path = os.path.join(folder, member.filename)
+            if not os.path.isfile(path) or os.path.getsize(path) != member.file_size:
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                with open(part, "wb") as file:
+                    file.write(archive.read(member))
+                os.replace(part, path)
+
+
+def _lack(modules: "list[str]") -> None:
+    packages = [_PACKAGES.get(module, module) for module in modules]
+    _fail(
+        f"{sys.executable} lacks {' and '.join(packages)}, which trainlaunch needs. Use one of "
+        f"AWS's PyTorch images for SageMaker, or add to yours: pip install {' '.join(packages)}"
+    )
+
+
+def _fail(message: str) -> None:
+    if _IS_JOB:
+        with suppress(OSError), open(os.path.join(_BASE, "output", "failure"), "wb") as file:
+            file.write(os.fsencode(message + "\n"))
+    sys.exit("trainlaunch: error: " + message)
+
+
+if __name__ == "__main__":
+    main()

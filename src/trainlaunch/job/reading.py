@@ -1,0 +1,36 @@
+"""Reads the job in `/opt/ml`, whichever client has submitted it."""
+
+import os
+
+from trainlaunch.hardware.machine import discover_machine
+from trainlaunch.job import attached, model_trainer
+from trainlaunch.job.config import read_config
+from trainlaunch.job.job import Job, build_job
+from trainlaunch.job.paths import Paths
+from trainlaunch.job.secrets import Redactor
+from trainlaunch.startup import is_bundled
+
+
+def read_job(paths: Paths, redact: Redactor) -> Job:
+    """`redact` learns each secret before an error could quote it."""
+    if attached.has_hook(os.environ):
+        del os.environ[attached.HOOK_VARIABLE]
+    environ = dict(os.environ)
+    redact.learn(environ)
+    own = attached.without_our_channel(read_config(paths.config), paths)
+    config = model_trainer.with_model_trainer(own, paths, environ)
+    redact.learn(config.hyperparameters)
+    for_drivers = model_trainer.replaces_drivers(own, paths)
+    # The drivers go round the image's entrypoint.
+    if is_bundled() and not for_drivers:
+        from trainlaunch.job.aws_entrypoint import aws_variables
+
+        environ |= aws_variables(config, environ)
+    job = build_job(config, paths, environ, discover_machine(environ))
+    if for_drivers:
+        from trainlaunch.job.drivers import as_under_drivers
+
+        job = as_under_drivers(job, own)
+    for source in (job.hyperparameters, job.platform, job.settings.args):
+        redact.learn(source)
+    return job

@@ -1,0 +1,50 @@
+"""`attach` for the arguments of boto3's `create_training_job`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from trainlaunch.sdk.checks import as_hyperparameters, check
+from trainlaunch.sdk.request import (
+    ENTRYPOINT,
+    Request,
+    our_channel,
+    our_metrics,
+    own_channels,
+    specification,
+)
+from trainlaunch.sdk.sending import Place, upload
+
+
+def attach(request: dict[str, Any], settings: Mapping[str, object], location: str | None) -> None:
+    import boto3
+
+    if not specification(request):
+        raise ValueError(
+            "The dict has no AlgorithmSpecification. Give attach all the arguments of "
+            "create_training_job."
+        )
+    hyperparameters = {**request.get("HyperParameters", {}), **as_hyperparameters(settings)}
+    check({**request, "HyperParameters": hyperparameters})
+    output = request.get("OutputDataConfig") or {}
+    own = Place.of(output.get("S3OutputPath"))
+    if not (place := Place.of(location) or (own and Place(own.bucket))):
+        raise ValueError(
+            "The request names no bucket. Set S3OutputPath in OutputDataConfig to an s3:// prefix."
+        )
+    kms_key = output.get("KmsKeyId") if own and own.bucket == place.bucket else None
+    request |= changes(request, upload(boto3.client("s3"), place, kms_key))
+    if hyperparameters:
+        request["HyperParameters"] = hyperparameters
+
+
+def changes(request: Request, uri: str) -> dict[str, Any]:
+    """All in new objects, as requests often share their parts."""
+    algorithm = specification(request)
+    return {
+        "AlgorithmSpecification": {
+            **algorithm,
+            **{name: list(words) for name, words in ENTRYPOINT.items()},
+            "MetricDefinitions": [*algorithm.get("MetricDefinitions", ()), *our_metrics(request)],
+        },
+        "InputDataConfig": [*own_channels(request), our_channel(request, uri)],
+    }

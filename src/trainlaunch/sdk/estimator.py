@@ -1,0 +1,119 @@
+"""`attach` for the estimators of SDK v2."""
+
+from collections.abc import Mapping
+from importlib import import_module
+from typing import Any
+
+from trainlaunch.job.documents import decode_value
+from trainlaunch.sdk import hooks
+from trainlaunch.sdk.checks import as_hyperparameters, check
+from trainlaunch.sdk.request import (
+    ENTRYPOINT,
+    Request,
+    our_channel,
+    our_metrics,
+    tuning_environment,
+)
+from trainlaunch.sdk.sending import Place, bundle, local_folder, upload
+
+CLASS = "sagemaker.estimator.EstimatorBase"
+# Their images start scripts in ways of their own.
+_OTHER_FRAMEWORKS = ("chainer", "mxnet", "sklearn", "tensorflow", "xgboost")
+
+
+def attach(estimator: Any, settings: Mapping[str, object], location: str | None) -> None:
+    estimators, tuners = import_module("sagemaker.estimator"), import_module("sagemaker.tuner")
+    framework = getattr(estimator, "_framework_name", None)
+    if getattr(estimator, "tensorflow_version", None):
+        framework = "tensorflow"
+    if framework in _OTHER_FRAMEWORKS or not hasattr(estimator, "_hyperparameters"):
+        raise ValueError(
+            f"trainlaunch runs PyTorch scripts, and cannot stand in for the image of this "
+            f"{type(estimator).__name__}. Use a PyTorch, HuggingFace or plain Estimator."
+        )
+    added = as_hyperparameters(settings)
+    hyperparameters = {**estimator.hyperparameters(), **added}
+    check(_request(estimator, {"hyperparameters": hyperparameters}))
+    bundle()
+    hooks.amend(estimators._TrainingJob, "_get_train_args", _amend_job)
+    hooks.amend(tuners._TuningJob, "_prepare_training_config", _amend_tuning)
+    hooks.keep_settings_static(tuners.HyperparameterTuner)
+    if isinstance(estimator, estimators.Framework):  # It encodes each value itself.
+        added = {name: decode_value(name, value) for name, value in added.items()}
+    estimator._hyperparameters = {**estimator._hyperparameters, **added}
+    earlier = getattr(estimator, hooks.MARK, hooks.Mark(None))
+    setattr(estimator, hooks.MARK, hooks.Mark(location or earlier.bundle_location))
+
+
+def _amend_job(arguments: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    if not hasattr(estimator := given["estimator"], hooks.MARK):
+        return arguments
+    return _amended(estimator, arguments, tuned=False) | {
+        "container_entry_point": list(ENTRYPOINT["ContainerEntrypoint"]),
+        "container_arguments": list(ENTRYPOINT["ContainerArguments"]),
+    }
+
+
+def _amend_tuning(arguments: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    if not hasattr(estimator := given["estimator"], hooks.MARK):
+        return arguments
+    environment = tuning_environment(_request(estimator, arguments))
+    return _amended(estimator, arguments, tuned=True) | {"environment": environment}
+
+
+def _amended(estimator: Any, arguments: dict[str, Any], *, tuned: bool) -> dict[str, Any]:
+    request = _request(estimator, arguments)
+    check(request)
+    session = estimator.sagemaker_session
+    if session.local_mode:
+        root = (session.config or {}).get("local", {}).get("container_root")
+        source = {"FileDataDistributionType": "FullyReplicated"}
+        source["FileUri"] = f"file://{local_folder(root)}"
+        channel = our_channel(request, "") | {"DataSource": {"FileDataSource": source}}
+    else:
+        place, output = _place(estimator), Place.of(estimator.output_path)
+        kms_key = None if output and output.bucket != place.bucket else estimator.output_kms_key
+        s3 = session.boto_session.client("s3")
+        channel = our_channel(request, upload(s3, place, kms_key, tuned=tuned))
+    return arguments | {
+        "input_config": [*(arguments["input_config"] or ()), channel],
+        "metric_definitions": [
+            *(arguments["metric_definitions"] or ()),
+            *our_metrics(request, tuned=tuned),
+        ],
+    }
+
+
+def _place(estimator: Any) -> Place:
+    """Where the SDK puts the code, as the job's role must be able to read that."""
+    chosen = getattr(estimator, hooks.MARK).bundle_location or estimator.code_location
+    if place := Place.of(chosen):
+        return place
+    output, session = Place.of(estimator.output_path), estimator.sagemaker_session
+    if output and not getattr(estimator, "_is_output_path_set_from_default_bucket_and_prefix", 0):
+        return Place(output.bucket)
+    return Place(session.default_bucket(), getattr(session, "default_bucket_prefix", None) or "")
+
+
+def _request(estimator: Any, arguments: Mapping[str, Any]) -> Request:
+    """`arguments` are the SDK's for a job or a tuning job, or as many of them as are known."""
+    groups = [group._to_request_dict() for group in estimator.instance_groups or ()]
+    resources = {
+        "InstanceType": estimator.instance_type,
+        "InstanceCount": estimator.instance_count,
+        "InstanceGroups": groups,
+    }
+    return {
+        "AlgorithmSpecification": {
+            "AlgorithmName": getattr(estimator, "algorithm_arn", None),
+            "ContainerEntrypoint": estimator.container_entry_point,
+            "ContainerArguments": estimator.container_arguments,
+            "MetricDefinitions": arguments.get("metric_definitions"),
+        },
+        "HyperParameters": arguments.get(
+            "hyperparameters", arguments.get("static_hyperparameters")
+        ),
+        "Environment": estimator.environment,
+        "InputDataConfig": arguments.get("input_config"),
+        "ResourceConfig": arguments.get("hpo_resource_config", resources),
+    }

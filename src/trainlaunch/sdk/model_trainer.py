@@ -1,0 +1,137 @@
+"""`attach` for the `ModelTrainer` of SDK v3."""
+
+import re
+from collections.abc import Mapping
+from importlib import import_module
+from typing import Any
+
+from trainlaunch.job import attached
+from trainlaunch.sdk import api, hooks
+from trainlaunch.sdk.checks import as_hyperparameters, check
+from trainlaunch.sdk.request import (
+    ENTRYPOINT,
+    Request,
+    our_channel,
+    our_metrics,
+    tuning_environment,
+)
+from trainlaunch.sdk.sending import Place, bundle, local_folder, upload
+
+CLASS = "sagemaker.train.model_trainer.ModelTrainer"
+_DRIVERS = ("torchrun_driver.py", "mpi_driver.py")
+
+
+def attach(trainer: Any, settings: Mapping[str, object], location: str | None) -> None:
+    trainers, tuners = (import_module(f"sagemaker.train.{n}") for n in ("model_trainer", "tuner"))
+    hyperparameters = {**(trainer.hyperparameters or {}), **as_hyperparameters(settings)}
+    _checked_request(trainer, hyperparameters, trainer.input_data_config, None)
+    bundle()
+    hooks.amend(trainers.ModelTrainer, "_create_training_job_args", _amend_job)
+    hooks.amend(tuners.HyperparameterTuner, "_build_training_job_definition", _amend_tuning)
+    hooks.keep_settings_static(tuners.HyperparameterTuner)
+    trainer.hyperparameters = hyperparameters
+    # pydantic allows no new attribute. A copy of the object gets these too.
+    earlier = _mark(trainer) or hooks.Mark(None)
+    trainer.__pydantic_private__[hooks.MARK] = hooks.Mark(location or earlier.bundle_location)
+
+
+def _amend_job(arguments: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    if not _mark(trainer := given["self"]):
+        return arguments
+    if "AlgorithmSpecification" in arguments:  # For a pipeline or a queue.
+        metrics = arguments["AlgorithmSpecification"].get("MetricDefinitions")
+        channels = arguments.get("InputDataConfig")
+        _checked_request(trainer, arguments.get("HyperParameters"), channels, metrics)
+        return arguments | api.changes(arguments, _upload(trainer))
+    algorithm, channels = arguments["algorithm_specification"], arguments["input_data_config"] or []
+    metrics = algorithm.metric_definitions or []
+    request = _checked_request(trainer, arguments["hyper_parameters"], channels, metrics)
+    if trainer.training_mode.name == "LOCAL_CONTAINER":
+        folder = local_folder(trainer.local_container_root)
+        channel = trainer.create_input_data_channel(attached.CHANNEL, folder)
+    else:
+        channel = _shape("Channel", our_channel(request, _upload(trainer)))
+    algorithm.container_entrypoint, algorithm.container_arguments = map(list, ENTRYPOINT.values())
+    algorithm.metric_definitions = [*metrics, *_metrics(request, tuned=False)]
+    # First, as local mode goes by the last channel.
+    return arguments | {"input_data_config": [channel, *channels]}
+
+
+def _amend_tuning(definition: Any, given: Mapping[str, Any]) -> Any:
+    if not _mark(trainer := given["self"].model_trainer):
+        return definition
+    algorithm, channels = definition.algorithm_specification, definition.input_data_config or []
+    metrics = algorithm.metric_definitions or []
+    request = _checked_request(trainer, definition.static_hyper_parameters, channels, metrics)
+    definition.environment = tuning_environment(request)
+    channel = _shape("Channel", our_channel(request, _upload(trainer, tuned=True)))
+    definition.input_data_config = [*channels, channel]
+    algorithm.metric_definitions = [*metrics, *_metrics(request, tuned=True)]
+    return definition
+
+
+def _mark(trainer: object) -> Any:
+    return getattr(trainer, "__pydantic_private__", {}).get(hooks.MARK)
+
+
+def _checked_request(trainer: Any, hyperparameters: Any, channels: Any, metrics: Any) -> Request:
+    command = trainer.source_code and trainer.source_code.command
+    distributed = None if command else trainer.distributed
+    if re.match(r"\s*(exec\s+)?trainlaunch\s+train\b", str(command)):
+        raise ValueError("attach starts trainlaunch itself. Take `command` out of SourceCode.")
+    if distributed and distributed.driver_script not in _DRIVERS:
+        raise ValueError(
+            f"trainlaunch takes the place of the SDK's drivers, and does not know that of "
+            f"{type(distributed).__name__}. Use Torchrun or MPI, or start your launcher with "
+            "`command` in SourceCode."
+        )
+    encode = import_module("sagemaker.train.utils").safe_serialize
+    resources = trainer.compute._to_resource_config()
+    request = {
+        "AlgorithmSpecification": {
+            "AlgorithmName": trainer.algorithm_name,
+            "MetricDefinitions": _plain(metrics or []),
+        },
+        "HyperParameters": {name: encode(value) for name, value in (hyperparameters or {}).items()},
+        "Environment": trainer.environment,
+        "InputDataConfig": [_as_channel(channel) for channel in _plain(channels or [])],
+        "ResourceConfig": _plain(resources),
+    }
+    check(request, getattr(distributed, "process_count_per_node", None))
+    return request
+
+
+def _as_channel(channel: Mapping[str, Any]) -> dict[str, Any]:
+    """An `InputData` may have a path as its source."""
+    source = channel.get("DataSource")
+    return {**channel, "DataSource": source if isinstance(source, dict) else {}}
+
+
+def _upload(trainer: Any, *, tuned: bool = False) -> str:
+    session = trainer.sagemaker_session
+    if not (place := Place.of(_mark(trainer).bundle_location)):
+        # Where the SDK puts the code. Newer versions check that the job's role can use it.
+        resolve = getattr(trainer, "_resolve_staging_bucket", None)
+        bucket, prefix = resolve() if resolve else (session.default_bucket(), None)
+        place = Place(bucket, "/".join(filter(None, (prefix, session.default_bucket_prefix))))
+    kms_key = getattr(trainer.output_data_config, "kms_key_id", None)
+    return upload(session.boto_session.client("s3"), place, kms_key, tuned=tuned)
+
+
+def _metrics(request: Request, *, tuned: bool) -> list[Any]:
+    return [_shape("MetricDefinition", metric) for metric in our_metrics(request, tuned=tuned)]
+
+
+def _plain(shapes: object) -> Any:
+    """The SDK's objects in the API's spelling."""
+    return import_module("sagemaker.core.utils.utils").serialize(shapes)
+
+
+def _shape(name: str, fields: Mapping[str, Any]) -> Any:
+    """The reverse of `_plain`."""
+    spell = import_module("sagemaker.core.utils.utils").pascal_to_snake
+
+    def respelled(fields: Mapping[str, Any]) -> dict[str, Any]:
+        return {spell(k): respelled(v) if isinstance(v, dict) else v for k, v in fields.items()}
+
+    return getattr(import_module("sagemaker.core.shapes"), name)(**respelled(fields))

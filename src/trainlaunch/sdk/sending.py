@@ -1,0 +1,103 @@
+"""Puts the bundle where a job's channel can take it from."""
+
+import hashlib
+import logging
+import re
+import tempfile
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from trainlaunch.bundle.build import build_bundle
+from trainlaunch.errors import JobError
+from trainlaunch.job import attached
+
+log = logging.getLogger("trainlaunch")
+
+_S3 = re.compile(r"s3://([^/\s]+)/*(.*?)/*")
+
+
+@dataclass(frozen=True)
+class Place:
+    """An S3 prefix."""
+
+    bucket: str
+    prefix: str = ""
+
+    @classmethod
+    def of(cls, uri: object) -> "Place | None":
+        match = _S3.fullmatch(uri) if isinstance(uri, str) else None
+        return cls(match[1], match[2]) if match else None
+
+
+def check_location(location: object) -> None:
+    if location is not None and not Place.of(location):
+        raise ValueError(f"bundle_location is {location!r}. Write it like s3://bucket/prefix.")
+
+
+@cache
+def bundle() -> bytes:
+    try:
+        return build_bundle()
+    except JobError as error:
+        raise ValueError(str(error)) from None
+
+
+def upload(s3: Any, place: Place, kms_key: object = None, *, tuned: bool = False) -> str:
+    """Return the channel's URI. The folder is named for the content, so jobs share it."""
+    from botocore.exceptions import ClientError
+
+    digest = hashlib.sha256(bundle()).hexdigest()
+    folder = "/".join(filter(None, (place.prefix.strip("/"), attached.CHANNEL, digest)))
+    files = {attached.BUNDLE: bundle()}
+    if tuned:
+        files[attached.HOOK] = attached.HOOK_TEXT.encode()
+    has_key = kms_key and isinstance(kms_key, str)
+    encryption = {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": kms_key} if has_key else {}
+    for name, data in files.items():
+        where = {"Bucket": place.bucket, "Key": f"{folder}/{name}"}
+        try:
+            if not _is_there(s3, where, data):
+                s3.put_object(**where, Body=data, **encryption)
+        except ClientError as error:
+            raise ValueError(
+                f"Cannot put {name} in s3://{place.bucket}/{folder}: {error}. Give attach a "
+                "bundle_location that you can write and the job's role can read."
+            ) from error
+    return f"s3://{place.bucket}/{folder}/"
+
+
+def _is_there(s3: Any, where: dict[str, str], data: bytes) -> bool:
+    """The job will run this object, so its bytes count, and not what its metadata claims."""
+    from botocore.exceptions import ClientError
+
+    try:
+        body = s3.get_object(**where)["Body"]
+    except ClientError:  # Who may not list the bucket is refused, and not told that it is missing.
+        return False
+    is_same = hashlib.sha256(body.read(len(data) + 1)).digest() == hashlib.sha256(data).digest()
+    body.close()
+    if not is_same:
+        log.warning("s3://%(Bucket)s/%(Key)s has the wrong checksum. Replacing it.", where)
+    return is_same
+
+
+def local_folder(parent: str | None) -> str:
+    """For local mode. It lasts as long as this Python, as the SDK may not wait for the job."""
+    folder = Path(_temporary(parent).name)
+    folder.mkdir(parents=True, exist_ok=True)
+    file = folder / attached.BUNDLE
+    if not file.exists():
+        file.write_bytes(bundle())
+    # The image's user may be another.
+    folder.chmod(0o755)
+    file.chmod(0o644)
+    return str(folder)
+
+
+@cache
+def _temporary(parent: str | None) -> "tempfile.TemporaryDirectory[str]":
+    if parent:
+        Path(parent).mkdir(parents=True, exist_ok=True)
+    return tempfile.TemporaryDirectory(prefix="trainlaunch-", dir=parent and Path(parent).resolve())
