@@ -17,9 +17,11 @@ from harness import Cluster, sandbox
 from incumbent_mpi import bake_in_ssh
 from training import categories, stalls, step_cost, stragglers, traceml
 
+from trainlaunch.bundle.build import build_bundle
 from trainlaunch.diagnose.evidence import Call, RankState
 from trainlaunch.diagnose.hang import explain_hang
 
+FIRST_LINE = "import time, marks; marks.mark('reduced0', time.monotonic())"
 
 def start_up(cluster, who, hosts, ranks):
     job = prepare(cluster, who, ALL_REDUCE, hosts, ranks)
@@ -27,6 +29,21 @@ def start_up(cluster, who, hosts, ranks):
     # Not until the end: under bare torchrun, Gloo can abort a rank at exit and strand its peers.
     job.start().wait_for_marks("reduced0", hosts * ranks)
     return max(job.marks("reduced0").values()) - start
+
+
+def from_bundle(cluster, who, runner):
+    """As in AWS's images, Python writes no bytecode. Every bundle is unpacked anew."""
+    script = ALL_REDUCE if runner == "torchrun" else FIRST_LINE
+    job = prepare(cluster, "cold", script, ranks=2 if runner == "torchrun" else None, runner=runner)
+    host = job[0]
+    host.env["PYTHONDONTWRITEBYTECODE"] = "1"
+    (host.root / "var-tmp").mkdir()
+    host.setup.append(f"mount --bind {host.root}/var-tmp /var/tmp")
+    if who == "bundle":
+        (host.root / "trainlaunch.pyz").write_bytes(build_bundle())
+        host.command = [sys.executable, str(host.root / "trainlaunch.pyz"), "train"]
+    start = time.monotonic()
+    return min(job.start().wait_for_marks("reduced0").marks("reduced0").values()) - start
 
 
 def recovery(cluster):
@@ -211,6 +228,14 @@ BENCHMARKS = {
     "start-8": (
         ["Start to first all-reduce, 1 x 8, s"],
         each(start_up, *LAUNCHERS, hosts=1, ranks=8),
+    ),
+    "bundle-script": (
+        ["Start to the script's first line, process runner, s"],
+        each(from_bundle, "installed", "bundle", runner="process"),
+    ),
+    "bundle-torchrun": (
+        ["Start to first all-reduce, 1 x 2, s"],
+        each(from_bundle, "installed", "bundle", runner="torchrun"),
     ),
     "recovery": (
         ["New launch, or crash, to next all-reduce, 2 x 2, s"],

@@ -12,6 +12,7 @@ import zipfile
 from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
+from typing import NoReturn
 
 _OLDEST = (3, 10)
 _BASE = os.environ.get("SAGEMAKER_BASE_DIR") or "/opt/ml"
@@ -63,7 +64,6 @@ def _unpack(bundle: str) -> str:
         f"There is no place to unpack {bundle} ({'; '.join(faults)}). Make /tmp writable, or set "
         "TMPDIR to a folder that is."
     )
-    return ""
 
 
 def _claim(folder: str) -> None:
@@ -87,7 +87,7 @@ def _fill(folder: str, bundle: str) -> None:
                 os.replace(part, path)
 
 
-def _lack(modules: "list[str]") -> None:
+def _lack(modules: "list[str]") -> NoReturn:
     packages = [_PACKAGES.get(module, module) for module in modules]
     _fail(
         f"{sys.executable} lacks {' and '.join(packages)}, which trainlaunch needs. Use one of "
@@ -95,7 +95,7 @@ def _lack(modules: "list[str]") -> None:
     )
 
 
-def _fail(message: str) -> None:
+def _fail(message: str) -> NoReturn:
     if _IS_JOB:
         with suppress(OSError), open(os.path.join(_BASE, "output", "failure"), "wb") as file:
             file.write(os.fsencode(message + "\n"))
