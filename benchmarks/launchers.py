@@ -23,6 +23,7 @@ from trainlaunch.diagnose.hang import explain_hang
 
 FIRST_LINE = "import time, marks; marks.mark('reduced0', time.monotonic())"
 
+
 def start_up(cluster, who, hosts, ranks):
     job = prepare(cluster, who, ALL_REDUCE, hosts, ranks)
     start = time.monotonic()

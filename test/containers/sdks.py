@@ -34,7 +34,7 @@ class Submitted(subprocess.Popen):
             "AWS_MAX_ATTEMPTS": "1",
             "SAGEMAKER_USER_CONFIG_OVERRIDE": str(folder / "config.yaml"),
             "COMPOSE_PROJECT_NAME": project,
-            "PYTHONPATH": str(ROOT / "src"),
+            "PYTHONPATH": f"{ROOT}/src:{ROOT}/test",
             **variables,
         }
         with (folder / "log").open("w") as log:

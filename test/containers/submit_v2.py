@@ -7,8 +7,10 @@ import sys
 from sagemaker.local import LocalSession
 from sagemaker.pytorch import PyTorch
 
+from containers import sdk_config
 from trainlaunch.sdk import attach
 
+sdk_config.check_less_often()
 session = LocalSession()
 session.config = {"local": {"local_code": True}}
 options = json.loads(sys.argv[1])

@@ -7,8 +7,10 @@ from sagemaker.core.training.configs import Compute, InputData, SourceCode
 from sagemaker.train import ModelTrainer, distributed
 from sagemaker.train.model_trainer import Mode
 
+from containers import sdk_config
 from trainlaunch.sdk import attach
 
+sdk_config.check_less_often()
 options = json.loads(sys.argv[1])
 kind, fields = options.pop("distributed")
 channels = [InputData(channel_name=k, data_source=v) for k, v in options.pop("channels").items()]

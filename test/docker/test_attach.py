@@ -67,7 +67,7 @@ def stop_and_check_that_all_saved(engine, job, ranks):
 def seen_by_second_host(job):
     """Without what differs from job to job."""
     text = (unpacked_model(job) / "algo-2").read_text()
-    text = re.sub(r"(?<=algo-\d)-\w{5}|trainlaunch-test-[\d-]+", "", text)
+    text = re.sub(r"(?<=algo-\d)-\w{5}|trainlaunch-test-(job)?[\d-]+", "", text)
     return json.loads(text)
 
 
@@ -94,7 +94,15 @@ def test_v2_shows_a_cause_and_a_stop_lets_every_rank_save(v2, engine, code):
 
 
 def test_v2_gives_the_script_what_it_had_before(v2, code):
-    given = {"hyperparameters": {"note": "a b", "amp": True, "n": 1}}
+    """Its toolkit passes the arguments through a shell."""
+    values = {
+        "fsdp": '"full_shard auto_wrap"',
+        "sizes": "1 2",
+        "flag": "",
+        "amp": True,
+        "n": [1, 2],
+    }
+    given = {"hyperparameters": {**values, "files": "$SM_CHANNEL_TRAIN/*.py"}}
     given["channels"] = {"train": f"file://{code}"}
     before = seen_by_second_host(v2(write(code, WITNESS), **given))
     after = seen_by_second_host(v2("train.py", **given, attach={"hang_timeout": "auto"}))

@@ -78,7 +78,7 @@ def test_mpi_an_archive_and_a_hang_on_two_hosts(prepare):
 
 def test_the_script_sees_nothing_of_ours(prepare, cluster):
     script = "import os, sys, marks; marks.mark('seen', [sys.argv, sys.path, dict(os.environ)])"
-    options = {"hyperparameters": {"epochs": 3}}
+    options = {"hyperparameters": {"note": "a b", "empty": ""}}
     data = {"train": {"TrainingInputMode": "File"}}
     before = cluster.run(script, channels=data, **options).expect(0).marks("seen")[0]
     job = prepare(script, channels=data, settings={"max_restarts": 1}, **options).start().expect(0)

@@ -10,6 +10,7 @@ import pytest
 from botocore import session
 from botocore.client import BaseClient
 from botocore.validate import validate_parameters
+from containers import sdk_config
 from moto import mock_aws
 
 from trainlaunch.bundle.build import build_bundle
@@ -84,8 +85,9 @@ def _is_ours(upload):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _models_read_once():
-    """Each new boto3 session would parse the same megabytes of JSON."""
+def _quick():
+    sdk_config.check_less_often()
+    # Each new boto3 session would parse the same megabytes of JSON.
     session.create_loader = cache(session.create_loader)
 
 

@@ -21,8 +21,9 @@ def read_job(paths: Paths, redact: Redactor) -> Job:
     config = model_trainer.with_model_trainer(own, paths, environ)
     redact.learn(config.hyperparameters)
     for_drivers = model_trainer.replaces_drivers(own, paths)
-    # The drivers go round the image's entrypoint.
-    if is_bundled() and not for_drivers:
+    # The drivers go round the image's entrypoint and its toolkit.
+    for_toolkit = is_bundled() and not for_drivers
+    if for_toolkit:
         from trainlaunch.job.aws_entrypoint import aws_variables
 
         environ |= aws_variables(config, environ)
@@ -31,6 +32,10 @@ def read_job(paths: Paths, redact: Redactor) -> Job:
         from trainlaunch.job.drivers import as_under_drivers
 
         job = as_under_drivers(job, own)
-    for source in (job.hyperparameters, job.platform, job.settings.args):
+    elif for_toolkit:
+        from trainlaunch.job.shell_words import as_by_images_toolkit
+
+        job = as_by_images_toolkit(job)
+    for source in (job.hyperparameters, job.platform, job.arguments):
         redact.learn(source)
     return job

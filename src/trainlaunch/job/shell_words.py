@@ -1,0 +1,70 @@
+"""Reads arguments as the shell does through which sagemaker-training passed them before 5.1.3.
+
+Jobs on such images depend on that: a value of "" leaves a bare flag, and "1 2" is two arguments.
+No shell is run here, so a value that would be a command stays text.
+"""
+
+import glob
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+
+from trainlaunch.job.job import Job
+from trainlaunch.source.packages import installed_version
+
+_WITHOUT_SHELL = (5, 1, 3)
+_VARIABLE = r"\$(?P<name>[A-Za-z_]\w*)|\$\{(?P<braced>[A-Za-z_]\w*)\}"
+_IN_QUOTES = re.compile(rf'\\(?P<escaped>[$`"\\])|{_VARIABLE}', re.ASCII)
+_PIECE = re.compile(
+    rf"""(?P<plain>[^'"\\$`;&|<>()\n]+)|'(?P<single>[^']*)'|"(?P<double>(?:[^"\\]|\\.)*)"
+    |\\(?P<escaped>.)|{_VARIABLE}""",
+    re.ASCII | re.VERBOSE,
+)
+
+
+def as_by_images_toolkit(job: Job) -> Job:
+    uses_shell = (job.program or "").endswith(".py") and not job.platform.get(
+        "toolkit_native_launcher_enabled"
+    )
+    if not uses_shell or job.settings.args_style != "sagemaker":
+        return job
+    given = job.arguments[: len(job.arguments) - len(job.settings.args)]
+    variables = {**job.environ, **job.variables}
+    words = tuple(word for text in given for word in shell_words(text, variables))
+    if words == given:
+        return job
+    version = re.findall(r"\d+", installed_version("sagemaker-training") or "")
+    if not version or tuple(map(int, version[:3])) >= _WITHOUT_SHELL:
+        return job
+    return replace(job, arguments=(*words, *job.settings.args))
+
+
+def shell_words(text: str, variables: Mapping[str, str]) -> list[str]:
+    """Takes out quotes, fills in variables, splits at spaces, and matches absolute paths."""
+
+    def meaning(found: re.Match[str]) -> str:
+        return found["escaped"] or variables.get(found["name"] or found["braced"], "")
+
+    # Each word's pieces, and whether they were quoted.
+    words: list[list[tuple[str, bool]]] = [[]]
+    position = 0
+    while position < len(text):
+        if not (piece := _PIECE.match(text, position)):
+            return [text]
+        position = piece.end()
+        if piece.lastgroup == "double":
+            words[-1].append((_IN_QUOTES.sub(meaning, piece["double"]), True))
+        elif piece.lastgroup in ("single", "escaped"):
+            words[-1].append((piece[piece.lastgroup], True))
+        else:
+            first, *others = re.split(r"[ \t\n]+", piece["plain"] or meaning(piece))
+            words[-1] += [(first, False)] * bool(first)
+            words += [[(other, False)] * bool(other) for other in others]
+    return [path for pieces in words if pieces for path in _paths(pieces)]
+
+
+def _paths(pieces: list[tuple[str, bool]]) -> list[str]:
+    word = "".join(text for text, _ in pieces)
+    pattern = "".join(glob.escape(text) if quoted else text for text, quoted in pieces)
+    # The code is not here yet, so a relative pattern has nothing to match.
+    return (word.startswith("/") and sorted(glob.glob(pattern))) or [word]

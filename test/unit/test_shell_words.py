@@ -1,0 +1,65 @@
+"""Arguments as an old toolkit's shell reads them, against the real one."""
+
+import random
+import subprocess
+
+import pytest
+
+from trainlaunch.job.shell_words import shell_words
+
+VARIABLES = {"A": "one  two", "B_1": "'x'", "EMPTY": ""}
+PIECES = [
+    *(
+        "a",
+        "é",
+        "1.5",
+        "=",
+        ",",
+        "{",
+        "}",
+        "[x]",
+        " ",
+        "  ",
+        "\t",
+        "\\ ",
+        "\\'",
+        "\\\\",
+        "''",
+        '""',
+    ),
+    *(
+        "$A",
+        "${A}",
+        "$B_1",
+        "$EMPTY",
+        "$UNSET",
+        "'$A b'",
+        '"$A b"',
+        '"\\$A \\"\\n"',
+        "'\"'",
+        '"(;)"',
+    ),
+]
+
+
+def test_seeded_values_are_read_as_by_sh(tmp_path):
+    for name in ("a.csv", "b b.csv", ".hidden.csv", "*.txt"):
+        (tmp_path / name).touch()
+    chance = random.Random(0)
+    values = ["".join(chance.choices(PIECES, k=chance.randrange(5))) for _ in range(500)]
+    values += [f"{tmp_path}/{end}" for end in ("*.csv", "'*'.csv", "'*'.txt", "*.none", "?.csv x")]
+    script = 'show() { for word; do printf "%s\\0" "$word"; done; printf "\\1"; }\n'
+    script += "".join(f"show {value}\n" for value in values)
+    shown = subprocess.check_output(
+        ["/bin/sh", "-c", script], env=VARIABLES, cwd="/proc", text=True
+    )
+    expected = [words.split("\0")[:-1] for words in shown.split("\1")[:-1]]
+    assert [shell_words(value, VARIABLES) for value in values] == expected
+
+
+@pytest.mark.parametrize(
+    "value",
+    ["it's so", "a; touch b", "$(touch b) c", "`touch b`", "a > b", "(1, 2)", "5 $", "a\nb"],
+)
+def test_what_would_be_a_command_or_an_error_stays_text(value):
+    assert shell_words(value, VARIABLES) == [value]
