@@ -20,6 +20,12 @@ _IS_JOB = sys.argv[1:2] == ["train"]
 # Every job needs these, by module and by package. sagemaker-training brings boto3 and retrying.
 _NEEDED = {"sagemaker_training": "sagemaker-training", "psutil": "psutil"}
 _PACKAGES = {**_NEEDED, "yaml": "pyyaml"}
+# In the order of need. The supervisor has compiled the rest before a helper could.
+_NEEDED_LATER = (
+    *("agent", "coordinator", "coordinator/*", "monitor", "diagnose", "pace", "checkpoints"),
+    *("inrank", "inrank/*", "warm"),
+)
+_MOST_COMPILERS = 4
 
 
 def main() -> None:
@@ -35,7 +41,10 @@ def main() -> None:
     if missing:
         _lack(missing)
     bundle = os.path.dirname(__file__)
-    sys.path[:] = [_unpack(bundle), *(entry for entry in sys.path if entry != bundle)]
+    folder = _unpack(bundle)
+    if _IS_JOB:
+        _compile_ahead(folder)
+    sys.path[:] = [folder, *(entry for entry in sys.path if entry != bundle)]
     import_module("trainlaunch")
     del sys.path[0]
     try:
@@ -85,6 +94,32 @@ def _fill(folder: str, bundle: str) -> None:
                 with open(part, "wb") as file:
                     file.write(archive.read(member))
                 os.replace(part, path)
+
+
+def _compile_ahead(folder: str) -> None:
+    """AWS's images forbid bytecode, so the supervisor and every rank would compile as they import.
+
+    Spare cores do it meanwhile. Nothing waits for them.
+    """
+    workers = min(len(os.sched_getaffinity(0)) - 1, _MOST_COMPILERS)
+    for worker in range(workers):
+        with suppress(OSError):
+            if os.fork() == 0:
+                try:
+                    os.closerange(0, 3)
+                    _compile(folder, worker, workers)
+                finally:
+                    os._exit(0)
+
+
+def _compile(folder: str, worker: int, workers: int) -> None:
+    from compileall import compile_file
+    from glob import glob
+
+    os.chdir(os.path.join(folder, "trainlaunch"))
+    files = [file for part in _NEEDED_LATER for file in sorted(glob(part + "/*.py"))]
+    for file in files[worker::workers]:
+        compile_file(os.path.abspath(file), quiet=2)
 
 
 def _lack(modules: "list[str]") -> NoReturn:
