@@ -106,7 +106,7 @@ def test_v2_gives_the_script_what_it_had_before(v2, code):
     given["channels"] = {"train": f"file://{code}"}
     before = seen_by_second_host(v2(write(code, WITNESS), **given))
     after = seen_by_second_host(v2("train.py", **given, attach={"hang_timeout": "auto"}))
-    check_that_nothing_has_changed(before, after, "TOKENIZERS_PARALLELISM", "MASTER_ADDR")
+    check_that_nothing_has_changed(before, after, "TOKENIZERS_PARALLELISM", "MASTER_ADDR", "PWD")
 
 
 def test_v3_installs_its_requirements_and_trains(v3, code):
@@ -141,7 +141,7 @@ def test_v3_gives_the_script_what_it_had_before(v3, code):
     source = {"entry_script": write(code, WITNESS)}
     before = seen_by_second_host(v3(source, **given))
     after = seen_by_second_host(v3(source, **given, attach={"hang_timeout": "auto"}))
-    check_that_nothing_has_changed(before, after, "TOKENIZERS_PARALLELISM")
+    check_that_nothing_has_changed(before, after, "TOKENIZERS_PARALLELISM", "PWD")
 
 
 @pytest.mark.parametrize("version", ["v2", "v3"])

@@ -57,6 +57,8 @@ def test_the_preflight_warm_start_and_a_restart(prepare):
     settings = {"preflight": True, "warm_start": True, "max_restarts": 1}
     job = prepare(script, runner="torchrun", settings=settings).start()
     job[0].wait_for_log("ranks are ready")
+    below = job[0].processes()[0].children()
+    assert "zombie" not in [process.status() for process in below]
     job.mark("go")
     assert "'shard 1'\n  rank 0 on algo-1, train.py:6 in <module>" in job.expect(1)[0].reason
     assert job.marks("began0") == {0: "trainlaunch.warm.fork_server"}
@@ -158,7 +160,8 @@ def test_a_model_trainers_archive_requirements_and_script(prepare, tmp_path):
     make_wheel(tmp_path / "wheels", "tinydep", "1.0")
     env = {**offline_pip(tmp_path / "wheels", tmp_path / "site"), "PYTHONPATH": f"{tmp_path}/site"}
     code = {
-        "bin/train.py": "import os, sys, tinydep; print(os.getcwd(), __spec__, sys.argv)",
+        "bin/train.py": "import os, sys, tinydep; print(os.environ['PWD'], __spec__, sys.argv)",
+        "tinydep.py": "raise SystemExit('the drivers leave the code folder off the path')",
         "env/gpu.txt": "tinydep",
         "requirements.txt": "absent",
         "setup.py": "raise SystemExit(1)",
@@ -171,14 +174,38 @@ def test_a_model_trainers_archive_requirements_and_script(prepare, tmp_path):
     assert f"/opt/ml/input/data/code None {words}" in job.start().expect(0)[0].log
 
 
+def test_a_model_trainers_ready_rank_has_the_path_of_a_new_one(prepare):
+    script = """
+        import os, sys, marks
+        attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
+        marks.mark(f"path{attempt}", [sys.path, "ready_rank" in open("/proc/self/cmdline").read()])
+        marks.await_marks("go")
+        assert attempt == "1"
+    """
+    settings = {"warm_start": True, "max_restarts": 1}
+    job = prepare(program=None, channels=("code", "sm_drivers"), settings=settings)
+    code = {"a/marks.py": (job[0].base / "code/marks.py").read_text(), "a/train.py": script}
+    with_drivers(job, code, source_dir="src", entry_script="a/train.py").start()
+    job[0].wait_for_log("ranks are ready")
+    job.mark("go")
+    path, _ = job.expect(0).marks("path0")[0]
+    assert job.marks("path1")[0] == [path, True]
+    assert "/opt/ml/input/data/code" not in path
+
+
 def test_a_model_trainers_command_runs_once_a_host_and_gets_the_stop(prepare):
-    job = prepare(program=None, channels=("code", "sm_drivers"), hyperparameters={"epochs": 3})
+    job = prepare(
+        program=None,
+        channels=("code", "sm_drivers"),
+        hyperparameters={"epochs": 3},
+        settings={"args": ["last"]},
+    )
     code = {"marks.py": (job[0].base / "code/marks.py").read_text(), "train.py": SAVER}
-    command = "export WORDS=$SM_HP_EPOCHS &&\n python3 train.py; echo"
+    command = "export WORDS=$SM_HP_EPOCHS &&\n $SM_PYTHON_CMD train.py; echo"
     distributed = {"process_count_per_node": 2, "smp": None}
     with_drivers(job, code, distributed, source_dir="src", command=command, args=["a $b", 1])
     assert job.start().wait_for_marks("up").marks("up")[0]["WORDS"] == "3"
     job.signal()
     assert job.wait().marks("saved") == {0: None}, job.logs()
     assert "runner:  process" in job[0].log
-    assert "bash 'a $b' 1" in job[0].log
+    assert "bash 'a $b' 1 last" in job[0].log

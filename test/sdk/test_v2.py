@@ -179,6 +179,10 @@ def test_what_changes_after_attach_is_refused_at_fit(aws, make):
         estimator.fit({"trainlaunch": DATA})
     with pytest.raises(ValueError, match="BASH_ENV, which this job sets too"):
         tuner_of(estimator).fit(DATA)
+    for name, said in (("max_restrts", "Is it max_restarts"), ("processes_per_host", "9 ranks")):
+        ranges = {f"sagemaker_trainlaunch_{name}": IntegerParameter(1, 9)}
+        with pytest.raises(ValueError, match=said):
+            HyperparameterTuner(estimator, "loss", ranges, LOSS).fit(DATA)
     estimator.instance_type = "ml.g5.xlarge"
     with pytest.raises(ValueError, match="would share the 1 GPU"):
         estimator.fit(DATA)

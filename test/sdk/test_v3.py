@@ -100,6 +100,9 @@ def test_a_tuner_starts_it_through_the_images_shell(aws, make):
     assert settings_of(definition["StaticHyperParameters"]).max_restarts == 2
     assert definition["Environment"]["TEAM"] == "a"
     assert trainer.environment == {"TEAM": "a"}
+    ranges = {"sagemaker_trainlaunch_max_restrts": IntegerParameter(1, 2)}
+    with pytest.raises(ValueError, match="Is it max_restarts"):
+        HyperparameterTuner(trainer, "loss", ranges).tune(DATA)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -96,8 +96,21 @@ def test_the_bundle_is_sent_once_and_again_if_it_is_not_what_it_should_be(s3, ca
 
 
 def test_bundle_location(s3):
-    [ours] = attach(request(), bundle_location="s3://jobs/team/")["InputDataConfig"]
+    [ours] = attach(attach(request(), bundle_location="s3://jobs/team/"))["InputDataConfig"]
     assert ours["DataSource"]["S3DataSource"]["S3Uri"].startswith("s3://jobs/team/trainlaunch/")
+
+
+def test_each_kms_key_has_its_own_copy(s3):
+    for key in ("a", "b"):
+        job = attach(request(OutputDataConfig={"S3OutputPath": "s3://jobs", "KmsKeyId": key}))
+        uri = job["InputDataConfig"][0]["DataSource"]["S3DataSource"]["S3Uri"]
+        name = f"{uri.removeprefix('s3://jobs/')}trainlaunch.pyz"
+        assert s3.head_object(Bucket="jobs", Key=name)["SSEKMSKeyId"] == key
+
+
+@pytest.mark.parametrize(("text", "words"), [("1.10", '["1.10"]'), ('"a b"', '["a b"]')])
+def test_arguments_as_text_are_not_taken_for_json(s3, text, words):
+    assert attach(request(), args=text)["HyperParameters"] == {"sagemaker_trainlaunch_args": words}
 
 
 def test_metrics_without_room_are_left_out(s3):

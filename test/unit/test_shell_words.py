@@ -1,45 +1,22 @@
 """Arguments as an old toolkit's shell reads them, against the real one."""
 
 import random
+import shlex
 import subprocess
 
 import pytest
 
-from trainlaunch.job.shell_words import shell_words
+from trainlaunch.job.shell_words import shell_words, twice_read
 
-VARIABLES = {"A": "one  two", "B_1": "'x'", "EMPTY": ""}
-PIECES = [
-    *(
-        "a",
-        "é",
-        "1.5",
-        "=",
-        ",",
-        "{",
-        "}",
-        "[x]",
-        " ",
-        "  ",
-        "\t",
-        "\\ ",
-        "\\'",
-        "\\\\",
-        "''",
-        '""',
-    ),
-    *(
-        "$A",
-        "${A}",
-        "$B_1",
-        "$EMPTY",
-        "$UNSET",
-        "'$A b'",
-        '"$A b"',
-        '"\\$A \\"\\n"',
-        "'\"'",
-        '"(;)"',
-    ),
-]
+VARIABLES = {"A": "one  two", "B_1": "'x'", "EMPTY": "", "HOME": "/home/a b"}
+PIECES = (
+    r"""
+a|é|1.5|=|,|{|}|[x]| |  |\ |\'|\\|''|""|$A|${A}|$B_1|$EMPTY|$UNSET|'$A b'|"$A b"|"\$A \"\n"|'"'
+"(;)"|${EMPTY:-a/b}|"${A:-b}"
+""".strip()
+    .replace("\n", "|\t|")
+    .split("|")
+)
 
 
 def test_seeded_values_are_read_as_by_sh(tmp_path):
@@ -48,6 +25,7 @@ def test_seeded_values_are_read_as_by_sh(tmp_path):
     chance = random.Random(0)
     values = ["".join(chance.choices(PIECES, k=chance.randrange(5))) for _ in range(500)]
     values += [f"{tmp_path}/{end}" for end in ("*.csv", "'*'.csv", "'*'.txt", "*.none", "?.csv x")]
+    values += ["~", "~/a b", "a~", "'~'"]
     script = 'show() { for word; do printf "%s\\0" "$word"; done; printf "\\1"; }\n'
     script += "".join(f"show {value}\n" for value in values)
     shown = subprocess.check_output(
@@ -55,6 +33,14 @@ def test_seeded_values_are_read_as_by_sh(tmp_path):
     )
     expected = [words.split("\0")[:-1] for words in shown.split("\1")[:-1]]
     assert [shell_words(value, VARIABLES) for value in values] == expected
+
+
+@pytest.mark.parametrize("value", ["$A/x", '"q"', "a b", "", '{"a": 1}', "*", "it's", "a; b"])
+def test_a_shell_scripts_values_are_read_as_by_two_shells(value):
+    command = f'/bin/sh -c "printf %s. {shlex.quote(value)}"'
+    shown = subprocess.run(command, shell=True, env=VARIABLES, capture_output=True, text=True)
+    expected = [value] if shown.returncode else shown.stdout.split(".")[:-1]
+    assert twice_read(value, VARIABLES) == expected
 
 
 @pytest.mark.parametrize(

@@ -66,5 +66,6 @@ class Preparation:
 
 def _entry(job: Job, code: Path) -> Entry:
     if job.command and not job.settings.module:
-        return shell_entry(job.command, has_arguments=bool(job.arguments))
+        arguments = job.arguments or job.settings.neuron_precompile_args
+        return shell_entry(job.command, has_arguments=bool(arguments))
     return find_entry(code, job.program, job.settings.module, heeds_setup=not job.replaces_drivers)

@@ -102,7 +102,10 @@ class Starter:
         if self._ready:
             env[import_log.VARIABLE] = str(self._ready.log_of(number))
         return env | self._probes.variables(
-            number, env["PYTHONPATH"], checks_order=plan.checks_order, counts=bool(self.meters)
+            number,
+            env.get("PYTHONPATH", ""),
+            checks_order=plan.checks_order,
+            counts=bool(self.meters),
         )
 
     def _in_use(self) -> set[Process]:

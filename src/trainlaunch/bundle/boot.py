@@ -53,6 +53,13 @@ def main() -> None:
         _lack([str(error.name).partition(".")[0]])
 
 
+def _fail(message: str) -> NoReturn:
+    if _IS_JOB:
+        with suppress(OSError), open(os.path.join(_BASE, "output", "failure"), "wb") as file:
+            file.write(os.fsencode(message + "\n"))
+    sys.exit("trainlaunch: error: " + message)
+
+
 def _unpack(bundle: str) -> str:
     """The folder is named for the content, so every host has the same path, and runs share it."""
     with open(bundle, "rb") as file:
@@ -128,13 +135,6 @@ def _lack(modules: "list[str]") -> NoReturn:
         f"{sys.executable} lacks {' and '.join(packages)}, which trainlaunch needs. Use one of "
         f"AWS's PyTorch images for SageMaker, or add to yours: pip install {' '.join(packages)}"
     )
-
-
-def _fail(message: str) -> NoReturn:
-    if _IS_JOB:
-        with suppress(OSError), open(os.path.join(_BASE, "output", "failure"), "wb") as file:
-            file.write(os.fsencode(message + "\n"))
-    sys.exit("trainlaunch: error: " + message)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from trainlaunch.job.job import Job
 from trainlaunch.job.model_trainer import CODE, DISTRIBUTED, DRIVERS, SOURCE
 from trainlaunch.job.settings import HYPERPARAMETER_PREFIX
 
+_PROGRAMS = "SM_PYTHON_CMD=$(command -v python3); SM_PIP_CMD=$(command -v pip3 || command -v pip)"
 # SM_TRAINING_ENV repeats these, each under its name in lower case.
 _REPEATED = (
     "CURRENT_HOST",
@@ -47,7 +48,11 @@ def as_under_drivers(job: Job, config: Config) -> Job:
     command = " ".join(str(source.get("command") or "").split()) or None
     # The drivers read each value as JSON a second time.
     words = [w for k, v in given.items() for w in (f"--{k}", _spell(decode_value(k, v)))]
-    arguments = () if command else script_arguments(given, job.settings.args_style, words)
+    arguments = script_arguments(given, job.settings.args_style, words)
+    if command:
+        arguments = tuple(map(str, source.get("args") or ()))
+        if "SM_PYTHON_CMD" in command or "SM_PIP_CMD" in command:  # The SDK's shell has these.
+            command = f"{_PROGRAMS}; {command}"
     folder = str(source.get("source_dir") or "")
     code = job.paths.channels / CODE if folder else Path.cwd()
     return replace(

@@ -55,6 +55,8 @@ class Job:
     # Which torch-neuronx the image has, where there are NeuronCores.
     neuron_stack: Stack | None = None
     requirements: str | None = None
+    # A bundle stands in for the image's entrypoint, or for ModelTrainer's script.
+    replaces_shell: bool = False
     # We stand in for ModelTrainer's drivers. They also take a shell command in place of a program.
     replaces_drivers: bool = False
     command: str | None = None

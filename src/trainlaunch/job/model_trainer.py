@@ -46,7 +46,6 @@ def with_model_trainer(config: Config, paths: Paths, environ: Mapping[str, str])
         # By now, the SDK's own script has installed `requirements`.
         settings.update(args_style="json", install="none", args=_words(source, "args", drivers))
     elif replaces_drivers(config, paths):
-        settings["args"] = _words(source, "args", drivers) if is_theirs else None
         if requirements == "auto" and (paths.channels / CODE / REQUIREMENTS).exists():
             requirements = REQUIREMENTS
         elif requirements in (None, "auto"):

@@ -1,6 +1,7 @@
 """Reads the job in `/opt/ml`, whichever client has submitted it."""
 
 import os
+from dataclasses import replace
 
 from trainlaunch.hardware.machine import discover_machine
 from trainlaunch.job import attached, model_trainer
@@ -28,6 +29,7 @@ def read_job(paths: Paths, redact: Redactor) -> Job:
 
         environ |= aws_variables(config, environ)
     job = build_job(config, paths, environ, discover_machine(environ))
+    job = replace(job, replaces_shell=is_bundled())
     if for_drivers:
         from trainlaunch.job.drivers import as_under_drivers
 

@@ -5,7 +5,9 @@ No shell is run here, so a value that would be a command stays text.
 """
 
 import glob
+import os
 import re
+import shlex
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -13,7 +15,9 @@ from trainlaunch.job.job import Job
 from trainlaunch.source.packages import installed_version
 
 _WITHOUT_SHELL = (5, 1, 3)
-_VARIABLE = r"\$(?P<name>[A-Za-z_]\w*)|\$\{(?P<braced>[A-Za-z_]\w*)\}"
+_VARIABLE = (
+    r"\$(?P<name>[A-Za-z_]\w*)|\$\{(?P<braced>[A-Za-z_]\w*)(?::-(?P<otherwise>[\w./:-]*))?\}"
+)
 _IN_QUOTES = re.compile(rf'\\(?P<escaped>[$`"\\])|{_VARIABLE}', re.ASCII)
 _PIECE = re.compile(
     rf"""(?P<plain>[^'"\\$`;&|<>()\n]+)|'(?P<single>[^']*)'|"(?P<double>(?:[^"\\]|\\.)*)"
@@ -23,14 +27,13 @@ _PIECE = re.compile(
 
 
 def as_by_images_toolkit(job: Job) -> Job:
-    uses_shell = (job.program or "").endswith(".py") and not job.platform.get(
-        "toolkit_native_launcher_enabled"
-    )
-    if not uses_shell or job.settings.args_style != "sagemaker":
+    read = {".py": shell_words, ".sh": twice_read}.get(os.path.splitext(job.program or "")[1])
+    is_direct = job.platform.get("toolkit_native_launcher_enabled")
+    if not read or is_direct or job.settings.args_style != "sagemaker":
         return job
     given = job.arguments[: len(job.arguments) - len(job.settings.args)]
-    variables = {**job.environ, **job.variables}
-    words = tuple(word for text in given for word in shell_words(text, variables))
+    variables = {**job.environ, **job.variables, "PWD": str(job.paths.code)}
+    words = tuple(word for text in given for word in read(text, variables))
     if words == given:
         return job
     version = re.findall(r"\d+", installed_version("sagemaker-training") or "")
@@ -39,15 +42,27 @@ def as_by_images_toolkit(job: Job) -> Job:
     return replace(job, arguments=(*words, *job.settings.args))
 
 
+def twice_read(text: str, variables: Mapping[str, str]) -> list[str]:
+    """For a shell script, the toolkit quoted each value, but put double quotes around them all."""
+    outer = f'"{shlex.quote(text)}"'
+    once = shell_words(outer, variables)
+    if once == [outer] or len(once) != 1:
+        return [text]
+    return shell_words(once[0], variables)
+
+
 def shell_words(text: str, variables: Mapping[str, str]) -> list[str]:
     """Takes out quotes, fills in variables, splits at spaces, and matches absolute paths."""
 
     def meaning(found: re.Match[str]) -> str:
-        return found["escaped"] or variables.get(found["name"] or found["braced"], "")
+        value = found["escaped"] or variables.get(found["name"] or found["braced"])
+        return value or found["otherwise"] or ""
 
     # Each word's pieces, and whether they were quoted.
     words: list[list[tuple[str, bool]]] = [[]]
     position = 0
+    if "HOME" in variables and re.match("~(/|$)", text):
+        words, position = [[(variables["HOME"], True)]], 1
     while position < len(text):
         if not (piece := _PIECE.match(text, position)):
             return [text]

@@ -14,7 +14,6 @@ from types import ModuleType, SimpleNamespace
 from typing import Any, cast
 
 from trainlaunch.job.paths import Paths
-from trainlaunch.job.runner_table import SWITCHES
 
 _READS = ("SAGEMAKER_PROGRAM", "SAGEMAKER_TRAINING_MODULE", "TRAINING_JOB_NAME")
 _WRITES = ("SAGEMAKER_JOB_NAME", "CURRENT_HOST", "SAGEMAKER_REGION")
@@ -82,22 +81,14 @@ def read_contract(
         env = Environment(_Given(given), _Given(channels), _Given(hyperparameters))
         written = {name: os.environ[name] for name in _WRITES}
     variables = written | env.to_env_vars()
-    if hasattr(env, "distribution_hosts"):
-        hosts = env.distribution_hosts
-        in_distribution = env.current_instance_group in env.distribution_instance_groups
-    else:  # Before 4.2, it knows no instance groups.
-        hosts = env.hosts
-        in_distribution = distribute or any(
-            hyperparameters.get(f"sagemaker_{k}") for k, _ in SWITCHES
-        )
     return Contract(
         # A name with "=" cannot be a variable. The script still has it in SM_HPS and its argv.
         variables={name: value for name, value in variables.items() if "=" not in name},
         arguments=tuple(env.to_cmd_args()),
         hyperparameters=env.hyperparameters,
         program=env.user_entry_point,
-        distribution_hosts=tuple(hosts),
-        in_distribution=in_distribution,
+        distribution_hosts=tuple(env.distribution_hosts),
+        in_distribution=env.current_instance_group in env.distribution_instance_groups,
         master=env.master_hostname,
     )
 

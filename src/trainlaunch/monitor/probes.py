@@ -235,8 +235,8 @@ class ProbeServer:
         self, slot: int, python_path: str, *, checks_order: bool, counts: bool
     ) -> dict[str, str]:
         """What makes every Python below a keeper load the scout."""
-        entries = python_path.split(os.pathsep)
-        shadowed = any(Path(entries[0]).glob("sitecustomize*"))
+        entries = python_path.split(os.pathsep) if python_path else []
+        shadowed = entries and any(Path(entries[0]).glob("sitecustomize*"))
         entries.insert(0 if shadowed else 1, scout.SITE)
         duties = scout.CHECK_ORDER * checks_order + scout.COUNT_STEPS * counts
         return {

@@ -66,8 +66,11 @@ def script_environment(request: Request) -> Environment:
         env.set(name, value, CONTRACT)
     if job.torch_version and not job.replaces_drivers:
         env.set("SM_DLC_TORCH_VERSION", job.torch_version, CONTRACT)
-    search_path = filter(None, (str(request.code), job.environ.get("PYTHONPATH")))
-    env.set("PYTHONPATH", os.pathsep.join(search_path), "the code folder leads")
+    if not job.replaces_drivers:
+        search_path = filter(None, (str(request.code), job.environ.get("PYTHONPATH")))
+        env.set("PYTHONPATH", os.pathsep.join(search_path), "the code folder leads")
+    if job.replaces_shell:
+        env.set("PWD", str(request.code), "as the shell did that the bundle replaces")
     env.default("PYTHONUNBUFFERED", "1", "output appears at once, and survives a crash")
     env.set("MASTER_ADDR", job.placement.address_of(job.master), "the host of rank 0")
     env.port("MASTER_PORT", _MASTER_PORT, "SageMaker's usual port")

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from trainlaunch.job.attached import CHANNEL
 from trainlaunch.sdk.checks import as_hyperparameters, check
 from trainlaunch.sdk.request import (
     ENTRYPOINT,
@@ -27,7 +28,7 @@ def attach(request: dict[str, Any], settings: Mapping[str, object], location: st
     check({**request, "HyperParameters": hyperparameters})
     output = request.get("OutputDataConfig") or {}
     own = Place.of(output.get("S3OutputPath"))
-    if not (place := Place.of(location) or (own and Place(own.bucket))):
+    if not (place := Place.of(location or _earlier(request)) or (own and Place(own.bucket))):
         raise ValueError(
             "The request names no bucket. Set S3OutputPath in OutputDataConfig to an s3:// prefix."
         )
@@ -35,6 +36,15 @@ def attach(request: dict[str, Any], settings: Mapping[str, object], location: st
     request |= changes(request, upload(boto3.client("s3"), place, kms_key))
     if hyperparameters:
         request["HyperParameters"] = hyperparameters
+
+
+def _earlier(request: Request) -> str | None:
+    """The location of a bundle that has been attached before."""
+    for channel in request.get("InputDataConfig") or ():
+        if channel not in own_channels(request):
+            uri = channel["DataSource"].get("S3DataSource", {}).get("S3Uri", "")
+            return str(uri).rpartition(f"/{CHANNEL}/")[0]
+    return None
 
 
 def changes(request: Request, uri: str) -> dict[str, Any]:

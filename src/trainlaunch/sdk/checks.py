@@ -2,12 +2,13 @@
 
 import json
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from trainlaunch.errors import JobError
 from trainlaunch.hardware.devices import usable_devices
-from trainlaunch.job import attached
+from trainlaunch.job import attached, values
 from trainlaunch.job.config import decode_hyperparameters
 from trainlaunch.job.documents import decode_value
 from trainlaunch.job.settings import (
@@ -32,6 +33,9 @@ def as_hyperparameters(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Every client sends text as it is."""
     encoded = {}
     for name, value in settings.items():
+        if name.endswith("args") and isinstance(value, str):  # Else "1.10" would be read as JSON.
+            with suppress(ValueError):
+                value = values.arguments(value)
         if is_open := _is_pipeline_variable(value):
             text = value.to_string()
         else:
@@ -42,6 +46,14 @@ def as_hyperparameters(settings: Mapping[str, Any]) -> dict[str, Any]:
             raise ValueError(str(error)) from None
         encoded[HYPERPARAMETER_PREFIX + name] = text
     return encoded
+
+
+def tuned_settings(ranges: Mapping[Any, Any] | None) -> Iterator[dict[str, Any]]:
+    """Each value, or each end of a range, that a tuner may give to a setting."""
+    for name, choices in (ranges or {}).items():
+        if isinstance(name, str) and name.startswith(HYPERPARAMETER_PREFIX):
+            for value in getattr(choices, "values", None) or (choices.min_value, choices.max_value):
+                yield {name: value if _is_pipeline_variable(value) else str(value)}
 
 
 def check(request: Request, ranks: int | None = None) -> None:
@@ -100,8 +112,8 @@ def _check_settings(request: Request, ranks: int | None) -> None:
         _check_ranks(count, instance_type, several_hosts, environ, insists=insists)
 
 
-def _known(values: Mapping[str, Any]) -> dict[str, str]:
-    return {name: value for name, value in values.items() if isinstance(value, str)}
+def _known(given: Mapping[str, Any]) -> dict[str, str]:
+    return {name: value for name, value in given.items() if isinstance(value, str)}
 
 
 def _shapes(request: Request, distributed: list[str] | None) -> list[tuple[str, bool]]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from trainlaunch.job.documents import decode_value
 from trainlaunch.sdk import hooks
-from trainlaunch.sdk.checks import as_hyperparameters, check
+from trainlaunch.sdk.checks import as_hyperparameters, check, tuned_settings
 from trainlaunch.sdk.request import (
     ENTRYPOINT,
     Request,
@@ -32,12 +32,15 @@ def attach(estimator: Any, settings: Mapping[str, object], location: str | None)
             f"trainlaunch runs PyTorch scripts, and cannot stand in for the image of this "
             f"{type(estimator).__name__}. Use a PyTorch, HuggingFace or plain Estimator."
         )
+    if not hasattr(estimator, "container_entry_point"):
+        raise ValueError("This SDK cannot set an entrypoint. Install sagemaker 2.200 or later.")
     added = as_hyperparameters(settings)
     hyperparameters = {**estimator.hyperparameters(), **added}
     check(_request(estimator, {"hyperparameters": hyperparameters}))
     bundle()
     hooks.amend(estimators._TrainingJob, "_get_train_args", _amend_job)
     hooks.amend(tuners._TuningJob, "_prepare_training_config", _amend_tuning)
+    hooks.amend(tuners.HyperparameterTuner, "_prepare_static_hyperparameters", _check_ranges)
     hooks.keep_settings_static(tuners.HyperparameterTuner)
     if isinstance(estimator, estimators.Framework):  # It encodes each value itself.
         added = {name: decode_value(name, value) for name, value in added.items()}
@@ -60,6 +63,13 @@ def _amend_tuning(arguments: dict[str, Any], given: Mapping[str, Any]) -> dict[s
         return arguments
     environment = tuning_environment(_request(estimator, arguments))
     return _amended(estimator, arguments, tuned=True) | {"environment": environment}
+
+
+def _check_ranges(static: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    if hasattr(estimator := given["estimator"], hooks.MARK):
+        for tuned in tuned_settings(given["hyperparameter_ranges"]):
+            check(_request(estimator, {"hyperparameters": static | tuned}))
+    return static
 
 
 def _amended(estimator: Any, arguments: dict[str, Any], *, tuned: bool) -> dict[str, Any]:

@@ -27,7 +27,7 @@ def amend(owner: type, name: str, change: Callable[[Any, dict[str, Any]], Any]) 
     if method is None:
         raise ValueError(
             f"attach does not know this version of the SageMaker SDK: its {owner.__name__} has no "
-            f"{name}. It needs sagemaker 2.x, or sagemaker-train 1.3 or later."
+            f"{name}. It needs sagemaker 2.200 or later, or sagemaker-train 1.3 or later."
         )
     function = getattr(method, "__func__", method)
     if hasattr(function, MARK):

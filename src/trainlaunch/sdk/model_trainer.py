@@ -7,7 +7,7 @@ from typing import Any
 
 from trainlaunch.job import attached
 from trainlaunch.sdk import api, hooks
-from trainlaunch.sdk.checks import as_hyperparameters, check
+from trainlaunch.sdk.checks import as_hyperparameters, check, tuned_settings
 from trainlaunch.sdk.request import (
     ENTRYPOINT,
     Request,
@@ -28,6 +28,7 @@ def attach(trainer: Any, settings: Mapping[str, object], location: str | None) -
     bundle()
     hooks.amend(trainers.ModelTrainer, "_create_training_job_args", _amend_job)
     hooks.amend(tuners.HyperparameterTuner, "_build_training_job_definition", _amend_tuning)
+    hooks.amend(tuners.HyperparameterTuner, "_prepare_static_hyperparameters", _check_ranges)
     hooks.keep_settings_static(tuners.HyperparameterTuner)
     trainer.hyperparameters = hyperparameters
     # pydantic allows no new attribute. A copy of the object gets these too.
@@ -68,6 +69,13 @@ def _amend_tuning(definition: Any, given: Mapping[str, Any]) -> Any:
     definition.input_data_config = [*channels, channel]
     algorithm.metric_definitions = [*metrics, *_metrics(request, tuned=True)]
     return definition
+
+
+def _check_ranges(static: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    if _mark(trainer := given["model_trainer"]):
+        for tuned in tuned_settings(given["hyperparameter_ranges"]):
+            _checked_request(trainer, static | tuned, None, None)
+    return static
 
 
 def _mark(trainer: object) -> Any:

@@ -49,11 +49,13 @@ def upload(s3: Any, place: Place, kms_key: object = None, *, tuned: bool = False
     from botocore.exceptions import ClientError
 
     digest = hashlib.sha256(bundle()).hexdigest()
+    has_key = kms_key and isinstance(kms_key, str)
+    if has_key:  # Another job's role may not be able to use this one's key.
+        digest += f"-{hashlib.sha256(str(kms_key).encode()).hexdigest()[:8]}"
     folder = "/".join(filter(None, (place.prefix.strip("/"), attached.CHANNEL, digest)))
     files = {attached.BUNDLE: bundle()}
     if tuned:
         files[attached.HOOK] = attached.HOOK_TEXT.encode()
-    has_key = kms_key and isinstance(kms_key, str)
     encryption = {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": kms_key} if has_key else {}
     for name, data in files.items():
         where = {"Bucket": place.bucket, "Key": f"{folder}/{name}"}

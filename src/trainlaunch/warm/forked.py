@@ -70,9 +70,11 @@ def take_command(argv: list[str], env: dict[str, str]) -> None:
 
 def enter_code(argv: list[str]) -> str | None:
     """Put the user's code on the path. Say why this Python cannot stand for a new one."""
-    code = next(e for e in os.environ["PYTHONPATH"].split(os.pathsep) if e != scout.SITE)
-    sys.path[:0] = script_folder(module_of(argv), argv[1]), code
-    shadowed = _shadowed(sys.path[:2])
+    first = [e for e in os.environ.get("PYTHONPATH", "").split(os.pathsep) if e != scout.SITE][:1]
+    # The code folder leads that path, but not in a job of ModelTrainer's.
+    code = [entry for entry in first if entry and os.path.realpath(entry) == os.getcwd()]
+    sys.path[:0] = folders = [script_folder(module_of(argv), argv[1]), *code]
+    shadowed = _shadowed(folders)
     return shadowed and f"the code has its own {shadowed}"
 
 
