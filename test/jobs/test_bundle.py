@@ -174,6 +174,21 @@ def test_a_model_trainers_archive_requirements_and_script(prepare, tmp_path):
     assert f"/opt/ml/input/data/code None {words}" in job.start().expect(0)[0].log
 
 
+def test_a_model_trainers_tuner_keeps_the_toolkits_arguments_and_gains_the_rest(prepare, tmp_path):
+    make_wheel(tmp_path / "wheels", "tinydep", "1.0")
+    env = {**offline_pip(tmp_path / "wheels", tmp_path / "site"), "PYTHONPATH": f"{tmp_path}/site"}
+    job = prepare(
+        "import marks, sys, tinydep; marks.mark('argv', sys.argv[1:])",
+        files={"extra.txt": "tinydep"},
+        channels=("sm_drivers",),
+        hyperparameters={"sagemaker_submit_directory": "/opt/ml/code", "amp": True},
+        env=env,
+    )
+    distributed = {"process_count_per_node": 2, "mpi_additional_options": None}
+    with_drivers(job, {}, distributed, source_dir="src", requirements="extra.txt")
+    assert job.start().expect(0).marks("argv") == {0: ["--amp", "True"], 1: ["--amp", "True"]}
+
+
 def test_a_model_trainers_ready_rank_has_the_path_of_a_new_one(prepare):
     script = """
         import os, sys, marks

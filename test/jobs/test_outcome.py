@@ -314,7 +314,7 @@ def test_a_log_whose_reader_left_changes_no_outcome(cluster):
 @pytest.mark.parametrize(
     "broken",
     [
-        "trainlaunch.cli.train.build_job",
+        "trainlaunch.job.reading.build_job",
         "trainlaunch.agent.prepare.make_plans",
         "trainlaunch.agent.failures.explain",
         "trainlaunch.agent.failures.Failures.summary",

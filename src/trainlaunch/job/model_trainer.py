@@ -41,17 +41,12 @@ def with_model_trainer(config: Config, paths: Paths, environ: Mapping[str, str])
     platform["program"] = source.get("entry_script")
     if source.get("source_dir"):
         platform["submit_directory"] = str(paths.channels / CODE)
-    requirements = source.get("requirements") if config.is_attached else None
+    requirements = _requirements(source, config, paths)
     if not config.is_attached:
         # By now, the SDK's own script has installed `requirements`.
         settings.update(args_style="json", install="none", args=_words(source, "args", drivers))
-    elif replaces_drivers(config, paths):
-        if requirements == "auto" and (paths.channels / CODE / REQUIREMENTS).exists():
-            requirements = REQUIREMENTS
-        elif requirements in (None, "auto"):
-            requirements, settings["install"] = None, "none"
-    elif requirements in ("auto", REQUIREMENTS):
-        requirements = None  # A tuner's job installs that anyway, and setup.py with it.
+    elif replaces_drivers(config, paths) and not requirements:
+        settings["install"] = "none"
     defaults = {f"sagemaker_{name}": value for name, value in platform.items()} | {
         HYPERPARAMETER_PREFIX + name: value
         for name, value in settings.items()
@@ -78,6 +73,17 @@ def replaces_drivers(config: Config, paths: Paths) -> bool:
     if not (config.is_attached and (paths.channels / DRIVERS / SOURCE).is_file()):
         return False
     return CODE in config.channels or "sagemaker_submit_directory" not in config.hyperparameters
+
+
+def _requirements(source: Mapping[str, Any], config: Config, paths: Paths) -> str | None:
+    """The file that is left for us to install from, in place of the usual ones."""
+    named: str | None = source.get("requirements") if config.is_attached else None
+    if not replaces_drivers(config, paths):
+        # A tuner's job installs requirements.txt anyway, and setup.py with it.
+        return None if named in ("auto", REQUIREMENTS) else named
+    if named == "auto":  # As JumpStart sets it.
+        return REQUIREMENTS if (paths.channels / CODE / REQUIREMENTS).exists() else None
+    return named
 
 
 def _leaders_ranks(config: Config) -> int | None:
