@@ -41,8 +41,9 @@ class Engine:
         command = ["docker", "compose"] if plugin else ["docker-compose"]
         return self.run(*command, *arguments, **options)
 
-    def derive(self, image, tag, *lines):
-        self.docker("build", "--tag", tag, "-", input="\n".join([f"FROM {image}", *lines]))
+    def derive(self, image, tag, *lines, context=None):
+        source = ("--file=-", context) if context else ("-",)
+        self.docker("build", "--tag", tag, *source, input="\n".join([f"FROM {image}", *lines]))
         return tag
 
     def close(self):

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import shutil
 import subprocess
 
 from containers import ROOT
@@ -28,12 +27,11 @@ def import_base(engine, *folders):
 
 
 def like_aws(engine, image, folder):
-    """A stand-in for AWS's image: the old toolkit under a bash script, and nothing of ours."""
+    """A stand-in for AWS's image: its toolkit under a bash script, and nothing of ours."""
     folder.mkdir()
     (folder / "start_with_right_hostname.sh").write_text(_WRAPPER)
     (folder / "hf_optimizations.sh").write_text("export TOKENIZERS_PARALLELISM=false")
     lines = (
-        f"FROM {image}",
         "RUN pip uninstall --yes trainlaunch backports.tarfile pyyaml tomli tqdm"
         " && pip install sagemaker-pytorch-training",
         "COPY *.sh /usr/local/bin/",
@@ -41,19 +39,7 @@ def like_aws(engine, image, folder):
         "ENV PYTHONDONTWRITEBYTECODE=1",
         'ENTRYPOINT ["bash", "-m", "start_with_right_hostname.sh"]',
     )
-    return _from_lines(engine, "trainlaunch-test:aws", folder, lines)
-
-
-def with_toolkit(engine, image, archives, folder):
-    shutil.copytree(archives, folder)
-    lines = (f"FROM {image}", "COPY *.gz /old/", "RUN pip install --no-deps /old/*")
-    return _from_lines(engine, "trainlaunch-test:aws-old", folder, lines)
-
-
-def _from_lines(engine, tag, folder, lines):
-    (folder / "Dockerfile").write_text("\n".join(lines))
-    engine.docker("build", "--tag", tag, folder)
-    return tag
+    return engine.derive(image, "trainlaunch-test:aws", *lines, context=folder)
 
 
 def build(engine, kind, stage=None, **arguments):

@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from containers import ROOT, images
+from containers import ROOT
 from containers.sdks import Submitted, unpacked_model, write
 from harness import wait_until
 
@@ -33,9 +33,10 @@ WITNESS = """
 
 
 @pytest.fixture(scope="module")
-def old_image(engine, aws_image, downloads, tmp_path_factory):
-    context = tmp_path_factory.mktemp("old") / "context"
-    return images.with_toolkit(engine, aws_image, downloads["old toolkit"].result(), context)
+def old_image(engine, aws_image, downloads):
+    lines = "COPY *.gz /old/", "RUN pip install --no-deps /old/*"
+    archives = downloads["old toolkit"].result()
+    return engine.derive(aws_image, "trainlaunch-test:aws-old", *lines, context=archives)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from trainlaunch.job.arguments import script_arguments
 from trainlaunch.job.config import Config
 from trainlaunch.job.documents import decode_value, read_object
 from trainlaunch.job.job import Job
-from trainlaunch.job.model_trainer import CODE, DISTRIBUTED, DRIVERS, SOURCE
+from trainlaunch.job.model_trainer import CODE, DISTRIBUTED, DRIVERS, SOURCE, listed_words
 from trainlaunch.job.settings import HYPERPARAMETER_PREFIX
 
 _PROGRAMS = "SM_PYTHON_CMD=$(command -v python3); SM_PIP_CMD=$(command -v pip3 || command -v pip)"
@@ -50,7 +50,7 @@ def as_under_drivers(job: Job, config: Config) -> Job:
     words = [w for k, v in given.items() for w in (f"--{k}", _spell(decode_value(k, v)))]
     arguments = script_arguments(given, job.settings.args_style, words)
     if command:
-        arguments = tuple(map(str, source.get("args") or ()))
+        arguments = tuple(listed_words(source, "args", job.paths.channels / DRIVERS))
         if "SM_PYTHON_CMD" in command or "SM_PIP_CMD" in command:  # The SDK's shell has these.
             command = f"{_PROGRAMS}; {command}"
     folder = str(source.get("source_dir") or "")

@@ -32,8 +32,9 @@ def with_model_trainer(config: Config, paths: Paths, environ: Mapping[str, str])
     if not (drivers / SOURCE).is_file():
         return config
     source = read_object(drivers / SOURCE)
+    for_drivers = replaces_drivers(config, paths)
     # The SDK starts no driver for a command of the user's.
-    is_theirs = source.get("command") and replaces_drivers(config, paths)
+    is_theirs = for_drivers and source.get("command")
     platform, settings = ({}, {}) if is_theirs else _distribution(drivers / DISTRIBUTED)
     counted = any(name in config.hyperparameters or name in environ for name in _COUNTS)
     if platform.get("mpi_enabled") and not (counted or settings["processes_per_host"]):
@@ -44,8 +45,10 @@ def with_model_trainer(config: Config, paths: Paths, environ: Mapping[str, str])
     requirements = _requirements(source, config, paths)
     if not config.is_attached:
         # By now, the SDK's own script has installed `requirements`.
-        settings.update(args_style="json", install="none", args=_words(source, "args", drivers))
-    elif replaces_drivers(config, paths) and not requirements:
+        settings.update(
+            args_style="json", install="none", args=listed_words(source, "args", drivers)
+        )
+    elif for_drivers and not requirements:
         settings["install"] = "none"
     defaults = {f"sagemaker_{name}": value for name, value in platform.items()} | {
         HYPERPARAMETER_PREFIX + name: value
@@ -108,7 +111,7 @@ def _distribution(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     given = read_object(path) if path.exists() else {}
     settings = {"processes_per_host": given.get("process_count_per_node")}
     if "mpi_additional_options" in given:
-        options = shlex.join(_words(given, "mpi_additional_options", path.parent))
+        options = shlex.join(listed_words(given, "mpi_additional_options", path.parent))
         return {"mpi_enabled": True, "mpi_custom_mpi_options": options}, settings
     if "smp" in given:
         return {"torch_distributed_enabled": True}, settings
@@ -120,7 +123,7 @@ def _distribution(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     return {}, settings
 
 
-def _words(given: Mapping[str, Any], field: str, folder: Path) -> list[str]:
+def listed_words(given: Mapping[str, Any], field: str, folder: Path) -> list[str]:
     words = given.get(field) or []
     if not isinstance(words, list):
         raise JobError(f"The SDK's files in {folder} give {field} as {words!r}. Make it a list.")

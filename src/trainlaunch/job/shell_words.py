@@ -32,14 +32,16 @@ def as_by_images_toolkit(job: Job) -> Job:
     if not read or is_direct or job.settings.args_style != "sagemaker":
         return job
     given = job.arguments[: len(job.arguments) - len(job.settings.args)]
+    if not given or not _toolkit_uses_shell():
+        return job
     variables = {**job.environ, **job.variables, "PWD": str(job.paths.code)}
-    words = tuple(word for text in given for word in read(text, variables))
-    if words == given:
-        return job
-    version = re.findall(r"\d+", installed_version("sagemaker-training") or "")
-    if not version or tuple(map(int, version[:3])) >= _WITHOUT_SHELL:
-        return job
+    words = (word for text in given for word in read(text, variables))
     return replace(job, arguments=(*words, *job.settings.args))
+
+
+def _toolkit_uses_shell() -> bool:
+    version = re.findall(r"\d+", installed_version("sagemaker-training") or "")
+    return bool(version) and tuple(map(int, version[:3])) < _WITHOUT_SHELL
 
 
 def twice_read(text: str, variables: Mapping[str, str]) -> list[str]:

@@ -64,9 +64,9 @@ def script_environment(request: Request) -> Environment:
     env = Environment(job.environ)
     for name, value in job.variables.items():
         env.set(name, value, CONTRACT)
-    if job.torch_version and not job.replaces_drivers:
-        env.set("SM_DLC_TORCH_VERSION", job.torch_version, CONTRACT)
-    if not job.replaces_drivers:
+    if not job.replaces_drivers:  # These two are the toolkit's.
+        if job.torch_version:
+            env.set("SM_DLC_TORCH_VERSION", job.torch_version, CONTRACT)
         search_path = filter(None, (str(request.code), job.environ.get("PYTHONPATH")))
         env.set("PYTHONPATH", os.pathsep.join(search_path), "the code folder leads")
     if job.replaces_shell:

@@ -41,9 +41,11 @@ def our_channel(request: Request, uri: str) -> dict[str, Any]:
     if any(other.get("InstanceGroupNames") for other in sources):
         groups = request["ResourceConfig"].get("InstanceGroups") or ()
         source["InstanceGroupNames"] = [group["InstanceGroupName"] for group in groups]
-    # The job's own mode may be Pipe.
-    mode = {"InputMode": "File"}
-    return {"ChannelName": attached.CHANNEL, "DataSource": {"S3DataSource": source}, **mode}
+    return {
+        "ChannelName": attached.CHANNEL,
+        "DataSource": {"S3DataSource": source},
+        "InputMode": "File",  # The job's own mode may be Pipe.
+    }
 
 
 def our_metrics(request: Request, *, tuned: bool = False) -> list[dict[str, str]]:

@@ -78,7 +78,7 @@ def _is_there(s3: Any, where: dict[str, str], data: bytes) -> bool:
         body = s3.get_object(**where)["Body"]
     except ClientError:  # Who may not list the bucket is refused, and not told that it is missing.
         return False
-    is_same = hashlib.sha256(body.read(len(data) + 1)).digest() == hashlib.sha256(data).digest()
+    is_same: bool = body.read(len(data) + 1) == data
     body.close()
     if not is_same:
         log.warning("s3://%(Bucket)s/%(Key)s has the wrong checksum. Replacing it.", where)
