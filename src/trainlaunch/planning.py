@@ -9,6 +9,7 @@ from trainlaunch.job.instance_types import usual_ranks
 from trainlaunch.job.job import Job
 from trainlaunch.job.runner_table import DEFAULT_RUNNER, RUNNERS, SWITCHES, Runner
 from trainlaunch.runners.chores import Chores
+from trainlaunch.runners.dropin import as_given
 from trainlaunch.runners.plan import Plan, Planner, Request
 from trainlaunch.runners.watching import watched
 from trainlaunch.stages.table import STAGES
@@ -17,6 +18,8 @@ from trainlaunch.warm.planner import warmed
 
 def choose_runner(job: Job) -> tuple[Runner, str]:
     """Return the runner, and why."""
+    if job.gathering:
+        return RUNNERS["torchrun"], "the command line is torchrun's"
     chosen = [(name, f"sagemaker_{key} is on") for key, name in SWITCHES if job.platform.get(key)]
     if job.settings.runner:
         chosen.insert(0, (job.settings.runner, f"the runner setting is {job.settings.runner}"))
@@ -44,6 +47,8 @@ def make_plans(request: Request) -> tuple[Plan, ...]:
             warnings=(*training.warnings, *warnings),
             world_size=_world_size(training, job),
         )
+        if job.gathering:
+            training = as_given(training, job, job.gathering)
         plans.append(warmed(watched(training, job), request))
     given = {f"sagemaker_{key}": value for key, value in job.platform.items()}
     for plan in plans:

@@ -1,4 +1,4 @@
-"""The first thing that `train` does. It imports nothing slow."""
+"""The first thing that a supervisor does. It imports nothing slow."""
 
 import os
 import signal
@@ -7,11 +7,14 @@ import sys
 from trainlaunch import start
 
 SELF = start.command("trainlaunch.cli")
+TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
 # Only an unpacked bundle has this folder, with the packages that an image may lack.
 _CARRIED = os.path.join(os.path.dirname(__file__), "_carried")
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+# Has the engine of `trainlaunch torchrun` finish its logs and exit. No scheduler sends this one.
+FINISH_SIGNAL = signal.SIGURG
 
 
 def is_bundled() -> bool:

@@ -38,7 +38,7 @@ from trainlaunch.coordinator.terms import Terms
 from trainlaunch.coordinator.transport.channel import Channel, Venue
 from trainlaunch.diagnose.activity import Stall
 from trainlaunch.diagnose.failure import cause_of_error
-from trainlaunch.diagnose.verdict import Verdict
+from trainlaunch.diagnose.verdict import TERMINATED, Verdict
 from trainlaunch.job.job import Job
 from trainlaunch.job.secrets import Redactor
 from trainlaunch.pace.reports import Pace
@@ -98,6 +98,8 @@ class Agent:
         # Neighbours that have not united have only one attempt.
         restarts = 0 if self._state.neighbours else self._job.settings.max_restarts
         verdict, why = conclusion(finish, restarts)
+        if verdict.stop and self._job.gathering:  # A scheduler would take 0 for a finished job.
+            verdict = replace(verdict, exit_code=verdict.exit_code or TERMINATED)
         # First, as a slow log can hold up all that follows until the platform kills us.
         self._outcome.write(verdict, why)
         self._progress.close()
@@ -115,7 +117,7 @@ class Agent:
 
     async def _obey(self) -> None:
         self._post(Started())
-        heed_signals(self._post, self._stopping.hurry, self._forward, self._job.placement.parent)
+        heed_signals(self._post, self._stopping.hurry, self._forward, self._job)
         await self._work.open()
         self._progress.start()
         while True:
@@ -151,8 +153,10 @@ class Agent:
                 work.halt(order)
             case StallFound(level=Stall.STILL | Stall.STUCK):
                 self._progress.note_stall()
-            case Stop():
+            case Stop(_, name):
                 self._stopping.begin()
+                if self._job.gathering:
+                    self._stopping.signal = signal.Signals[name]
             case Gone():
                 work.note_gone(order)
             case Unite():

@@ -11,15 +11,18 @@ log = logging.getLogger("trainlaunch")
 
 
 def announce(job: Job, plan: Plan) -> None:
-    hosts = len(job.peers)
+    hosts = len(job.hosts if job.gathering else job.peers)
     ranks = plan.world_size if plan.abilities.shares_fate else hosts
     each, uneven = divmod(ranks, hosts)
     shape = f"{ranks} ranks on {hosts} hosts" if uneven else f"{hosts} x {each} (hosts x ranks)"
+    if job.gathering:
+        host, first = job.host, f"  records: {job.paths.base}"
+    else:
+        host = f"{job.host} ({job.instance_type})"
+        first = f"  runner:  {plan.runner}, because {plan.why}"
     log.info(
-        "Job %s on %s (%s), trainlaunch %s\n"
-        "  runner:  %s, because %s\n  shape:   %s\n  command: %s",
-        *(job.name or "(unnamed)", job.host, job.instance_type, __version__),
-        *(plan.runner, plan.why, shape, shlex.join(plan.script)),
+        "Job %s on %s, trainlaunch %s\n%s\n  shape:   %s\n  command: %s",
+        *(job.name or "(unnamed)", host, __version__, first, shape, shlex.join(plan.script)),
     )
     for warning in (*job.warnings, *plan.warnings):
         log.warning("%s", warning)

@@ -1,6 +1,5 @@
 """Starts the import of torch, which takes longest, before the rest of the supervisor is loaded."""
 
-import secrets
 import sys
 from contextlib import suppress
 
@@ -8,7 +7,6 @@ from trainlaunch.errors import JobError
 from trainlaunch.job.job import Job
 from trainlaunch.planning import make_plans
 from trainlaunch.process.keepers import Keepers
-from trainlaunch.process.output import Console
 from trainlaunch.process.scratch import make_scratch
 from trainlaunch.runners.plan import Plan, Request
 from trainlaunch.source.entry import Entry
@@ -21,17 +19,15 @@ _ANY_SCRIPT = Entry((sys.executable, "train.py"), ("train.py",))
 class HeadStart:
     """The template and the early engine, and what it takes to start them."""
 
-    def __init__(self, job: Job, console: Console) -> None:
-        run = job.placement.local_run or secrets.token_hex(8)
-        self.keepers = Keepers(f"trainlaunch-{run}/{job.hosts.index(job.host)}", console)
+    def __init__(self, job: Job, keepers: Keepers) -> None:
+        self.keepers = keepers
         self.scratch = make_scratch(job.paths.base)
         self.template = Template(job, self.keepers, self.scratch)
         self.engine = EarlyEngine(job, self.keepers, self.scratch)
         self._job = job
 
-    async def open(self) -> None:
+    async def guess(self) -> None:
         """The code is not here yet, so this guesses that the entry point is Python."""
-        await self.keepers.open()
         request = Request(self._job, _ANY_SCRIPT, self._job.paths.code, self.scratch)
         with suppress(JobError):  # It is raised again when the real plans are made.
             await self.start(make_plans(request))

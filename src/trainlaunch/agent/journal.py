@@ -24,14 +24,15 @@ class Journal:
     """The record's view of the steps."""
 
     def __init__(self, job: Job, redact: Redactor) -> None:
-        self._path = job.paths.output_data / FOLDER / f"{job.host}.json"
+        self._path = job.paths.kept / FOLDER / f"{job.host}.json"
         self._redact = redact
         self._warnings = job.warnings
-        self._origin = time.monotonic()
+        self._origin = time.monotonic() - job.age
         # Where the training up to a moment, and the memory, come from.
         self.sources: tuple[Callable[[float], Training | None], Callable[[], Memory]] | None = None
+        started = time.time() - job.age
         self._record = Record(
-            FORMAT, __version__, job.name, job.host, job.hosts, job.instance_type, time.time()
+            FORMAT, __version__, job.name, job.host, job.hosts, job.instance_type, started
         )
 
     def planned(self, plan: Plan) -> None:
@@ -83,7 +84,8 @@ class Journal:
     def _begin(self, name: str, attempt: int = 0) -> None:
         """Begin a phase, which ends the one before."""
         now = self._extend()
-        phases = (*self._record.phases, Phase(name, now, now, attempt))
+        earlier = self._record.phases
+        phases = (*earlier, Phase(name, now if earlier else 0.0, now, attempt))
         self._record = replace(self._record, phases=phases)
         self.write()
 

@@ -33,6 +33,7 @@ from trainlaunch.process.linger import Linger
 from trainlaunch.process.stopping import Stopping
 from trainlaunch.process.writing import Kills, any_changed
 from trainlaunch.runners.plan import TRAINING, Plan
+from trainlaunch.startup import FINISH_SIGNAL
 
 log = logging.getLogger("trainlaunch")
 
@@ -93,7 +94,7 @@ class Launch:
         if plan.deadline:
             self._spawn(self._enforce_deadline(plan.deadline))
         if plan.engine and not halted.is_set():
-            self._engine = await self._starter.start_engine(plan)
+            self._engine = await self._starter.start_engine(plan, attempt)
             self._spawn(self._watch_engine(self._engine))
         admitting = self._spawn(self._admit_ranks(attempt))
         if plan.local_ranks:
@@ -123,6 +124,15 @@ class Launch:
         ranks = [rank.process for rank in self._entries]
         await Linger(ranks, self._job.settings, self._stopping, kills, failed=failed).run()
         return tuple(kills.notes)
+
+    async def finish_logs(self) -> None:
+        """Let the user's own torchrun pass on the rest of its ranks' log files."""
+        if self._plan.rejoin and self._engine and self._entries:
+            stopping = self._stopping
+            await asyncio.gather(*(rank.process.drain(_LAST_LOOK) for rank in self._entries))
+            self._engine.signal(FINISH_SIGNAL)
+            patience = max(_LAST_LOOK, min(stopping.grace, stopping.time_left()))
+            await any_of(self._engine.exited, stopping.hurry, timeout=patience)
 
     def end_engine(self) -> None:
         """The engine goes first, so that it has no chance to complain of its ranks."""
@@ -285,7 +295,7 @@ class Launch:
             for nested in (nested for rank in ranks for nested in rank.nested):
                 self._spawn(self._report_gone(nested))
         grace = self._job.settings.stop_grace
-        wind_down = WindDown(plan, grace, kills, self._reporter.redact)
+        wind_down = WindDown(plan, grace, kills, self._reporter.redact, self._stopping.signal)
         for family in self._families:
             self._spawn(FamilyWindDown(family, wind_down, cause, self._spawn).run())
         ending = asyncio.ensure_future(all_of(*(rank.ended for rank in ranks)))
@@ -319,7 +329,9 @@ class Launch:
     async def _wrote_since_stop(self) -> bool:
         if not self._stopping.begun.is_set() or self._halting.cause:
             return False
-        folders = (self._job.paths.model, self._job.paths.checkpoints)
+        if not (paths := self._job.paths).is_sagemakers:
+            return True
+        folders = (paths.model, paths.checkpoints)
         search = in_background(lambda: any_changed(folders, self._stopping.file_time))
         await asyncio.wait([search], timeout=_SEARCH_TIMEOUT)
         return not search.done() or search.result()

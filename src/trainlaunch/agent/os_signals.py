@@ -6,16 +6,16 @@ from collections.abc import Callable
 
 from trainlaunch.coordinator.events import Event, StopRequested
 from trainlaunch.inrank.keeper import end_with_parent
-from trainlaunch.startup import FORWARDED_SIGNALS, STOP_SIGNALS
+from trainlaunch.job.job import Job
+from trainlaunch.startup import FORWARDED_SIGNALS, STOP_SIGNALS, is_under_nohup
 
 
 def heed_signals(
     post: Callable[[Event], None],
     hurry: asyncio.Event,
     forward: Callable[[signal.Signals], None],
-    parent: int | None,
+    job: Job,
 ) -> None:
-    """The end of `parent` counts as a stop."""
     interrupted = asyncio.Event()
 
     def stop(number: signal.Signals) -> None:
@@ -24,10 +24,13 @@ def heed_signals(
         post(StopRequested(number.name))
 
     loop = asyncio.get_running_loop()
+    met = job.gathering
     for number in STOP_SIGNALS:
-        loop.add_signal_handler(number, stop, number)
+        if not (met and is_under_nohup(number)):
+            loop.add_signal_handler(number, stop, number)
     for number in FORWARDED_SIGNALS:
-        loop.add_signal_handler(number, forward, number)
-    if parent:
+        stops = met and number.name in met.options.signals
+        loop.add_signal_handler(number, stop if stops else forward, number)
+    if parent := job.placement.parent:  # Its end counts as a stop.
         end_with_parent(parent, signal.SIGHUP)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())

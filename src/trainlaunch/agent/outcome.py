@@ -15,6 +15,9 @@ log = logging.getLogger("trainlaunch")
 
 _RESERVE = 2**17
 _SCRIPT_REASON = 2**16
+_TERMINATION_LOG = Path("/dev/termination-log")
+# Of a longer message, Kubernetes keeps the end, and the cause is at the start.
+_TERMINATION_SIZE = 4096
 
 
 def script_reason(paths: Paths) -> str:
@@ -24,6 +27,34 @@ def script_reason(paths: Paths) -> str:
 
 
 class Outcome:
+    """Where the platform looks for the reason."""
+
+    def clear(self) -> None:
+        """Forget the attempt that has failed."""
+
+    def write(self, verdict: Verdict, reason: str) -> None:
+        raise NotImplementedError
+
+    def add(self, verdict: Verdict, note: str) -> None:
+        """Tell of something that went wrong after `write`."""
+
+
+class TerminationLog(Outcome):
+    """Kubernetes shows this file in the status of the pod."""
+
+    def write(self, verdict: Verdict, reason: str) -> None:
+        in_pod = "KUBERNETES_SERVICE_HOST" in os.environ or _TERMINATION_LOG.exists()
+        if verdict.exit_code and in_pod:
+            with suppress(OSError), _TERMINATION_LOG.open("ab") as file:
+                # What the script wrote stays first.
+                text = ("\n\n" * bool(file.tell()) + reason).encode(errors="replace")
+                kept = text[: max(0, _TERMINATION_SIZE - file.tell())]
+                file.write(kept.decode(errors="ignore").encode())
+
+
+class OutputFiles(Outcome):
+    """SageMaker's `success` and `failure`."""
+
     def __init__(self, paths: Paths) -> None:
         self._paths = paths
         self._reserve: IO[bytes] | None = None
@@ -71,4 +102,4 @@ def log_outcome(verdict: Verdict, reason: str) -> None:
     if verdict.exit_code:
         log.error("%s", reason, extra=MASKED)
     else:
-        log.info("%s", reason.strip() or "The job succeeded.", extra=MASKED)
+        log.info("%s", reason, extra=MASKED)

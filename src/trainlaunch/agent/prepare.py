@@ -11,6 +11,7 @@ from trainlaunch.errors import JobError
 from trainlaunch.job.job import Job
 from trainlaunch.job.secrets import Redactor
 from trainlaunch.planning import make_plans, survey
+from trainlaunch.runners.dropin import entry_of
 from trainlaunch.runners.plan import Plan, Request
 from trainlaunch.runners.prerequisites import unmet_prerequisites
 from trainlaunch.source.entry import Entry, find_entry, shell_entry
@@ -39,6 +40,10 @@ class Preparation:
 
     async def _prepare(self) -> tuple[Plan, ...]:
         job, head_start = self._job, self._head_start
+        if job.gathering:  # The code is here, and nothing is installed.
+            return make_plans(
+                Request(job, entry_of(job.gathering), job.paths.code, head_start.scratch)
+            )
         for folder in (job.paths.model, job.paths.output_data):
             with suppress(OSError):
                 folder.mkdir(parents=True, exist_ok=True)

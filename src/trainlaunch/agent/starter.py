@@ -56,11 +56,11 @@ class Starter:
         kills = oom_kills()
         return kills and kills - (self._ready.oom_victims if self._ready else 0)
 
-    async def start_engine(self, plan: Plan) -> Process:
+    async def start_engine(self, plan: Plan, attempt: int) -> Process:
         job, scratch, early = self._job, self._head_start.scratch, self._head_start.engine
         if plan.gets_ready and not self._ready:
             self._ready = ReadyRanks(job, plan, self._keepers, early, scratch)
-        return await early.run(plan) or await self._keepers.start(
+        return await early.run(plan, attempt) or await self._keepers.start(
             plan.engine,
             plan.engine_environment(job.environ),
             plan.cwd if plan.engine == KEEPER else require_scratch(scratch, plan.runner),
@@ -77,6 +77,9 @@ class Starter:
         # Beside a ready rank or a warm keeper, the engine's own only holds the rank's place.
         process = ready or await self._warm_keeper(plan) or cold
         process.keeper_env = cold.keeper_env
+        if plan.rejoin:
+            process.files = cold.keepers_files()
+            process.divert()  # A ready rank has its pipes already.
         return Rank(number, process)
 
     async def start_rank(self, plan: Plan, family: Family, attempt: int) -> None:
@@ -86,10 +89,10 @@ class Starter:
         self._probes.owners[number] = family
         prefix = f"[{job.host} rank {number}] " if job.settings.log_prefix else ""
         if not (self._ready and self._ready.go(number, env)):
-            await self._keepers.run(process, plan.script, env, plan.cwd, prefix=prefix)
+            await self._keepers.run(process, plan.script_of(number), env, plan.cwd, prefix=prefix)
         if self._ready and attempt <= job.settings.max_restarts:
             next_env = self._environment(plan, number, process.keeper_env, attempt + 1)
-            self._ready.expect(number, Seat(next_env, prefix))
+            self._ready.expect(number, Seat(plan.script_of(number), next_env, prefix))
 
     def _environment(
         self, plan: Plan, number: int, from_engine: Mapping[str, str], attempt: int

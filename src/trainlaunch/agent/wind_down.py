@@ -37,7 +37,10 @@ FindTargets = Callable[[], signals.Targets]
 class WindDown:
     """For the ranks of one launch."""
 
-    def __init__(self, plan: Plan, grace: float, kills: Kills, redact: Redactor) -> None:
+    def __init__(
+        self, plan: Plan, grace: float, kills: Kills, redact: Redactor, stop: signal.Signals
+    ) -> None:
+        self._stop = stop
         self._code = str(plan.cwd.resolve())
         self.grace = grace
         self._redact = redact
@@ -53,7 +56,9 @@ class WindDown:
         doubt = min(_BENEFIT_OF_DOUBT, self.grace - 1)
         while rank.running:
             targets = find_targets()
-            handled = any(signals.handles(target, signal.SIGTERM) for target in targets.direct)
+            number = self._choose_signal(targets)
+            # Every Python handles SIGINT, so that says nothing of the script.
+            handled = number != signal.SIGINT and _any_handles(targets, number)
             at_once = handled and not failure
             cleanup = await self._look(rank, targets, hurried=at_once)
             waited = time.monotonic() - start
@@ -69,6 +74,13 @@ class WindDown:
                 return
             rank.held = True
             await any_of(rank.process.exited, timeout=_LOOK_INTERVAL)
+
+    def _choose_signal(self, targets: signals.Targets) -> signal.Signals:
+        """That of the stop, as torchrun passes it on. But Ctrl-C prefers a handler that saves."""
+        stop = self._stop
+        saves = stop == signal.SIGINT and _any_handles(targets, signal.SIGTERM)
+        heeded = all(signals.has_own_handler(target, stop) for target in targets.direct)
+        return stop if heeded and not saves else signal.SIGTERM
 
     async def _look(self, rank: Rank, targets: signals.Targets, *, hurried: bool) -> Cleanup:
         probes = [probe for probe in rank.probes.values() if probe.process in targets.direct]
@@ -100,7 +112,7 @@ class WindDown:
 
     async def _signal(self, rank: Rank, targets: signals.Targets) -> None:
         files = open_for_writing(targets.direct)
-        rank.terminate(targets)
+        rank.terminate(targets, self._choose_signal(targets))
         await rank.process.exited.wait()
         if files and rank.exit_code == TERMINATED:
             self._kills.note(rank.name, "it does not handle SIGTERM", files)
@@ -115,6 +127,10 @@ class WindDown:
         headline, frames = chains.summarize(rank.unwinding)
         raised = f"{self._redact(headline)} ({place(frames, self._code)})"
         log.warning("%s It has raised %s.", text, raised, extra=MASKED)
+
+
+def _any_handles(targets: signals.Targets, number: int) -> bool:
+    return any(signals.handles(target, number) for target in targets.direct)
 
 
 def _cleanup_of(probe: ProbeLink) -> Cleanup:

@@ -168,6 +168,7 @@ class Work:
             return Done(step.number, killed=await self.launch.linger(failed=failed))
         elif step.task == END_ENGINE:
             assert self.launch
+            await self.launch.finish_logs()
             self.launch.end_engine()
         else:
             return Done(step.number, facts=await self._do_chore(order))

@@ -14,6 +14,7 @@ from trainlaunch.startup import hold_signals, leave_ascii, use_carried_packages
 # imported, as `train` is on every job's critical path.
 _COMMANDS = {
     "train": "run the job in /opt/ml (the container's entrypoint)",
+    "torchrun": "run a torchrun command line under supervision, on any cluster",
     "run": "run a script on this machine as SageMaker would",
     "plan": "show what each host would run, and why",
     "doctor": "check this image or machine, and say how to mend it",
@@ -24,13 +25,15 @@ _COMMANDS = {
 
 def main() -> NoReturn:
     arguments = sys.argv[1:]
-    if arguments[:1] == ["train"]:
+    if arguments[:1] in (["train"], ["torchrun"]):
         hold_signals()
     leave_ascii()
     use_carried_packages()
+    if arguments[:1] == ["torchrun"]:  # All that follows is torchrun's.
+        arguments.insert(1, "--")
     split = arguments.index("--") if "--" in arguments else len(arguments)
     parser = argparse.ArgumentParser(
-        prog="trainlaunch", description="Runs PyTorch training jobs for Amazon SageMaker."
+        prog="trainlaunch", description="Runs and supervises PyTorch training jobs."
     )
     parser.add_argument("--version", action="version", version=f"trainlaunch {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)

@@ -85,7 +85,7 @@ def _react(state: State, event: Event) -> Orders:
             )
             yield Begin(state.step)
         case StopRequested(signal):
-            stop = Stop(f"{signal} on {state.terms.host}")
+            stop = Stop(f"{signal} on {state.terms.host}", signal)
             if not state.stop:
                 yield from _heed(state, stop)
                 yield from _tell_leader(state, stop)

@@ -114,6 +114,7 @@ class Stop:
     """The job is to stop. Any host may ask the leader for this."""
 
     by: str
+    signal: str = "SIGTERM"
 
 
 @dataclass(frozen=True)

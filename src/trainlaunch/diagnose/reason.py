@@ -31,7 +31,8 @@ def reason(verdict: Verdict, attempt: str = "", earlier: Sequence[Verdict] = ())
         f"Attempt {number}: {one_line(cause)}" for number, cause in enumerate(causes, start=1)
     )
     detail = verdict.cause.detail if verdict.cause else ""
-    return "\n\n".join(filter(None, (summary(verdict, attempt), history, detail))) + "\n"
+    lead = summary(verdict, attempt) or "The job succeeded."
+    return "\n\n".join(filter(None, (lead, history, detail))) + "\n"
 
 
 def stall_warning(cause: Cause, level: Stall, *, may_end: bool) -> str:

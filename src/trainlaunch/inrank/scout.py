@@ -52,6 +52,8 @@ def hide_site(*, has_pth: bool) -> None:
     if has_pth and SITE in search_path:
         # The script sees its own PYTHONPATH. A child that inherits ours may be another Python.
         os.environ["PYTHONPATH"] = os.pathsep.join(e for e in search_path if e != SITE)
+        if search_path == [SITE]:
+            del os.environ["PYTHONPATH"]
         os.putenv("PYTHONPATH", os.pathsep.join(search_path))
 
 

@@ -11,6 +11,7 @@ from trainlaunch.hardware.machine import Machine
 from trainlaunch.job import placement
 from trainlaunch.job.arguments import script_arguments
 from trainlaunch.job.config import RESOURCES, Config, decode_hyperparameters
+from trainlaunch.job.gathering import Gathering
 from trainlaunch.job.neuron_stack import Stack, installed_stack
 from trainlaunch.job.paths import Paths
 from trainlaunch.job.placement import Placement
@@ -60,6 +61,10 @@ class Job:
     # We stand in for ModelTrainer's drivers. They also take a shell command in place of a program.
     replaces_drivers: bool = False
     command: str | None = None
+    # Only under `trainlaunch torchrun`.
+    gathering: Gathering | None = None
+    # Seconds for which this host had run before it knew its job.
+    age: float = 0.0
 
     @property
     def log_level(self) -> int:

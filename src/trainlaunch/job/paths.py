@@ -1,4 +1,4 @@
-"""Where things are under ``/opt/ml``."""
+"""Where a job's things are. On SageMaker, that is under ``/opt/ml``."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ class Paths:
     base: Path = PLATFORM_BASE
     # Where the code runs, if not in the usual folder.
     own_code: Path | None = None
+    # If not, `base` is for the records alone, and we do not know where the script saves.
+    is_sagemakers: bool = True
 
     @classmethod
     def from_environ(cls, environ: Mapping[str, str]) -> "Paths":
@@ -50,6 +52,11 @@ class Paths:
     @property
     def output_data(self) -> Path:
         return self.output / "data"
+
+    @property
+    def kept(self) -> Path:
+        """What holds the folder of records."""
+        return self.output_data if self.is_sagemakers else self.base
 
     @property
     def intermediate(self) -> Path:

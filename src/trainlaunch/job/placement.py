@@ -1,4 +1,4 @@
-"""Where a job's supervisors find each other. Only `trainlaunch run` departs from the defaults."""
+"""Where a job's supervisors find each other. The defaults are for SageMaker."""
 
 import json
 from collections.abc import Mapping
@@ -21,6 +21,8 @@ class Placement:
     # Which of 1 and 2 lead to the user's terminal, and its columns and rows at the start.
     terminals: tuple[int, ...] = ()
     window: tuple[int, ...] = (0, 0)
+    # In place of `control_port`: the descriptor of a socket that is bound already.
+    door: int | None = None
 
     @classmethod
     def from_environ(cls, environ: Mapping[str, str]) -> "Placement":

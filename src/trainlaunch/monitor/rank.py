@@ -66,6 +66,7 @@ class Rank:
     unwinding: Crash | None = None
     stack_when_signalled: tuple[Frame, ...] = ()
     _targets: signals.Targets = field(default_factory=signals.Targets)
+    _was_interrupted: bool = False
 
     @property
     def terminated(self) -> bool:
@@ -156,7 +157,10 @@ class Rank:
     @property
     def status(self) -> int:
         """The exit code, or minus the signal."""
-        return -signal.SIGKILL if self.process.status is None else self.process.status
+        status = -signal.SIGKILL if self.process.status is None else self.process.status
+        # A KeyboardInterrupt that we have caused is no more its fault than our SIGTERM would be.
+        is_ours = self._was_interrupted and exit_code(status) == 128 + signal.SIGINT
+        return -signal.SIGTERM if is_ours else status
 
     def processes(self) -> list[psutil.Process]:
         # Should its keeper have been killed, the rank is no longer below it.
@@ -175,14 +179,17 @@ class Rank:
     def note_leaving(self) -> None:
         self.left_at = time.monotonic()
 
-    def terminate(self, targets: signals.Targets) -> None:
+    def terminate(self, targets: signals.Targets, number: int) -> None:
         if self.running and targets.direct and not self.terminated:
             self.got_signal.set()
             self.signalled += targets.direct
-            self.had_handler = any(map(signals.has_own_handler, targets.direct))
+            self._was_interrupted = number == signal.SIGINT
+            self.had_handler = not self._was_interrupted and any(
+                signals.has_own_handler(target, number) for target in targets.direct
+            )
             self._targets = targets
             # SIGCONT, because a stopped process would not act on the first.
-            signals.send(targets.direct, signal.SIGTERM, signal.SIGCONT)
+            signals.send(targets.direct, number, signal.SIGCONT)
 
     def kill(self, kills: Kills, why: str, *, quietly: bool = False) -> None:
         if not (self.ended.is_set() or self.killed):

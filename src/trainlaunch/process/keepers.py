@@ -5,6 +5,7 @@ import json
 import math
 import os
 import resource
+import secrets
 import signal
 import socket
 import struct
@@ -49,6 +50,8 @@ class Process:
     is_standby: bool = False
     # Stdout, then stderr.
     relays: list[Relay] = field(default_factory=list)
+    # For each of those: the file that its output goes to instead of our log, if any.
+    files: Sequence[str | None] = ()
     started: asyncio.Event = field(default_factory=asyncio.Event)
     exited: asyncio.Event = field(default_factory=asyncio.Event)
     keeper_gone: asyncio.Event = field(default_factory=asyncio.Event)
@@ -65,8 +68,24 @@ class Process:
     async def drain(self, timeout: float) -> None:
         await all_of(*(relay.drained for relay in self.relays), timeout=timeout)
 
+    def divert(self) -> None:
+        for relay, file in zip(self.relays, self.files, strict=False):
+            if file:
+                relay.divert(file)
+
+    def keepers_files(self) -> list[str | None]:
+        """Where an engine has sent the keeper's stdout and stderr, unless that is to us."""
+        paths = (f"/proc/{self.keeper.pid}/fd/{fd}" for fd in (1, 2))
+        return [
+            p if os.path.isfile(p) or os.path.realpath(p) == os.devnull else None for p in paths
+        ]
+
     def output(self) -> str:
         return "\n".join(relay.tail() for relay in self.relays).strip()
+
+
+def keepers_address(run: str | None = None, host: int = 0) -> str:
+    return f"trainlaunch-{run or secrets.token_hex(8)}/{host}"
 
 
 def peer(link: asyncio.StreamWriter) -> psutil.Process | None:
@@ -147,6 +166,7 @@ class Keepers:
         ours: bool = False,
     ) -> None:
         streams, process.relays = self._console.connect(prefix, ours=ours)
+        process.divert()
         with suppress(OSError), process.link.get_extra_info("socket").dup() as link:
             socket.send_fds(link, [b" "], [0, *streams])
             command = {"argv": list(argv), "env": dict(env), "cwd": str(cwd)}

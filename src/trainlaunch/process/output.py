@@ -132,6 +132,7 @@ class Relay:
         self.total = 0
         self._pipe = pipe
         self._sink = sink
+        self._file: Sink | None = None
         self._is_terminal = os.isatty(pipe)
         self._tail = bytearray()
         self._ahead = b""
@@ -144,6 +145,10 @@ class Relay:
         threading.Thread(
             target=self._copy, args=(chunks, sink, prefix.encode()), daemon=True
         ).start()
+
+    def divert(self, path: str) -> None:
+        """From now on, copy to the end of this file instead."""
+        self._file = Sink(os.open(path, os.O_WRONLY | os.O_APPEND))
 
     def tail(self) -> str:
         text = self._tail[-_TAIL:].decode(errors="replace")
@@ -226,7 +231,10 @@ class Relay:
 
     def _copy(self, chunks: Iterator[bytes], sink: Sink, prefix: bytes) -> None:
         for data in filter(None, chunks):
-            sink.write(self, data, prefix)
+            (self._file or sink).write(self, data, prefix)
+        if self._file:
+            os.close(self._file.fd)
+            sink.dropped += self._file.dropped
         sink.retire(self)
         sink.relays.remove(self)
         with suppress(RuntimeError):  # The loop may have closed.

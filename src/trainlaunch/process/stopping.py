@@ -4,6 +4,7 @@ import asyncio
 import math
 import time
 from dataclasses import dataclass, field
+from signal import SIGTERM, Signals
 
 # The clock of files' times, which is up to a tick behind `time.time`.
 _CLOCK_REALTIME_COARSE = 5
@@ -18,6 +19,8 @@ class Stopping:
     # When the grace ends. And when it began, to compare with the times of files.
     deadline: float = math.inf
     file_time: int = 0
+    # For the ranks that handle it. The others get SIGTERM.
+    signal: Signals = SIGTERM
 
     def begin(self) -> None:
         self.deadline = time.monotonic() + self.grace

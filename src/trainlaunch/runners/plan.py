@@ -65,6 +65,8 @@ class Plan:
     cwd: Path
     env: Mapping[str, Variable]
     unset: tuple[str, ...] = ()
+    # By rank, where the ranks' commands may differ.
+    own_scripts: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
     # What starts the keepers of the ranks; empty where another host's engine does.
     engine: tuple[str, ...] = KEEPER
@@ -74,6 +76,9 @@ class Plan:
     # The engine has work to do after the ranks, and its exit status counts.
     await_engine: bool = False
     mpi: MpiLaunch | None = None
+    # The engine is the user's own torchrun command, and may send the ranks' output to files. After
+    # its first rendezvous, these options replace the user's.
+    rejoin: Mapping[str, object] | None = None
 
     # The ranks are watched for hangs, and may be restarted.
     watched: bool = False
@@ -106,6 +111,9 @@ class Plan:
     @property
     def abilities(self) -> Runner:
         return RUNNERS[self.runner]
+
+    def script_of(self, rank: int) -> tuple[str, ...]:
+        return self.own_scripts.get(str(rank), self.script)
 
     def without_variables_in(self, folder: Path) -> "Plan":
         inside = f"{folder}/"

@@ -1,7 +1,5 @@
 """The torchrun runner. torchrun starts keepers, so it never sees the script's arguments."""
 
-import sys
-
 from trainlaunch.job.job import Job
 from trainlaunch.runners.environment import (
     Environment,
@@ -9,8 +7,7 @@ from trainlaunch.runners.environment import (
     stale_rank_variables,
 )
 from trainlaunch.runners.plan import KEEPER, Plan, Request
-
-TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
+from trainlaunch.startup import TORCHRUN
 
 
 def ranks_per_host(job: Job) -> int:

@@ -6,8 +6,11 @@ from trainlaunch.job.job import Job
 from trainlaunch.process.keepers import Keepers, Process
 from trainlaunch.process.scratch import require_scratch
 from trainlaunch.runners.plan import Plan
-from trainlaunch.runners.torchrun import TORCHRUN
+from trainlaunch.startup import TORCHRUN
+from trainlaunch.warm.link import ATTEMPT_VARIABLE
 from trainlaunch.warm.standby import Standby
+
+_AT_RENDEZVOUS = object()
 
 
 class EarlyEngine:
@@ -20,25 +23,39 @@ class EarlyEngine:
         self._standby: Standby | None = None
         self._command: object = None
 
+    def adopt(self, standby: Standby) -> None:
+        """The user's own torchrun, which has done its rendezvous and waits to start the ranks."""
+        self._standby, self._command = standby, _AT_RENDEZVOUS
+
     async def start(self, plan: Plan, *, is_spare: bool = False) -> None:
         env = plan.engine_environment(self._job.environ)
-        if self._standby and self._standby.is_alive and self._command == (plan.engine, env):
+        fits = self._command == (plan.engine, env) or (
+            plan.rejoin and self._command is _AT_RENDEZVOUS
+        )
+        if self._standby and self._standby.is_alive and fits:
             return
         await self.end()
-        if plan.engine[: len(TORCHRUN)] == TORCHRUN and not plan.warm:
+        order = {"is_spare": is_spare, "rejoin": plan.rejoin}
+        if plan.rejoin:
+            await self._new(plan, env).start_dropin(plan.engine, env, plan.cwd, order)
+        elif plan.engine[: len(TORCHRUN)] == TORCHRUN and not plan.warm:
             folder = require_scratch(self._scratch, plan.runner)
-            self._standby, self._command = Standby(self._keepers), (plan.engine, env)
-            await self._standby.start("torchrun", plan.engine, env, folder, {"is_spare": is_spare})
+            standby = self._new(plan, env)
+            await standby.start("warm.torchrun", plan.engine, env, folder, order, is_engine=True)
 
-    async def run(self, plan: Plan) -> Process | None:
+    async def run(self, plan: Plan, attempt: int) -> Process | None:
         await self.start(plan)
         standby, self._standby = self._standby, None
         if not standby:
             return None
         standby.claim()
-        return standby.go({})
+        return standby.go({ATTEMPT_VARIABLE: str(attempt)})
 
     async def end(self) -> None:
         standby, self._standby = self._standby, None
         if standby:
             await standby.end()
+
+    def _new(self, plan: Plan, env: dict[str, str]) -> Standby:
+        self._standby, self._command = Standby(self._keepers), (plan.engine, env)
+        return self._standby

@@ -11,7 +11,7 @@ from typing import NoReturn
 from trainlaunch.inrank import import_log, scout
 from trainlaunch.inrank.as_main import run_as_main, script_folder
 from trainlaunch.warm.shelf import Shelf
-from trainlaunch.warm.torchrun import await_store
+from trainlaunch.warm.torchrun import await_first_host
 from trainlaunch.warm.variables_in_code import set_before
 
 # torch and the libraries under it read these as they load. docs/restarts.md has the same list.
@@ -53,7 +53,7 @@ def become(argv: list[str], env: dict[str, str]) -> None:
         start_scout()
         _hide(check_variables)
     else:
-        await_store(argv)
+        await_first_host(argv)
     run_as_main(module_of(argv), argv[1])
 
 

@@ -13,6 +13,8 @@ from typing import Any, NoReturn
 from trainlaunch.inrank.import_log import is_ours
 
 ADDRESS_VARIABLE = "_TRAINLAUNCH_STANDBY"
+# Told to an engine as it goes.
+ATTEMPT_VARIABLE = "_TRAINLAUNCH_ATTEMPT"
 _OOM_SCORE = Path("/proc/self/oom_score_adj")
 # After a slice of work, it rests for this many times as long as it had to wait for a core.
 _SLICE, _REST, _LONGEST_REST = 0.01, 10, 1.0

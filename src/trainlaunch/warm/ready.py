@@ -42,6 +42,7 @@ _STUCK, _STUCK_AT_RESTART = 60.0, 5.0
 class Seat:
     """How a rank of the next attempt is to be started."""
 
+    script: tuple[str, ...]
     env: Mapping[str, str]
     prefix: str
 
@@ -231,7 +232,7 @@ class ReadyRanks:
         env = {name: value for name, value in seat.env.items() if name not in ours}
         if "PYTHONPATH" in job.environ:
             env["PYTHONPATH"] = job.environ["PYTHONPATH"]
-        await standby.start("ready_rank", plan.script, env, plan.cwd, order, seat.prefix)
+        await standby.start("warm.ready_rank", seat.script, env, plan.cwd, order, seat.prefix)
 
     def _hear(self, news: dict[str, Any]) -> None:
         if "skipped" in news:

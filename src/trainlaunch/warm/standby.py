@@ -39,8 +39,10 @@ class Standby:
         cwd: Path,
         order: Mapping[str, object],
         prefix: str | None = None,
+        *,
+        is_engine: bool = False,
     ) -> None:
-        """`module` stands in for `argv`. A rank has a `prefix`, if only an empty one."""
+        """`module` stands in for `argv`. The user's output has a `prefix`, if only an empty one."""
         keepers = self._keepers
         address = f"{keepers.address}/{secrets.token_hex(4)}"
         self._send({**order, "argv": list(argv)})
@@ -50,11 +52,17 @@ class Standby:
         self.process = process = await keepers.new_keeper(argv[0])
         process.is_standby = True
         env = {**env, ADDRESS_VARIABLE: address}
-        if prefix is None:
+        if is_engine:
             env[keeper.ADDRESS_VARIABLE] = keepers.address
         # The command is there for `ps`.
-        command = (*start.command(f"{__package__}.{module}"), *argv[1:])
+        command = (*start.command(f"trainlaunch.{module}"), *argv[1:])
         await keepers.run(process, command, env, cwd, prefix=prefix or "", ours=prefix is None)
+
+    async def start_dropin(
+        self, argv: Sequence[str], env: Mapping[str, str], cwd: Path, order: Mapping[str, object]
+    ) -> None:
+        """The user's own torchrun. With `--tee`, its output is that of the ranks."""
+        await self.start("dropin.engine", argv, env, cwd, order, "", is_engine=True)
 
     @property
     def is_alive(self) -> bool:

@@ -31,7 +31,8 @@ class Template:
             self._process = await self._keepers.start(
                 start.command("trainlaunch.warm.fork_server"),
                 replace(plan, env=env).environment(self._job.environ),
-                require_scratch(self._scratch, "warm_start"),
+                # The user's own PYTHONPATH may be relative.
+                plan.cwd if plan.rejoin else require_scratch(self._scratch, "warm_start"),
             )
 
     async def end(self) -> None:

@@ -13,18 +13,22 @@ from trainlaunch.inrank.as_main import run_as_main
 from trainlaunch.warm.link import Link
 
 # A third of torch's import. It is about tensors, and torchrun has none.
-_UNUSED = "torch._meta_registrations"
+UNUSED = "torch._meta_registrations"
 _STORE_PATIENCE, _STORE_INTERVAL = 3.0, 0.03
 
 
-def await_store(argv: list[str]) -> None:
-    """On all hosts but the first. If torch finds no store, it sleeps for about a second."""
+def await_first_host(argv: list[str]) -> None:
     options = dict(word.partition("=")[::2] for word in argv)
+    if options["--node-rank"] != "0":
+        await_store(options["--master-addr"], int(options["--master-port"]))
+
+
+def await_store(address: str, port: int) -> None:
+    """If torch finds no store, it sleeps for about a second."""
     deadline = time.monotonic() + _STORE_PATIENCE
-    while options["--node-rank"] != "0" and time.monotonic() < deadline:
+    while time.monotonic() < deadline:
         try:
-            address = options["--master-addr"], int(options["--master-port"])
-            socket.create_connection(address, _STORE_PATIENCE).close()
+            socket.create_connection((address, port), _STORE_PATIENCE).close()
             return
         except OSError:
             time.sleep(_STORE_INTERVAL)
@@ -34,7 +38,7 @@ def main() -> NoReturn:
     link = Link()
     sys.orig_argv = argv = link.order["argv"]
     sys.argv = ["-m", *argv[3:]]
-    sys.modules[_UNUSED] = ModuleType(_UNUSED)
+    sys.modules[UNUSED] = ModuleType(UNUSED)
     sys.meta_path.insert(0, link)
     gc.disable()  # As in the template.
     try:
@@ -47,5 +51,5 @@ def main() -> NoReturn:
     gc.freeze()
     gc.enable()
     sys.meta_path.remove(link)
-    await_store(argv)
+    await_first_host(argv)
     run_as_main(argv[2], argv[1])

@@ -1,13 +1,14 @@
-"""A host's links. The first host listens, and admits each other host once, by address and name."""
+"""A host's links. The first host listens, and admits each other host once."""
 
 import asyncio
 import logging
 import resource
+import secrets
 import socket
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, field
+from functools import cache, partial
 
 from trainlaunch.background import pauses
 from trainlaunch.coordinator.events import CannotListen, Event, LinkOpened
@@ -37,14 +38,25 @@ class Venue:
     addresses: Addresses
     # The addresses that the first host listens on.
     own: Collection[str]
+    # Or else its socket. Then a token admits a host, whatever address it comes from.
+    door: int | None = None
+    token: str = field(default="", repr=False)
 
     @classmethod
     def of(cls, job: Job, addresses: Addresses) -> "Venue":
+        if job.gathering:
+            invited = job.gathering.invitation
+            return cls(job.name, invited.port, addresses, (), job.placement.door, invited.token)
         interfaces = job.machine.interfaces
         # On a host with several networks, the others may know it by another one.
         named = set(addresses[job.host]) & set(interfaces.values())
         own = {interfaces.get(job.interface, "127.0.0.1"), *named}
         return cls(job.name, job.placement.control_port, addresses, own)
+
+    def vouches_for(self, hello: Hello, address: str) -> bool:
+        if self.token:
+            return hello.token.isascii() and secrets.compare_digest(hello.token, self.token)
+        return address in self.addresses[hello.host]
 
 
 class Channel:
@@ -78,13 +90,14 @@ class Channel:
                 f"{most}. Raise the container's hard limit on open files (ulimit -Hn)."
             )
             return
+        serve = partial(
+            asyncio.start_server, partial(self._accept, venue), backlog=len(hosts) + _MOST_STRANGERS
+        )
+        if venue.door is not None:
+            self._servers.append(await serve(sock=socket.socket(fileno=venue.door)))
         for address in venue.own:
             try:
-                server = await asyncio.start_server(
-                    lambda reader, writer: self._accept(venue, reader, writer),
-                    *(address, venue.port),
-                    backlog=len(hosts) + _MOST_STRANGERS,
-                )
+                server = await serve(address, venue.port)
             except OSError as error:
                 self._cannot_listen(
                     f"The hosts' control channel cannot listen on {address}:{venue.port}: "
@@ -145,7 +158,7 @@ class Channel:
             opening = asyncio.open_connection(address, venue.port)
             streams = await asyncio.wait_for(opening, HELLO_TIMEOUT)
             connection = Connection(*streams, terms.settings.host_timeout)
-            connection.send(encode(Hello(venue.job, terms.host, ticket)))
+            connection.send(encode(Hello(venue.job, terms.host, ticket, venue.token)))
             with suppress(*BROKEN):
                 if await connection.hello() == Hello(venue.job, terms.hosts[0]):
                     return connection
@@ -178,7 +191,7 @@ class Channel:
         await self._serve(host, connection, self._still_trains)
 
     def _admit(self, venue: Venue, hello: Hello, address: str) -> str:
-        if hello.host not in self._expected or address not in venue.addresses[hello.host]:
+        if hello.host not in self._expected or not venue.vouches_for(hello, address):
             raise ProtocolError("a stranger")
         if hello.job != venue.job:
             self._warn_once("Refused %s: its job name is not %r.", hello.host, venue.job)
@@ -189,7 +202,7 @@ class Channel:
     def _admit_side_link(
         self, venue: Venue, hello: Hello, address: str, connection: Connection
     ) -> None:
-        is_member = hello.host in self._connections and address in venue.addresses[hello.host]
+        is_member = hello.host in self._connections and venue.vouches_for(hello, address)
         arrivals = self._arrivals
         if not (is_member and hello.job == venue.job and arrivals and arrivals.awaits(hello)):
             raise ProtocolError("a stranger")

@@ -18,6 +18,8 @@ _AT_ONCE = 32
 
 
 async def resolve_hosts(job: Job) -> Addresses:
+    if met := job.gathering:
+        return {host: [address] for host, address in zip(met.hosts, met.addresses, strict=False)}
     in_studio = job.environ.get("SM_STUDIO_LOCAL_MODE", "").lower() == "true"
     if in_studio or job.placement.local_run:
         return {host: ["127.0.0.1"] for host in job.hosts}

@@ -1,7 +1,7 @@
 """What goes over a link. It is only ever data: JSON after a 4-byte length."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import get_args
 
 from trainlaunch.coordinator.messages import Message
@@ -21,6 +21,8 @@ class Hello:
     host: str
     # Only for a side link. The first host has given it out on the control link.
     ticket: str = ""
+    # Where hosts are not known by their addresses, this admits them.
+    token: str = field(default="", repr=False)
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,10 @@ REMARKS_VARIABLE = "_TRAINLAUNCH_REMARKS"
 class Config:
     """The one argument of both programs."""
 
-    # In rank order.
+    host: str
+    # In rank order. And where each is reached.
     hosts: tuple[str, ...]
+    addresses: tuple[str, ...]
     # "cpu", "cuda", "neuron" or "xla".
     device: str
     timeout: float

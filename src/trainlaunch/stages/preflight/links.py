@@ -19,6 +19,7 @@ _LINK_PATIENCE = 10.0
 # Several full packets, as a wrong MTU lets only small ones through.
 _PAYLOAD = bytes(2**15)
 _AT_ONCE = 256
+_LOOPBACK = "127.0.0.1"
 _LINE_LIMIT = 2**22
 
 Stream = tuple[asyncio.StreamReader, asyncio.StreamWriter]
@@ -41,11 +42,10 @@ async def _echo(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> N
 class Links:
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._host = os.environ["SM_CURRENT_HOST"]
+        self._host = config.host
         self._master = os.environ["MASTER_ADDR"]
         self._port = int(os.environ["MASTER_PORT"])
-        # In a local run, all hosts are this machine.
-        self._local = self._master not in config.hosts
+        self._addresses = dict(zip(config.hosts, config.addresses, strict=True))
 
     async def check(self) -> None:
         server = await asyncio.start_server(_echo, self._own_address(), 0, backlog=4096)
@@ -53,7 +53,8 @@ class Links:
         await (self._lead if self._host == self._config.hosts[0] else self._follow)(port)
 
     def _own_address(self) -> str:
-        return self._master if self._local else "0.0.0.0"
+        """In a local run, all hosts are this machine."""
+        return _LOOPBACK if set(self._config.addresses) == {_LOOPBACK} else "0.0.0.0"
 
     async def _lead(self, own_port: int) -> None:
         hosts, patience = self._config.hosts, self._config.timeout
@@ -131,7 +132,7 @@ class Links:
         errors = {}
 
         async def exchange(host: str) -> None:
-            reader, writer = await self._connect(self._master if self._local else host, ports[host])
+            reader, writer = await self._connect(self._addresses[host], ports[host])
             try:
                 writer.write(_PAYLOAD)
                 await reader.readexactly(len(_PAYLOAD))

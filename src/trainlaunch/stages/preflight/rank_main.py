@@ -26,7 +26,7 @@ def main() -> None:
         step = f"the import of the {config.device} stack"
         backend = devices.load_stack(config.device)
     except Exception as error:
-        fail(_breakdown(step, error, os.environ["SM_CURRENT_HOST"]))
+        fail(_breakdown(step, error, config.host))
     notes = StoreExchange(config)
     outcome: list[BaseException | None] = []
 

@@ -26,7 +26,7 @@ class StoreExchange:
         self.rank = _number("RANK", "RANK")
         self.world = _number("WORLD_SIZE", "SIZE")
         self.local_rank = _number("LOCAL_RANK", "LOCAL_RANK")
-        self.host = os.environ["SM_CURRENT_HOST"]
+        self.host = config.host
         # Longer than ours, which can say who is behind.
         self.torch_timeout = timedelta(seconds=config.timeout + 60)
         # By rank, once all have told theirs.

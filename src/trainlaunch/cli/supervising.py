@@ -1,0 +1,61 @@
+"""The life of a supervisor's process, for `train` and `torchrun`."""
+
+import asyncio
+import os
+from collections.abc import Callable, Coroutine
+from typing import Any, NoReturn
+
+from trainlaunch.agent.outcome import Outcome, log_outcome
+from trainlaunch.diagnose.verdict import Verdict
+from trainlaunch.job.secrets import Redactor
+from trainlaunch.job.settings import Settings
+from trainlaunch.process.inherited import outlast_log_readers
+from trainlaunch.process.output import Console
+
+Work = Coroutine[Any, Any, int]
+
+
+def supervise(
+    run: Callable[[Console, Redactor, Outcome], Work], make_outcome: Callable[[], Outcome]
+) -> NoReturn:
+    code = 1
+    try:
+        redact = Redactor()
+        console = Console(redact)
+        outcome = make_outcome()
+        try:
+            code = _complete(run(console, redact, outcome))
+        except BaseException as error:
+            from trainlaunch.diagnose.failure import cause_of_error
+
+            cause = cause_of_error(error, "").cleaned(redact)
+            text = "\n".join(filter(None, (cause.headline, cause.advice, cause.detail)))
+            code = end_early(Verdict(cause.exit_code), text, console, outcome)
+    finally:
+        # A download that a stop cut short still has threads, which Python would wait for.
+        os._exit(code)
+
+
+def end_early(verdict: Verdict, text: str, console: Console, outcome: Outcome) -> int:
+    """For an end that the agent does not see to."""
+    outcome.write(verdict, f"{text}\n")
+    log_outcome(verdict, text)
+    console.deliver(Settings().stop_grace)
+    outlast_log_readers(Settings().stop_grace)
+    return verdict.exit_code
+
+
+def _complete(work: Work) -> int:
+    # Not `asyncio.run`: closing the loop would let a late signal change the exit code.
+    loop = asyncio.new_event_loop()
+    ended: asyncio.Future[int] = loop.create_future()
+
+    def fail(_: object, event: dict[str, Any]) -> None:
+        # By default asyncio logs a failed callback and goes on, and the job would hang.
+        if "handle" in event and not ended.done():
+            ended.set_exception(event["exception"])
+
+    loop.set_exception_handler(fail)
+    running = loop.create_task(work)
+    running.add_done_callback(lambda _: ended.set_result(running.result()))
+    return loop.run_until_complete(ended)

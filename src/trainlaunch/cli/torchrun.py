@@ -1,0 +1,90 @@
+"""`trainlaunch torchrun`: the same supervision, wherever torchrun is used."""
+
+import argparse
+import logging
+import os
+import shutil
+import signal
+import socket
+import sys
+import time
+from collections.abc import Sequence
+from functools import partial
+from typing import NoReturn
+
+from trainlaunch.agent.outcome import Outcome, TerminationLog
+from trainlaunch.cli.supervising import end_early, supervise
+from trainlaunch.diagnose.verdict import judge_stop
+from trainlaunch.dropin.usher import CannotSupervise, Stopped, Usher
+from trainlaunch.errors import JobError
+from trainlaunch.inrank import scout
+from trainlaunch.job.placement import Placement
+from trainlaunch.job.secrets import Redactor
+from trainlaunch.job.settings import read_settings
+from trainlaunch.local.terminal import with_terminal
+from trainlaunch.process.keepers import Keepers, keepers_address
+from trainlaunch.process.output import Console
+
+log = logging.getLogger("trainlaunch")
+
+
+def configure(_: argparse.ArgumentParser) -> None:
+    """The installed torchrun reads the options."""
+
+
+def main(options: argparse.Namespace) -> NoReturn:
+    supervise(partial(_run, options.script_args), TerminationLog)
+
+
+async def _run(
+    arguments: Sequence[str], console: Console, redact: Redactor, outcome: Outcome
+) -> int:
+    environ, began = dict(os.environ), time.monotonic()
+    redact.learn(environ)
+    redact.learn(arguments)
+    if scout.VARIABLE in environ:
+        _hand_over(arguments, "it runs below another trainlaunch, which supervises it", console)
+    settings = read_settings({}, environ)
+    screen = with_terminal(Placement(), hosts=1)
+    console.terminals, console.window = screen.terminals, screen.window
+    keepers = Keepers(keepers_address(), console)
+    await keepers.open()
+    usher = Usher(keepers)
+    await usher.start(arguments, settings.max_restarts)
+    # Only now, while torch is imported too.
+    from trainlaunch.agent.agent import Agent
+    from trainlaunch.agent.head_start import HeadStart
+    from trainlaunch.diagnose.reason import summary
+    from trainlaunch.hardware.machine import discover_machine
+    from trainlaunch.job.dropin import dropin_job
+
+    machine = discover_machine(environ)
+    try:
+        gathering = await usher.gathering()
+    except CannotSupervise as why:
+        _hand_over(arguments, f"{why}, so the job is not supervised", console)
+    except Stopped as stop:
+        await keepers.close()
+        verdict = judge_stop(f"{stop} on {socket.gethostname()}", (), ())
+        return end_early(verdict, summary(verdict), console, outcome)
+    if isinstance(gathering, int):
+        return gathering
+
+    placement = Placement(door=usher.door.detach())
+    job = dropin_job(gathering, settings, placement, environ, machine, time.monotonic() - began)
+    console.log_bars = settings.log_bars
+    if gathering.options.redirects or settings.log_prefix:
+        console.terminals = ()
+    head_start = HeadStart(job, keepers)
+    head_start.engine.adopt(usher.engine)
+    return await Agent(job, console, redact, outcome, head_start).run()
+
+
+def _hand_over(arguments: Sequence[str], why: str, console: Console) -> NoReturn:
+    folders = os.pathsep.join((os.path.dirname(sys.executable), *os.get_exec_path()))
+    if not (torchrun := shutil.which("torchrun", path=folders)):
+        raise JobError(f"There is no torchrun beside {sys.executable} or on PATH. Install torch.")
+    log.warning("Handing over to %s: %s.", torchrun, why)
+    console.deliver(0)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    os.execv(torchrun, [torchrun, *arguments])
