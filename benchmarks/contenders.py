@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from harness.cluster import BIN
+from harness import dropin
 
 # Environments that scripts/bench has made, by name.
 VENVS = {"incumbent": Path(".venvs/incumbent").absolute()}
@@ -23,8 +23,9 @@ def prepare(cluster, who, script, hosts=1, ranks=1, runner="torchrun", **setting
             host.command = [str(VENVS["incumbent"] / "bin/train")]
             host.env["SAGEMAKER_TRAINING_MODULE"] = "sagemaker_pytorch_container.training:main"
             host.env["PATH"] = f"{VENVS['incumbent']}/bin:{host.env['PATH']}"
-        elif who == "torchrun":
-            host.command = [str(BIN / "torchrun"), f"--nnodes={hosts}", f"--node-rank={index}"]
+        elif who in ("torchrun", "dropin"):
+            launcher = dropin.OURS if who == "dropin" else dropin.REAL
+            host.command = [*launcher, f"--nnodes={hosts}", f"--node-rank={index}"]
             host.command += [f"--nproc-per-node={ranks}", "--master-addr=algo-1"]
             host.command += ["--master-port=7777", "/opt/ml/code/train.py"]
         host.env["GLOO_SOCKET_IFNAME"] = "eth0"

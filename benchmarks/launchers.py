@@ -13,7 +13,7 @@ from pathlib import Path
 
 import realistic
 from contenders import ALL_REDUCE, VENVS, prepare
-from harness import Cluster, sandbox
+from harness import Cluster, dropin, sandbox
 from incumbent_mpi import bake_in_ssh
 from training import categories, stalls, step_cost, stragglers, traceml
 
@@ -30,6 +30,14 @@ def start_up(cluster, who, hosts, ranks):
     # Not until the end: under bare torchrun, Gloo can abort a rank at exit and strand its peers.
     job.start().wait_for_marks("reduced0", hosts * ranks)
     return max(job.marks("reduced0").values()) - start
+
+
+def start_by_c10d(cluster, who):
+    job = dropin.prepare(cluster, ALL_REDUCE, *dropin.C10D, hosts=2)
+    for host in job.hosts if who == "torchrun" else ():
+        host.command[: len(dropin.OURS)] = dropin.REAL
+    start = time.monotonic()
+    return max(job.start().wait_for_marks("reduced0", 2).marks("reduced0").values()) - start
 
 
 def from_bundle(cluster, who, runner):
@@ -225,6 +233,14 @@ BENCHMARKS = {
     "start-default": (
         ["Start to first all-reduce, 1 x 2, default settings, s"],
         each(start_up, "torchrun", "cold", hosts=1, ranks=2),
+    ),
+    "dropin": (
+        ["A torchrun command line to first all-reduce, 1 x 2, static, s"],
+        each(start_up, "torchrun", "dropin", hosts=1, ranks=2),
+    ),
+    "dropin-c10d": (
+        ["A torchrun command line to first all-reduce, 2 x 1, c10d, s"],
+        each(start_by_c10d, "torchrun", "dropin"),
     ),
     "start-8": (
         ["Start to first all-reduce, 1 x 8, s"],

@@ -83,6 +83,7 @@ class Host:
         self.command = list(command)
         self.env = {**ENVIRONMENT, "HOME": str(self.root), **env}
         self.hostname = name
+        self.cwd = "/"
         # Shell commands that run in the host's namespaces, before the entrypoint.
         self.setup = []
         self.process = None
@@ -112,6 +113,7 @@ class Host:
             f"mount --bind {root}/nsswitch.conf /etc/nsswitch.conf",
             "mount -t tmpfs tmpfs /dev/shm",
             f"hostname {self.hostname}",
+            f"cd {self.cwd}",
             *self.setup,
             f"exec {shlex.join(self.command)}",
         ]

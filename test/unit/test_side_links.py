@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from dataclasses import replace
 
 import pytest
 
@@ -23,6 +24,26 @@ async def joined(hosts, work):
     await events.get(), await events.get()
     await work(leader, follower, port)
     await asyncio.gather(leader.leave(), follower.leave(), dialling)
+
+
+@pytest.mark.parametrize("guess", ["", "wrong", "é"])
+def test_with_a_token_nothing_else_admits_a_host(guess):
+    async def work():
+        door = socket.create_server(("127.0.0.1", 0))
+        port, hosts, events = door.getsockname()[1], ("algo-1", "algo-2"), asyncio.Queue()
+        venue = Venue("job", port, dict.fromkeys(hosts, ("127.0.0.1",)), (), door.detach(), "right")
+        leader, follower = (Channel(Terms(h, hosts, Settings()), events.put_nowait) for h in hosts)
+        await leader.listen(venue)
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        writer.write(encode(Hello("job", "algo-2", token=guess)))
+        assert await reader.read() == b""
+        writer.close()
+        assert events.empty()
+        dialling = asyncio.create_task(follower.dial(replace(venue, door=None)))
+        assert {(await events.get()).host, (await events.get()).host} == set(hosts)
+        await asyncio.gather(leader.leave(), follower.leave(), dialling)
+
+    asyncio.run(work())
 
 
 def test_a_ticket_admits_each_host_once():

@@ -9,8 +9,8 @@ from trainlaunch.diagnose.cause import Cause
 from trainlaunch.diagnose.wording import name_hosts
 
 _NETWORK_ADVICE = (
-    "Look in that host's log, and check that the job's security group lets its hosts reach each "
-    "other."
+    "Look in that host's log, and check that the security group or firewall lets the hosts reach "
+    "each other."
 )
 
 

@@ -12,7 +12,10 @@ _NO_RESTART = (
     "No restart in place can mend that, so the job fails now. SageMaker repairs hosts only after a "
     "job has failed"
 )
-_GPU_REPAIR = ": it checks the GPUs, reboots or replaces the host, and starts the job again."
+_GPU_REPAIR = (
+    ": it checks the GPUs, reboots or replaces the host, and starts the job again. On another "
+    "cluster, take the host out of service."
+)
 _NEURON_REPAIR = ", and documents that for GPUs alone. If it does not, start the job on new hosts."
 _NEURON_DEVICE = re.compile(r"(?:\[ND |\[MLA |Neuron Device |\bnd)(\d+)")
 _PCI_ADDRESS = re.compile(r"Xid \(PCI:([\w:.]+)\)")

@@ -21,8 +21,8 @@ _STATES = {
 _NETWORK = "Check the network between the hosts, and that each send has its recv."
 _CONNECTING = "NCCL has finished no call yet, so it is probably still connecting the ranks."
 _SECURITY_GROUP = (
-    "Check NCCL_SOCKET_IFNAME, and that the job's security group allows all traffic from itself "
-    "and, for EFA, to itself."
+    "Check NCCL_SOCKET_IFNAME, and that the security group or firewall allows all traffic among "
+    "the hosts. For EFA, a security group must allow it both from and to itself."
 )
 _NCCL_DEBUG = "NCCL_DEBUG=INFO shows how far NCCL gets."
 _STUCK_DEVICE = "A GPU or a link has probably failed."

@@ -266,7 +266,7 @@ ROWS = (
         EFA,
         r"NET/OFI (Request|Remote write) .{0,60}?completed with error",
         "aws-ofi-nccl, its completion handlers; NCCL issue 1928",
-        "If no rank failed first, check that the security group lets the hosts reach each other.",
+        "If no rank failed first, check the security group or firewall between the hosts.",
         fatal=True,
     ),
     Row(

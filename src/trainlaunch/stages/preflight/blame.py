@@ -9,7 +9,9 @@ from trainlaunch.stages.preflight.contract import Fault, listed
 T = TypeVar("T", bound=Hashable)
 Pair = tuple[str, str]
 
-_NETWORK = "Check that the job's security group allows all traffic from itself and to itself."
+_NETWORK = (
+    "Check that the security group or firewall allows all traffic among the hosts, both ways."
+)
 _REPLACE = "Start the job again to get other hardware. If it recurs, check the image's libraries."
 SLOW_FACTOR = 3
 
