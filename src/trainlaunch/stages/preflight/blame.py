@@ -10,7 +10,7 @@ T = TypeVar("T", bound=Hashable)
 Pair = tuple[str, str]
 
 _NETWORK = (
-    "Check that the security group or firewall allows all traffic among the hosts, both ways."
+    "Check that the security group or firewall allows all traffic among the hosts."
 )
 _REPLACE = "Start the job again to get other hardware. If it recurs, check the image's libraries."
 SLOW_FACTOR = 3
