@@ -1,3 +1,3 @@
-"""The entrypoint of PyTorch training containers on Amazon SageMaker."""
+"""Runs and supervises PyTorch training jobs."""
 
 __version__ = "0.1.0"

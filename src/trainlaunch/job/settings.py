@@ -133,7 +133,7 @@ class Settings:
     stop_grace: float = _setting(
         110.0,
         values.duration,
-        "Time to save and clean up after a stop or a failure. The platform allows 120 s.",
+        "Time to save and clean up after a stop or a failure. SageMaker allows 120 s.",
     )
     linger: float = _setting(
         300.0,

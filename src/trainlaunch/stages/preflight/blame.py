@@ -9,9 +9,7 @@ from trainlaunch.stages.preflight.contract import Fault, listed
 T = TypeVar("T", bound=Hashable)
 Pair = tuple[str, str]
 
-_NETWORK = (
-    "Check that the security group or firewall allows all traffic among the hosts."
-)
+_NETWORK = "Check that the security group or firewall allows all traffic among the hosts."
 _REPLACE = "Start the job again to get other hardware. If it recurs, check the image's libraries."
 SLOW_FACTOR = 3
 
