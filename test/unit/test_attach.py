@@ -158,6 +158,7 @@ def ranks(count):
         (request(HyperParameters={f"h{n}": "" for n in range(100)}), ranks(1), "has 101"),
         (request(OutputDataConfig={}), {}, "names no bucket"),
         (request(), {"bundle_location": "jobs/team"}, "like s3://bucket/prefix"),
+        (request(), {"bundle_location": "s3://jobs old/team"}, "like s3://bucket/prefix"),
         (request(), {"bundle_location": "s3://absent"}, "NoSuchBucket.*Give attach a bundle_loc"),
         ({"epochs": 3}, {}, "no AlgorithmSpecification"),
     ],

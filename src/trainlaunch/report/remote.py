@@ -11,6 +11,7 @@ from trainlaunch.report.reading import in_archive, latest_job, parse_record
 from trainlaunch.report.words import printable
 from trainlaunch.source import aws, s3
 from trainlaunch.source.progress import progress
+from trainlaunch.source.s3_url import split_s3_url
 
 _ARCHIVE = "output.tar.gz"
 # The only folders that are entered: a job's others may hold a model, or millions of files.
@@ -39,7 +40,7 @@ _REMEDIES = {
 
 def read_from_s3(url: str) -> tuple[list[Record], list[str]]:
     """As `read_records`, for an archive's URL or a prefix above the records."""
-    name, key = s3.split(url)
+    name, key = split_s3_url(url)
     if _name(key) == "model.tar.gz":
         raise JobError(f"{url} is the model. The records are in {_ARCHIVE}, beside it.")
     try:

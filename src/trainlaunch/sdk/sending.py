@@ -12,10 +12,11 @@ from typing import Any
 from trainlaunch.bundle.build import build_bundle
 from trainlaunch.errors import JobError
 from trainlaunch.job import attached
+from trainlaunch.source.s3_url import split_s3_url
 
 log = logging.getLogger("trainlaunch")
 
-_S3 = re.compile(r"s3://([^/\s]+)/*(.*?)/*")
+_S3 = re.compile(r"s3://[^/\s]+(/.*)?")
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,7 @@ class Place:
 
     @classmethod
     def of(cls, uri: object) -> "Place | None":
-        match = _S3.fullmatch(uri) if isinstance(uri, str) else None
-        return cls(match[1], match[2]) if match else None
+        return cls(*split_s3_url(uri)) if isinstance(uri, str) and _S3.fullmatch(uri) else None
 
 
 def check_location(location: object) -> None:

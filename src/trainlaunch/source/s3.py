@@ -7,6 +7,7 @@ from typing import IO, Any
 from trainlaunch.errors import JobError
 from trainlaunch.source import aws
 from trainlaunch.source.progress import progress
+from trainlaunch.source.s3_url import split_s3_url
 
 _CHUNK = 2**20
 _CHECK_URL = "Correct sagemaker_submit_directory: it must name one object, not a prefix."
@@ -19,12 +20,6 @@ _REMEDIES = {
     "NoCredentialsError": "Give the job AWS credentials, or pass the code as a channel.",
     "PreconditionFailed": "The object was replaced during the download. Start the job again.",
 }
-
-
-def split(url: str) -> tuple[str, str]:
-    """The bucket and the key."""
-    bucket, _, key = url[len("s3://") :].partition("/")  # "#" and "?" are legal in a key.
-    return bucket, key.lstrip("/")
 
 
 def copy_object(
@@ -53,7 +48,7 @@ def copy_object(
 
 def download(url: str, file: IO[bytes], region: str | None, endpoint_url: str | None) -> None:
     """The job's code."""
-    bucket, key = split(url)
+    bucket, key = split_s3_url(url)
     if not bucket or not key or key.endswith("/"):
         raise JobError(f"Cannot download the code from {url}. {_CHECK_URL}")
     try:
