@@ -9,12 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainlaunch.checkpoints.ledger import Entry, Scan, Stamp, parents
-from trainlaunch.compile_cache.location import TORCH_NEURON_CACHES
+from trainlaunch.compile_cache.location import CACHE_FOLDER, TORCH_NEURON_CACHES
 from trainlaunch.job.job import Job
 
 # How our own files in the folder begin. They last only while the hosts share.
 OURS = ".trainlaunch-sharing-"
-_COMPILE_CACHE = "compile-cache"
 _CACHE_VARIABLES = (
     *("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "NEURON_COMPILE_CACHE_URL"),
     *TORCH_NEURON_CACHES,
@@ -36,7 +35,7 @@ def stamp_of(status: os.stat_result) -> Stamp:
 class Folder:
     root: Path
     # The names of compile caches in it.
-    skipped: Collection[str] = (_COMPILE_CACHE,)
+    skipped: Collection[str] = (CACHE_FOLDER,)
 
     @classmethod
     def of(cls, job: Job) -> "Folder":
@@ -47,7 +46,7 @@ class Folder:
         root = Path(os.path.realpath(root))
         places = filter(None, map(job.environ.get, _CACHE_VARIABLES))
         caches = (os.path.relpath(os.path.realpath(place), root) for place in places)
-        return cls(root, {_COMPILE_CACHE, ".triton", *caches} - {"."})
+        return cls(root, {CACHE_FOLDER, ".triton", *caches} - {"."})
 
     def admits(self, name: str) -> bool:
         """Whether a scan could have given this name."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from trainlaunch.job.job import Job
 from trainlaunch.job.paths import WARM_POOL
 
-_NAME = "compile-cache"
+CACHE_FOLDER = "compile-cache"
 # Native TorchNeuron's compiled and lowered graphs. Its locks stay in a folder of their own.
 TORCH_NEURON_CACHES = {
     "TORCH_NEURONX_NEFF_CACHE_DIR": "neuron-neff",
@@ -32,10 +32,12 @@ def find_cache(job: Job) -> Cache | None:
     if wanted == "auto":
         pool = job.environ.get(WARM_POOL)
         return (
-            Cache(Path(pool, _NAME, build).absolute(), "the warm pool keeps it") if pool else None
+            Cache(Path(pool, CACHE_FOLDER, build).absolute(), "the warm pool keeps it")
+            if pool
+            else None
         )
-    store = job.paths.checkpoints / _NAME if wanted == "checkpoints" else wanted
-    return Cache(job.paths.base / _NAME, f"compile_cache is {wanted}", f"{store}/{build}")
+    store = job.paths.checkpoints / CACHE_FOLDER if wanted == "checkpoints" else wanted
+    return Cache(job.paths.base / CACHE_FOLDER, f"compile_cache is {wanted}", f"{store}/{build}")
 
 
 def cache_variables(job: Job, cache: Cache) -> dict[str, str]:

@@ -7,8 +7,7 @@ from pathlib import Path
 from trainlaunch.doctor import libraries
 from trainlaunch.doctor.finding import Finding, error, ok
 from trainlaunch.doctor.system import System
-from trainlaunch.job.neuron_stack import release_of
-from trainlaunch.source.packages import installed_version
+from trainlaunch.source.packages import installed_version, release_of
 
 # The program that turns every graph into machine code.
 _BACK_END = "walrus_driver"

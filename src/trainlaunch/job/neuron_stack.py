@@ -3,6 +3,8 @@
 import re
 from typing import Literal
 
+from trainlaunch.source.packages import release_of
+
 Stack = Literal["native", "xla"]
 
 _LAST_XLA = (2, 9)
@@ -32,7 +34,3 @@ def is_placeholder(name: str) -> bool:
         return "WRONG PACKAGE" in (metadata.distribution(name).read_text("METADATA") or "")
     except metadata.PackageNotFoundError:
         return False
-
-
-def release_of(version: str | None) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version or "")[:2]))

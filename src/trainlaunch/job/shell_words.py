@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from trainlaunch.job.job import Job
-from trainlaunch.source.packages import installed_version
+from trainlaunch.source.packages import installed_version, release_of
 
 _WITHOUT_SHELL = (5, 1, 3)
 _VARIABLE = (
@@ -40,8 +40,8 @@ def as_by_images_toolkit(job: Job) -> Job:
 
 
 def _toolkit_uses_shell() -> bool:
-    version = re.findall(r"\d+", installed_version("sagemaker-training") or "")
-    return bool(version) and tuple(map(int, version[:3])) < _WITHOUT_SHELL
+    release = release_of(installed_version("sagemaker-training"), parts=3)
+    return bool(release) and release < _WITHOUT_SHELL
 
 
 def twice_read(text: str, variables: Mapping[str, str]) -> list[str]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import mkdtemp
 
+from trainlaunch.compile_cache.location import CACHE_FOLDER
 from trainlaunch.diagnose import record
 from trainlaunch.errors import JobError
 from trainlaunch.job import config
@@ -138,7 +139,7 @@ def _forget_host(paths: Paths) -> None:
     for file in (paths.success, paths.failure, *(paths.config / name for name in configs)):
         file.unlink(missing_ok=True)
     # A working copy of the stored cache, which may be for another torch by now.
-    shutil.rmtree(paths.base / "compile-cache", ignore_errors=True)
+    shutil.rmtree(paths.base / CACHE_FOLDER, ignore_errors=True)
     for folder in (paths.config, paths.channels, paths.input, paths.output, paths.base):
         with suppress(OSError):
             folder.rmdir()

@@ -18,6 +18,10 @@ def installed_version(name: str) -> str | None:
         return None
 
 
+def release_of(version: str | None, parts: int = 2) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version or "")[:parts]))
+
+
 def _torch_version() -> str | None:
     """PyPI's metadata says 2.1.0 where ``torch.__version__`` says 2.1.0+cu121."""
     spec = PathFinder.find_spec("torch")

@@ -25,10 +25,10 @@ def explain_uv_failure(output: str) -> str:
     error = _error(output)
     named = re.search(r"Failed to [\w ]+ `([\w.-]+)(?:==| @ )", error)
     package = named[1] if named else None
-    said = " ".join(error.partition("hint:")[0].split())
+    without_hint = error.partition("hint:")[0]
     if _BACKEND in error:
         local = not named or " @ file:" in error.partition("\n")[0]
-        reason = build_failure(error.partition("hint:")[0])
+        reason = build_failure(without_hint)
         return headline("uv", package or (THE_PROJECT if local else None), reason)
     if _NETWORK.search(error):
         asked = re.search(
@@ -41,13 +41,14 @@ def explain_uv_failure(output: str) -> str:
         remedy = "Set the variable PIP_BREAK_SYSTEM_PACKAGES=1, or use a virtual environment."
         return headline("uv", None, f"the image's Python is externally managed. {remedy}")
     if _NO_SOLUTION in error:
+        said = " ".join(without_hint.split())
         reason = said[max(0, said.find("Because ")) :]
         reason = re.sub(r", we can conclude that your requirements are unsatisfiable", "", reason)
         if missing := re.fullmatch(_MISSING, reason):
             needs = f"its build needs {missing[2]}, and " if package else ""
             return headline("uv", package or missing[2], needs + missing[1])
         return headline("uv", package, f"the versions conflict. {reason}")
-    unframed = re.sub(r"(?m)^[ \d]*\|.*", "", error.partition("hint:")[0])  # Quotes of a file.
+    unframed = re.sub(r"(?m)^[ \d]*\|.*", "", without_hint)  # Quotes of a file.
     lines = [line.strip().rstrip(":.") for line in unframed.splitlines()]
     return headline("uv", package, ": ".join(filter(None, lines)) or "it printed nothing")
 

@@ -31,7 +31,7 @@ _LONG = (
     "no-index no-require-hashes only-binary= only-final= pre prefer-binary requirement= "
     "require-hashes trusted-host= use-feature="
 )
-_ADDING_UP = ("extra-index-url", "find-links", "trusted-host", "no-binary", "only-binary")
+_ADDING_UP = ("extra-index-url", "trusted-host", "no-binary", "only-binary")
 TRUE = ("1", "y", "yes", "t", "true", "on")
 FALSE = ("0", "n", "no", "f", "false", "off")
 

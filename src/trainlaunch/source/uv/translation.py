@@ -3,7 +3,6 @@
 import logging
 import math
 import os
-import re
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,7 +11,7 @@ from pathlib import Path
 
 from trainlaunch.errors import JobError
 from trainlaunch.source.install import PYPROJECT, read_toml
-from trainlaunch.source.packages import installed_version
+from trainlaunch.source.packages import installed_version, release_of
 from trainlaunch.source.user_folders import home, own_config, shared_configs
 from trainlaunch.source.uv.pip_settings import FALSE, LeftToPip, PipSettings, as_url, local_path
 
@@ -83,8 +82,8 @@ def translate(pip: PipSettings, environ: Mapping[str, str], code: Path) -> Trans
     if target := pip.values.get("target"):
         arguments += ["--target", target]
     constraints, for_builds = pip.items("constraint"), pip.items("build-constraint")
-    version = re.findall(r"\d+", installed_version("pip") or "")
-    if not for_builds and [*map(int, version[:2])] < [26, 2]:  # Until then, they bound builds too.
+    # Before 26.2, pip applies its constraints to builds too.
+    if not for_builds and release_of(installed_version("pip")) < (26, 2):
         for_builds = constraints
     return Translation(
         arguments,
