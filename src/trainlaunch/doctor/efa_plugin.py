@@ -25,13 +25,13 @@ def check(system: System, has_libfabric: bool) -> Iterator[Finding]:
     uses_nccl = machine.gpus or "+cu" in (installed_version("torch") or "")
     if plugin := efa_plugin.find_plugin(environ, root):
         title = f"aws-ofi-nccl {plugin.label or 'of unknown version'} ({plugin.library})"
-        findings = [*_nccl_loading(system, plugin, title), *_nccl_finding(system, plugin, title)]
+        findings = [*_nccl_loading(system, plugin, title), *_nccl_lookup(system, plugin, title)]
         yield from findings or [ok(title)]
     elif plugin := efa_plugin.installed_plugin(environ, root):
         yield warning(
             f"{VARIABLE}={efa_plugin.chosen_plugin(environ, root)} does not lead to "
             f"{plugin.library}, so NCCL does not use EFA.",
-            f"Remove it from the environment or from nccl.conf. {_set(plugin)}".strip(),
+            f"Remove it from the environment or from nccl.conf. {_how_to_select(plugin)}".strip(),
         )
     elif uses_nccl and (machine.efa or has_libfabric):
         yield warning(
@@ -68,13 +68,13 @@ def _loading(
         yield warning(f"{cannot}: {problem}", _REINSTALL)
 
 
-def _nccl_finding(system: System, plugin: Plugin, title: str) -> Iterator[Finding]:
+def _nccl_lookup(system: System, plugin: Plugin, title: str) -> Iterator[Finding]:
     if not plugin.folder and not _is_found(system, plugin.library):
         yield warning(
             f"NCCL does not find {title}, {_SLOW}.",
             f"Put {plugin.library.parent} on LD_LIBRARY_PATH, or in ld.so.conf and run ldconfig.",
         )
-    elif needed := _set(plugin):
+    elif needed := _how_to_select(plugin):
         yield warning(
             f"NCCL does not find {title} by itself. trainlaunch leads it there, but not under "
             "the process runner.",
@@ -89,7 +89,7 @@ def _is_found(system: System, library: Path) -> bool:
     return not problem.startswith(f"{library.name}: cannot open")
 
 
-def _set(plugin: Plugin) -> str:
+def _how_to_select(plugin: Plugin) -> str:
     steps = [f"set {VARIABLE}={plugin.name}"] if plugin.name else []
     steps += [f"put {plugin.folder} on LD_LIBRARY_PATH"] if plugin.folder else []
     return f"In the image, {' and '.join(steps)}." if steps else ""

@@ -32,10 +32,10 @@ async def run_hosts(description: Description, layout: Layout, console: Console, 
     hosts = description.hosts
     processes: list[asyncio.subprocess.Process] = []
     relays = []
-    early: list[int] = []
+    received: list[int] = []
 
     def forward(number: int) -> None:
-        early.append(number)
+        received.append(number)
         for process in processes:
             with suppress(ProcessLookupError):
                 process.send_signal(number)
@@ -59,7 +59,7 @@ async def run_hosts(description: Description, layout: Layout, console: Console, 
             )
             processes.append(process)
             relays += own
-            if set(early) & set(STOP_SIGNALS):
+            if set(received) & set(STOP_SIGNALS):
                 process.terminate()
         codes = [await process.wait() for process in processes]
     # A host that was not killed has ended all that it started.

@@ -10,8 +10,8 @@ from trainlaunch.sdk.request import (
     Request,
     our_channel,
     our_metrics,
-    own_channels,
     specification,
+    users_channels,
 )
 from trainlaunch.sdk.sending import Place, upload
 
@@ -41,7 +41,7 @@ def attach(request: dict[str, Any], settings: Mapping[str, object], location: st
 def _earlier(request: Request) -> str | None:
     """The location of a bundle that has been attached before."""
     for channel in request.get("InputDataConfig") or ():
-        if channel not in own_channels(request):
+        if channel not in users_channels(request):
             uri = channel["DataSource"].get("S3DataSource", {}).get("S3Uri", "")
             return str(uri).rpartition(f"/{CHANNEL}/")[0]
     return None
@@ -56,5 +56,5 @@ def changes(request: Request, uri: str) -> dict[str, Any]:
             **{name: list(words) for name, words in ENTRYPOINT.items()},
             "MetricDefinitions": [*algorithm.get("MetricDefinitions", ()), *our_metrics(request)],
         },
-        "InputDataConfig": [*own_channels(request), our_channel(request, uri)],
+        "InputDataConfig": [*users_channels(request), our_channel(request, uri)],
     }

@@ -17,7 +17,7 @@ from trainlaunch.job.settings import (
     parse_setting,
     read_settings,
 )
-from trainlaunch.sdk.request import Request, own_channels, specification
+from trainlaunch.sdk.request import Request, specification, users_channels
 
 _MOST_CHANNELS, _MOST_HYPERPARAMETERS = 20, 100
 _COUNT = "processes_per_host"
@@ -36,12 +36,12 @@ def as_hyperparameters(settings: Mapping[str, Any]) -> dict[str, Any]:
         if name.endswith("args") and isinstance(value, str):  # Else "1.10" would be read as JSON.
             with suppress(ValueError):
                 value = values.arguments(value)
-        if is_open := _is_pipeline_variable(value):
+        if is_deferred := _is_pipeline_variable(value):
             text = value.to_string()
         else:
             text = value if isinstance(value, str) else json.dumps(value, default=str)
         try:
-            parse_setting(name, None if is_open else decode_value(name, text), "attach()")
+            parse_setting(name, None if is_deferred else decode_value(name, text), "attach()")
         except JobError as error:
             raise ValueError(str(error)) from None
         encoded[HYPERPARAMETER_PREFIX + name] = text
@@ -59,7 +59,7 @@ def tuned_settings(ranges: Mapping[Any, Any] | None) -> Iterator[dict[str, Any]]
 def check(request: Request, ranks: int | None = None) -> None:
     """`ranks` is a count for each host that the client passes in some way of its own."""
     _check_entrypoint(specification(request))
-    names = [channel.get("ChannelName") for channel in own_channels(request)]
+    names = [channel.get("ChannelName") for channel in users_channels(request)]
     if attached.CHANNEL in (str(name).lower() for name in names):
         raise ValueError(f"attach needs the channel name {attached.CHANNEL!r}. Rename yours.")
     if len(names) >= _MOST_CHANNELS:

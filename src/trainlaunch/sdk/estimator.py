@@ -12,8 +12,8 @@ from trainlaunch.sdk.request import (
     Request,
     our_channel,
     our_metrics,
-    own_channels,
     tuning_environment,
+    users_channels,
 )
 from trainlaunch.sdk.sending import Place, bundle, local_folder, upload
 
@@ -87,7 +87,7 @@ def _amended(estimator: Any, arguments: dict[str, Any], *, tuned: bool) -> dict[
         s3 = session.boto_session.client("s3")
         channel = our_channel(request, upload(s3, place, kms_key, tuned=tuned))
     return arguments | {
-        "input_config": [*own_channels(request), channel],
+        "input_config": [*users_channels(request), channel],
         "metric_definitions": [
             *(arguments["metric_definitions"] or ()),
             *our_metrics(request, tuned=tuned),

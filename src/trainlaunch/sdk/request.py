@@ -22,8 +22,8 @@ def specification(request: Request) -> Mapping[str, Any]:
     return request.get("AlgorithmSpecification") or {}
 
 
-def own_channels(request: Request) -> list[Any]:
-    """The user's. Ours is there too if the request has been attached before."""
+def users_channels(request: Request) -> list[Any]:
+    """Without ours, which a request has if it has been attached before."""
     channels = request.get("InputDataConfig") or ()
     entrypoint = specification(request).get("ContainerEntrypoint") or ()
     ours = attached.CHANNEL if tuple(entrypoint) == attached.ENTRYPOINT else None
@@ -37,7 +37,7 @@ def our_channel(request: Request, uri: str) -> dict[str, Any]:
         "S3DataDistributionType": "FullyReplicated",
     }
     # SageMaker refuses a job in which only some channels name their instance groups.
-    sources = (c.get("DataSource", {}).get("S3DataSource", {}) for c in own_channels(request))
+    sources = (c.get("DataSource", {}).get("S3DataSource", {}) for c in users_channels(request))
     if any(other.get("InstanceGroupNames") for other in sources):
         groups = request["ResourceConfig"].get("InstanceGroups") or ()
         source["InstanceGroupNames"] = [group["InstanceGroupName"] for group in groups]

@@ -31,7 +31,7 @@ logger = logging.getLogger("trainlaunch")
 async def install_with_uv(install: Install, commands: Commands, scratch: Path) -> None:
     installer = _Installer(commands, scratch)
     if install.locked:
-        await installer.install_lock()
+        await installer.install_uv_lock()
     if install.targets:
         await installer.install(install)
 
@@ -60,7 +60,7 @@ class _Installer:
             _say_that_pip_installs(reason)
             await self.commands.pip([*install.targets, *_file("-c", self.pins)])
 
-    async def install_lock(self) -> None:
+    async def install_uv_lock(self) -> None:
         try:
             pip = await self._settings(None)
         except LeftToPip as fault:
