@@ -20,7 +20,7 @@ _IS_JOB = sys.argv[1:2] == ["train"]
 # Every job needs these, by module and by package. sagemaker-training brings boto3 and retrying.
 _NEEDED = {"sagemaker_training": "sagemaker-training", "psutil": "psutil"}
 _PACKAGES = {**_NEEDED, "yaml": "pyyaml"}
-# In the order of need. The supervisor has compiled the rest before a helper could.
+# The folders to compile ahead, in the order of need. The others are imported too soon to gain.
 _NEEDED_LATER = (
     *("agent", "coordinator", "coordinator/*", "monitor", "diagnose", "pace", "checkpoints"),
     *("inrank", "inrank/*", "warm"),

@@ -10,7 +10,7 @@ from pathlib import Path
 from trainlaunch.errors import JobError
 
 _PACKAGE = Path(__file__).parents[1]
-# `startup` has this name too.
+# As in `startup`, which `sdk` must not import: it names signals that Windows lacks.
 _CARRIED = "_carried"
 # What Python 3.10 and 3.11 need of us, and AWS's images lack.
 _OTHERS = ("backports.tarfile", "tomli")

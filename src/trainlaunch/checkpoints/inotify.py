@@ -33,7 +33,7 @@ class Inotify:
         return _checked(self._libc.inotify_add_watch(self.descriptor, bytes(folder), mask))
 
     def read(self) -> Iterator[Event]:
-        """All that is waiting, up to more than a full queue."""
+        """All that is waiting. The bound exceeds a full queue, and ends an endless stream."""
         data, offset = b"", 0
         with suppress(BlockingIOError):
             for _ in range(128):

@@ -11,7 +11,7 @@ from trainlaunch.source.packages import installed_version, release_of
 
 # The program that turns every graph into machine code.
 _BACK_END = "walrus_driver"
-# This islpy came after that compiler, whose requirements let it in.
+# Compilers up to that release break under this islpy, but their requirements allow it.
 _NEW_ISLPY, _LAST_BEFORE_IT = (2026, 2), (2, 27)
 
 

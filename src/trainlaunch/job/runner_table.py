@@ -12,8 +12,9 @@ class Runner:
     chores: str = ""
     # The ranks of all hosts form one world, so the hosts halt, restart and end together.
     shares_fate: bool = True
-    # It sets Neuron's runtime up, or leaves that to the script. Or it leaves all devices to XLA.
+    # Its ranks can use NeuronCores: it sets the runtime up, or leaves that to the script.
     drives_neuron: bool = False
+    # Its ranks reach every kind of device through XLA.
     drives_xla: bool = False
     # The runner that takes its place where there are NeuronCores.
     on_neuron: str = ""

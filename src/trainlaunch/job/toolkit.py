@@ -1,4 +1,4 @@
-"""The one adapter to sagemaker-training, which defines what a script is given.
+"""The adapter to sagemaker-training, which defines what a script is given.
 
 Its `environment` module makes folders on import, probes devices, and reads and changes
 `os.environ`. All of that is contained here.

@@ -37,7 +37,7 @@ def check_ranks(job: Job, ranks: int) -> list[str]:
             "type, or set runner=torchrun."
         )
     several_hosts = len(job.peers) > 1
-    # The counts are from the XLA stack's manual. TorchNeuron's names none, and uses others.
+    # The counts are from the XLA stack's manual. Native TorchNeuron's has no such rule.
     is_native = job.neuron_stack == "native"
     fitting = () if is_native else job.devices.fitting_counts(several_hosts=several_hosts)
     counts = ", ".join(map(str, fitting)) or f"at most {cores}"

@@ -57,7 +57,7 @@ def plan_install(
     installer: str = "pip",
     named: str | None = None,
 ) -> Install | None:
-    """`named` is the job's own choice of a requirements file. By default, nothing else is taken."""
+    """`named` is the job's choice of a requirements file. The default mode installs it alone."""
     listing = named or REQUIREMENTS
     found = [name for name in (listing, _SETUP) if os.path.isfile(code / name)]
     if named and named not in found:

@@ -1,6 +1,6 @@
 """The extraction filter for a code archive: tarfile's ``data`` filter, and what that lacks.
 
-It has no limits, and it refuses a whole archive for a member that we rename or skip.
+That filter has no limits, and refuses a whole archive for a member that we rename or skip.
 """
 
 import contextlib
@@ -32,7 +32,7 @@ _REMEDY = "Leave data, checkpoints and virtual environments out of it; pass data
 
 @functools.lru_cache(maxsize=64)
 def _filtered_mode(root: str, folder: str, mode: int) -> int:
-    """The filter doubles a small file's time, so one stands for all like it in its folder."""
+    """The filter takes as long as writing a small file, so it runs once a folder and mode."""
     file = tarfile.TarInfo(os.path.join(folder, "file"))
     file.mode = mode
     return tarfile.data_filter(file, root).mode

@@ -17,7 +17,7 @@ _LEAST_SCALE = 0.1
 class Row:
     name: str
     host: str
-    # The same, for one rank.
+    # Of the ranks that the row stands for, which is usually one.
     least: float
     most: float
     named: bool = False

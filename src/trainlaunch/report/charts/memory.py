@@ -8,7 +8,7 @@ from itertools import pairwise
 from trainlaunch.diagnose.record import Record
 from trainlaunch.report.charts.plot import Axis, Plot, Point
 
-# page.css has this many kinds of line.
+# charts.css has this many kinds of line.
 _MOST_LINES = 4
 _BAND_PARTS = 100
 _SHARES = Axis(0, 1, tuple((n / 4, f"{n / 4:.0%}") for n in range(5)))

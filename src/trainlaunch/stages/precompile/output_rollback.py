@@ -105,7 +105,7 @@ class OutputRollback:
         return undone
 
     def _is_cache(self, folder: Path) -> bool:
-        # Where such a folder is itself the cache, Neuron's part of it has this name.
+        # Where an uploaded folder is itself the cache, only this name tells Neuron's part of it.
         return folder in self._exempt or folder.name.startswith("neuronxcc-")
 
     def _entries(self) -> Iterator[tuple[Path, tuple[int, ...]]]:
