@@ -66,6 +66,12 @@ def test_what_is_set_before_torch(tmp_path, monkeypatch, source, surely, perhaps
     assert ["".join(set(names)) for names in found] == [surely, perhaps]
 
 
+def test_reading_the_source_repeats_none_of_its_warnings(tmp_path, recwarn):
+    (script := tmp_path / "train.py").write_text(r"os.environ['A'] = find('\d')")
+    assert [write.name for write in unsteady_writes(str(script))] == ["A"]
+    assert not recwarn.list
+
+
 def test_whose_code_a_file_is(tmp_path, monkeypatch):
     site = "code/.venv/site-packages"
     info = f"{site}/mine-1.dist-info"

@@ -66,6 +66,13 @@ LEAVE_HALF = {
     "exception": "file = begin(); die(0); 1 / 0",
     "renamed while open": "file = begin('draft'); os.rename('draft', 'half'); die()",
     "written anew": "Path('half').write_text('whole'); file = begin(); die()",
+    "where warnings are errors": r"""
+        import warnings
+        warnings.simplefilter("error")
+        with begin() as file:
+            die(0)
+            raise ValueError("\d")
+    """,
     "in a fork": """
         if not os.fork():
             file = begin()

@@ -127,10 +127,14 @@ def _entered(source: str, line: int, in_close: bool) -> list[str]:
     """The variables of the `with` statements around a line."""
     import ast
     import linecache
+    import warnings
 
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The script may have made them errors.
+        tree = ast.parse("".join(linecache.getlines(source)))
     return [
         getattr(item.optional_vars or item.context_expr, "id", "")
-        for node in ast.walk(ast.parse("".join(linecache.getlines(source))))
+        for node in ast.walk(tree)
         if isinstance(node, ast.With)
         # Where it failed to open a file, the variable may still hold an earlier, finished one.
         and (node if in_close else node.body[0]).lineno <= line <= (node.end_lineno or 0)

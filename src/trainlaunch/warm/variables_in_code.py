@@ -4,6 +4,7 @@ import ast
 import os
 import re
 import sys
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -91,7 +92,9 @@ def _imported(statement: ast.stmt) -> list[str]:
 
 def _parsed(file: str) -> ast.Module:
     try:
-        return ast.parse(Path(file).read_bytes())
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Python gives them itself, with the file's name.
+            return ast.parse(Path(file).read_bytes())
     except (OSError, SyntaxError, ValueError, RecursionError):
         return ast.Module([], [])
 
