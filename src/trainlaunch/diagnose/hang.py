@@ -146,7 +146,7 @@ def find_absent(
     holdup = waits.absent(only_exited=only_exited)
     if not (holdup or only_exited):
         if lagging := waits.lagging():
-            return _blame_device(lagging, lead, states)
+            return _blame_lagging(lagging, lead, states)
         # A rank that waits elsewhere is itself held up, so it is blamed only in a deadlock.
         holdup = None if waits.complete() else waits.circular()
     if not holdup:
@@ -156,7 +156,7 @@ def find_absent(
     return _blame(holdup.by[0], headline, states)
 
 
-def _blame_device(lagging: Holdup, lead: str, states: Sequence[RankState]) -> Cause:
+def _blame_lagging(lagging: Holdup, lead: str, states: Sequence[RankState]) -> Cause:
     ranks = name_ranks([state.rank for state in lagging.by], most=4)
     headline = f"{lead}: {ranks} did not finish a collective that the other ranks in it finished."
     return _blame(lagging.by[0], headline, states, _STUCK_DEVICE)

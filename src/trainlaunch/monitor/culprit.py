@@ -122,7 +122,7 @@ def _is_about(rank: Descendant, crash: Crash, probe: ProbeLink, parent: Rank) ->
     by_hand = first.kind in _GENERIC and user_frames(first.frames[-1:])
     at_once = any(end - child.time < _AT_ONCE for child in probe.failed_children)
     if (about := chains.about_a_child(crash)) and (child := _subject(about, probe)):
-        return about.kind != "CalledProcessError" or child.pid in rank.probe.line
+        return about.kind != "CalledProcessError" or child.pid in rank.probe.lineage
     return bool(about or (by_hand and at_once))
 
 

@@ -127,7 +127,7 @@ class Family:
     def note_reaped(self, pid: int, status: int) -> None:
         if member := self.descendants.get(pid):
             member.note_exit(status)
-        if status and any(pid in rank.probe.line for rank in self.nested):
+        if status and any(pid in rank.probe.lineage for rank in self.nested):
             # Launchers now kill the others, so what becomes of those is no cause.
             for rank in (self.entry, *self.nested):
                 rank.doomed |= rank.running and rank.left_at is None

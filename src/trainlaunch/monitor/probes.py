@@ -99,7 +99,7 @@ class ProbeLink:
     _dumping: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
-    def line(self) -> list[int]:
+    def lineage(self) -> list[int]:
         return [self.process.pid, *self.ancestors]
 
     @property

@@ -20,10 +20,10 @@ from trainlaunch.process.writing import Kills, open_for_writing
 
 # A rank's children can keep its pipes open, so its last words are awaited only this long.
 _LAST_WORDS = 0.3
-_AFTER_A_CRASH = 10
+_LAST_LINES = 10
 _AT_ONCE = 0.5
 # As `cp` and other programs fail.
-_COMPLAINT = re.compile(r"(?m)^(?!error|fatal|warning|sys)[a-z][\w./-]*: .+: .+\n?\Z")
+_PROGRAM_ERROR = re.compile(r"(?m)^(?!error|fatal|warning|sys)[a-z][\w./-]*: .+: .+\n?\Z")
 _SURVIVOR_CHECK = 0.05
 # As faulthandler names them.
 _FAULTS = {
@@ -110,7 +110,7 @@ class Rank:
             return None
         # A shell may have handled it and gone on, unless it is the last that was said or done.
         kind, tails = probe.crash.kind, [relay.tail() for relay in self.process.relays]
-        said_last = any(kind in "".join(tail.splitlines()[-_AFTER_A_CRASH:]) for tail in tails)
+        said_last = any(kind in "".join(tail.splitlines()[-_LAST_LINES:]) for tail in tails)
         done_last = abs(self.process.exited_at - probe.closed_at) < _AT_ONCE
         is_a_program = user_frames(probe.crash.frames)  # Not a `python -c "import apex"`.
         return probe.crash if said_last or (done_last and is_a_program) else None
@@ -120,7 +120,7 @@ class Rank:
         if not (probe.crash and probe.crash.text) or probe.has_trained:
             return False
         _, found, later = self.output()[1].rpartition(probe.crash.text)
-        return bool(found and _COMPLAINT.search(later))
+        return bool(found and _PROGRAM_ERROR.search(later))
 
     @property
     def _trainer_behind_shell(self) -> ProbeLink | None:

@@ -81,7 +81,7 @@ def _passage(family: Family, process: psutil.Process) -> Passage | None:
     probe, launchers = family.probe_of(process.pid), family.launchers
     children = process.children()
     sought = [*(rank.probe for rank in family.nested if rank.running), *launchers]
-    leads = [child for child in children if any(child.pid in probe.line for probe in sought)]
+    leads = [child for child in children if any(child.pid in probe.lineage for probe in sought)]
     if signals.handles(process, signal.SIGTERM):
         if probe in launchers or any(_is_worker(child, process) for child in children):
             # The resource tracker of multiprocessing stays for as long as its parent.

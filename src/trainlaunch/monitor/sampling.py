@@ -73,7 +73,7 @@ def _awaited_pythons(family: Family, parent: ProbeLink) -> list[ProbeLink]:
     live = [p for p in reversed(family.probes) if p.listens and not p.closed.is_set()]
     below = [probe for probe in live if parent.process.pid in probe.ancestors]
     children = {child.pid for child in awaited_children(parent.process, parent)} if below else set()
-    return [probe for probe in below if children.intersection(probe.line)]
+    return [probe for probe in below if children.intersection(probe.lineage)]
 
 
 def _trainer(family: Family, rank: Rank) -> ProbeLink | None:

@@ -87,13 +87,13 @@ class Watch:
     async def update(self) -> bool:
         """Say whether the level has changed."""
         stillness, meters = self.stillness, self._meters
-        has_advanced = await self._take_pulses() or len(self._families) < self._plan.local_ranks
+        is_moving = await self._take_pulses() or len(self._families) < self._plan.local_ranks
         if meters:
             meters.resumed.clear()
         if meters and meters.cadence.latest > self._stepped:
             self._stepped, self._samples = meters.cadence.latest, {}
             stillness.note(self._stepped, Work.HEADWAY)
-        elif has_advanced:
+        elif is_moving:
             self._samples = {}
             stillness.note(time.monotonic(), Work.HEADWAY)
         else:
@@ -214,15 +214,15 @@ def _has_work(worker: Sequence[Frame]) -> bool:
 async def _question(
     base: RankState, probe: ProbeLink, code: str, with_lines: bool
 ) -> tuple[RankState, Snapshot]:
-    family = signals.family(probe.process)
-    stopped = any(map(signals.is_stopped, family[:1]))
+    tree = signals.family(probe.process)
+    stopped = any(map(signals.is_stopped, tree[:1]))
     if stopped and with_lines:  # It is about to be ended anyway.
-        signals.send(family[:1], signal.SIGCONT)
+        signals.send(tree[:1], signal.SIGCONT)
     state, snapshot = "stopped" if stopped else "running", Snapshot()
     if await probe.ask(HISTORY_WITH_LINES if with_lines else HISTORY, _SNAPSHOT_TIMEOUT):
         snapshot = probe.snapshot
-    elif family and not stopped:
-        state, snapshot = "holds the GIL", Snapshot(await probe.stack_by_signal(family[0]))
+    elif tree and not stopped:
+        state, snapshot = "holds the GIL", Snapshot(await probe.stack_by_signal(tree[0]))
     workers: dict[str, None] = {}
     if probe.insight.strands and probe.insight.strands[0].stack == snapshot.stack:
         helpers = (strand.stack for strand in probe.insight.strands[1:])
@@ -230,7 +230,7 @@ async def _question(
     # The signal may cut a native sleep short, so a pool is asked only when it is about to be ended.
     pools = (_LOADER, *_POOLS) if with_lines else (_LOADER,)
     if any(pool in frame.file for pool in pools for frame in snapshot.stack):
-        for worker in family[1 : 1 + _MOST_WORKERS]:
+        for worker in tree[1 : 1 + _MOST_WORKERS]:
             stack = await probe.stack_by_signal(worker)
             if _has_work(stack):
                 workers[place(stack, code)] = None

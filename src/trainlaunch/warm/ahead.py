@@ -256,10 +256,10 @@ def _is_standard(name: str) -> bool:
 @contextmanager
 def _captured(number: int, folder: str, keep: Callable[[bytes], None]) -> Iterator[None]:
     stream = (sys.stdout, sys.stderr)[number - 1]
-    with tempfile.TemporaryFile(dir=folder) as memory, open(os.dup(number), "wb") as own:
-        os.dup2(memory.fileno(), number)
+    with tempfile.TemporaryFile(dir=folder) as file, open(os.dup(number), "wb") as own:
+        os.dup2(file.fileno(), number)
         yield  # After an error, all stays hidden: the process then ends.
         stream.flush()
         os.dup2(own.fileno(), number)
-        memory.seek(0)
-        keep(memory.read())
+        file.seek(0)
+        keep(file.read())

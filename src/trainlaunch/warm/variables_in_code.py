@@ -56,9 +56,9 @@ def set_before(packages: tuple[str, ...], script: str, *, surely: bool) -> Itera
             key, value = _as_write(node) or (None, None)
             if isinstance(key, ast.Constant) and isinstance(name := key.value, str):
                 present = os.environ.get(name)
-                yields = present is not None and _last_name(_callee(node)) == "setdefault"
+                is_kept = present is not None and _last_name(_callee(node)) == "setdefault"
                 is_same = getattr(value, "value", ...) == present if value else present is None
-                changed += [] if is_same or yields else [name]
+                changed += [] if is_same or is_kept else [name]
             elif key:
                 changed += _words(ast.walk(statement))
 

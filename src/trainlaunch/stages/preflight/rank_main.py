@@ -27,24 +27,24 @@ def main() -> None:
         backend = devices.load_stack(config.device)
     except Exception as error:
         fail(_breakdown(step, error, config.host))
-    notes = StoreExchange(config)
+    exchange = StoreExchange(config)
     outcome: list[BaseException | None] = []
 
     def work() -> None:
         try:
-            checks.run(notes, backend)
+            checks.run(exchange, backend)
             outcome.append(None)
         except Fault as fault:
             outcome.append(fault)
         except BaseException as error:
-            outcome.append(_breakdown(notes.step, error, notes.host, notes.rank))
+            outcome.append(_breakdown(exchange.step, error, exchange.host, exchange.rank))
 
     # A collective that hangs cannot be interrupted, so this thread keeps the time.
     worker = threading.Thread(target=work, daemon=True)
     worker.start()
     time_left = max(_START + config.timeout - time.monotonic(), _MOMENT)
-    worker.join(time_left + _MOMENT * bool(notes.rank))
-    if failure := outcome[0] if outcome else notes.overdue():
+    worker.join(time_left + _MOMENT * bool(exchange.rank))
+    if failure := outcome[0] if outcome else exchange.overdue():
         fail(failure)
     os._exit(0)  # Unloading torch takes half a second.
 
