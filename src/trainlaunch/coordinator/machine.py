@@ -255,7 +255,7 @@ def _ring(state: State, timer: Timer) -> Orders:
 def _connect(state: State) -> Orders:
     terms = state.terms
     if len(terms.hosts) > 1:
-        yield Listen() if terms.host == terms.hosts[0] else Dial(patient=not terms.shares_fate)
+        yield Listen() if terms.is_first else Dial(patient=not terms.shares_fate)
         yield SetTimer(Timer.JOIN_REMINDER, state.step.number, _JOIN_REMINDER)
 
 

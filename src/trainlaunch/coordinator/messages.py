@@ -78,14 +78,6 @@ class Evidence:
     seconds: float = 0.0
 
 
-@dataclass(frozen=True)
-class Claims:
-    """Those of a host's ranks, whenever they have changed. A rank that ends keeps its claim."""
-
-    step: int
-    claims: tuple[Claim, ...]
-
-
 Report = Trouble | Done | Gone | Stalled | Evidence
 
 
@@ -171,6 +163,14 @@ News = FirstCause | CauseWanted | Finished
 
 
 # The rendezvous. Every host sends its Claims to the first, whether or not they share their fate.
+
+
+@dataclass(frozen=True)
+class Claims:
+    """Those of a host's ranks, whenever they have changed. A rank that ends keeps its claim."""
+
+    step: int
+    claims: tuple[Claim, ...]
 
 
 @dataclass(frozen=True)

@@ -70,13 +70,13 @@ class State:
     def initial(cls, terms: Terms) -> "State":
         first, *others = terms.hosts
         if others and not terms.shares_fate:
-            running = frozenset(terms.hosts if terms.host == first else ())
+            running = frozenset(terms.hosts if terms.is_first else ())
             alone = replace(terms.settings, max_restarts=0, hang_timeout=None)
             leader = Leader(replace(terms, settings=alone))
             neighbours = Neighbours(terms.host, first, running)
             candidate = Candidate() if terms.may_unite else None
             return cls(terms, Phase.LEADING, leader, neighbours, candidate, roll=Roll(terms))
-        if terms.host == first:
+        if terms.is_first:
             return cls(terms, Phase.LEADING, Leader(terms, len(terms.hosts), frozenset(others)))
         return cls(terms, Phase.SEEKING_LEADER)
 

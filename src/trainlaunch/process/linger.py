@@ -74,6 +74,10 @@ class Linger:
             await asyncio.sleep(_INTERVAL if all_closed else 0)
         self._kill(self._children(), f"it was still running after {self._setting()}")
 
+    @property
+    def _is_cut_short(self) -> bool:
+        return self._failed or self._stopping.begun.is_set()
+
     def _limit(self) -> float:
         """Seconds from our start."""
         settings, stopping = self._settings, self._stopping
@@ -86,16 +90,15 @@ class Linger:
 
     def _children(self) -> list[psutil.Process]:
         # After success, a program that waits in MPI_Finalize may have work to do behind it.
-        ending = self._failed or self._stopping.begun.is_set()
         return [
             child
             for rank in self._ranks
             for child in signals.descendants(rank.keeper)
-            if signals.is_alive(child) and not (ending and child in rank.finalizing)
+            if signals.is_alive(child) and not (self._is_cut_short and child in rank.finalizing)
         ]
 
     def _awaited(self, children: list[psutil.Process]) -> list[psutil.Process]:
-        if (self._failed or self._stopping.begun.is_set()) and children and self._at_work(children):
+        if self._is_cut_short and children and self._at_work(children):
             return children
         inodes = {relay.inode for relay in self._relays}
         return [] if self._failed else [c for c in children if signals.holds_pipe(c, inodes)]
