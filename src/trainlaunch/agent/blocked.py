@@ -94,7 +94,7 @@ class BlockedRanks:
             dead |= peers - {local.number for local in self.watch.ranks}
         if not cleans_up:  # It waits where it was before the failure, so that is a deadlock.
             dead |= set(gone.blocked)
-        # Nothing says who the other end of a send or a receive is.
+        # The other end of a send or a receive is not always known, so all peers must be dead.
         p2p = awaited_function(snapshot.stack) in ("send", "recv") or any(c.p2p for c in pending)
         return bool(peers & dead) and (peers <= dead or not p2p)
 

@@ -18,7 +18,7 @@ _SLACK = 128 << 20
 
 
 class DeviceMemory:
-    """A driver frees a process's memory some time after its end. Make it before any launch."""
+    """A driver frees memory some time after its process ends. Create this before any launch."""
 
     def __init__(self, gauge: Gauge, host: str) -> None:
         self._gauge = gauge

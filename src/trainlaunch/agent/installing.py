@@ -41,7 +41,7 @@ class Installing:
         async with install_lock(request.code):
             if not job.placement.local_run:
                 return await self._install(request)
-            # They share one Python too: a second install would pull files from under a script.
+            # Its hosts share one Python: a second install would pull files from under a script.
             done = job.paths.base.with_name(".installed")
             return done.exists() or await self._install(request, done)
 

@@ -36,7 +36,7 @@ class Phase(Enum):
 
 @dataclass
 class State:
-    """Only `advance` changes a state, and only its own copy. So no field is changed in place."""
+    """Only `advance` changes one, in a copy. That shares its collections, so none is mutated."""
 
     terms: Terms
     phase: Phase
@@ -90,6 +90,7 @@ class State:
 
     @property
     def is_training(self) -> bool:
+        """Unlike `Step.is_training`, only in the launch itself."""
         return self.phase.takes_steps and self.step.task == LAUNCH and self.step.is_training
 
     @property

@@ -1,6 +1,7 @@
 """The one table of what native libraries say when they fail, and what it means.
 
-`native.py` applies it, and only to text that begins as one of OPENINGS or LOG_HEADS does.
+`native.py` applies it, and only to a transport's exceptions and to text that begins as one of
+OPENINGS or LOG_HEADS does.
 """
 
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ class Fault(Enum):
 
     # No restart in place can mend it.
     BROKEN = auto()
+    # These two are treated alike: neither prevents a restart.
     WORTH_A_RESTART = auto()
     SCRIPTS_OWN = auto()
 

@@ -1,1 +1,1 @@
-"""What a host has: the instance table, device probes and network settings."""
+"""What a host has, and how busy it is: its devices, processes, memory and network."""

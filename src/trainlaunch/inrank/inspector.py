@@ -53,7 +53,7 @@ def is_launcher() -> bool:
 
 
 def insight(awaited: Any) -> dict[str, object]:
-    """The fields of a `diagnose.activity.Insight`. `awaited` is that module."""
+    """The fields of a `diagnose.activity.Insight`. `awaited` is `awaited.py`, loaded."""
     frames = _all_frames()
     # Our own would make a cycle, which keeps the script's frames and their tensors alive.
     del frames[threading.get_ident()]

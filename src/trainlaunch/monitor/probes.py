@@ -48,7 +48,7 @@ class Reaped:
 
 
 class Owner(Protocol):
-    """Those who keep the probes below one keeper."""
+    """What a link needs of its `Family`, whose module imports this one."""
 
     def admit(self, probe: "ProbeLink") -> None: ...
     def hear(self, probe: "ProbeLink") -> None: ...
@@ -236,6 +236,7 @@ class ProbeServer:
     ) -> dict[str, str]:
         """What makes every Python below a keeper load the scout."""
         entries = python_path.split(os.pathsep) if python_path else []
+        # The job's first entry stays first, unless its own `sitecustomize` would hide ours.
         shadowed = entries and any(Path(entries[0]).glob("sitecustomize*"))
         entries.insert(0 if shadowed else 1, scout.SITE)
         duties = scout.CHECK_ORDER * checks_order + scout.COUNT_STEPS * counts

@@ -43,7 +43,10 @@ def unsteady_writes(file: str) -> list[Write]:
 
 
 def set_before(packages: tuple[str, ...], script: str, *, surely: bool) -> Iterator[str]:
-    """The variables that the script changes, or may, before it imports one of these packages."""
+    """The variables that the script changes before it imports one of these packages.
+
+    Any third party's package may import them. `surely` leaves out what is set inside a block.
+    """
     changed: list[str] = []
     for statement in _top_level(Path(os.path.realpath(script)), set()):
         for package in _imported(statement):
