@@ -85,11 +85,14 @@ class Launch:
         return [family.entry for family in self._families]
 
     async def run(self, attempt: int) -> Done:
-        plan, halted = self._plan, self._halting.begun
+        plan, halted, met = self._plan, self._halting.begun, self._job.gathering
         if plan.watched or plan.stage == TRAINING:
             self._spawn(self._keep_watch())
-        if plan.stage == TRAINING:
+        # Without the other hosts' claims, their ranks would seem to be missing.
+        tells_claims = plan.stage == TRAINING and not (met and met.apart)
+        if tells_claims:
             self._spawn(self._claims.keep_current())
+        if plan.stage == TRAINING:
             self._spawn(self._blindness.watch())
         if plan.deadline:
             self._spawn(self._enforce_deadline(plan.deadline))
@@ -105,7 +108,7 @@ class Launch:
         elif plan.await_engine and self._engine and not self._failures.causes:
             await self._await_engine(self._engine)
         self._over = True
-        if plan.stage == TRAINING:
+        if tells_claims:
             self._claims.post()
         if plan.watched and not self.states:
             self.states = await self._watch.states(with_lines=True)

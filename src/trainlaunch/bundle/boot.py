@@ -29,7 +29,8 @@ _MOST_COMPILERS = 4
 
 
 def main() -> None:
-    if _IS_JOB:  # As `startup.hold_signals` does. For PID 1, the kernel would drop them.
+    # As `startup.hold_signals` does. For PID 1, the kernel would drop them.
+    if _IS_JOB or sys.argv[1:2] == ["torchrun"]:
         names = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
         signal.pthread_sigmask(signal.SIG_BLOCK, [getattr(signal, name) for name in names])
     if sys.version_info < _OLDEST:

@@ -17,7 +17,6 @@ from typing import IO
 from trainlaunch.compile_cache.files import Listing, list_files, remove_unfinished
 from trainlaunch.job.job import Job
 from trainlaunch.job.text import readable_size
-from trainlaunch.source.s3_url import split_s3_url
 
 log = logging.getLogger("trainlaunch")
 
@@ -110,7 +109,8 @@ class Store:
         from trainlaunch.source import aws
 
         s3 = aws.client("s3", self._job.region, self._job.environ.get("S3_ENDPOINT_URL"))
-        bucket, key = split_s3_url(url)
+        # Not `split_s3_url`: a stored cache's key may begin with a slash.
+        bucket, _, key = url.removeprefix("s3://").partition("/")
         config = TransferConfig(use_threads=False)  # They would keep a stopped job from exiting.
 
         def attempt() -> None:

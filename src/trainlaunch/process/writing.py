@@ -40,9 +40,15 @@ def is_saving(process: psutil.Process, *, appending: bool = False, within: float
             and (appending or not file.flags & os.O_APPEND)
             and file.fd > 2
             and not (file.path.startswith(_NOT_FILES) or _ENDLESS.search(Path(file.path).name))
-            and time.time() - os.stat(file.path).st_mtime < within
+            and _changed_within(file.path, within)
             for file in process.open_files()
         )
+    return False
+
+
+def _changed_within(path: str, seconds: float) -> bool:
+    with suppress(OSError):  # It may just have been renamed, which says nothing of the other files.
+        return time.time() - os.stat(path).st_mtime < seconds
     return False
 
 

@@ -1,11 +1,10 @@
 """Checks that the software that a plan needs is installed."""
 
-import re
 import shutil
 from collections.abc import Iterator, Mapping
 
 from trainlaunch.runners.plan import Plan
-from trainlaunch.source.packages import installed_version
+from trainlaunch.source.packages import installed_version, release_of
 
 
 def unmet_prerequisites(plan: Plan, environ: Mapping[str, str]) -> list[str]:
@@ -23,7 +22,7 @@ def unmet_prerequisites(plan: Plan, environ: Mapping[str, str]) -> list[str]:
 def _wrong_releases(plan: Plan) -> Iterator[str]:
     for name, wanted in plan.required_releases.items():
         version = installed_version(name) or ""
-        release = tuple(map(int, re.findall(r"\d+", version)[:2]))
+        release = release_of(version)
         if release and not wanted.first <= release <= (wanted.last or release):
             end = "to {}.{}".format(*wanted.last) if wanted.last else "and later"
             yield (
