@@ -24,6 +24,12 @@ lacking() {
                 ;;
             examples | gpu) want g++ ;;
             frameworks | xla) ;;
+            slurm)
+                want munged munge
+                want sbatch slurm-client
+                want slurmctld
+                want slurmd
+                ;;
             *)
                 want g++
                 want git
@@ -51,6 +57,7 @@ obstacle() {
                 lacking quick
             fi
             ;;
+        slurm) if [ "$EUID" != 0 ]; then echo root; else lacking slurm; fi ;;
         *) lacking quick ;;
     esac | xargs
 }
