@@ -8,7 +8,7 @@
 
 # Without exec, scancel ends this shell, and srun is killed before it has logged how the job ended.
 # This script runs on the first node, so that is where the nodes meet.
-exec srun --label --kill-on-bad-exit=0 --wait=0 trainlaunch torchrun \
+exec srun --label trainlaunch torchrun \
     --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node auto \
     --rdzv-backend c10d --rdzv-endpoint "$(hostname):29400" --rdzv-id "$SLURM_JOB_ID" \
     --log-dir "logs/$SLURM_JOB_ID" "$@"

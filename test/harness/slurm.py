@@ -42,10 +42,10 @@ class Slurm:
         self.folder = self.hosts.shared
         self._held = ExitStack()
 
-    def start(self, config=""):
+    def start(self):
         etc = self.hosts.root / "etc"
         etc.mkdir()
-        (etc / "slurm.conf").write_text(_CONFIG.format(tracking=self.tracking) + config)
+        (etc / "slurm.conf").write_text(_CONFIG.format(tracking=self.tracking))
         (etc / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
         (etc / "munge.key").write_bytes(secrets.token_bytes(32))
         (etc / "munge.key").chmod(0o600)
@@ -93,12 +93,12 @@ class Slurm:
         assert done.returncode == 0, f"{done.stdout}{done.stderr}\n{self.logs()}"
         return done.stdout.strip()
 
-    def submit(self, script, *options, sbatch=EXAMPLES / "slurm/train.sbatch"):
+    def submit(self, script, *options):
         """Start two ranks on each node. `options` are torchrun's."""
         write_files(self.folder, {"train.py": script})
         shutil.copy(self.head.base / "code/marks.py", self.folder)
         arguments = ["--nproc-per-node", "2", *options, "train.py"]
-        self.id = self.run("sbatch", "--parsable", sbatch, *arguments)
+        self.id = self.run("sbatch", "--parsable", EXAMPLES / "slurm/train.sbatch", *arguments)
 
     def wait(self):
         """Return the state and exit code that Slurm has recorded, once no process is left."""
