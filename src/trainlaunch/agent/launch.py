@@ -164,7 +164,10 @@ class Launch:
 
         # A rank behind a shell is found by the way through it.
         count = sum(pass_on([f.entry]) or pass_on(f.nested) for f in self._families)
-        log.info("Passed %s on to the %d process(es) that handle it.", number.name, count)
+        if count:
+            log.info("Passed %s on to the %d process(es) that handle it.", number.name, count)
+        else:
+            log.info("Ignored %s, as no rank on this host handles it.", number.name)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
         def check(task: "asyncio.Task[None]") -> None:

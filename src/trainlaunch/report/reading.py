@@ -46,7 +46,8 @@ def latest_job(
         listed = "".join(f"\n  {printable(problem)}" for problem in problems[:_MOST_PROBLEMS])
         raise JobError(
             f"{source} has no job record that can be read. Each host writes one to "
-            f"output/data/{FOLDER}/, which SageMaker packs into output.tar.gz.{listed}"
+            f"output/data/{FOLDER}/, which SageMaker packs into output.tar.gz. Under trainlaunch "
+            f"torchrun, the log names the folder once the hosts have met.{listed}"
         )
     # An output folder that is used again may keep the records of hosts that are no more.
     readable.sort(key=lambda pair: -pair[1].started)
