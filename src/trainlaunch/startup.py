@@ -26,6 +26,12 @@ def use_carried_packages() -> None:
         sys.path.insert(0, _CARRIED)
 
 
+def prefer_standard_library() -> None:
+    """A `secrets.py` on the user's PYTHONPATH is for the script, and not for us."""
+    home = os.path.dirname(os.__file__)
+    sys.path.sort(key=lambda entry: not (entry == home or entry.endswith("lib-dynload")))
+
+
 def leave_ascii() -> None:
     """Start again in Python's UTF-8 mode. That sets no variable, so the script keeps its locale."""
     if sys.getfilesystemencoding() == "ascii":

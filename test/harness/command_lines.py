@@ -59,6 +59,8 @@ _VARIABLES = {
     "TORCH_ELASTIC_WORKER_IDENTICAL": "1",
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "3",
 }
+# Of the standard library's modules that we import, and torchrun does not.
+_NAMESAKES = {f"code/{name}.py": "" for name in ("secrets", "statistics")}
 _NO_VARIABLE = {"logs-specs"}
 
 
@@ -120,7 +122,7 @@ def generate(seed):
     chance.shuffle(given)
     env = {name: value for name, value in _VARIABLES.items() if chance.random() < 0.2}
     if "run-path" in flags:  # Under torchrun, the script's folder is not on its path.
-        env["PYTHONPATH"] = "."
+        env |= {"PYTHONPATH": ".", "PYTHON_EXEC": "/bin/false"}
     arguments = chance.choices(_WORDS, k=chance.randrange(6))
     commands = [Command(env=dict(env), runs_path="run-path" in flags) for _ in range(hosts)]
     for index, command in enumerate(commands):
@@ -134,7 +136,7 @@ def generate(seed):
 def start(cluster, launcher, commands):
     job = dropin.prepare(cluster, SCRIPT, hosts=len(commands))
     for host, command in zip(job.hosts, commands, strict=True):
-        write_files(host.base, {"stdin": "from the caller\n"})
+        write_files(host.base, {"stdin": "from the caller\n", **_NAMESAKES})
         host.setup.append("exec < /opt/ml/stdin")
         host.command = [*launcher, *command.words]
         host.env |= {"HOME": "/opt/ml", "TMPDIR": "/opt/ml/model", **command.env}

@@ -124,7 +124,7 @@ def test_user_signals_are_passed_on_and_end_nothing(cluster):
     """
     job = cluster.start("#!/bin/sh\npython s.py; true", program="r.sh", files={"s.py": script})
     job.wait_for_marks("up").signal(signal.SIGUSR2)
-    job[0].wait_for_log("Passed SIGUSR2 on to the 0 process")
+    job[0].wait_for_log("Ignored SIGUSR2, as no rank on this host handles it")
     job.signal(signal.SIGUSR1)
     job.wait_for_marks("usr1").mark("go")
     job.expect(0)

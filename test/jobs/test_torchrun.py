@@ -20,6 +20,12 @@ def with_node_ranks(job):
     return job
 
 
+def listed_signal():
+    """One that PET_SIGNALS_TO_HANDLE makes a stop. An older torchrun has only its usual ones."""
+    has_option = "signals-to-handle" in command_lines.installed_options()
+    return signal.SIGUSR1 if has_option else signal.SIGHUP
+
+
 def report(folder):
     command = [BIN / "trainlaunch", "report", folder]
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
@@ -202,8 +208,7 @@ def test_preflight_and_ready_ranks_work_with_torchruns_logs(cluster):
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGUSR1"])
 def test_ranks_get_the_signal_that_torchrun_would_pass_on(cluster, name):
-    if name == "SIGUSR1" and "signals-to-handle" not in command_lines.installed_options():
-        name = "SIGHUP"
+    name = name if name == "SIGINT" else listed_signal().name
     script = f"""
         import signal, marks
         if marks.RANK == 0:
@@ -226,11 +231,34 @@ def test_ranks_get_the_signal_that_torchrun_would_pass_on(cluster, name):
     )
 
 
-def test_a_stop_ends_the_wait_for_the_other_hosts(cluster):
-    job = dropin.prepare(cluster, "pass", *STATIC, hosts=2)
-    job[0].start().wait_for_log("Waiting for the other hosts at algo-1:2345.")
-    job[0].signal()
-    assert last_words(job.expect(143)[0]).startswith("The job was stopped (SIGTERM on algo-1).")
+def test_a_job_that_is_started_twice_waits_until_it_is_stopped(cluster):
+    """Its hosts' heartbeats keep a second copy out."""
+    beats = "--rdzv-conf=keep_alive_interval=1,keep_alive_max_attempt=5"
+    script = "import marks\nmarks.mark(marks.os.uname().nodename)\nmarks.forever()"
+    env = {"PET_SIGNALS_TO_HANDLE": "SIGUSR1"}
+    job = dropin.prepare(cluster, script, *C10D, beats, "--nnodes=1", hosts=2, env=env)
+    job[1].start().job.wait_for_marks("algo-2")
+    job[0].start().wait_for_log("Waiting for the other hosts at algo-2.")
+    number = listed_signal()
+    job[0].signal(number)
+    assert job[0].wait().code == 143
+    assert last_words(job[0]).startswith(f"The job was stopped ({number.name} on algo-1).")
+    assert job.marks("algo-1") == {}
+
+
+def test_the_engine_can_log_an_exception():
+    code = """if True:
+        from trainlaunch.warm.torchrun import leave_out_tensors
+        leave_out_tensors()
+        from torch.distributed.run import logger
+        try:
+            1 / 0
+        except ZeroDivisionError:
+            logger.exception("At the exit barrier")
+    """
+    done = subprocess.run([BIN / "python", "-c", code], capture_output=True, text=True, check=True)
+    assert done.stderr.endswith("ZeroDivisionError: division by zero\n")
+    assert "Logging error" not in done.stderr
 
 
 def test_hosts_that_never_come_get_a_reason(cluster):

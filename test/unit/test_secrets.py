@@ -63,6 +63,8 @@ def test_plain_names(name):
         ({"db": {"password": "hunter2"}}, "password=hunter2", "password=***"),
         (["--api-key", "hunter2", "--lr", "0.0001"], "hunter2 0.0001", "*** 0.0001"),
         (["--token=hunter2"], "hunter2", "***"),
+        (["--config", '{"hub": {"api_key": "hunter2"}}'], "hunter2", "***"),
+        (['--config={"api_key": "hunter2", "run": "trial"}'], "hunter2 trial", "*** trial"),
         ({"mpi_custom_mpi_options": "-x 'HF_TOKEN=hunter 2' -np 2"}, "hunter 2", "***"),
         ({"use_auth_token": True}, "True", "True"),
         ({}, "https://me:p@ss@example.com/a@b", "https://***@example.com/a@b"),

@@ -281,11 +281,13 @@ class Launch:
             self._report_engine(engine)
 
     def _report_engine(self, engine: Process) -> None:
+        # With --tee, the user's torchrun repeats what its ranks say.
+        is_own = not (self._plan.rejoin and self._entries)
         cause = explain_engine(
             self._plan.runner,
             self._job.host,
             engine.status or 0,
-            engine.output(),
+            engine.output() if is_own else "",
             ranks_were_running=bool(self._entries) and not self._all_ended.is_set(),
         )
         self._reporter.trouble(cause)

@@ -2,13 +2,17 @@
 
 import argparse
 import importlib
-import shlex
 import sys
 from typing import NoReturn
 
 from trainlaunch import __version__
 from trainlaunch.errors import JobError
-from trainlaunch.startup import hold_signals, leave_ascii, use_carried_packages
+from trainlaunch.startup import (
+    hold_signals,
+    leave_ascii,
+    prefer_standard_library,
+    use_carried_packages,
+)
 
 # Each is a module here, with `configure(parser)` and `main(options)`. Only the chosen one is
 # imported, as `train` is on every job's critical path.
@@ -28,6 +32,7 @@ def main() -> NoReturn:
     if arguments[:1] in (["train"], ["torchrun"]):
         hold_signals()
     leave_ascii()
+    prefer_standard_library()
     use_carried_packages()
     if arguments[:1] == ["torchrun"]:  # All that follows is torchrun's.
         arguments.insert(1, "--")
@@ -60,6 +65,8 @@ def main() -> NoReturn:
 
 
 def _without_dashes(command: str, unknown: list[str]) -> str:
+    import shlex
+
     from trainlaunch.job.secrets import Redactor
 
     redact = Redactor()

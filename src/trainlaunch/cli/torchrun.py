@@ -16,7 +16,6 @@ from trainlaunch.agent.outcome import Outcome, TerminationLog
 from trainlaunch.cli.supervising import end_early, supervise
 from trainlaunch.diagnose.verdict import judge_stop
 from trainlaunch.dropin.usher import CannotSupervise, Stopped, Usher
-from trainlaunch.errors import JobError
 from trainlaunch.inrank import scout
 from trainlaunch.job.placement import Placement
 from trainlaunch.job.secrets import Redactor
@@ -24,6 +23,7 @@ from trainlaunch.job.settings import read_settings
 from trainlaunch.local.terminal import with_terminal
 from trainlaunch.process.keepers import Keepers, keepers_address
 from trainlaunch.process.output import Console
+from trainlaunch.startup import TORCHRUN
 
 log = logging.getLogger("trainlaunch")
 
@@ -82,9 +82,9 @@ async def _run(
 
 def _hand_over(arguments: Sequence[str], why: str, console: Console) -> NoReturn:
     folders = os.pathsep.join((os.path.dirname(sys.executable), *os.get_exec_path()))
-    if not (torchrun := shutil.which("torchrun", path=folders)):
-        raise JobError(f"There is no torchrun beside {sys.executable} or on PATH. Install torch.")
-    log.warning("Handing over to %s: %s.", torchrun, why)
+    found = shutil.which("torchrun", path=folders)
+    torchrun = (found,) if found else TORCHRUN
+    log.warning("Handing over to %s: %s.", " ".join(torchrun), why)
     console.deliver(0)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    os.execv(torchrun, [torchrun, *arguments])
+    os.execv(torchrun[0], [*torchrun, *arguments])

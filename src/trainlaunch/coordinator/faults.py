@@ -50,5 +50,5 @@ def other_course(host: str, theirs: Course, ours: Course) -> Cause:
     what = f"({stages(theirs)}) than the leader ({stages(ours)})"
     if stages(theirs) == stages(ours):
         what = "than the leader, with another runner"
-    advice = "Give all hosts of a distribution the same settings and the same kind of instance."
+    advice = "Give all hosts that train together the same settings and the same kind of machine."
     return Cause(f"{host} has planned other launches {what}.", host, advice=advice)

@@ -11,21 +11,22 @@ from trainlaunch.diagnose.wording import name_hosts, name_missing, name_ranks
 
 _LOOPBACK = ("localhost", "127.", "0.0.0.0:", "::1:", "[::1]:", ":::", "[::]:")
 _MOST_PARTIES = 3
-_HOST_INDEX = "the index of SM_CURRENT_HOST in the JSON list SM_HOSTS"
-_OR_TORCHRUN = "Or set runner=torchrun, which gives each process its rank."
+_HOST_INDEX = "its number (on SageMaker, the index of SM_CURRENT_HOST in the JSON list SM_HOSTS)"
+_OR_TORCHRUN = "Or take RANK from torchrun, which on SageMaker is runner=torchrun."
 _TO_NUMBER_HOSTS = {
     "Lightning": f"Set NODE_RANK on each host to {_HOST_INDEX}, and give the Trainer num_nodes, "
     f"the number of hosts. {_OR_TORCHRUN}",
     "torchrun": f"Give torchrun on each host its own --node-rank (for accelerate launch, "
-    f"--machine_rank): {_HOST_INDEX}. --nnodes must be the number of hosts.",
+    f"--machine_rank): {_HOST_INDEX}. --nnodes must be the number of hosts, and the script must "
+    "join with RANK, not LOCAL_RANK.",
     "DeepSpeed": f"Give deepspeed on each host its own --node_rank: {_HOST_INDEX}. {_OR_TORCHRUN}",
     "": f"Count each host's ranks on from those of the hosts before it, by {_HOST_INDEX}. "
     f"{_OR_TORCHRUN}",
 }
 _LIGHTNING_STARTS_NONE = (
     "Lightning starts no processes where LOCAL_RANK is set, as under the mpi and torchrun runners. "
-    "There, set processes_per_host to the Trainer's devices, or set runner=process. num_nodes must "
-    "be the number of hosts."
+    "There, set processes_per_host (or torchrun's --nproc-per-node) to the Trainer's devices, or "
+    "set runner=process. num_nodes must be the number of hosts."
 )
 
 

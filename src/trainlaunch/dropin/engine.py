@@ -12,18 +12,17 @@ import os
 import signal
 import sys
 from argparse import Namespace
-from contextlib import suppress
 from types import ModuleType
 from typing import Any, NoReturn
 
 from trainlaunch.dropin.greetings import Greetings
-from trainlaunch.dropin.options import obstacle, read_options
+from trainlaunch.dropin.options import obstacle, read_options, stop_signals
 from trainlaunch.inrank.keeper import COMMAND as KEEPER
 from trainlaunch.job.gathering import Gathering, Invitation
 from trainlaunch.serial import dump, load
 from trainlaunch.startup import FINISH_SIGNAL, hold_signals
 from trainlaunch.warm.link import ATTEMPT_VARIABLE, Link
-from trainlaunch.warm.torchrun import UNUSED, await_store
+from trainlaunch.warm.torchrun import await_store, leave_out_tensors
 
 _WHOLE_TORCH = "_TRAINLAUNCH_WHOLE_TORCH"
 
@@ -41,8 +40,6 @@ def main() -> NoReturn:
     args = parser.parse_args(link.order["argv"][3:])
     if why := obstacle(args):
         link.quit(obstacle=why)
-    if args.run_path:
-        args.run_path = args.no_python = args.module = False
     if rejoin := link.order.get("rejoin"):
         vars(args).update(rejoin)
         link.wait_for_go()
@@ -50,7 +47,8 @@ def main() -> NoReturn:
             address, _, port = args.rdzv_endpoint.rpartition(":")
             await_store(address.strip("[]"), int(port))
     elif not args.standalone:
-        link.tell(meeting=args.rdzv_endpoint or f"{args.master_addr}:{args.master_port or 29500}")
+        meeting = args.rdzv_endpoint or f"{args.master_addr}:{args.master_port or 29500}"
+        link.tell(meeting=meeting, signals=stop_signals(args))
     launcher: Any = sys.modules["torch.distributed.launcher.api"]
     launcher.LocalElasticAgent = _agent(launcher.LocalElasticAgent, args, None if rejoin else link)
     run.run(args)
@@ -60,7 +58,7 @@ def main() -> NoReturn:
 def _import_torchrun() -> ModuleType | None:
     is_whole = os.environ.pop(_WHOLE_TORCH, None)
     if not is_whole:
-        sys.modules[UNUSED] = ModuleType(UNUSED)
+        leave_out_tensors()
     gc.disable()  # As in the template.
     try:
         return importlib.import_module("torch.distributed.run")
@@ -88,7 +86,8 @@ def _agent(base: Any, args: Namespace, link: Link | None) -> Any:
             spec = group.spec
             if link:
                 self.greetings.complete(group.master_addr)
-                _leave_rendezvous(spec.rdzv_handler, is_alone=bool(self.greetings.apart))
+                # Else it would fail when the host of the c10d store ends, and bury the real cause.
+                spec.rdzv_handler.num_nodes_waiting = lambda: 0
                 link.tell(idle=dump(_gathering(link.order["argv"], args, group, self.greetings)))
                 link.wait_for_go()
             spec.entrypoint, spec.args = KEEPER[0], KEEPER[1:]
@@ -110,6 +109,7 @@ def _agent(base: Any, args: Namespace, link: Link | None) -> Any:
 def _gathering(argv: list[str], args: Namespace, group: Any, greetings: Greetings) -> Gathering:
     spec, workers = group.spec, group.workers
     substitute = sys.modules["torch.distributed.elastic.utils"].macros.substitute
+    program = (sys.executable, "-u") if args.run_path else (spec.entrypoint,)
     return Gathering(
         arguments=tuple(argv[3:]),
         options=read_options(args, binds=bool(getattr(spec, "numa_options", None))),
@@ -124,18 +124,9 @@ def _gathering(argv: list[str], args: Namespace, group: Any, greetings: Greeting
         world_size=workers[0].world_size,
         first_rank=workers[0].global_rank,
         commands=tuple(
-            (spec.entrypoint, *substitute(list(spec.args), str(worker.local_rank)))
-            for worker in workers
+            (*program, *substitute(list(spec.args), str(worker.local_rank))) for worker in workers
         ),
     )
-
-
-def _leave_rendezvous(handler: Any, *, is_alone: bool) -> None:
-    """Else torchrun would fail when the host of the c10d store ends, and bury the real cause."""
-    handler.num_nodes_waiting = lambda: 0
-    if not is_alone:  # A plain torchrun on another host still counts them.
-        with suppress(AttributeError):  # The static back end sends none.
-            handler._stop_heartbeats()
 
 
 def _exit() -> NoReturn:

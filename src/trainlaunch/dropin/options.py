@@ -18,7 +18,7 @@ def obstacle(args: Namespace) -> str:
         return f"--nnodes={args.nnodes} is elastic"
     if args.rdzv_backend not in ("static", "c10d") and not args.standalone:
         return f"the rendezvous back end is {args.rdzv_backend}"
-    if others := [name for name in _signals(args) if name not in known]:
+    if others := [name for name in stop_signals(args) if name not in known]:
         return f"--signals-to-handle has {others[0]}"
     if not hasattr(group, "master_addr"):
         return f"torch {sys.modules['torch'].__version__} is older than 2.4"
@@ -34,11 +34,11 @@ def read_options(args: Namespace, *, binds: bool) -> Options:
         log_dir=args.log_dir or "",
         max_restarts=args.max_restarts,
         shutdown_timeout=None if timeout is None else int(timeout),
-        signals=_signals(args),
+        signals=stop_signals(args),
         redirects=bool(args.logs_specs) or not is_plain,
         binds=binds,
     )
 
 
-def _signals(args: Namespace) -> tuple[str, ...]:
+def stop_signals(args: Namespace) -> tuple[str, ...]:
     return tuple(filter(None, map(str.strip, getattr(args, "signals_to_handle", "").split(","))))

@@ -7,9 +7,10 @@ import secrets
 import signal
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -51,10 +52,7 @@ class Usher:
         order = {"invitation": dump(self._invitation), "max_restarts": max_restarts}
         argv = (*TORCHRUN, *arguments)
         await self.engine.start_dropin(argv, os.environ, Path.cwd(), {**order, "is_spare": False})
-        heeded = [number for number in STOP_SIGNALS if not is_under_nohup(number)]
-        for number in heeded:
-            asyncio.get_running_loop().add_signal_handler(number, self._note_signal, number)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, heeded)
+        self._heed(STOP_SIGNALS)
 
     async def gathering(self) -> Gathering | int:
         """Or the exit code, if torchrun has only printed its usage."""
@@ -91,6 +89,11 @@ class Usher:
             )
         return Failure(replace(cause, advice=advice, detail=""))
 
+    def _heed(self, numbers: Iterable[signal.Signals]) -> None:
+        for number in filterfalse(is_under_nohup, numbers):
+            asyncio.get_running_loop().add_signal_handler(number, self._note_signal, number)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+
     def _note_signal(self, number: signal.Signals) -> None:
         if self._is_over:
             signal.raise_signal(number)  # Until the agent has put its own handler here.
@@ -99,6 +102,7 @@ class Usher:
             self._stopped.set()
 
     def _hear(self, news: dict[str, Any]) -> None:
+        self._heed(signal.Signals[name] for name in news.get("signals", ()))
         if news.get("leads"):
             self.door.listen(socket.SOMAXCONN)
             asyncio.get_running_loop().add_reader(self.door, self._answer_knock)

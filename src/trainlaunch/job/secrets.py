@@ -29,6 +29,7 @@ _HARMLESS = re.compile(
     r"| (file|path|dir|folder|sock|uri|arn|names?|type|mode|method|format|version|column|field"
     r"|length|len|size|count|limit|budget) $"
 )
+_JSON_OBJECT = re.compile(r"(?s)(?<![^=])\{.*")
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s\"']+(?=@)")
 _URL_PARAMETER = re.compile(
     r"(?i)([?&][\w-]{0,40}(?:signature|token|credential|password|secret|key|sig)=)[^&\s\"']+"
@@ -61,6 +62,9 @@ class Redactor:
         elif isinstance(values, str | int | float) and not isinstance(values, bool):
             text = str(values)
             self.add(found.partition(":")[2] for found in _URL_CREDENTIALS.findall(text))
+            if not secret and (found := _JSON_OBJECT.search(text)):
+                with suppress(ValueError, RecursionError):
+                    self.learn(json.loads(found[0]))
             if name.endswith("custom_mpi_options"):
                 with suppress(ValueError):
                     self.learn(shlex.split(text))

@@ -2,19 +2,37 @@
 
 import gc
 import importlib
+import logging
 import os
 import socket
 import sys
 import time
 from types import ModuleType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from trainlaunch.inrank.as_main import run_as_main
 from trainlaunch.warm.link import Link
 
 # A third of torch's import. It is about tensors, and torchrun has none.
-UNUSED = "torch._meta_registrations"
+_UNUSED = "torch._meta_registrations"
 _STORE_PATIENCE, _STORE_INTERVAL = 3.0, 0.03
+
+
+def leave_out_tensors() -> None:
+    """Call it before torch is imported."""
+    sys.modules[_UNUSED] = ModuleType(_UNUSED)
+    logging.setLogRecordFactory(_formatted_record)
+
+
+def _formatted_record(*args: Any, **options: Any) -> logging.LogRecord:
+    """To format an exception, torch would import Dynamo, which needs what we have left out."""
+    record = logging.LogRecord(*args, **options)
+    if record.exc_info:
+        record.exc_text, record.exc_info = (
+            logging.Formatter().formatException(record.exc_info),
+            None,
+        )
+    return record
 
 
 def await_first_host(argv: list[str]) -> None:
@@ -38,7 +56,7 @@ def main() -> NoReturn:
     link = Link()
     sys.orig_argv = argv = link.order["argv"]
     sys.argv = ["-m", *argv[3:]]
-    sys.modules[UNUSED] = ModuleType(UNUSED)
+    leave_out_tensors()
     sys.meta_path.insert(0, link)
     gc.disable()  # As in the template.
     try:
