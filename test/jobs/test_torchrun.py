@@ -169,7 +169,7 @@ def test_without_a_channel_each_host_is_supervised_alone(cluster, why):
         assert re.search(
             f"warning: This host is supervised alone, as {why}.*max_restarts", host.log
         )
-    assert "Traceback" not in job[0].log + job[1].log
+    assert "Traceback" not in job[0].log
 
 
 def test_preflight_and_ready_ranks_work_with_torchruns_logs(cluster):

@@ -11,6 +11,7 @@ import logging
 import os
 import signal
 import sys
+import time
 from argparse import Namespace
 from types import ModuleType
 from typing import Any, NoReturn
@@ -25,6 +26,9 @@ from trainlaunch.warm.link import ATTEMPT_VARIABLE, Link
 from trainlaunch.warm.torchrun import await_store, leave_out_tensors
 
 _WHOLE_TORCH = "_TRAINLAUNCH_WHOLE_TORCH"
+# Only a host that is supervised alone gets to torchrun's exit barrier. The others have yet to read
+# from its store that the barrier is complete.
+_STORE_LINGER = 1.0
 
 
 def main() -> NoReturn:
@@ -52,6 +56,7 @@ def main() -> NoReturn:
     launcher: Any = sys.modules["torch.distributed.launcher.api"]
     launcher.LocalElasticAgent = _agent(launcher.LocalElasticAgent, args, None if rejoin else link)
     run.run(args)
+    time.sleep(_STORE_LINGER)
     _exit()
 
 
