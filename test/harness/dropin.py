@@ -2,6 +2,7 @@
 
 import shutil
 
+from harness import needs
 from harness.cluster import BIN
 
 OURS = [str(BIN / "trainlaunch"), "torchrun"]
@@ -12,6 +13,7 @@ C10D = ["--rdzv_backend=c10d", "--rdzv_endpoint=algo-2", "--rdzv_id=4711"]
 
 def prepare(cluster, script, *options, hosts=1, **layout):
     """`train.py` comes after `options`. The working directory is the code folder."""
+    needs.check(not cluster.plain, "hosts made of namespaces")
     command = [*OURS, f"--nnodes={hosts}", *options, "train.py"]
     job = cluster.prepare(script, hosts=hosts, command=command, **layout)
     for host in job.hosts:
