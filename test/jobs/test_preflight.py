@@ -88,7 +88,7 @@ def test_a_blocked_link_between_two_followers_is_named(cluster, runner):
     firewall(job[2], f"ip saddr {job.network.addresses['algo-2']} tcp flags == syn reject")
     assert failed(job.start()).startswith(
         "The network check failed. There is no link between algo-2 and algo-3 "
-        "(algo-2 to algo-3: Connection refused).\n  on algo-2\n  Check that the job's security"
+        "(algo-2 to algo-3: Connection refused).\n  on algo-2\n  Check that the security group"
     )
 
 

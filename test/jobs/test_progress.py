@@ -191,7 +191,8 @@ dist.destroy_process_group()
 """
     # Ranks of the script's own starting, on hosts that do not share their fate.
     start = "RANK=$((${SM_CURRENT_HOST#algo-} - 1)) WORLD_SIZE=2 python train.py"
-    job = cluster.start(start, program="run.sh", files={"train.py": script}, hosts=2)
+    recorder = {"TORCH_FR_BUFFER_SIZE": "2000"}  # torch 2.9 has it off by default.
+    job = cluster.start(start, program="run.sh", files={"train.py": script}, hosts=2, env=recorder)
     job[0].wait_for_log(f"it computes for longer, at {line_of(script, '# slow')} in <module>.")
     job.mark("enough")
     steps = job.expect(0).marks("steps")[0]

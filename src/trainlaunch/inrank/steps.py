@@ -227,7 +227,8 @@ class Steps:
 
 def _raising_later(error: BaseException) -> Callable[[], object]:
     """Python drops what a signal's handler raises in a finalizer. This raises it just after."""
-    again = type("Again", (type(error),), {"__new__": lambda _: error})
+    # Python 3.10 calls it a second time, with the error.
+    again = type("Again", (type(error),), {"__new__": lambda *_: error})
     thread = ctypes.c_ulong(threading.get_ident())
     return functools.partial(
         ctypes.pythonapi.PyThreadState_SetAsyncExc, thread, ctypes.py_object(again)
