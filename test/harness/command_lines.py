@@ -162,10 +162,9 @@ def _steady(text):
 
 
 def _lines(output):
-    """Unbuffered ranks that share a pipe tear each other's lines, so count the words."""
-    launchers = r"(?m)^(\S+ \S+ +\d+ \S+\.py:\d+\] |\[[WE]\d+ |trainlaunch:|  ).*\n"
-    text = re.sub(launchers, "", output.decode())
-    return sorted(re.findall(r"\[[^]]*\]:|<\d/\d>|\|\d\||out|err|apple|pear", text))
+    """Under torchrun, ranks tear each other's lines. So count their prefixes and their phrases."""
+    prefixes = r"\[(?:default|trainer|a b)\d\]:|<\d/\d>|\|\d\|"
+    return sorted(re.findall(f"{prefixes}|out apple|out pear|err apple", output.decode()))
 
 
 def _files(host):
