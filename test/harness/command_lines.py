@@ -17,9 +17,9 @@ SCRIPT = """\
 #!/usr/bin/env python
 import os, sys, marks
 given = sys.stdin.read() if os.environ["RANK"] == os.environ["GROUP_RANK"] == "0" else None
-print("out apple", marks.RANK)
-print("out pear", marks.RANK)
-print("err apple", marks.RANK, file=sys.stderr)
+# In one piece each, or torchrun's ranks and its tee would tear them at random.
+for fd, text in ((1, "out apple"), (1, "out pear"), (2, "err apple")):
+    os.write(fd, f"{text} {marks.RANK}\\n".encode())
 marks.mark("got", {"argv": sys.argv, "env": dict(os.environ), "cwd": os.getcwd(), "stdin": given})
 """
 _WORDS = (
@@ -111,6 +111,8 @@ def generate(seed):
         value = chance.choice(values)
         if chance.random() < (0.7 if name in ("nproc-per-node", "log-dir") else 0.3):
             options |= {name: value} if name in installed_options() else {}
+    if options.get("log-dir") == "/dev/null":  # torchrun would fail to open their files.
+        options = {name: value for name, value in options.items() if "duplicate" not in name}
     flags, program = [
         ({}, "train.py"),
         ({"module": None}, "train"),
@@ -162,9 +164,8 @@ def _steady(text):
 
 
 def _lines(output):
-    """Under torchrun, ranks tear each other's lines. So count their prefixes and their phrases."""
-    prefixes = r"\[(?:default|trainer|a b)\d\]:|<\d/\d>|\|\d\|"
-    return sorted(re.findall(f"{prefixes}|out apple|out pear|err apple", output.decode()))
+    """The ranks' own, with their prefixes."""
+    return sorted(re.findall(r".*(?:out apple|out pear|err apple).*", output.decode()))
 
 
 def _files(host):
