@@ -90,9 +90,10 @@ def _settings(
         settings = replace(settings, stop_grace=options.shutdown_timeout)
     if gathering.apart:
         settings, lost = _without(settings, _NEED_ALL_HOSTS)
+        lacks = f", and does without {', '.join(lost)}" if lost else ""
         warnings.append(
             f"This host is supervised alone, as {gathering.apart}. It will not learn why another "
-            f"host fails{', and does without ' * bool(lost)}{', '.join(lost)}."
+            f"host fails{lacks}."
         )
     if settings.warm_start and (options.binds or on_neuron):
         settings = replace(settings, warm_start=False)

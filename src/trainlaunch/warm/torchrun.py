@@ -28,10 +28,8 @@ def _formatted_record(*args: Any, **options: Any) -> logging.LogRecord:
     """To format an exception, torch would import Dynamo, which needs what we have left out."""
     record = logging.LogRecord(*args, **options)
     if record.exc_info:
-        record.exc_text, record.exc_info = (
-            logging.Formatter().formatException(record.exc_info),
-            None,
-        )
+        record.exc_text = logging.Formatter().formatException(record.exc_info)
+        record.exc_info = None
     return record
 
 
