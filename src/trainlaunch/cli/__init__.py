@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import sys
 from typing import NoReturn
 
@@ -52,11 +53,11 @@ def main() -> NoReturn:
     if unknown and "takes_script_args" in options:
         parser.exit(2, f"trainlaunch: error: {_without_dashes(arguments[0], unknown)}\n")
     if unknown:
-        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+        parser.error(_masked(f"unrecognized arguments: {' '.join(unknown)}"))
     try:
         sys.exit(options.main(options))
     except JobError as error:
-        parser.exit(2, f"trainlaunch: error: {error}\n")
+        parser.exit(2, f"trainlaunch: error: {_masked(str(error))}\n")
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:
@@ -64,14 +65,20 @@ def main() -> NoReturn:
         sys.exit(141)
 
 
+def _masked(message: str) -> str:
+    from trainlaunch.job.secrets import Redactor
+
+    redact = Redactor()
+    redact.learn([os.environ, sys.argv])
+    return redact(message)
+
+
 def _without_dashes(command: str, unknown: list[str]) -> str:
     import shlex
 
     from trainlaunch.job.secrets import Redactor
 
-    redact = Redactor()
-    redact.learn(unknown)
-    words = shlex.join(redact.arguments(unknown))
+    words = shlex.join(Redactor().arguments(unknown))
     return (
         f"unrecognized arguments: {words}\n"
         "If they are for the script, put -- before them, after trainlaunch's own options:\n"

@@ -1,11 +1,14 @@
-"""Keeps secrets out of everything that we write ourselves."""
+"""Keeps secrets out of everything that we write ourselves.
+
+Secrets are learned from the job's arguments, hyperparameters and variables, and then masked
+wherever they turn up. Messages are not searched for names: "Missing key: fc1.bias" hides nothing.
+"""
 
 import json
 import re
-import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from trainlaunch.job.arguments import hydra_escaped
 
@@ -16,63 +19,148 @@ MASKED = {"masked": True}
 # ruin a message.
 _SHORTEST = 5
 _SHORT_WORD = re.compile(r"(?i)(?!(\d{3}|yes|off|true|none|null)$)\S{3,4}")
+
+# These patterns are for a name's words, in lower case and each between spaces.
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_SECRET = re.compile(
-    r" (\w*(password|passwd|passphrase|secret|token|credential|apikey)|secrets|credentials"
-    r"|(db|user|admin) pass"
-    r"|auth|authorization|cookie|signature|dsn|webhook|connection string"
-    r"|(api|access|account|private|license|encryption|signing|wandb|openai|ssh) ?key"
-    r"|\w+ (pwd|pat)) "
+_SECRET_NAME = re.compile(
+    r" \w*(password|passwd|passphrase|secret|credential)s? "
+    r"| (\w*token|auth|authorization|bearer|jwt|cookie|signature|dsn|webhook( url)?"
+    r"|connection string|(db|user|admin) ?pass|(\w*api|access|account|storage|private|license"
+    r"|encryption|signing|auth|hf|wandb|openai|ssh) ?keys?) $"
 )
-_HARMLESS = re.compile(
+# These names are also used for other things, so the value decides.
+_PASSWORD_NAME = re.compile(r" ((ssh|pg)?pass|passcode|pw|pwd|creds) $")
+_KEY_NAME = re.compile(
+    r" (\w*keys?|pat|sas|sig) $"
+    r"| (\w*token|auth|authorization|jwt|cookie|signature|dsn|webhook|connection string"
+    r"|(api|access|account|private) ?key) "
+)
+_HARMLESS_NAME = re.compile(
     r" (bos|eos|pad|unk|sep|cls|mask|max|min|num|per) token | token ids? "
-    r"| (file|path|dir|folder|sock|uri|arn|names?|type|mode|method|format|version|column|field"
-    r"|length|len|size|count|limit|budget) $"
+    r"| ((public|sort|text|label|metric|monitor|cache|partition|object|s) keys?"
+    r"|(forward|backward|first|second) pass"
+    r"|file|path|dir|folder|sock|uri|arn|names?|env|var|type|mode|method|format|version|column"
+    r"|field|length|len|size|count|limit|budget) $"
 )
-_JSON_OBJECT = re.compile(r"(?s)(?<![^=])\{.*")
+
+_NUMBER_OR_SWITCH = re.compile(
+    r"(?i)-?(\d{1,4}|\d*\.\d+|\de-\d+)|yes|no|on|off|true|false|none|null"
+)
+# A machine makes a key, and so it has a digit, two capitals, or more letters than a word has.
+_GENERATED = re.compile(r"\d|[A-Z].*[A-Z]|[a-z]{15}")
+# The next option, a reference such as ${oc.env:HF_TOKEN}, or a tokenizer's <image>.
+_NO_VALUE = re.compile(r"--[a-z][\w.-]*(=.*)?|\$\{.*|\$[A-Z_]+|<[^<>]*>|")
+
+_SCHEME = r"(?i:(?:bearer|basic|token) +)"
+_OPTION = re.compile(r"-[\w.-]+")
+_JSON = re.compile(r"(?s)(?<![^=])[{\[\"].*")
+# `--name value`, `name=value` or `name:value`; and `name: value`, unless it is inside a sentence.
+_NAME = re.compile(
+    r"""(?<![\w.-])(?:(-[\w.-]+)(?:["'], ?|\s+)(?![\s=])|([\w.-]+)["']? ?= ?"""
+    r"""|(?<!/)([\w.-]+):(?=\S)|(?<!\w )([\w.-]+)["']? ?:[ \t]*)"""
+)
+_ENCLOSED = r""""(?:\\.|[^"\\])*"?|'(?:\\.|[^'\\])*'?|[\[{(][^\]})]*.?"""
+_PART = re.compile(r"""[^\s,;:=&"'()\[\]{}]+""")
+
+# These are known by their form, in any text.
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s\"']+(?=@)")
 _URL_PARAMETER = re.compile(
     r"(?i)([?&][\w-]{0,40}(?:signature|token|credential|password|secret|key|sig)=)[^&\s\"']+"
 )
+_ISSUED_TOKEN = re.compile(
+    r"(?<![\w-])(?:(?:hf|gh[pousr])_[A-Za-z0-9]{30,}|(?:sk-|github_pat_|eyJ)[\w.-]{32,})"
+    r"|(?<=Bearer )[\w.~+/=-]{20,}"
+)
 
 
-def looks_secret(name: str) -> bool:
-    words = f" {' '.join(_WORDS.findall(name)).lower()} "
-    return bool(_SECRET.search(words)) and not _HARMLESS.search(words)
+def is_secret(name: str, value: str) -> bool:
+    words = _words(name)
+    if _HARMLESS_NAME.search(words) or _NO_VALUE.fullmatch(value):
+        return False
+    if _SECRET_NAME.search(words):
+        return True
+    if _PASSWORD_NAME.search(words):
+        is_working_folder = words == " pwd " and value.startswith("/")
+        return not (is_working_folder or _NUMBER_OR_SWITCH.fullmatch(value))
+    return bool(_KEY_NAME.search(words)) and _could_be_key(value)
+
+
+def _words(name: str) -> str:
+    return f" {' '.join(_WORDS.findall(name)).lower()} "
+
+
+def _could_be_key(value: str) -> bool:
+    is_long = len(value) >= _SHORTEST
+    return is_long and bool(_GENERATED.search(value)) and not _NUMBER_OR_SWITCH.fullmatch(value)
+
+
+def _pairs(text: str) -> Iterator[tuple[str, str]]:
+    """Yield the names in a text that may be those of secrets, each with what its value may be."""
+    at = 0
+    while found := _NAME.search(text, at):
+        name, at = next(filter(None, found.groups())), found.end()
+        if not is_secret(name, "Any-Key-1"):
+            continue
+        # A comma or the like is part of a value, unless another pair or an option follows it.
+        sign = ":" if ":" in found[0] else "="
+        goes_on = rf"""(?![,;&\s] ?(?:["']?[\w.+-]+["']?{sign}|-))"""
+        forms = [rf"""{_SCHEME}?(?:{goes_on}[^\s"'])*"""]
+        # So is a space, where the name begins the text or a quotation.
+        before = text[max(0, found.start() - 3) : found.start()].rstrip("+")
+        if not before or before.endswith(('"', "'")):
+            forms.append(rf"""(?:{goes_on}(?!["'](?:\W|$)).)*""")
+        for form in forms:
+            value = re.compile(f"{_ENCLOSED}|{form}").match(text, found.end())
+            assert value
+            at = max(at, value.end())
+            if value[0].startswith(('"', "'")):
+                yield name, value[0].strip(value[0][0])
+            else:
+                yield name, value[0].rstrip(",;]}) " if before else "")
 
 
 class Redactor:
     def __init__(self) -> None:
+        # Other threads read these while we learn, so they take a copy.
         self._spellings: set[str] = set()
-        self._named: set[str] = set()
+        self._short: set[str] = set()
 
-    def learn(self, values: object, name: str = "", secret: bool = False) -> None:
-        """Find the secrets in hyperparameters or variables, at any depth."""
+    def learn(self, values: object, name: str = "", *, is_below_secret: bool = False) -> None:
+        """Find the secrets in hyperparameters, variables or arguments, at any depth."""
         if isinstance(values, Mapping):
+            # All that is below "credentials" is secret, but for a "type" or the like.
+            holds_secrets = is_below_secret or is_secret(name, "any word")
             for key, value in values.items():
-                self.learn(value, str(key), secret or looks_secret(str(key)))
+                inherits = holds_secrets and not _HARMLESS_NAME.search(_words(str(key)))
+                self.learn(value, str(key), is_below_secret=inherits)
         elif isinstance(values, list | tuple):
             for before, value in zip(["", *values], values, strict=False):
-                # In a list of arguments, the name comes before the value, or before its "=".
-                flag = str(before) if str(before).startswith("-") and "=" not in str(before) else ""
-                key, equals, rest = str(value).partition("=")
-                if equals and looks_secret(key):
-                    self.learn(rest, key, True)
-                self.learn(value, flag or name, secret or looks_secret(flag))
+                own_name = before if _is_option(before) else name
+                self.learn(value, own_name, is_below_secret=is_below_secret)
         elif isinstance(values, str | int | float) and not isinstance(values, bool):
-            text = str(values)
-            self.add(found.partition(":")[2] for found in _URL_CREDENTIALS.findall(text))
-            if not secret and (found := _JSON_OBJECT.search(text)):
-                with suppress(ValueError, RecursionError):
-                    self.learn(json.loads(found[0]))
-            if name.endswith("custom_mpi_options"):
-                with suppress(ValueError):
-                    self.learn(shlex.split(text))
-            if secret and text:
-                self.add([text, *text.splitlines()])
-                self._named.add(rf"({re.escape(name)}\W{{1,6}}){re.escape(text)}(?!\w)")
-                if _SHORT_WORD.fullmatch(text):
-                    self._named.add(rf"()(?<!\w)(?-i:{re.escape(text)})(?!\w)")
+            self._learn_text(str(values), name)
+            if is_below_secret:
+                self._learn_secret(name, str(values))
+
+    def _learn_text(self, text: str, name: str) -> None:
+        for credentials in _URL_CREDENTIALS.findall(text):
+            password = credentials.partition(":")[2]
+            self.add([password, unquote(password)])
+        if found := _JSON.search(text):
+            with suppress(ValueError, RecursionError):
+                self.learn(json.loads(found[0]), text[: found.start()] or name)
+        for key, value in ((name, text), *_pairs(text)):
+            if is_secret(key, value):
+                self._learn_secret(key, re.sub(rf"^{_SCHEME}", "", value))
+
+    def _learn_secret(self, name: str, secret: str) -> None:
+        # A message may quote one part alone: a line of a key file, or the password of user:password.
+        self.add([secret, *secret.splitlines(), *filter(_could_be_key, _PART.findall(secret))])
+        if 0 < len(secret) < _SHORTEST:
+            name, text = re.escape(name.lstrip("-")), re.escape(secret)
+            self._short.add(rf"((?i:{name})\W{{1,6}}{_SCHEME}?){text}(?!\w)")
+            if _SHORT_WORD.fullmatch(secret):
+                self._short.add(rf"()(?<!\w){text}(?!\w)")
 
     def add(self, secrets: Iterable[str]) -> None:
         for secret in secrets:
@@ -83,26 +171,31 @@ class Redactor:
                     json.dumps(secret, ensure_ascii=False)[1:-1],
                     repr(secret)[1:-1],
                     hydra_escaped(secret),
-                    quote(secret, safe=""),
+                    quote(secret, safe="", errors="replace"),
                 }
                 # A command is shown shell-quoted, on top of its style's own escapes.
-                quoted = {text.replace("'", "'\"'\"'") for text in spellings}
-                self._spellings = self._spellings | spellings | quoted
+                self._spellings |= spellings | {text.replace("'", "'\"'\"'") for text in spellings}
 
     def value(self, name: str, value: str) -> str:
-        return MASK if value and looks_secret(name) else self(value)
+        return MASK if is_secret(name, value) else self(value)
 
     def arguments(self, argv: Sequence[str]) -> tuple[str, ...]:
-        """A short secret is known only by the argument before it."""
-        flags = (flag if re.fullmatch(r"--[\w.-]+", flag) else "" for flag in ("", *argv))
+        """The command may be one that the script has made up, with secrets that are new to us."""
+        self.learn(argv)
+        # A short secret is known only by the argument before it.
         return tuple(
-            self(argument) if argument.startswith("--") else self.value(flag, argument)
-            for flag, argument in zip(flags, argv, strict=False)
+            self.value(before if _is_option(before) else "", argument)
+            for before, argument in zip(("", *argv), argv, strict=False)
         )
 
     def __call__(self, text: str) -> str:
-        for spelling in sorted(self._spellings, key=len, reverse=True):
+        for spelling in sorted(self._spellings.copy(), key=len, reverse=True):
             text = text.replace(spelling, MASK)
-        for pattern in self._named:
-            text = re.sub(pattern, rf"\1{MASK}", text, flags=re.IGNORECASE)
-        return _URL_PARAMETER.sub(rf"\1{MASK}", _URL_CREDENTIALS.sub(MASK, text))
+        for pattern in self._short.copy():
+            text = re.sub(pattern, rf"\1{MASK}", text)
+        text = _ISSUED_TOKEN.sub(MASK, _URL_CREDENTIALS.sub(MASK, text))
+        return _URL_PARAMETER.sub(rf"\1{MASK}", text)
+
+
+def _is_option(word: object) -> bool:
+    return isinstance(word, str) and bool(_OPTION.fullmatch(word))
