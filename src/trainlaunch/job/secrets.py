@@ -48,8 +48,8 @@ _NUMBER_OR_SWITCH = re.compile(
 )
 # A machine makes a key, and so it has a digit, two capitals, or more letters than a word has.
 _GENERATED = re.compile(r"\d|[A-Z].*[A-Z]|[a-z]{15}")
-# The next option, a reference such as ${oc.env:HF_TOKEN}, or a tokenizer's <image>.
-_NO_VALUE = re.compile(r"--[a-z][\w.-]*(=.*)?|\$\{.*|\$[A-Z_]+|<[^<>]*>|")
+# The next option, a reference such as ${oc.env:HF_TOKEN}, a tokenizer's <image>, or dots.
+_NO_VALUE = re.compile(r"--[a-z][\w.-]*(=.*)?|\$\{.*|\$[A-Z_]+|<[^<>]*>|\.*")
 
 _SCHEME = r"(?i:(?:bearer|basic|token) +)"
 _OPTION = re.compile(r"-[\w.-]+")
@@ -154,7 +154,7 @@ class Redactor:
                 self._learn_secret(key, re.sub(rf"^{_SCHEME}", "", value))
 
     def _learn_secret(self, name: str, secret: str) -> None:
-        # A message may quote one part alone: a line of a key file, or the password of user:password.
+        # A message may quote one part alone: a line of a key file, or the end of user:password.
         self.add([secret, *secret.splitlines(), *filter(_could_be_key, _PART.findall(secret))])
         if 0 < len(secret) < _SHORTEST:
             name, text = re.escape(name.lstrip("-")), re.escape(secret)
