@@ -41,6 +41,13 @@ def test_a_bad_value_is_named(cluster, options, words):
     assert_refused(cluster.prepare(SHOW, **options), *words)
 
 
+def test_a_variable_that_is_like_no_setting_gets_a_warning(cluster):
+    job = cluster.run(SHOW, env={"TRAINLAUNCH_VERSION": "9.8.7"}).expect(0)
+    assert job.marks("env")[0]["TRAINLAUNCH_VERSION"] == "9.8.7"
+    assert "are not settings, and are ignored: TRAINLAUNCH_VERSION." in job[0].log
+    assert "9.8.7" not in job[0].log
+
+
 def test_an_interface_that_does_not_exist_is_replaced(cluster):
     resources = {"network_interface_name": "ethwe", "current_instance_type": "local"}
     job = cluster.run(SHOW, hosts=["algo-1-x7k2p", "algo-2-x7k2p"], resources=resources).expect(0)

@@ -99,6 +99,7 @@ SSH_CLIENT = program("ssh", "exit 255") | program("ssh-keygen", "exit 1")
 OLD_DRIVER = torch("13.0", kernel=r"raise RuntimeError('driver too old\nCompile with DSA')")
 CASES = [
     (launcher.check, {}, {"env": {"TRAINLAUNCH_RUNER": "mpi"}}, "error", "TRAINLAUNCH_RUNER"),
+    (launcher.check, {}, {"env": {"TRAINLAUNCH_VERSION": "1"}}, "warning", "TRAINLAUNCH_VERSION"),
     (pytorch.check, torch("13.0", nccl=True), {}, "ok", "2.9.0, with torchrun and gloo, nccl"),
     (pytorch.check, torch(distributed=False), {}, "warning", "USE_DISTRIBUTED"),
     (pytorch.check, broken_torch("import libcudnn"), {}, "error", "No module named 'libcudnn'"),

@@ -16,6 +16,7 @@ from trainlaunch.job.instance_types import is_known
 from trainlaunch.job.job import Job, build_job
 from trainlaunch.job.paths import Paths
 from trainlaunch.job.secrets import Redactor
+from trainlaunch.job.settings import variable_warnings
 from trainlaunch.planning import make_plans
 from trainlaunch.runners.environment import CONTRACT
 from trainlaunch.runners.plan import TRAINING, Plan, Request
@@ -48,6 +49,7 @@ def main(options: argparse.Namespace) -> int:
         for plan in make_plans(Request(job, entry, paths.code, _SCRATCH)):
             warnings = (
                 *_unknown(instance_type),
+                *variable_warnings(environ),
                 *plan.warnings,
                 *unmet_prerequisites(plan, environ),
             )

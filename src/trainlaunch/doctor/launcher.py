@@ -5,11 +5,11 @@ import sys
 from collections.abc import Iterator
 
 from trainlaunch import __version__
-from trainlaunch.doctor.finding import Finding, error, ok
+from trainlaunch.doctor.finding import Finding, error, ok, warning
 from trainlaunch.doctor.system import System
 from trainlaunch.errors import JobError
 from trainlaunch.job.paths import Paths
-from trainlaunch.job.settings import read_settings
+from trainlaunch.job.settings import read_settings, variable_warnings
 from trainlaunch.job.toolkit import environment_module
 
 
@@ -19,6 +19,8 @@ def check(system: System) -> Iterator[Finding]:
         read_settings({}, system.environ)
     except JobError as bad:
         yield error(str(bad), "Correct or remove the variable, in the image's ENV or the shell.")
+    for text in variable_warnings(system.environ):
+        yield warning(text, "If one was meant as a setting, correct its name.")
     try:
         environment_module(Paths.from_environ(system.environ))
     except Exception as failure:

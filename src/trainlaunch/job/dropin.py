@@ -12,7 +12,7 @@ from trainlaunch.job.gathering import Gathering
 from trainlaunch.job.job import Job
 from trainlaunch.job.paths import Paths
 from trainlaunch.job.placement import Placement
-from trainlaunch.job.settings import VARIABLE_PREFIX, Settings
+from trainlaunch.job.settings import VARIABLE_PREFIX, Settings, variable_warnings
 from trainlaunch.source.packages import installed_version
 
 # The command line takes their place, or they need SageMaker's folders.
@@ -72,7 +72,7 @@ def dropin_job(
 def _settings(
     gathering: Gathering, given: Settings, environ: Mapping[str, str], *, on_neuron: bool
 ) -> tuple[Settings, list[str]]:
-    options, warnings = gathering.options, []
+    options, warnings = gathering.options, variable_warnings(environ)
     settings, ignored = _without(given, _IGNORED)
     if ignored:
         names = ", ".join(VARIABLE_PREFIX + name.upper() for name in ignored)

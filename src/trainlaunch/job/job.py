@@ -16,7 +16,7 @@ from trainlaunch.job.neuron_stack import Stack, installed_stack
 from trainlaunch.job.paths import Paths
 from trainlaunch.job.placement import Placement
 from trainlaunch.job.runner_table import DEFAULT_RUNNER, RUNNERS
-from trainlaunch.job.settings import HYPERPARAMETER_PREFIX, Settings, read_settings
+from trainlaunch.job.settings import HYPERPARAMETER_PREFIX, Settings, read_settings, variable_warnings
 from trainlaunch.job.toolkit import read_contract
 from trainlaunch.source.packages import installed_version
 
@@ -118,7 +118,9 @@ def build_job(config: Config, paths: Paths, environ: Mapping[str, str], machine:
         )
     wanted = platform.get("network_interface_name") or resources.get("network_interface_name")
     interface = wanted if wanted in machine.interfaces else next(iter(machine.interfaces), "lo")
-    replaced = f"There is no network interface {wanted} here. Using {interface}."
+    warnings = variable_warnings(environ)
+    if wanted and wanted != interface:
+        warnings.append(f"There is no network interface {wanted} here. Using {interface}.")
     arguments = script_arguments(contract.hyperparameters, settings.args_style, contract.arguments)
     return Job(
         name=environ.get("TRAINING_JOB_NAME") or platform.get("job_name") or "",
@@ -143,7 +145,7 @@ def build_job(config: Config, paths: Paths, environ: Mapping[str, str], machine:
         arguments=(*arguments, *settings.args),
         variables=contract.variables,
         torch_version=installed_version("torch"),
-        warnings=(replaced,) if wanted and wanted != interface else (),
+        warnings=tuple(warnings),
         neuron_stack=installed_stack() if devices.neuron_cores else None,
         requirements=config.requirements,
     )

@@ -1,6 +1,7 @@
 """Every setting, declared once. Parsing, errors and the reference page come from here."""
 
 import contextlib
+import difflib
 import json
 import math
 from collections.abc import Callable, Mapping
@@ -20,6 +21,8 @@ _EXPLAIN_AFTER, _SOONEST_EXPLAINED = 300.0, 30.0
 _END_AFTER, _SOONEST_ENDED = 1800.0, 120.0
 _GAPS = 5
 _PROGRESS_EVERY = 60.0
+# A name this much like a setting's is a slip of the pen: "runer" is, and "install_dir" is not.
+_NEAR_MISS = 0.82
 
 T = TypeVar("T")
 
@@ -220,21 +223,42 @@ DECLARED = {declared.name: declared for declared in fields(Settings)}
 def read_settings(hyperparameters: Mapping[str, object], environ: Mapping[str, str]) -> Settings:
     """A hyperparameter wins over the variable of the same setting."""
     found: dict[str, Any] = {}
+    foreign = _foreign_variables(environ)
     for kind, source, prefix in (
         ("variable", environ, VARIABLE_PREFIX),
         ("hyperparameter", hyperparameters, HYPERPARAMETER_PREFIX),
     ):
         for key, value in source.items():
-            if key.startswith(prefix):
-                name = key.removeprefix(prefix).lower().replace("-", "_")
+            if key.startswith(prefix) and key not in foreign:
+                name = _setting_name(key, prefix)
                 found[name] = parse_setting(name, value, f"the {kind} {key}")
     return Settings(**found)
 
 
+def variable_warnings(environ: Mapping[str, str]) -> list[str]:
+    """Name the variables that `read_settings` passes over. Their values may be secrets."""
+    names = ", ".join(_foreign_variables(environ))
+    return [f"These variables are not settings, and are ignored: {names}."] if names else []
+
+
+def _foreign_variables(environ: Mapping[str, str]) -> list[str]:
+    """An image's ENV, or Kubernetes for a service named trainlaunch, may use our prefix too."""
+    return sorted(
+        key
+        for key in environ
+        if key.startswith(VARIABLE_PREFIX)
+        and not difflib.get_close_matches(
+            _setting_name(key, VARIABLE_PREFIX), DECLARED, cutoff=_NEAR_MISS
+        )
+    )
+
+
+def _setting_name(key: str, prefix: str) -> str:
+    return key.removeprefix(prefix).lower().replace("-", "_")
+
+
 def parse_setting(name: str, value: object, origin: str) -> object:
     if name not in DECLARED:
-        import difflib
-
         guess = "".join(f" Is it {near}?" for near in difflib.get_close_matches(name, DECLARED, 1))
         raise JobError(
             f"Unknown setting {name!r} in {origin}.{guess} Use one of: {', '.join(DECLARED)}."

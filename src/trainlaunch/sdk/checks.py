@@ -1,9 +1,11 @@
 """Refuses a request that would fail, or lose something of the user's, before it is paid for."""
 
 import json
+import logging
 import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from trainlaunch.errors import JobError
@@ -16,8 +18,11 @@ from trainlaunch.job.settings import (
     VARIABLE_PREFIX,
     parse_setting,
     read_settings,
+    variable_warnings,
 )
 from trainlaunch.sdk.request import Request, specification, users_channels
+
+log = logging.getLogger("trainlaunch")
 
 _MOST_CHANNELS, _MOST_HYPERPARAMETERS = 20, 100
 _COUNT = "processes_per_host"
@@ -98,6 +103,8 @@ def _check_settings(request: Request, ranks: int | None) -> None:
     given, environ = (_known(request.get(key) or {}) for key in ("HyperParameters", "Environment"))
     hyperparameters = decode_hyperparameters(given)
     settings = read_settings(hyperparameters, environ)
+    for text in variable_warnings(environ):
+        _warn_once(text)
     count = (
         settings.processes_per_host
         or hyperparameters.get("sagemaker_mpi_num_of_processes_per_host")
@@ -110,6 +117,12 @@ def _check_settings(request: Request, ranks: int | None) -> None:
     for instance_type, several_hosts in shapes:
         insists = _COUNT_VARIABLE in environ and not is_set
         _check_ranks(count, instance_type, several_hosts, environ, insists=insists)
+
+
+@cache
+def _warn_once(text: str) -> None:
+    """A job is checked as it is attached, as it is sent, and for each value of a tuner."""
+    log.warning("%s", text)
 
 
 def _known(given: Mapping[str, Any]) -> dict[str, str]:
