@@ -16,7 +16,12 @@ from trainlaunch.job.neuron_stack import Stack, installed_stack
 from trainlaunch.job.paths import Paths
 from trainlaunch.job.placement import Placement
 from trainlaunch.job.runner_table import DEFAULT_RUNNER, RUNNERS
-from trainlaunch.job.settings import HYPERPARAMETER_PREFIX, Settings, read_settings, variable_warnings
+from trainlaunch.job.settings import (
+    HYPERPARAMETER_PREFIX,
+    Settings,
+    read_settings,
+    variable_warnings,
+)
 from trainlaunch.job.toolkit import read_contract
 from trainlaunch.source.packages import installed_version
 

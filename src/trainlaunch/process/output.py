@@ -11,6 +11,7 @@ import logging
 import math
 import os
 import queue
+import re
 import select
 import sys
 import termios
@@ -20,7 +21,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from trainlaunch.process.bars import ESCAPE, Thinner
+from trainlaunch.process.bars import Thinner
 from trainlaunch.process.terminal import copy_size, open_terminal
 
 _CHUNK = 2**16
@@ -33,6 +34,7 @@ _STALLED = 10.0
 _MOMENT = 1.0
 _INTERVAL = 0.002
 _LONGEST_POLL = 3600
+_ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 class Sink:
@@ -152,7 +154,7 @@ class Relay:
 
     def tail(self) -> str:
         text = self._tail[-_TAIL:].decode(errors="replace")
-        text = ESCAPE.sub("", text) if self._is_terminal else text
+        text = _ESCAPE.sub("", text) if self._is_terminal else text
         # Where the start was cut off, it might be the end of a secret.
         return (text.partition("\n")[2] or text[1024:]) if len(self._tail) > _TAIL else text
 
