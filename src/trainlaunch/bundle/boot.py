@@ -12,6 +12,7 @@ import zipfile
 from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
+from itertools import product
 from typing import NoReturn
 
 _OLDEST = (3, 10)
@@ -65,21 +66,23 @@ def _unpack(bundle: str) -> str:
     """The folder is named for the content, so every host has the same path, and runs share it."""
     with open(bundle, "rb") as file:
         name = f"trainlaunch-{os.geteuid()}-{hashlib.sha256(file.read()).hexdigest()[:16]}"
-    faults = []
+    faults = {}
     # Scripts empty /tmp, and a restart needs these files.
-    for parent in filter(None, ("/var/tmp", os.environ.get("TMPDIR"), "/tmp", "/dev/shm", _BASE)):
-        folder = os.path.abspath(os.path.join(parent, name))
+    parents = filter(None, ("/var/tmp", os.environ.get("TMPDIR"), "/tmp", "/dev/shm", _BASE))
+    # Another user can foresee the name, and take it in every place.
+    for own_name, parent in product((name, f"{name}-{os.urandom(8).hex()}"), parents):
+        folder = os.path.abspath(os.path.join(parent, own_name))
         try:
             _claim(folder)
             _fill(folder, bundle)
             return folder
         except OSError as error:
-            faults.append(f"{parent}: {error.strerror}")
+            faults[parent] = f"{parent}: {error.strerror}"
         except zipfile.BadZipFile as error:
             _fail(f"{bundle} is damaged: {error}. Make it again with `trainlaunch bundle`.")
     _fail(
-        f"There is no place to unpack {bundle} ({'; '.join(faults)}). Make /tmp writable, or set "
-        "TMPDIR to a folder that is."
+        f"There is no place to unpack {bundle} ({'; '.join(faults.values())}). Make /tmp writable, "
+        "or set TMPDIR to a folder that is."
     )
 
 

@@ -8,6 +8,8 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from trainlaunch.job.private import make_private
+
 # Each file's size and time of change, by its path in the cache.
 Listing = dict[str, tuple[int, int]]
 
@@ -55,7 +57,7 @@ def link_headers(folder: Path) -> Path | None:
     with suppress(OSError, KeyError):
         link = Path(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}", _HEADERS)
         (folder / "headers").mkdir(exist_ok=True)
-        link.parent.mkdir(exist_ok=True)
+        make_private(link.parent)
         link.symlink_to(folder / "headers")
         return link
     return None

@@ -1,5 +1,6 @@
 """A Job from torchrun's command line. It has no code to fetch, and nothing of SageMaker's."""
 
+import hashlib
 import os
 import tempfile
 from collections.abc import Mapping
@@ -8,10 +9,11 @@ from pathlib import Path
 
 from trainlaunch.hardware.devices import usable_devices
 from trainlaunch.hardware.machine import Machine
-from trainlaunch.job.gathering import Gathering
+from trainlaunch.job.gathering import Gathering, Invitation
 from trainlaunch.job.job import Job
 from trainlaunch.job.paths import Paths
 from trainlaunch.job.placement import Placement
+from trainlaunch.job.private import make_private
 from trainlaunch.job.settings import VARIABLE_PREFIX, Settings, variable_warnings
 from trainlaunch.source.packages import installed_version
 
@@ -32,17 +34,12 @@ def dropin_job(
     machine: Machine,
     age: float,
 ) -> Job:
-    host, name = gathering.hosts[gathering.node_rank], gathering.invitation.job
+    host = gathering.hosts[gathering.node_rank]
     devices = usable_devices("", machine, environ)
     settings, warnings = _settings(gathering, given, environ, on_neuron=bool(devices.neuron_cores))
-    log_dir = gathering.options.log_dir
-    if log_dir in ("", os.devnull):
-        base = Path(tempfile.gettempdir(), f"trainlaunch-{name}")
-    else:
-        base = Path(log_dir, name).absolute()
     return Job(
-        name=name,
-        paths=Paths(base, Path.cwd(), is_sagemakers=False),
+        name=gathering.invitation.job,
+        paths=record_paths(gathering.invitation, gathering.options.log_dir),
         settings=settings,
         placement=placement,
         environ=environ,
@@ -67,6 +64,18 @@ def dropin_job(
         gathering=gathering,
         age=age,
     )
+
+
+def record_paths(invitation: Invitation, log_dir: str) -> Paths:
+    """A job's hosts on one machine choose the same folder, so that `report` shows them all."""
+    if log_dir not in ("", os.devnull):
+        return Paths(Path(log_dir, invitation.job).absolute(), Path.cwd(), is_sagemakers=False)
+    base = Path(tempfile.gettempdir(), f"trainlaunch-{invitation.job}")
+    try:
+        make_private(base)
+    except OSError:  # Another user has that name. Only the job's hosts can work this one out.
+        base = Path(f"{base}-{hashlib.sha256(invitation.token.encode()).hexdigest()[:12]}")
+    return Paths(base, Path.cwd(), is_sagemakers=False, is_temporary=True)
 
 
 def _settings(

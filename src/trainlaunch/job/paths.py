@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from trainlaunch.job.private import make_private
+
 PLATFORM_BASE = Path("/opt/ml")
 # The variable that names the folder which a warm pool keeps between jobs.
 WARM_POOL = "SAGEMAKER_MANAGED_WARMPOOL_CACHE_DIRECTORY"
@@ -16,10 +18,18 @@ class Paths:
     own_code: Path | None = None
     # If not, `base` is for the records alone, and we do not know where the script saves.
     is_sagemakers: bool = True
+    # `base` is in temporary space that other users share.
+    is_temporary: bool = False
 
     @classmethod
     def from_environ(cls, environ: Mapping[str, str]) -> "Paths":
         return cls(Path(environ.get("SAGEMAKER_BASE_DIR") or PLATFORM_BASE).absolute())
+
+    def make_folder(self, folder: Path) -> None:
+        """Make a folder below `base`, or raise OSError. A script may have deleted `base` too."""
+        if self.is_temporary:
+            make_private(self.base)
+        folder.mkdir(parents=True, exist_ok=True)
 
     @property
     def code(self) -> Path:

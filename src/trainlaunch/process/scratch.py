@@ -3,11 +3,11 @@
 import os
 import secrets
 import shutil
-import stat
 from contextlib import suppress
 from pathlib import Path
 
 from trainlaunch.errors import JobError
+from trainlaunch.job.private import is_ours, make_private
 
 
 def make_scratch(last_resort: Path) -> Path:
@@ -23,10 +23,11 @@ def make_scratch(last_resort: Path) -> Path:
 
 
 def restore_scratch(folder: Path) -> bool:
-    """Say whether it is there now."""
+    """Say whether it is there now. Once it has been deleted, anyone can take its name."""
     with suppress(OSError):
-        folder.mkdir(mode=0o700, parents=True)
-    return _is_ours(folder)
+        make_private(folder)
+        return True
+    return False
 
 
 def require_scratch(folder: Path, user: str) -> Path:
@@ -39,13 +40,5 @@ def require_scratch(folder: Path, user: str) -> Path:
 
 
 def remove_scratch(folder: Path) -> None:
-    if _is_ours(folder):
+    if is_ours(folder):
         shutil.rmtree(folder, ignore_errors=True)
-
-
-def _is_ours(folder: Path) -> bool:
-    """Once it has been deleted, anyone can take its name."""
-    with suppress(OSError):
-        status = folder.lstat()
-        return stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid()
-    return False

@@ -12,6 +12,7 @@ from typing import Any
 from trainlaunch.bundle.build import build_bundle
 from trainlaunch.errors import JobError
 from trainlaunch.job import attached
+from trainlaunch.job.private import make_private
 from trainlaunch.source.s3_url import split_s3_url
 
 log = logging.getLogger("trainlaunch")
@@ -87,12 +88,14 @@ def _is_there(s3: Any, where: dict[str, str], data: bytes) -> bool:
 
 def local_folder(parent: str | None) -> str:
     """For local mode. It lasts as long as this Python, as the SDK may not wait for the job."""
-    folder = Path(_temporary(parent).name)
-    folder.mkdir(parents=True, exist_ok=True)
+    private = Path(_temporary(parent).name)
+    make_private(private)  # A cleaner of /tmp may have taken it since the last job.
+    folder = private / attached.CHANNEL
+    folder.mkdir(exist_ok=True)
     file = folder / attached.BUNDLE
     if not file.exists():
         file.write_bytes(bundle())
-    # The image's user may be another.
+    # The image's user may be another. Docker mounts this folder, and not the one around it.
     folder.chmod(0o755)
     file.chmod(0o644)
     return str(folder)

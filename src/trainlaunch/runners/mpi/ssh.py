@@ -20,6 +20,7 @@ from trainlaunch.background import all_of, pauses
 from trainlaunch.diagnose.failure import ending
 from trainlaunch.errors import JobError
 from trainlaunch.process.keepers import LINE_LIMIT, Process
+from trainlaunch.process.scratch import require_scratch
 from trainlaunch.runners.chores import Chore, Site
 from trainlaunch.runners.mpi.launch import AGENT, MpiLaunch
 from trainlaunch.runners.plan import KEEPER
@@ -40,7 +41,8 @@ async def _make_key(site: Site) -> dict[str, str]:
             f"MPI on several hosts needs ssh, which refuses the user id {os.getuid()}: the image "
             "does not know it. Add it with useradd, or run as a user in the image's /etc/passwd."
         ) from None
-    folder.mkdir()
+    require_scratch(site.scratch, "MPI on several hosts")
+    folder.mkdir(mode=0o700)
     site.leftovers.callback(shutil.rmtree, folder, ignore_errors=True)
     # Unlike Ed25519, ECDSA also works in FIPS mode.
     argv = ("ssh-keygen", "-q", "-t", "ecdsa", "-N", "", "-C", "", "-f", "key")

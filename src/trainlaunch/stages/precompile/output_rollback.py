@@ -15,6 +15,7 @@ from pathlib import Path
 from trainlaunch.background import in_background
 from trainlaunch.diagnose import record
 from trainlaunch.errors import JobError
+from trainlaunch.job.private import make_private
 from trainlaunch.runners.chores import Chores, Site
 from trainlaunch.runners.plan import Plan
 from trainlaunch.stages.precompile.planner import stand_in
@@ -51,6 +52,7 @@ class OutputRollback:
 
     def save(self) -> None:
         try:
+            make_private(self._scratch)
             self._copies.mkdir()
             for folder in self._folders:
                 stand_in(self._scratch, folder).mkdir(parents=True)
