@@ -1,15 +1,18 @@
 """Composes scripts from ways to end and to clean up, and runs each under plain Python and under us.
 
-Exit code, files and output must agree, but for what DELIBERATE lists. In the modes of RESTARTED, a
-script gets a beginning, crashes after it, and is run again: by a ready rank, or by a new Python.
+Exit code, files and output must agree, but for what DELIBERATE lists. A script may also wait for a
+SIGINT, which goes to plain Python or to our supervisor. In the modes of RESTARTED, a script gets a
+beginning, crashes after it, and is run again: by a ready rank, or by a new Python.
 """
 
 import argparse
 import difflib
+import hashlib
 import os
 import random
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -23,7 +26,7 @@ from pathlib import Path
 from harness import sandbox
 from harness.beginnings import LIBRARIES, OWN, beginning
 from harness.cluster import ENVIRONMENT, Cluster, write_files
-from harness.waiting import PATIENCE
+from harness.waiting import PATIENCE, wait_until
 
 MODES = {
     "process": {"runner": "process", "settings": {"warm_start": False}},
@@ -58,10 +61,30 @@ def in_thread(work):
     go.put(None)
     done.get(timeout=5)  # If a fatal signal is held up, the script runs on and shows it.
 
+def mark(name):
+    os.mkdir(os.environ["SM_MODEL_DIR"] + "." + name)
+
+heard = []
+
+def await_sigint(work=lambda: None):
+    try:
+        work()
+        mark("waiting")
+        for _ in range(200):  # If the signal is held up, the script runs on and shows it.
+            if heard:
+                return
+            time.sleep(0.1)
+            work()
+        print("no SIGINT came")
+    except BaseException as error:
+        raise error.with_traceback(None)  # The line that the signal came at is a matter of chance.
+
 if __name__ == "__main__":
     # Rank 1 only waits for rank 0, as a rank that has peers is supervised more closely.
     first = os.environ["SM_MODEL_DIR"] + ".rank-0"
     if os.environ.get("RANK") == "1":
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        mark("rank-1")
         while os.path.exists(first) or not os.path.islink(first):
             time.sleep(0.02)
         os._exit(0)
@@ -92,6 +115,31 @@ ABRUPT = {
     "SIGKILL": "os.kill(os.getpid(), signal.SIGKILL)",
     "os._exit": "os._exit($code)",
 }
+# The harness sends SIGINT once the script is at one of these, in place of another ending.
+INTERRUPTED = {
+    "SIGINT": "await_sigint()",
+    "SIGINT while a file trickles": """
+        with open(path("losses.json"), "w") as losses:
+            try:
+                await_sigint(lambda: (losses.write("a loss\\n"), losses.flush()))
+            finally:
+                losses.write("still in the buffer\\n")
+    """,
+}
+SIGINT_HANDLER = """
+    def on_sigint(number, _):
+        print("handling", number)
+        save("on-sigint", $seconds)
+        heard.append(number)
+        $then
+    signal.signal(signal.SIGINT, on_sigint)
+"""
+SIGINT_CLAUSE = """
+    except KeyboardInterrupt:
+        print("interrupted")
+        save("interrupted", $seconds)
+        $then
+"""
 # How a piece of clean-up itself ends, at `$then`.
 THEN = {
     "": "pass",
@@ -200,6 +248,31 @@ LASTING_CHILDREN = {
         signal.signal(signal.SIGTERM, own)
     """,
 }
+# It holds none of our output. It writes 400 kB a second, from before the script's end until well
+# after it. What it wrote before the end is taken back, so that the file's size is known.
+DETACHED_CHILD = """
+    exporter = '''if True:
+        import os, sys, time
+        def write(number):
+            file.write(bytes([number]) * 8192)
+            time.sleep(0.02)
+        with open(sys.argv[1], "ab", buffering=0) as file:
+            while os.getppid() == int(sys.argv[2]):
+                write(0)
+            file.truncate(0)
+            for number in range(100):
+                write(number)
+        os.mkdir(os.environ["SM_MODEL_DIR"] + ".exported")
+    '''
+    subprocess.Popen(
+        [sys.executable, "-c", exporter, path("export"), str(SCRIPT)],
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    while not os.path.exists(path("export")):
+        time.sleep(0.01)
+"""
 THREADS = {
     "thread": """
         def checkpoint():
@@ -257,6 +330,7 @@ class Script:
     @classmethod
     def of(cls, seed):
         draw, parts = random.Random(seed), []
+        outside = random.Random(f"{seed} harness")  # For the parts that the harness has a hand in.
 
         def some(table, chance):
             names = [name for name in table if draw.random() < chance]
@@ -266,7 +340,7 @@ class Script:
             if "$then" in text:
                 (how,) = draw.choices(list(THEN), weights=(10, 3, 4, 1, 1))
                 name, text = name + how, text.replace("$then", THEN[how])
-            slow = "$seconds" in text and draw.random() < 0.1
+            slow = "$seconds" in text and draw.random() < 0.07
             parts.append(f"slow {name}" if slow else name)
             text = text.replace("$seconds", str(SLOW if slow else 0))
             text = text.replace("$code", str(draw.choice((0, 0, 1, 2, 42, 137, 143, 255))))
@@ -275,18 +349,36 @@ class Script:
 
         steps = some(OPENINGS, 0.08)[:1] + some(HOOKS, 0.25)
         # Children are forked before there are threads, which they would lack.
-        steps += some(AWAITED_CHILDREN, 0.1) + some(LASTING_CHILDREN, 0.1) + some(THREADS, 0.2)
+        steps += some(AWAITED_CHILDREN, 0.1) + some(LASTING_CHILDREN, 0.1)
+        if outside.random() < 0.08:
+            steps.append(("detached child", DETACHED_CHILD))
+        steps += some(THREADS, 0.2)
         body = [fill(*step) for step in steps]
-        abrupt = draw.random() < 0.4
-        name, ending = draw.choice(list((ABRUPT if abrupt else ORDERLY).items()))
-        if abrupt and draw.random() < 0.5:
-            name, ending = f"{name} in a thread", f"in_thread(lambda: {ending})"
+        clauses = []
+        if outside.random() < 0.2:
+            name, ending = outside.choice(list(INTERRUPTED.items()))
+            # With a handler for SIGTERM alone, the script would get that signal, and save.
+            if "signal handlers" in dict(steps) or outside.random() < 0.2:
+                body.append(fill("SIGINT handler", SIGINT_HANDLER))
+            elif outside.random() < 0.4:
+                clauses.append(("except KeyboardInterrupt", SIGINT_CLAUSE))
+            if outside.random() < 0.3:
+                clauses.append(("finally", CLAUSES["finally"]))
+        else:
+            abrupt = draw.random() < 0.4
+            name, ending = draw.choice(list((ABRUPT if abrupt else ORDERLY).items()))
+            if abrupt and draw.random() < 0.5:
+                name, ending = f"{name} in a thread", f"in_thread(lambda: {ending})"
         ending = fill(name, ending)
-        for clause in some(CLAUSES, 0.15):
+        for clause in clauses + some(CLAUSES, 0.15):
             ending = f"try:\n{textwrap.indent(ending, '    ')}\n{fill(*clause)}"
         body += ["print('training')", "print('a warning', file=sys.stderr)", ending]
         text = "\n".join((*body, "print('the last line', end='')"))
         return cls(tuple(parts), PRELUDE + textwrap.indent(text, "    ") + "\n")
+
+    @property
+    def awaits_sigint(self):
+        return any(part in INTERRUPTED for part in self.parts)
 
     def begun(self, seed, mode):
         parts, text = beginning(seed, with_torch=RESTARTED[mode] == "torchrun")
@@ -301,12 +393,14 @@ class Outcome:
     code: int
     # What was written, by the name of the file or stream.
     written: dict[str, str]
+    was_interrupted: bool
 
     @classmethod
     def of(cls, code, stdout, stderr, model, folder):
-        files = {f"file {path.name}": path.read_bytes() for path in sorted(model.iterdir())}
+        files = {f"file {path.name}": _content(path) for path in sorted(model.iterdir())}
         written = {"stdout": stdout, "stderr": stderr, **files}
-        outcome = cls(code, {name: data.decode("latin-1") for name, data in written.items()})
+        texts = {name: data.decode("latin-1") for name, data in written.items()}
+        outcome = cls(code, texts, _is_marked(model, "waiting"))
         return outcome.edited(lambda text: _steady(text.replace(str(folder), "")))
 
     def edited(self, edit):
@@ -315,11 +409,28 @@ class Outcome:
         return replace(self, written=self.written | errors)
 
 
+def _is_marked(model, name):
+    return model.with_suffix(f".{name}").exists()
+
+
+def _content(path):
+    """How many lines trickle out is a matter of chance, and a large file is slow to compare."""
+    data = re.sub(rb"(a loss\n)+", b"losses\n", path.read_bytes())
+    if len(data) > 2**16:
+        return f"{len(data)} bytes, {hashlib.sha256(data).hexdigest()[:8]}".encode()
+    return data
+
+
 def _steady(text):
     """Leave out what differs between two runs of plain Python: addresses, and idle threads."""
     text = re.sub(r"(?m)^Thread 0x\w+ \(most recent call first\):\n(  .*\n)*\n?", "", text)
     text = re.sub(r"(?m)^(Current thread .*\n(  .*\n)*)\n*", r"\1", text)
     return re.sub(r"0x[0-9a-f]+|(?<=started )\d+", "0x", text)
+
+
+def _unsaved_stop(outcome):
+    died_of_it = outcome.was_interrupted and outcome.code == -signal.SIGINT
+    return replace(outcome, code=143) if died_of_it else outcome
 
 
 def _signal_as_code(outcome):
@@ -343,6 +454,7 @@ def _without_our_log(outcome):
 
 # What differs on purpose, and why. Each edit is made to both outcomes before they are compared.
 DELIBERATE = {
+    "A script that dies of a Ctrl-C is exit code 143, as after any unsaved stop": _unsaved_stop,
     "Death by a signal is exit code 128 + signal: PID 1 cannot die of one": _signal_as_code,
     "A faulthandler dump also shows our thread, and a warm rank's template": _without_our_frames,
     "From Python 3.12, os.fork warns of our thread": _without_the_fork_warning,
@@ -352,18 +464,45 @@ DELIBERATE = {
 }
 
 
+def _run_python(script, cwd, env):
+    """Return once the script's children have ended too."""
+    model = Path(env["SM_MODEL_DIR"])
+    # A shell starts its background jobs with SIGINT ignored, and Python would leave it so.
+    command = ["env", "--default-signal=INT", sys.executable, "train.py"]
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=cwd, env=env, **streams) as python:
+        try:
+            if script.awaits_sigint:
+                wait_until(lambda: _is_marked(model, "waiting") or python.poll() is not None)
+                python.send_signal(signal.SIGINT)
+            # Every child holds the pipes, but for a detached one.
+            stdout, stderr = python.communicate(timeout=PATIENCE)
+        finally:
+            python.kill()
+    wait_until(lambda: _is_marked(model, "exported") or not (model / "export").exists())
+    return subprocess.CompletedProcess(command, python.returncode, stdout, stderr)
+
+
+def _see_out(script, job, ranks=1):
+    """Return the job's only host, once it has ended."""
+    (host,) = job.hosts
+    if script.awaits_sigint:
+        marks = ("waiting", "rank-1")[:ranks]
+        model = host.base / "model"
+        wait_until(
+            lambda: all(_is_marked(model, mark) for mark in marks) or host.code is not None,
+            job.logs,
+        )
+        if host.code is None:
+            job.signal(signal.SIGINT)
+    return host.wait()
+
+
 def under_python(script, folder):
     write_files(folder, {"train.py": script.text})
     (model := folder / "model").mkdir()
-    # The pipes close only when the script's background children have ended too.
-    done = subprocess.run(
-        [sys.executable, "train.py"],
-        cwd=folder,
-        env={**ENVIRONMENT, "SM_MODEL_DIR": str(model), "PYTHONUNBUFFERED": "1"},
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        timeout=PATIENCE,
-    )
+    env = {**ENVIRONMENT, "SM_MODEL_DIR": str(model), "PYTHONUNBUFFERED": "1"}
+    done = _run_python(script, folder, env)
     return Outcome.of(done.returncode, done.stdout, done.stderr, model, folder.resolve())
 
 
@@ -371,7 +510,8 @@ def under_us(script, folder, mode):
     # From warnings up, each of our messages is one line, but for the reason.
     quiet = {"sagemaker_container_log_level": 30}
     with closing(Cluster(folder)) as cluster:
-        (host,) = cluster.run(script.text, hyperparameters=quiet, **MODES[mode]).hosts
+        job = cluster.start(script.text, hyperparameters=quiet, **MODES[mode])
+        host = _see_out(script, job, MODES[mode].get("ranks", 1))
     assert not re.search("start(s|ing) cold", host.log, re.IGNORECASE), host.log
     stderr = host.stderr
     if (host.base / "output/failure").exists():
@@ -390,13 +530,8 @@ def twice_under_python(script, folder):
     env = {**ENVIRONMENT, **_with_libraries(folder), "PYTHONUNBUFFERED": "1"}
     Path(env["CRASH"]).touch()
     first, last = (
-        subprocess.run(
-            [sys.executable, "train.py"],
-            cwd=code,
-            env={**env, "SM_MODEL_DIR": str(model), "TORCHELASTIC_RESTART_COUNT": count},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=PATIENCE,
+        _run_python(
+            script, code, {**env, "SM_MODEL_DIR": str(model), "TORCHELASTIC_RESTART_COUNT": count}
         )
         for count in "01"
     )
@@ -413,7 +548,7 @@ def restarted_by_us(script, folder, mode):
         )
         job[0].wait_for_log("ranks are ready")
         Path(env["CRASH"]).touch()
-        (host,) = job.wait().hosts
+        host = _see_out(script, job)
     stderr = host.stderr
     if (host.base / "output/failure").exists():
         stderr = stderr.replace(f"trainlaunch: error: {host.failure.rstrip()}\n".encode(), b"")

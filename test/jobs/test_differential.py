@@ -7,14 +7,19 @@ from harness.differential import MODES, Script, disagreements
 
 # With a part that each is there for, as a change to the generator gives every seed a new script.
 SEEDS = {
-    450: "signal handlers",
-    1697: "KeyboardInterrupt",
-    1931: "reused descriptors",
-    2752: "setsid",
-    4162: "abort without the GIL in a thread",
-    4232: "excepthook that exits",
-    8065: "slow thread",
+    450: ("signal handlers", "SIGTERM in a thread"),
+    1697: ("KeyboardInterrupt", "stderr to a file"),
+    4797: ("reused descriptors", "segfault in a thread"),
+    4162: ("abort without the GIL in a thread", "closerange"),
+    84919: ("slow thread", "excepthook that exits"),
+    1636: ("SIGINT while a file trickles", "finally"),
+    971: ("SIGINT", "except KeyboardInterrupt that exits"),
+    163: ("SIGINT", "SIGINT handler", "signal handlers"),
+    15716: ("detached child", "return", "setsid"),
+    566: ("detached child", "exception"),
 }
+# The other modes import torch, which costs many times what the script does.
+IN_ALL_MODES = (84919, 1636, 15716)
 BEGINNINGS = {
     (2642, "ready"): "unseen",
     (98, "ready"): "level",
@@ -27,12 +32,13 @@ BEGINNINGS = {
 }
 
 
-@pytest.mark.parametrize("seed", SEEDS, ids=SEEDS.values())
+@pytest.mark.parametrize("seed", SEEDS, ids=lambda seed: ", ".join(SEEDS[seed]))
 def test_a_script_ends_as_under_plain_python(tmp_path, seed):
     script = Script.of(seed)
-    assert SEEDS[seed] in script.parts
+    assert set(SEEDS[seed]) <= set(script.parts)
+    modes = MODES if seed in IN_ALL_MODES else ["process"]
     with ThreadPoolExecutor() as pool:  # A slow clean-up is then waited for once.
-        found = list(pool.map(lambda mode: disagreements(seed, tmp_path / mode, [mode]), MODES))
+        found = list(pool.map(lambda mode: disagreements(seed, tmp_path / mode, [mode]), modes))
     assert not any(found), f"{found}\n{script.text}"
 
 
