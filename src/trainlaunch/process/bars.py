@@ -37,7 +37,7 @@ class Thinner:
     def feed(self, data: bytes, now: float, *, ended: bool = False) -> bytes:
         data, decide_at = self._undecided + data, min(self._decide_at, now + MOMENT)
         self._undecided, self._decide_at = b"", math.inf
-        out = []
+        out: list[bytes] = []
         for piece in _PIECE.finditer(data):
             may_wait = not (ended or self._in_text or piece["nested"]) and now < decide_at
             if may_wait and _NESTED_SO_FAR.match(data, piece.start()):
