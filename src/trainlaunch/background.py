@@ -4,15 +4,30 @@ import asyncio
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent import futures
+from contextlib import suppress
 from typing import TypeVar
 
 T = TypeVar("T")
 
+# A sound disk answers well within this, and a heartbeat can wait for as long.
+_BRIEF = 0.5
+
 
 def in_background(call: Callable[[], T]) -> "asyncio.Future[T]":
     """Unlike `asyncio.to_thread`, this never holds up a stop: nobody joins the thread."""
-    outcome: Future[T] = Future()
+    return asyncio.wrap_future(_start(call))
+
+
+def briefly(call: Callable[[], T], otherwise: T) -> T:
+    """For a small thing that the event loop needs at once from a disk, which may be stalled."""
+    with suppress(futures.TimeoutError):
+        return _start(call).result(_BRIEF)
+    return otherwise
+
+
+def _start(call: Callable[[], T]) -> "futures.Future[T]":
+    outcome: futures.Future[T] = futures.Future()
     outcome.set_running_or_notify_cancel()
 
     def work() -> None:
@@ -22,7 +37,7 @@ def in_background(call: Callable[[], T]) -> "asyncio.Future[T]":
             outcome.set_exception(error)
 
     threading.Thread(target=work, daemon=True).start()
-    return asyncio.wrap_future(outcome)
+    return outcome
 
 
 async def any_of(*events: asyncio.Event, timeout: float | None = None) -> bool:

@@ -4,6 +4,7 @@ import textwrap
 from dataclasses import replace
 
 import pytest
+from trainlaunch.monitor.blocks import Block, block_at, with_fates
 
 from trainlaunch.diagnose.cause import Cause, RankExit
 from trainlaunch.diagnose.evidence import RankState, Recorded, Snapshot, aborted_state, rank_state
@@ -12,7 +13,6 @@ from trainlaunch.diagnose.hang import behind_secondary
 from trainlaunch.diagnose.tracebacks import Crash, Frame
 from trainlaunch.diagnose.verdict import judge_failure
 from trainlaunch.inrank import raised
-from trainlaunch.monitor.blocks import Block, block_at, with_fates
 from trainlaunch.serial import load
 
 LOST = "[/pytorch/third_party/gloo/gloo/transport/tcp/pair.cc:553] Connection closed by peer"

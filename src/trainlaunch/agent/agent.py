@@ -4,6 +4,7 @@ Nothing is decided here. When to halt, restart and end is all in `coordinator`.
 """
 
 import asyncio
+import logging
 import signal
 from collections.abc import Coroutine
 from contextlib import suppress
@@ -19,7 +20,7 @@ from trainlaunch.agent.progress import Progress
 from trainlaunch.agent.reporter import Reporter
 from trainlaunch.agent.stand_in import with_host_names
 from trainlaunch.agent.work import Work
-from trainlaunch.background import in_background
+from trainlaunch.background import briefly, in_background
 from trainlaunch.coordinator import orders
 from trainlaunch.coordinator.events import Event, Heard, Started, Tidied, TimerRang
 from trainlaunch.coordinator.machine import advance
@@ -38,7 +39,7 @@ from trainlaunch.coordinator.terms import Terms
 from trainlaunch.coordinator.transport.channel import Channel, Venue
 from trainlaunch.diagnose.activity import Stall
 from trainlaunch.diagnose.failure import cause_of_error
-from trainlaunch.diagnose.verdict import TERMINATED, Verdict
+from trainlaunch.diagnose.verdict import Result, Verdict, as_unfinished, decide
 from trainlaunch.job.job import Job
 from trainlaunch.job.secrets import Redactor
 from trainlaunch.pace.reports import Pace
@@ -49,8 +50,10 @@ from trainlaunch.process.scratch import remove_scratch
 from trainlaunch.process.stopping import Stopping
 from trainlaunch.runners.watching import wants_watch
 
-# For the log, after a stop whose grace has run out.
-_LAST_WORDS = 5.0
+log = logging.getLogger("trainlaunch")
+
+# For the log and the record after a stop, whose grace may have run out. And otherwise for a disk.
+_LAST_WORDS, _STALLED_DISK = 5.0, 10.0
 
 
 class Agent:
@@ -98,15 +101,16 @@ class Agent:
         # Neighbours that have not united have only one attempt.
         restarts = 0 if self._state.neighbours else self._job.settings.max_restarts
         verdict, why = conclusion(finish, restarts)
-        if verdict.stop and self._job.gathering:  # A scheduler would take 0 for a finished job.
-            verdict = replace(verdict, exit_code=verdict.exit_code or TERMINATED)
+        if self._job.gathering:  # A scheduler would take 0 for a finished job.
+            verdict = as_unfinished(verdict)
         # First, as a slow log can hold up all that follows until the platform kills us.
-        self._outcome.write(verdict, why)
+        written = in_background(lambda: self._outcome.write(verdict, why))
         self._progress.close()
         self._journal.close(verdict)
         await self._work.end_attempt()
         log_outcome(verdict, why)
         await self._work.store()
+        await self._await_disk(written)
         self._post(Tidied())
         await self._may_leave.wait()
         await self._channel.leave()
@@ -155,7 +159,7 @@ class Agent:
                 self._progress.note_stall()
             case Stop(_, name):
                 self._stopping.begin()
-                if self._job.gathering:
+                if self._job.gathering or name == signal.SIGINT.name:
                     self._stopping.signal = signal.Signals[name]
             case Gone():
                 work.note_gone(order)
@@ -166,7 +170,7 @@ class Agent:
             case orders.LookForExceptions() if launch:
                 launch.look_for_exceptions()
             case orders.Restarting():
-                self._outcome.clear()
+                briefly(self._outcome.clear, None)
             case orders.Finish():
                 self._finishes.put_nowait(order)
             case orders.Leave():
@@ -184,7 +188,7 @@ class Agent:
     def _give_up(self, error: Exception) -> None:
         """After a bug of ours the coordinator may not work, so end without it."""
         cause = cause_of_error(error, self._job.host).cleaned(self._redact)
-        self._finishes.put_nowait(orders.Finish(Verdict(1, cause), self._state.step))
+        self._finishes.put_nowait(orders.Finish(decide(Result.FAILED, cause), self._state.step))
         self._may_leave.set()
         with suppress(Exception):
             self._handle(Trouble(self._state.step.number, cause))
@@ -196,6 +200,18 @@ class Agent:
         if self._work.launch:
             self._work.launch.forward(number)
 
+    async def _await_disk(self, outcome: "asyncio.Future[None]") -> None:
+        """Wait for the outcome and the record to be written, but not for a disk that is stalled."""
+        patience = _LAST_WORDS if self._stopping.begun.is_set() else _STALLED_DISK
+        _, pending = await asyncio.wait([outcome, *self._journal.writing], timeout=patience)
+        if pending:
+            log.warning(
+                "The job's record or its reason may be missing: the disk of %s has taken nothing "
+                "for %g s.",
+                self._job.paths.kept,
+                patience,
+            )
+
     async def _deliver_output(self, verdict: Verdict) -> None:
         stopping = self._stopping
 
@@ -204,6 +220,6 @@ class Agent:
 
         if loss := await in_background(lambda: self._console.deliver(stopping.grace, out_of_time)):
             # The log may be the very thing that is stuck.
-            self._outcome.add(verdict, loss)
             self._journal.close(replace(verdict, aftermath=f"{verdict.aftermath} {loss}".strip()))
+            await self._await_disk(in_background(lambda: self._outcome.add(verdict, loss)))
         await in_background(lambda: outlast_log_readers(stopping.grace, out_of_time))

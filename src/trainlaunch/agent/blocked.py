@@ -1,7 +1,7 @@
 """Finds the ranks that wait for a dead peer. Python runs no handler there, so grace is no use."""
 
 import asyncio
-from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -10,25 +10,23 @@ import psutil
 from trainlaunch.agent.halting import Halting
 from trainlaunch.agent.reporter import Reporter
 from trainlaunch.coordinator.messages import Gone
-from trainlaunch.diagnose.activity import Work
 from trainlaunch.diagnose.evidence import Snapshot, awaited_function
 from trainlaunch.inrank.probe import HISTORY, STACK
-from trainlaunch.monitor.blocks import Cleanup, cleanup_in
+from trainlaunch.monitor.probes import ProbeLink
 from trainlaunch.monitor.rank import Rank
 from trainlaunch.monitor.watch import Watch
-from trainlaunch.process.writing import Kills, is_saving
+from trainlaunch.process.busy import RateSampler
+from trainlaunch.process.kills import Kills
 from trainlaunch.runners.plan import Plan
 
 _ANSWER_TIMEOUT = 1.0
 # A rank that stands still for this many looks is blocked.
-_BLOCKED_LOOKS, _BLOCKED_INTERVAL = 3, 0.5
-# More than a tracker does in a look.
-_BUSY_BACKGROUND = 4 * _BLOCKED_INTERVAL
+_LOOKS, _INTERVAL = 3, 0.5
 
 
 @dataclass(frozen=True)
 class BlockedRanks:
-    """Kills them, in a launch that a failure has halted."""
+    """Ends them early, in a launch that a failure has halted."""
 
     plan: Plan
     watch: Watch
@@ -36,50 +34,49 @@ class BlockedRanks:
     reporter: Reporter
     kills: Kills
 
-    async def kill(self) -> None:
-        # At each look since the rank last worked: whether it was spinning.
-        still: dict[Rank, list[bool]] = defaultdict(list)
-        await self.watch.look()
-        while any(rank.running for rank in self.watch.ranks):
-            await asyncio.sleep(_BLOCKED_INTERVAL)
-            checks = []
-            for rank, activity in (await self.watch.look()).items():
-                works = activity.work >= Work.BUSY or activity.background > _BUSY_BACKGROUND
-                still[rank] = [] if works else [*still[rank], activity.spins][-_BLOCKED_LOOKS:]
-                if len(still[rank]) == _BLOCKED_LOOKS:
-                    checks.append(self._kill_if_blocked(rank, spins=all(still[rank])))
-            await asyncio.gather(*checks)
+    async def follow(self, rank: Rank, send_signal: Callable[[Rank], None]) -> None:
+        sampler, still, last = RateSampler([rank.process.pid]), 0, None
+        while rank.running:
+            await asyncio.sleep(_INTERVAL)
+            if not (probe := rank.main_probe):
+                continue
+            spins = self.plan.abilities.waits_in_mpi and _spins_in_mpi(probe.process)
+            rates = await sampler.sample()
+            await probe.take_pulse(_ANSWER_TIMEOUT)
+            answered = await probe.ask(HISTORY if probe.pulse.pending else STACK, _ANSWER_TIMEOUT)
+            snapshot = probe.snapshot if answered else Snapshot()
+            place = snapshot.stack, snapshot.position, probe.pulse.completed, spins
+            # NCCL and MPI spin as they wait, so only data shows that such a rank is busy.
+            may_spin = spins or probe.pulse.pending == "nccl" or "nccl" in snapshot.backends
+            is_busy = rates and (rates.moves_data if may_spin else rates.is_busy)
+            still, last = still + 1 if place == last and not is_busy else 0, place
+            if still < _LOOKS or not (why := self._why(rank, probe, snapshot, spins=spins)):
+                continue
+            if rank.was_signalled:
+                rank.kill(self.kills, why, routine=True)
+            else:
+                send_signal(rank)
 
-    async def _kill_if_blocked(self, rank: Rank, *, spins: bool) -> None:
-        probe = rank.main_probe
-        if not (rank.terminated or rank.held) or any(map(is_saving, rank.processes())):
-            return
-        snapshot = Snapshot()
-        question = HISTORY if probe and probe.pulse.pending else STACK
-        if probe and await probe.ask(question, _ANSWER_TIMEOUT):
-            snapshot = probe.snapshot
-        # MPI has no recorder. A rank that waits in it spins.
-        joins_threads = any(frame.file.endswith("/threading.py") for frame in snapshot.stack[-1:])
-        # Python's own shutdown, after the script, also keeps the main thread busy at one place.
-        in_script = rank.terminated and rank.left_at is None
-        in_mpi = self.plan.abilities.waits_in_mpi and (
-            in_script or any(map(_has_mpi, rank.processes()))
-        )
-        if in_mpi and spins and not (snapshot.in_handler or joins_threads):
-            rank.kill(self.kills, "it was spinning at one place, as a rank does that waits in MPI")
-            return
-        cleans_up = not rank.terminated or cleanup_in(snapshot) > Cleanup.NO
+    def _why(self, rank: Rank, probe: ProbeLink, snapshot: Snapshot, *, spins: bool) -> str:
+        """Why a rank that stands still will never go on. Empty if it may."""
+        if spins and not snapshot.in_handler:  # MPI has no recorder.
+            return "it was spinning at one place, as a rank does that waits in MPI"
+        cleans_up = snapshot.in_handler or snapshot.is_handling or probe.leaving
         # Outside torch.distributed, an unfinished call may be an asynchronous one, left behind.
-        backend = probe.pulse.pending if probe and snapshot.stack and not cleans_up else ""
-        stood_still = snapshot.stack == rank.stack_when_signalled
-        if awaited_function(snapshot.stack) or backend == "nccl" or (backend and stood_still):
-            self._tell_if_at_fault(rank)
-            if self._waits_in_vain(rank, snapshot, cleans_up=cleans_up):
-                rank.kill(self.kills, "it was blocked in a collective with a rank that had failed")
+        backend = probe.pulse.pending if snapshot.stack and not cleans_up else ""
+        has_moved = snapshot.stack != probe.stack_when_signalled
+        if not (
+            awaited_function(snapshot.stack) or backend == "nccl" or (backend and not has_moved)
+        ):
+            return ""
+        self._tell_if_at_fault(rank)
+        if not self._waits_in_vain(rank, snapshot, cleans_up=cleans_up):
+            return ""
+        return "it was blocked in a collective with a rank that had failed"
 
     def _tell_if_at_fault(self, rank: Rank) -> None:
         cause, reporter = self.halting.cause, self.reporter
-        at_fault = rank.unwinding or (cause and cause.rank == rank.number)
+        at_fault = rank.raised or (cause and cause.rank == rank.number)
         if at_fault and rank.number not in self.halting.gone.blocked:
             reporter.post(Gone(reporter.step, blocked=(rank.number,)))
 
@@ -99,7 +96,9 @@ class BlockedRanks:
         return bool(peers & dead) and (peers <= dead or not p2p)
 
 
-def _has_mpi(process: psutil.Process) -> bool:
+def _spins_in_mpi(process: psutil.Process) -> bool:
+    """A process's status is that of its main thread."""
     with suppress(psutil.Error):
-        return any("libmpi" in mapped.path for mapped in process.memory_maps())
+        is_running = process.status() == psutil.STATUS_RUNNING
+        return is_running and any("libmpi" in mapped.path for mapped in process.memory_maps())
     return False

@@ -1,6 +1,5 @@
 """Collects why this host's ranks failed in one launch, and tells the other hosts."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -13,23 +12,21 @@ from trainlaunch.diagnose import chains
 from trainlaunch.diagnose.broken import Placement, as_lost
 from trainlaunch.diagnose.cause import NO_RANK, Cause, RankExit
 from trainlaunch.diagnose.failure import SCRIPT, ExitEvidence, explain
-from trainlaunch.diagnose.native import complaint_of
-from trainlaunch.diagnose.tracebacks import Crash, dumped_stack, last_traceback, user_frames
+from trainlaunch.diagnose.tracebacks import last_traceback, user_frames
 from trainlaunch.diagnose.verdict import TERMINATED
 from trainlaunch.hardware.devices import visible_ids
 from trainlaunch.job.job import Job
 from trainlaunch.monitor.blind import Blindness
-from trainlaunch.monitor.blocks import Block, block_at
 from trainlaunch.monitor.culprit import (
+    behind,
     find_culprit,
     follows_our_signal,
-    has_failed,
     is_victim,
-    survived_tracebacks,
-    went_on_to_fail,
+    last_words_since,
+    lost_a_peer,
 )
 from trainlaunch.monitor.family import Family
-from trainlaunch.monitor.rank import Descendant, Rank
+from trainlaunch.monitor.rank import Descendant, Life, Rank
 from trainlaunch.planning import program_of
 from trainlaunch.runners.plan import Plan
 
@@ -52,6 +49,7 @@ class Failures:
         self._reporter = reporter
         self._blindness = blindness
         self._plan = plan
+        self._code_folder = plan.code_folder
         self._oom_kills, self._earlier_oom_kills = oom_kills, oom_kills()
         # The rank of the first cause of each sort here. The leader needs no more.
         self._reported: dict[tuple[bool, ...], Rank] = {}
@@ -60,47 +58,35 @@ class Failures:
         """For an uncaught exception, this is called at once, and again when the rank has ended."""
         entry, rank = family.entry, find_culprit(family)
         # Of nested ranks, the one on a broken device need not be the first to fail.
-        failed = filter(has_failed, family.nested)
+        failed = (nested for nested in family.nested if nested.has_failed)
         if family.nested and (found := self._find_broken(family, [rank, *failed])):
             rank, _ = found
-        if rank is entry and (not entry.status or follows_our_signal(family)):
+        if not rank.has_failed or (rank not in family.trainers and follows_our_signal(family)):
             return
-        known = self.causes.get(rank)
-        crash = rank.crash or rank.unwinding
-        status = rank.status
-        if rank.running or rank.was_cut_short:
-            crash = rank.unwinding if rank.terminated and not known else crash
-            if not crash:
-                return
-            status = 1  # Its exception stands, not our signal.
-        for relay in rank.process.relays:
-            relay.read_ahead()
-        cause = self._explain(family, rank, status, crash)
-        if rank is not entry and entry.status > 0 and not entry.terminated:
-            cause = replace(cause, exit_code=entry.exit_code)
-        if rank is not entry and (later := self._later_failure(family)):
+        known, cause = self.causes.get(rank), self._explain(family, rank)
+        if rank is not entry and (later := self._later_failure(family, rank)):
             cause = replace(cause, advice=f"{cause.advice} {later}".strip())
         if known and _is_clouded(cause, known, rank):
             cause = replace(known, exit_code=cause.exit_code)
-        # A nested rank's exception may be much older than the halt, and only now be heard of.
-        is_late_news = rank is not entry and not rank.terminated and self._halting.begun.is_set()
-        was_unwinding = known.unwinding if known else rank.raised_before_halt or is_late_news
-        was_being_ended = rank.terminated and self._halting.cause and not known
-        if not cause.broken and (was_being_ended or (rank.doomed and is_victim(rank))):
+        # What fails only once we or its launcher are ending it is no cause.
+        is_being_ended = rank.state is Life.DOOMED or (rank.was_signalled and self._halting.cause)
+        # An exception may be much older than the halt, and only now be heard of.
+        is_late_news = rank.error and self._halting.begun.is_set()
+        is_old = rank.raised or (rank is not entry and not rank.was_signalled)
+        if is_being_ended and is_victim(rank) and not cause.broken:
             cause = replace(cause, is_secondary=True)
-        elif crash and not cause.is_secondary and was_unwinding:
+        elif not cause.is_secondary and (known.unwinding if known else is_late_news and is_old):
             cause = replace(cause, unwinding=True)
-        self._report(rank, _with_lost_exception(cause, rank, crash))
+        self._report(rank, cause)
 
     async def look_for_exceptions(self, families: Sequence[Family]) -> None:
         """A host that does not share its fate is never halted, so it looks when it is asked."""
         for family in families:
-            await family.look_for_exceptions(family.ranks)
+            await family.look_for_exceptions(family.members)
             await family.settle()
             rank = find_culprit(family)
-            crash = rank.crash or rank.unwinding
-            if crash or (rank is not family.entry and has_failed(rank)):
-                cause = self._explain(family, rank, 1 if crash else rank.status, crash)
+            if rank.error or (rank is not family.entry and rank.has_failed):
+                cause = self._explain(family, rank)
                 self._reporter.post(Unwinding(cause.cleaned(self._reporter.redact)))
 
     def note_lost_gpus(self, lost: Mapping[int, str]) -> None:
@@ -130,20 +116,14 @@ class Failures:
         for family in families:
             if any(cause.broken for cause in self.causes.values()):
                 return
-            ended = (
-                rank
-                for rank in (*family.nested, family.entry)
-                if rank.terminated or rank.was_cut_short
-            )
+            ended = (rank for rank in (*family.nested, family.entry) if rank.state >= Life.DOOMED)
             if found := self._find_broken(family, ended):
-                rank, cause = found
-                self._report(rank, replace(cause, exit_code=1))
+                self._report(*found)
 
     def _find_broken(self, family: Family, ranks: Iterable[Rank]) -> tuple[Rank, Cause] | None:
         """Nested ranks share their output, so one that has lost a peer may only seem to be it."""
-        for rank in sorted(ranks, key=lambda r: (_lost_a_peer(r), r.left_at or math.inf)):
-            cause = self._explain(family, rank, rank.status, rank.crash or rank.unwinding)
-            if cause.broken:
+        for rank in sorted(ranks, key=lambda rank: (lost_a_peer(rank), rank.ended_at)):
+            if (cause := self._explain(family, rank)).broken:
                 return rank, cause
         return None
 
@@ -154,70 +134,84 @@ class Failures:
         visible = visible_ids(job.machine, job.environ)
         return Placement(probe.index if probe and probe.is_assigned else index, visible)
 
-    def _later_failure(self, family: Family) -> str:
+    def _later_failure(self, family: Family, culprit: Rank) -> str:
         """Nothing says whether that followed from the ranks' failure, so the reason has both."""
-        if not (last := went_on_to_fail(family)):
+        entry, last = family.entry, behind(family, family.entry)
+        if family.entry_is_rank or entry.was_signalled or last in (culprit, *family.nested):
             return ""
-        cause = self._explain(family, last, last.status, last.crash)
-        place = f" ({cause.place})" if cause.place else ""
-        return f"The script went on after that, and then failed: {cause.brief}{place}."
+        error = last.crash or (last.exit_call and last.exit_call.error)
+        if not error or chains.about_a_child(error) or not user_frames(error.frames):
+            return ""
+        cause = self._explain(family, last)
+        return f"The script went on after that, and then failed: {cause.brief} ({cause.place})."
 
     def _exits(self, family: Family) -> list[RankExit]:
-        """Nested ranks that we have ended count in place of their entry point, if that is true."""
-        entry = family.entry
-        ended = [self._exit(rank) for rank in entry.winding_down if rank.status_is_known]
+        """An entry point that has only started ranks counts for what those do not show."""
+        entry, own = family.entry, self._exit(family.entry)
+        ended = [self._exit(r) for r in family.trainers if r.was_signalled and r.status_is_known]
         failed = [
             self._exit(rank)
             for rank in family.nested
-            if entry.status and rank.status and rank not in entry.winding_down
+            if entry.status and rank.status and not rank.was_signalled
         ]
-        own = self._exit(entry)
         if follows_our_signal(family):
             return [*(ended or [replace(own, code=TERMINATED)]), *failed]
         succeeded_alone = not entry.status and not any(exit.code == 0 for exit in ended)
         if family.entry_is_rank or entry in self.causes or succeeded_alone or not ended:
             return [own, *ended, *failed]
-        if entry.killed and not (family.only_launcher_was_left or any(e.killed for e in ended)):
+        if own.killed and not (family.only_launcher_was_left or any(e.killed for e in ended)):
             return [replace(own, rank=NO_RANK), *ended, *failed]
         return [*ended, *failed]
 
     def _exit(self, rank: Rank) -> RankExit:
-        cause = self.causes.get(rank)
-        # mp.spawn's workers exit with 0 when their parent dies.
-        unsaved = isinstance(rank, Descendant) and rank.terminated and not rank.had_handler
+        cause, had_handler = self.causes.get(rank), rank.state is Life.ASKED
+        # mp.spawn's workers exit with 0 when they are interrupted, or their parent dies.
+        unsaved = isinstance(rank, Descendant) and rank.was_signalled and not had_handler
         return RankExit(
             rank.number,
             self._job.host,
             rank.exit_code or (TERMINATED if unsaved else 0),
-            rank.terminated,
-            rank.killed,
-            is_secondary=cause.is_secondary if cause else _lost_a_peer(rank),
-            had_handler=rank.had_handler,
+            terminated=rank.was_signalled,
+            killed=rank.state is Life.KILLED,
+            is_secondary=cause.is_secondary if cause else lost_a_peer(rank),
+            had_handler=had_handler,
             timed_out=bool(cause and cause.timed_out),
         )
 
-    def _explain(self, family: Family, rank: Rank, status: int, crash: Crash | None) -> Cause:
-        job, kills = self._job, self._oom_kills()
+    def _explain(self, family: Family, rank: Rank) -> Cause:
+        job, entry, probe, kills = self._job, family.entry, rank.own_probe, self._oom_kills()
+        for relay in rank.process.relays:
+            relay.read_ahead()
         stdout, stderr = rank.output()
+        # Where we have cut a rank short, its exception stands, and not our signal.
+        is_ours = rank.running or rank.was_cut_short
         evidence = ExitEvidence(
             host=job.host,
             rank=rank.number,
-            code_folder=str(self._plan.cwd.resolve()),
-            status=status,
-            crash=crash,
+            code_folder=self._code_folder,
+            status=1 if is_ours and rank.error else rank.status,
+            crash=rank.error,
+            exit_call=rank.exit_call.error if rank.exit_call else None,
             fault=rank.fault,
-            left_by_exit=rank.left_by_exit,
+            children={it.pid: it.status for it in probe.failed_children} if probe else {},
+            worker_faults=family.worker_faults,
             stdout=stdout,
             stderr=stderr,
-            survived=tuple(survived_tracebacks(family, rank)),
+            last_words=rank.output(since=last_words_since(family, rank)),
             oom_killed=None if kills is None else kills != self._earlier_oom_kills,
             script_reason=script_reason(job.paths),
             program=program_of(self._plan) or SCRIPT,
             placement=self._placement(rank),
         )
-        if not family.probes and status == 1 and last_traceback(stderr):
+        if not family.probes and rank.status == 1 and last_traceback(stderr):
             self._blindness.warn("the Python that failed")
         cause = explain(evidence)
+        if (
+            entry.status > 0 and not entry.was_signalled
+        ):  # The script has the last word on its code.
+            cause = replace(cause, exit_code=entry.exit_code)
+        elif is_ours:
+            cause = replace(cause, exit_code=1)
         is_numbered = not isinstance(rank, Descendant) or rank.is_numbered
         return cause if is_numbered else replace(cause, rank=None)
 
@@ -226,17 +220,5 @@ def _is_clouded(later: Cause, known: Cause, rank: Rank) -> bool:
     """Output since its exception may bury a broken device, or tell of the peers that it failed."""
     if known.broken:
         return not later.broken
-    by_its_log = later.is_secondary and rank.crash is not None and not _lost_a_peer(rank)
+    by_its_log = later.is_secondary and rank.crash is not None and not lost_a_peer(rank)
     return by_its_log and not known.is_secondary
-
-
-def _lost_a_peer(rank: Rank) -> bool:
-    return bool(rank.crash and complaint_of(chains.trigger(rank.crash)))
-
-
-def _with_lost_exception(cause: Cause, rank: Rank, crash: Crash | None) -> Cause:
-    blocks = {block_at(frame) for frame in user_frames(dumped_stack(rank.fault, thread=None))}
-    if crash or not blocks & {Block.FINALLY, Block.FAILING}:
-        return cause
-    note = "It died in a `finally` or `except` block, so an earlier exception may have been lost."
-    return replace(cause, advice=f"{cause.advice} {note}".strip())

@@ -1,12 +1,15 @@
-"""Keeps this host's job record up to date."""
+"""Keeps this host's job record up to date, from a thread, so that its disk holds nothing up."""
 
+import asyncio
 import json
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from trainlaunch import __version__
+from trainlaunch.background import in_background
 from trainlaunch.coordinator.course import JOIN, LINGER, MEET, PREPARE
 from trainlaunch.coordinator.messages import Begin
 from trainlaunch.diagnose.evidence import RankState
@@ -24,6 +27,9 @@ class Journal:
     """The record's view of the steps."""
 
     def __init__(self, job: Job, redact: Redactor) -> None:
+        # The task that is writing, if one is.
+        self.writing: set[asyncio.Task[None]] = set()
+        self._paths = job.paths
         self._path = job.paths.kept / FOLDER / f"{job.host}.json"
         self._redact = redact
         self._warnings = job.warnings
@@ -79,7 +85,8 @@ class Journal:
         if self.sources:
             training, memory = self.sources
             self._record = replace(self._record, training=training(now), memory=memory())
-        self._save()
+        if not self.writing:
+            self.writing.add(asyncio.create_task(self._catch_up()))
 
     def _begin(self, name: str, attempt: int = 0) -> None:
         """Begin a phase, which ends the one before."""
@@ -96,13 +103,23 @@ class Journal:
         self._record = replace(self._record, phases=extended)
         return now
 
-    def _save(self) -> None:
+    async def _catch_up(self) -> None:
+        """Of the records that come while the disk is slow, only the latest is written."""
+        saved = None
+        try:
+            while saved is not self._record:
+                saved = self._record
+                await in_background(partial(self._save, saved))
+        finally:
+            self.writing.clear()
+
+    def _save(self, record: Record) -> None:
         draft = self._path.with_suffix(".part")
         # A job is not worth less without its record.
         with suppress(OSError):
-            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._paths.make_folder(self._path.parent)
             try:
-                draft.write_text(json.dumps(dump(self._record)))
+                draft.write_text(json.dumps(dump(record)))
                 draft.replace(self._path)
             finally:
                 draft.unlink(missing_ok=True)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import signal
 from collections.abc import Coroutine, Sequence
 from dataclasses import replace
@@ -13,8 +14,7 @@ from trainlaunch.agent.failures import Failures
 from trainlaunch.agent.halting import Halting
 from trainlaunch.agent.reporter import Reporter
 from trainlaunch.agent.starter import Starter
-from trainlaunch.agent.wind_down import WindDown
-from trainlaunch.agent.wind_down_family import FamilyWindDown
+from trainlaunch.agent.wind_down import Termination, WindDown
 from trainlaunch.background import all_of, any_of, in_background
 from trainlaunch.coordinator.messages import Done, Evidence, Gone, Inquiry, Stalled
 from trainlaunch.diagnose.activity import Stall
@@ -23,15 +23,15 @@ from trainlaunch.diagnose.evidence import RankState
 from trainlaunch.diagnose.failure import cause_of_error, explain_engine
 from trainlaunch.job.job import Job
 from trainlaunch.monitor.blind import Blindness
-from trainlaunch.monitor.culprit import has_failed
 from trainlaunch.monitor.family import Family
 from trainlaunch.monitor.rank import Rank
 from trainlaunch.monitor.watch import Watch
 from trainlaunch.process import signals
 from trainlaunch.process.keepers import KILL_TIMEOUT, Process
+from trainlaunch.process.kills import Kills
 from trainlaunch.process.linger import Linger
 from trainlaunch.process.stopping import Stopping
-from trainlaunch.process.writing import Kills, any_changed
+from trainlaunch.process.writing import any_changed
 from trainlaunch.runners.plan import TRAINING, Plan
 from trainlaunch.startup import FINISH_SIGNAL
 
@@ -42,6 +42,7 @@ _OUT_OF_GRACE = "it was still running after stop_grace"
 _SEARCH_TIMEOUT = 3.0
 _LAST_WORDS = 0.5
 _LAST_LOOK = 2.0
+_WRITES_INTERVAL = 1.0
 
 
 class Launch:
@@ -65,6 +66,7 @@ class Launch:
         self._halting = halting
         self._reporter = reporter
         self._families: list[Family] = []
+        self._wind_downs: dict[Family, WindDown] = {}
         self._engine: Process | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._all_started = asyncio.Event()
@@ -94,6 +96,7 @@ class Launch:
             self._spawn(self._claims.keep_current())
         if plan.stage == TRAINING:
             self._spawn(self._blindness.watch())
+        self._spawn(self._follow_writes())
         if plan.deadline:
             self._spawn(self._enforce_deadline(plan.deadline))
         if plan.engine and not halted.is_set():
@@ -125,7 +128,8 @@ class Launch:
         """Wait for background children. Return what was killed."""
         kills = Kills(self._job.host, self._reporter.redact)
         ranks = [rank.process for rank in self._entries]
-        await Linger(ranks, self._job.settings, self._stopping, kills, failed=failed).run()
+        linger = Linger(self._job, ranks, self._stopping, kills, failed=failed)
+        self._starter.spare(await linger.run())
         return tuple(kills.notes)
 
     async def finish_logs(self) -> None:
@@ -193,13 +197,18 @@ class Launch:
         try:
             await self._starter.start_rank(self._plan, family, attempt)
             await any_of(rank.process.exited, rank.crashed)
-            if rank.running and not rank.terminated:
-                await self._follow_crash(family)
+            # The others hear at once, unless an excepthook may have chosen to exit with 0.
+            is_failing = rank.own_probe and rank.own_probe.failing
+            if rank.running and is_failing and not rank.was_signalled:
+                await family.settle()
+                self._failures.note(family)
             await rank.process.exited.wait()
-            await rank.outlast_shell()
-            await all_of(*(nested.ended for nested in rank.winding_down))
+            family.changed.set()
+            if wind_down := self._wind_downs.get(family):
+                await wind_down.over.wait()
+                await family.settle()
             # The failure of a nested rank counts only now: a script may start its ranks again.
-            if rank.status or (self._halting.cause and any(map(has_failed, family.nested))):
+            if rank.status or (self._halting.cause and any(r.has_failed for r in family.nested)):
                 await rank.last_words()
                 await family.settle()
                 self._failures.note(family)
@@ -227,14 +236,14 @@ class Launch:
         await rank.ended.wait()
         self._reporter.post(Gone(self._reporter.step, ended=(rank.number,)))
 
-    async def _follow_crash(self, family: Family) -> None:
-        """Tell the others at once, unless an excepthook may have chosen to exit with 0."""
-        rank = family.entry
-        if rank.probes[rank.process.pid].failing:
-            await family.settle()
-            self._failures.note(family)
-        if not await any_of(rank.process.exited, timeout=self._job.settings.stop_grace):
-            rank.kill(self._kills, _OUT_OF_GRACE)
+    async def _follow_writes(self) -> None:
+        """When a signal is due, there is no time to find out whether a rank is in a save."""
+        while not self._over:
+            await asyncio.sleep(_WRITES_INTERVAL)
+            for family in self._families:
+                for probe in family.probes:
+                    if not probe.closed.is_set():
+                        probe.writes.update()
 
     async def _keep_watch(self) -> None:
         """It outlasts this host's ranks, as the leader may still ask where they are."""
@@ -275,7 +284,7 @@ class Launch:
     async def _await_engine(self, engine: Process) -> None:
         self._kills.notes += await self.linger(failed=False)
         for rank in self._entries:
-            rank.process.release()
+            self._starter.release(rank.process)
         await any_of(engine.exited, self._halting.begun)
         if engine.status:
             self._report_engine(engine)
@@ -296,16 +305,20 @@ class Launch:
         plan, ranks, watch, kills = self._plan, self._entries, self._watch, self._kills
         cause, hurry = self._halting.cause, self._stopping.hurry
         if cause and plan.watched:
-            self._left_before_halt = [rank for rank in watch.ranks if rank.left_at]
+            self._left_before_halt = [rank for rank in watch.ranks if rank.left_at < math.inf]
             self.states = self._evidence if cause.hung else await watch.states(with_lines=True)
-            self._spawn(BlockedRanks(plan, watch, self._halting, self._reporter, kills).kill())
-            # No earlier, as they might have been those of a world before the present one.
-            for nested in (nested for rank in ranks for nested in rank.nested):
-                self._spawn(self._report_gone(nested))
-        grace = self._job.settings.stop_grace
-        wind_down = WindDown(plan, grace, kills, self._reporter.redact, self._stopping.signal)
+        grace, redact = self._job.settings.stop_grace, self._reporter.redact
+        terms = Termination(cause, self._stopping.signal, grace, plan.code_folder, kills, redact)
+        blocked = BlockedRanks(plan, watch, self._halting, self._reporter, kills)
         for family in self._families:
-            self._spawn(FamilyWindDown(family, wind_down, cause, self._spawn).run())
+            wind_down = self._wind_downs[family] = WindDown(family, terms)
+            self._spawn(wind_down.run())
+            if cause and plan.watched:
+                for rank in family.ranks:
+                    self._spawn(blocked.follow(rank, wind_down.release))
+                # No earlier, as they might have been those of a world before the present one.
+                for nested in family.nested:
+                    self._spawn(self._report_gone(nested))
         ending = asyncio.ensure_future(all_of(*(rank.ended for rank in ranks)))
         hurried = asyncio.ensure_future(hurry.wait())
         if not cause and plan.stage == TRAINING:
@@ -324,7 +337,8 @@ class Launch:
 
     def _surviving_states(self) -> tuple[RankState, ...]:
         """An exception that its rank has outlived is nobody's business."""
-        fine = {rank.number for rank in self._watch.ranks if rank.has_moved_on}
+        ranks = self._watch.ranks
+        fine = {r.number for r in ranks if not r.status or (r.was_signalled and not r.raised)}
         # Its peers notice its end long before a slow exit is over.
         gone = {rank.number for rank in self._left_before_halt if not rank.status}
         return tuple(
@@ -339,7 +353,9 @@ class Launch:
             return False
         if not (paths := self._job.paths).is_sagemakers:
             return True
-        folders = (paths.model, paths.checkpoints)
-        search = in_background(lambda: any_changed(folders, self._stopping.file_time))
+        since = self._stopping.file_time
+        search = in_background(
+            lambda: any_changed((paths.model, paths.read_checkpoint_folder()), since)
+        )
         await asyncio.wait([search], timeout=_SEARCH_TIMEOUT)
         return not search.done() or search.result()

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
+from trainlaunch.background import briefly
 from trainlaunch.diagnose.verdict import Verdict
 from trainlaunch.job.paths import Paths
 from trainlaunch.job.secrets import MASKED
@@ -21,6 +22,11 @@ _TERMINATION_SIZE = 4096
 
 
 def script_reason(paths: Paths) -> str:
+    """What the script has written to SageMaker's failure file."""
+    return briefly(lambda: _read_failure(paths), "") if paths.is_sagemakers else ""
+
+
+def _read_failure(paths: Paths) -> str:
     with suppress(OSError), paths.failure.open("rb") as file:
         return file.read(_SCRIPT_REASON).decode(errors="replace").strip()
     return ""
@@ -77,7 +83,7 @@ class OutputFiles(Outcome):
             self._append(self._paths.success, "")
             return
         # What the script wrote stays first, and goes to the hosts where it wrote nothing.
-        if script_reason(self._paths):
+        if _read_failure(self._paths):
             lead = "\n\n"
         else:
             lead = verdict.cause.script_reason if verdict.cause else ""

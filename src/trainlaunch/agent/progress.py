@@ -61,7 +61,7 @@ class Progress:
         if not (self._is_on and plan.stage == TRAINING):
             return None
         self._cadence = Cadence(self._cadence)
-        self._meters = Meters(attempt, str(plan.cwd.resolve()), self._cadence)
+        self._meters = Meters(attempt, plan.code_folder, self._cadence)
         self._reporting = _beside_the_job(self._keep_reporting(self._meters))
         if self._overseer:
             self._review()

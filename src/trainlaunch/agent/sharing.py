@@ -20,7 +20,7 @@ from trainlaunch.diagnose.wording import name_hosts
 from trainlaunch.inrank import unfinished
 from trainlaunch.job.job import Job
 from trainlaunch.job.text import readable_size
-from trainlaunch.process import writing
+from trainlaunch.process import kills
 from trainlaunch.runners.plan import Plan, Variable
 
 log = logging.getLogger("trainlaunch")
@@ -82,12 +82,12 @@ class Sharing:
             else:
                 _tell(changes, time.monotonic() - start)
         self._writes = await in_background(lambda: Writes(self._folder, self._sentinels))
-        writing.before_kills.append(self._writes.note_killed)
+        kills.before_kills.append(self._writes.note_killed)
 
     def _take_stock(self, attempt: int) -> None:
         ledger, writes, self._writes = self._ledger, self._writes, None
         if writes:
-            writing.before_kills.remove(writes.note_killed)
+            kills.before_kills.remove(writes.note_killed)
             writes.close()
         if not attempt:
             self._ledger = Ledger(self._job.host, self._folder.scan(tidy=True))

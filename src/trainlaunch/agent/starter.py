@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+import psutil
+
 from trainlaunch.agent.head_start import HeadStart
 from trainlaunch.hardware.memory import oom_kills
 from trainlaunch.inrank import import_log
@@ -46,6 +48,13 @@ class Starter:
             self._others = None
         while not keepers.arrivals.empty():
             keepers.arrivals.get_nowait()
+
+    def spare(self, children: list[psutil.Process]) -> None:
+        """Let these outlive the job."""
+        self._keepers.spared += children
+
+    def release(self, process: Process) -> None:
+        process.release(self._keepers.spared)
 
     def note_failure(self) -> None:
         if self._ready:

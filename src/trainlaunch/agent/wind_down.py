@@ -1,140 +1,276 @@
-"""Sends a rank SIGTERM, after a failure or a stop, without cutting its clean-up short."""
+"""Passes a signal to a family's ranks, after a failure or a stop, without cutting a save short.
+
+A rank gets it at once if it has a handler, or if the signal is SIGINT. Otherwise the signal waits
+while the rank is already ending or is writing, but only until shortly before the grace runs out.
+"""
 
 import asyncio
 import logging
+import math
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import psutil
 
 from trainlaunch.background import any_of
 from trainlaunch.diagnose import chains
-from trainlaunch.diagnose.evidence import Snapshot
+from trainlaunch.diagnose.cause import Cause
 from trainlaunch.diagnose.native import complaint_of
 from trainlaunch.diagnose.tracebacks import place
-from trainlaunch.diagnose.verdict import TERMINATED
-from trainlaunch.inrank.probe import HISTORY_WITH_LINES, STACK
+from trainlaunch.inrank.probe import HOLD, RESUME
 from trainlaunch.job.secrets import MASKED, Redactor
-from trainlaunch.monitor.blocks import Cleanup, cleanup_in
+from trainlaunch.monitor.family import Family
 from trainlaunch.monitor.probes import ProbeLink
-from trainlaunch.monitor.rank import Rank
+from trainlaunch.monitor.rank import Life, Rank
+from trainlaunch.monitor.route import Program, Role, Route, find_route, identify
 from trainlaunch.process import signals
-from trainlaunch.process.writing import Kills, is_saving, open_for_writing
-from trainlaunch.runners.plan import Plan
+from trainlaunch.process.kills import Kills, tell_of_open_files
+from trainlaunch.process.writing import WriteRate, open_for_writing
 
 log = logging.getLogger("trainlaunch")
 
-_ANSWER_TIMEOUT, _HURRIED_TIMEOUT = 1.0, 0.25
-_BENEFIT_OF_DOUBT = 10.0
-_LOOK_INTERVAL = 0.2
+_ANSWER_TIMEOUT = 1.0
+_LOOK_INTERVAL = 0.1
+# Of the grace, so much is kept for acting on the signal: in seconds, and at most as a share.
+_TIME_TO_ACT, _SHARE_TO_ACT = 5.0, 0.2
 # Any exit takes a moment, and that is not worth a line in the log.
 _QUIET = 2.0
 # MPI_Finalize waits for all ranks, the dead ones too. Before it, Python closes the script's files.
 _FINALIZE_PATIENCE = 2.0
+# Most launchers leave by themselves when their ranks have, and then have no signal to complain of.
+_LAUNCHER_PATIENCE = 0.5
+# For a Python whose child has handled the signal, though it was no rank. It may be the trainer.
+_PARENT_PATIENCE = 10.0
 
-FindTargets = Callable[[], signals.Targets]
+
+@dataclass(frozen=True)
+class Termination:
+    """Why and how the ranks of a launch are being ended."""
+
+    # None for a stop.
+    cause: Cause | None
+    signal: signal.Signals
+    grace: float
+    code_folder: str
+    kills: Kills
+    redact: Redactor
 
 
 class WindDown:
-    """For the ranks of one launch."""
+    """For one family. Each of its processes gets the signal once."""
 
-    def __init__(
-        self, plan: Plan, grace: float, kills: Kills, redact: Redactor, stop: signal.Signals
-    ) -> None:
-        self._stop = stop
-        self._code = str(plan.cwd.resolve())
-        self.grace = grace
-        self._redact = redact
-        self._kills = kills
+    def __init__(self, family: Family, terms: Termination) -> None:
+        self.over = asyncio.Event()
+        self._family = family
+        self._terms = terms
+        self._start = time.monotonic()
+        self._last_call = self._start + terms.grace - min(_TIME_TO_ACT, _SHARE_TO_ACT * terms.grace)
+        self._signalled: dict[psutil.Process, Program] = {}
+        self._commands: list[list[str]] = []
+        # Launchers and a trap's background jobs, which get the signal if they outlast the rest.
+        self._left_over: list[Program] = []
+        # When the parents that were spared get the signal too.
+        self._spared_until = math.inf
+        self._writes: dict[psutil.Process, WriteRate] = {}
+        self._announced: set[Rank] = set()
 
-    async def terminate(self, rank: Rank, find_targets: FindTargets, *, failure: bool) -> None:
-        """Send SIGTERM, but not while the rank cleans up or saves: that is what it would end.
+    async def run(self) -> None:
+        entry = self._family.entry
+        try:
+            await any_of(entry.process.started, entry.ended)
+            while True:
+                await self._look()
+                if (route := self._next_route()).targets:
+                    await self._follow(route)
+                elif entry.running:
+                    await self._pause()
+                else:
+                    return
+        finally:
+            self.over.set()
 
-        A stop goes to a handler at once, as the script has asked for it.
-        """
-        start, announced = time.monotonic(), False
-        # Where it may just be training, it must be left time for the signal.
-        doubt = min(_BENEFIT_OF_DOUBT, self.grace - 1)
-        while rank.running:
-            targets = find_targets()
-            number = self._choose_signal(targets)
-            # Every Python handles SIGINT, so that says nothing of the script.
-            handled = number != signal.SIGINT and _any_handles(targets, number)
-            at_once = handled and not failure
-            cleanup = await self._look(rank, targets, hurried=at_once)
-            waited = time.monotonic() - start
-            if any(map(is_saving, targets.direct)):
-                late = handled and waited > self.grace / 2
-                cleanup = cleanup if late else Cleanup.YES
-            holds = not at_once and cleanup > (Cleanup.NO if waited < doubt else Cleanup.PERHAPS)
-            if not announced and (rank.unwinding or (holds and waited > _QUIET)):
-                announced = True
-                self._announce(rank)
-            if not holds:
-                await self._signal(rank, find_targets())
-                return
-            rank.held = True
-            await any_of(rank.process.exited, timeout=_LOOK_INTERVAL)
+    def release(self, rank: Rank) -> None:
+        """Hold the signal back no longer, as this rank cannot finish what it is doing."""
+        if probe := rank.main_probe:
+            self._signal(identify(self._family, probe.process))
 
-    def _choose_signal(self, targets: signals.Targets) -> signal.Signals:
-        """That of the stop, as torchrun passes it on. But Ctrl-C prefers a handler that saves."""
-        stop = self._stop
-        saves = stop == signal.SIGINT and _any_handles(targets, signal.SIGTERM)
-        heeded = all(signals.has_own_handler(target, stop) for target in targets.direct)
-        return stop if heeded and not saves else signal.SIGTERM
+    def _next_route(self) -> Route:
+        family, entry, cause = self._family, self._family.entry, self._terms.cause
+        ranks = [identify(family, rank.probe.process) for rank in family.nested if rank.running]
+        if entry.running:
+            route = find_route(family, entry.process.handle)
+            if self._is_left_to_finish():
+                route = self._newcomers(route)
+            if cause and cause.hung:  # A rank that would pass the signal on may be blocked.
+                route.targets += [rank for rank in ranks if rank not in route.targets]
+        else:
+            # A script that had a stop to itself has answered for its ranks.
+            answered = any(p.handles and p.role is not Role.SHELL for p in self._signalled.values())
+            orphans = ranks if cause or not answered else []
+            route = Route(list(dict.fromkeys([*orphans, *self._left_over])))
+        route.targets = list(filter(self._is_due, route.targets))
+        return route
 
-    async def _look(self, rank: Rank, targets: signals.Targets, *, hurried: bool) -> Cleanup:
-        probes = [probe for probe in rank.probes.values() if probe.process in targets.direct]
-        await asyncio.gather(*(self._ask(rank, probe, hurried) for probe in probes))
-        main = rank.main_probe
-        if main and main in probes and not main.leaving:
-            rank.unwinding = main.snapshot.unwinding
-            rank.stack_when_signalled = main.snapshot.stack
-        if not rank.held:
-            rank.raised_before_halt = bool(rank.crash or any(p.snapshot.handling for p in probes))
-        # Behind a shell, what follows the exception is its clean-up.
-        if rank.crash and not rank.crashed.is_set():
-            rank.unwinding = rank.crash
-            return Cleanup.YES
-        # So it is after a launcher has failed, unless the script means to start it again.
-        after_ranks = rank.nested and not (rank.claim or any(r.running for r in rank.nested))
-        least = after_ranks and any(r.status and not r.terminated for r in rank.nested)
-        return max([Cleanup.PERHAPS if least else Cleanup.NO, *map(_cleanup_of, probes)])
+    def _is_left_to_finish(self) -> bool:
+        """Once its ranks have had the signal or have failed, a script is already ending."""
+        ranks = self._family.nested
+        failed = any(rank.status for rank in ranks) and not any(rank.running for rank in ranks)
+        failed &= not self._family.entry_is_rank
+        return bool(self._signalled or failed) and time.monotonic() < self._spared_until
 
-    async def _ask(self, rank: Rank, probe: ProbeLink, hurried: bool) -> None:
-        if probe.leaving:
+    def _newcomers(self, route: Route) -> Route:
+        """Of what such a script runs, the signal goes only to what would train on."""
+        ended = [rank for rank in self._family.nested if not rank.running]
+        went_well = not (self._terms.cause or any(rank.status for rank in ended))
+        targets = [
+            it
+            for it in filter(self._is_due, route.targets)
+            if (it.handles and it.role in (Role.RANK, Role.SCRIPT))
+            or (it.role in (Role.RANK, Role.LAUNCHER) and not went_well)
+        ]
+        parents = [*route.parents, *route.passed]
+        launchers = [it for it in parents if it.role is Role.LAUNCHER]
+        # A loop that runs the same command again, as a sweep or a retry does, has to be ended.
+        if any(_command(it) in self._commands for it in targets if it.role is not Role.LAUNCHER):
+            return Route(targets, [it for it in parents if it not in launchers], launchers)
+        return Route(targets, route.parents if self._signalled else [], route.passed)
+
+    async def _follow(self, route: Route) -> None:
+        """Signal the targets of a route, and wait for them to end."""
+        family = self._family
+        self._commands += map(_command, route.targets)
+        self._left_over += [*route.delegated, *(p for p in route.passed if p.role is Role.LAUNCHER)]
+        # A launcher would kill its other ranks as soon as it saw one die.
+        self._order([*route.passed, *route.parents], HOLD)
+        if all(it.role is Role.LAUNCHER for it in route.targets) and family.nested:
+            await any_of(family.entry.process.exited, timeout=_LAUNCHER_PATIENCE)
+        while True:
+            self._signal_those_ready(route)
+            if not any(it.role is not Role.SHELL and self._is_running(it) for it in route.targets):
+                break
+            await self._pause()
+            await self._look()
+        self._order([*route.passed, *route.parents], RESUME)
+        is_unsure = any(it.role is Role.SCRIPT for it in route.passed) and not family.nested
+        if is_unsure and not route.has(Role.RANK):
+            is_ctrl_c = self._terms.signal == signal.SIGINT
+            patience = _LAUNCHER_PATIENCE if is_ctrl_c else _PARENT_PATIENCE
+            self._spared_until = time.monotonic() + min(patience, self._terms.grace / 2)
+
+    def _signal_those_ready(self, route: Route) -> None:
+        family = self._family
+        due = list(filter(self._is_due, route.targets))
+        held = [it for it in due if self._is_held(it.process)]
+        is_last_call = time.monotonic() >= self._last_call
+        ready = due if is_last_call else [it for it in due if it not in held]
+        if ready or any(it.process in self._signalled for it in route.targets):
+            if family.entry.process.handle not in [it.process for it in route.targets]:
+                family.entry.advance(Life.ASKED if route.saves else Life.TERMINATED)
+            # Parents first, so that none goes on to its next line. None dies before a save's end.
+            ready = ready if held and not is_last_call else [*route.parents, *ready]
+        for program in ready:
+            self._signal(program, cuts_short=program in held)
+        if is_last_call:  # Their parent had the signal to itself, and may not have passed it on.
+            for rank in family.nested:
+                self._signal(identify(family, rank.probe.process))
+        else:
+            for program in held:
+                self._announce(family.member_of(program.process))
+
+    def _is_held(self, process: psutil.Process) -> bool:
+        probe, cause = self._family.probe_of(process.pid), self._terms.cause
+        if cause and cause.hung:  # Nothing has been at work for long.
+            return False
+        if probe and probe.leaving and cause:  # Its script is over, so a handler has no part left.
+            return _is_shutting_down(probe)
+        number = self._choose_signal(process)
+        if number == signal.SIGINT or signals.has_own_handler(process, number):
+            return False
+        writes = probe.writes if probe else self._writes.setdefault(process, WriteRate(process))
+        if writes.update():
+            return True
+        if probe and probe.leaving:
+            return _is_shutting_down(probe)
+        return bool(probe) and self._family.member_of(process).is_handling
+
+    def _choose_signal(self, process: psutil.Process) -> signal.Signals:
+        """That of the stop, where it is handled. But Ctrl-C prefers a handler that saves."""
+        number = self._terms.signal
+        saves = number == signal.SIGINT and signals.has_own_handler(process)
+        return number if signals.has_own_handler(process, number) and not saves else signal.SIGTERM
+
+    def _signal(self, program: Program, *, cuts_short: bool = False) -> None:
+        if not self._is_due(program):
             return
-        first = not (rank.held or hurried)
-        if await probe.ask(STACK, _HURRIED_TIMEOUT if hurried else _ANSWER_TIMEOUT):
-            if first and probe.snapshot.handling and not probe.snapshot.calls:
-                await probe.ask(HISTORY_WITH_LINES, _ANSWER_TIMEOUT)
-        elif first and not probe.leaving:  # It holds the GIL, perhaps to save.
-            probe.snapshot = Snapshot(await probe.stack_by_signal(probe.process))
+        process, member = program.process, self._family.member_of(program.process)
+        self._signalled[process] = program
+        number = self._choose_signal(process)
+        if number == signal.SIGINT:
+            state = Life.INTERRUPTED
+        elif signals.has_own_handler(process, number):
+            state = Life.ASKED
+        else:
+            state, files = Life.TERMINATED, open_for_writing([process])
+            tell_of_open_files(files)
+            if cuts_short:
+                why = "it was still cleaning up or writing as stop_grace ran out"
+                self._terms.kills.note(member.name, why, files)
+        if member.process.pid == process.pid:
+            member.advance(state)
+        if probe := self._family.probe_of(process.pid):
+            probe.stack_when_signalled = probe.snapshot.stack
+        # SIGCONT, because a stopped process would not act on the first.
+        signals.send([process], number, signal.SIGCONT)
 
-    async def _signal(self, rank: Rank, targets: signals.Targets) -> None:
-        files = open_for_writing(targets.direct)
-        rank.terminate(targets, self._choose_signal(targets))
-        await rank.process.exited.wait()
-        if files and rank.exit_code == TERMINATED:
-            self._kills.note(rank.name, "it does not handle SIGTERM", files)
+    def _is_due(self, program: Program) -> bool:
+        return program.process not in self._signalled and self._is_running(program)
+
+    def _is_running(self, program: Program) -> bool:
+        finalizing = self._family.entry.process.finalizing
+        return signals.is_alive(program.process) and program.process not in finalizing
+
+    async def _look(self) -> None:
+        """Learn what each Python is doing."""
+        timeout = min(_ANSWER_TIMEOUT, max(_LOOK_INTERVAL, self._last_call - time.monotonic()))
+        running = [member for member in self._family.members if member.running]
+        await asyncio.gather(*(member.look(timeout) for member in running))
+
+    async def _pause(self) -> None:
+        self._family.changed.clear()
+        await any_of(self._family.changed, timeout=_LOOK_INTERVAL)
+
+    def _order(self, programs: Iterable[Program], order: bytes) -> None:
+        for probe in filter(None, (self._family.probe_of(it.process.pid) for it in programs)):
+            probe.order(order)
 
     def _announce(self, rank: Rank) -> None:
-        grace = self.grace
-        text = f"Rank {rank.number} is cleaning up or saving, and has {grace:g} s (stop_grace)."
-        if not rank.unwinding or complaint_of(chains.trigger(rank.unwinding)):
-            log.info("%s", text)
+        terms, cause = self._terms, self._terms.cause
+        # Python prints an exception only when the clean-up is over, which it may never be.
+        raised = rank.raised if not rank.crash and (not cause or cause.is_secondary) else None
+        is_news = raised and not complaint_of(chains.trigger(raised))
+        if rank in self._announced or not (is_news or time.monotonic() > self._start + _QUIET):
             return
-        # Python prints it only when the clean-up is over, which it may never be.
-        headline, frames = chains.summarize(rank.unwinding)
-        raised = f"{self._redact(headline)} ({place(frames, self._code)})"
-        log.warning("%s It has raised %s.", text, raised, extra=MASKED)
+        self._announced.add(rank)
+        text = (
+            f"Rank {rank.number} is cleaning up or saving, and has {terms.grace:g} s (stop_grace)."
+        )
+        if raised and is_news:
+            headline, frames = chains.summarize(raised)
+            what = f"{terms.redact(headline)} ({place(frames, terms.code_folder)})"
+            log.warning("%s It has raised %s.", text, what, extra=MASKED)
+        else:
+            log.info("%s", text)
 
 
-def _any_handles(targets: signals.Targets, number: int) -> bool:
-    return any(signals.handles(target, number) for target in targets.direct)
+def _is_shutting_down(probe: ProbeLink) -> bool:
+    return time.monotonic() - probe.finalizing_since < _FINALIZE_PATIENCE
 
 
-def _cleanup_of(probe: ProbeLink) -> Cleanup:
-    if not probe.leaving:
-        return cleanup_in(probe.snapshot)
-    in_finalize = time.monotonic() - probe.finalizing_since > _FINALIZE_PATIENCE
-    return Cleanup.NO if in_finalize else Cleanup.YES
+def _command(program: Program) -> list[str]:
+    """Without the options: for a Python, up to its script or module."""
+    with suppress(psutil.Error):
+        return [word for word in program.process.cmdline() if not word.startswith("-")][:2]
+    return []

@@ -1,6 +1,5 @@
 """A host's checkpoint folder. Nothing here follows a link, so no name leads out of it."""
 
-import json
 import os
 import stat
 from collections.abc import Collection, Iterator, Mapping
@@ -39,11 +38,7 @@ class Folder:
 
     @classmethod
     def of(cls, job: Job) -> "Folder":
-        root = job.paths.checkpoints
-        with suppress(OSError, ValueError, LookupError, TypeError):
-            config = json.loads((job.paths.config / "checkpointconfig.json").read_bytes())
-            root = Path(config["LocalPath"] or root)
-        root = Path(os.path.realpath(root))
+        root = Path(os.path.realpath(job.paths.read_checkpoint_folder()))
         places = filter(None, map(job.environ.get, _CACHE_VARIABLES))
         caches = (os.path.relpath(os.path.realpath(place), root) for place in places)
         return cls(root, {CACHE_FOLDER, ".triton", *caches} - {"."})

@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn
 
 from trainlaunch.agent.outcome import Outcome, log_outcome
-from trainlaunch.diagnose.verdict import Verdict
+from trainlaunch.diagnose.verdict import Result, Verdict, decide
 from trainlaunch.job.secrets import Redactor
 from trainlaunch.job.settings import Settings
 from trainlaunch.process.inherited import outlast_log_readers
@@ -30,7 +30,7 @@ def supervise(
 
             cause = cause_of_error(error, "").cleaned(redact)
             text = "\n".join(filter(None, (cause.headline, cause.advice, cause.detail)))
-            code = end_early(Verdict(cause.exit_code), text, console, outcome)
+            code = end_early(decide(Result.FAILED, cause), text, console, outcome)
     finally:
         # A download that a stop cut short still has threads, which Python would wait for.
         os._exit(code)

@@ -1,5 +1,6 @@
 """Why a job failed, and how its ranks ended."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import groupby
@@ -13,6 +14,9 @@ _HEADLINE = 600
 _BRIEF = 160
 _PLACE = 200
 _TEXT = 32_000
+_BETWEEN_SENTENCES = re.compile(r"(?<=\.)(?=\s+[A-Z])|(?<![.\s])(?=\s*\n\s*[A-Z])")
+# A sentence that is about this job has a number or a quoted name in it.
+_PARTICULAR = re.compile(r"\d|(?<!\w)[\"']")
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ class Cause:
         """Redact first, so that no cut leaves half of a secret. Places are code, and stay."""
         return replace(
             self,
-            headline=clip(redact(self.headline), _HEADLINE),
+            headline=_shortened(redact(self.headline), _HEADLINE),
             place=clip(" ".join(self.place.splitlines()), _PLACE),
             advice=clip(redact(self.advice), _TEXT),
             detail=clip(_redact_around_frames(self.detail, redact), _TEXT),
@@ -92,6 +96,18 @@ class RankExit:
 def _redact_around_frames(text: str, redact: Callable[[str], str]) -> str:
     runs = groupby(text.split("\n"), is_frame_line)
     return "\n".join((str if frames else redact)("\n".join(lines)) for frames, lines in runs)
+
+
+def _shortened(message: str, limit: int) -> str:
+    """Leave out general sentences, the last one first, before anything is cut."""
+    first, *sentences = _BETWEEN_SENTENCES.split(message)
+    excess, kept = len(message) - limit, []
+    for sentence in reversed(sentences):
+        if excess > 0 and not _PARTICULAR.search(sentence):
+            excess -= len(sentence)
+        else:
+            kept.append(sentence)
+    return clip(first + "".join(reversed(kept)), limit)
 
 
 def clip(text: str, limit: int) -> str:

@@ -38,33 +38,43 @@ def links(crash: Crash) -> Iterator[Crash]:
 
 
 def trigger(crash: Crash) -> Crash:
-    """The earliest exception that the script had not dealt with. A peer's error always counts."""
-    last, *earlier = links(crash)
-    open_links = [last, *takewhile(lambda link: not (link.swallowed or link.hidden), earlier)]
-    earliest = open_links[-1]
-    complaints = [link for link in earlier[len(open_links) - 1 :] if complaint_of(link)]
-    return complaints[-1] if complaints else earliest
+    """The exception that set the chain off: the last one, or what that was raised `from`.
+
+    An error about a peer counts wherever it stands, unless it only cut short the handling of an
+    exception of the script's own.
+    """
+    chain = list(links(crash))
+    start = max((index for index, link in enumerate(chain) if complaint_of(link)), default=None)
+    if start is not None and any(not (it.survived or it.hidden) for it in chain[start + 1 :][:1]):
+        start += 1
+    first, *earlier = chain[start:]
+    return [first, *takewhile(lambda link: not (link.handler or link.hidden), earlier)][-1]
 
 
 def about_a_child(crash: Crash) -> Crash | None:
     """The exception of its chain that only passes on the end of another process."""
     link: Crash | None = crash
-    while link and (link is crash or not link.swallowed):
+    while link and (link is crash or not link.survived):
         if link.kind.endswith(_ABOUT_A_CHILD):
             return link
         link = link.origin
     return None
 
 
-def unwinding(handled: Crash, stack: Sequence[Frame]) -> Crash | None:
-    """Of the exceptions that a rank is handling, the one that will go on when its block ends."""
-    link: Crash | None = handled
-    while link and (link.swallowed or not (link is handled or link.handler in stack)):
+def being_handled(latest: Crash, stack: Sequence[Frame]) -> list[Crash]:
+    """The exceptions whose blocks are still running, and that the script has not survived."""
+    found = []
+    link: Crash | None = latest
+    while link:
+        if (link is latest or link.handler in stack) and not link.survived:
+            found.append(replace(link, text=latest.text))
         link = link.origin
-    if not link or link.kind == "GeneratorExit":
-        return None
-    succeeds = link.kind == "SystemExit" and link.message in ("", "0", "None")
-    return None if succeeds else replace(link, text=handled.text)
+    return found
+
+
+def is_error(crash: Crash) -> bool:
+    succeeds = crash.kind == "SystemExit" and crash.message in ("", "0", "None")
+    return not succeeds and crash.kind != "GeneratorExit"
 
 
 def summarize(crash: Crash) -> tuple[str, tuple[Frame, ...]]:

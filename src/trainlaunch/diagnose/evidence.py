@@ -62,11 +62,15 @@ class Snapshot:
     peers: tuple[int, ...] = ()
     # Likewise for the call that its stack ends in, which may not be recorded.
     called_with: tuple[int, ...] = ()
-    # Its main thread is in the script's handler of SIGTERM, or has this exception in hand.
+    # The instruction at which the stack ends.
+    position: int = 0
+    has_torch: bool = False
+    has_stepped: bool = False
+    # Where its handler of SIGTERM is defined, and whether the main thread is running it.
+    handler_file: str = ""
     in_handler: bool = False
+    # The exception that its main thread is handling.
     handling: Crash | None = None
-    # Its handler of SIGTERM is that of a launcher, such as torchrun's agent.
-    is_launcher: bool = False
     # Of its groups, and why none of their recorders can be read.
     backends: tuple[str, ...] = ()
     blind: str = ""
@@ -74,8 +78,16 @@ class Snapshot:
     source: str = ""
 
     @property
+    def is_handling(self) -> bool:
+        """It handles an exception, and has made no step since that was raised."""
+        return bool(self.handling and chains.being_handled(self.handling, self.stack))
+
+    @property
     def unwinding(self) -> Crash | None:
-        return chains.unwinding(self.handling, self.stack) if self.handling else None
+        """The error that it handles. What never reached the script's code is a library's affair."""
+        handled = chains.being_handled(self.handling, self.stack) if self.handling else []
+        errors = (link for link in handled if chains.is_error(link) and user_frames(link.frames))
+        return next((link for link in errors if not self.has_trained_in(link.handler)), None)
 
     def has_trained_in(self, block: Frame | None) -> bool:
         """Collectives have finished inside this block, as in `except NoCheckpoint: train()`."""
@@ -220,7 +232,7 @@ def _handling(
 ) -> str:
     own = [link for link in chains.links(crash) if not complaint_of(link)] if crash else []
     for link in own:
-        if link.handler and not (link.swallowed and snapshot.has_trained_in(link.handler)):
+        if link.handler and not (link.survived or snapshot.has_trained_in(link.handler)):
             message = clip(redact(chains.name(link)).partition("\n")[0], _MESSAGE)
             return f"{message} ({place(link.frames, code)})"
     return ""

@@ -3,11 +3,12 @@
 import re
 import signal
 import traceback
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from trainlaunch.diagnose import chains
 from trainlaunch.diagnose.broken import Placement, as_broken
-from trainlaunch.diagnose.cause import Cause, Failure
+from trainlaunch.diagnose.cause import Cause, Failure, clip
 from trainlaunch.diagnose.last_words import (
     dying_words,
     python_dump,
@@ -26,7 +27,8 @@ from trainlaunch.diagnose.native import (
     read_words,
 )
 from trainlaunch.diagnose.native_table import CUDA
-from trainlaunch.diagnose.tracebacks import Crash, dumped_stack, last_traceback, place
+from trainlaunch.diagnose.tracebacks import Crash, dumped_stack, last_traceback, place, user_frames
+from trainlaunch.diagnose.workers import find_dead_worker
 from trainlaunch.errors import JobError
 
 _REPEATS = re.compile(r"(Syntax|Indentation|Tab|Import|ModuleNotFound)Error")
@@ -36,13 +38,14 @@ _BAD_ARGUMENTS = re.compile(
     r"not used by the HfArgumentParser|Could not override '|hydra\.cc/docs/.*override_grammar"
 )
 _FAULTS = {signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE}
-# As a data loader and multiprocessing report their workers.
+# As multiprocessing reports its workers.
 _CHILD_KILLED = re.compile("signal:? (Killed|SIGKILL)")
 _OUT_OF_MEMORY = (
     "The container's memory cgroup confirms it. Lower the batch size or the data-loader workers, "
     "or choose a larger instance."
 )
 _LAST_LINES = 40
+_NOTE = 200
 _SILENT_ABOUT_CHILD = ("CalledProcessError", "ChildFailedError")
 # Like a native one, these exceptions may leave the reason to what a library has logged.
 _GENERIC = re.compile(
@@ -61,15 +64,17 @@ class ExitEvidence:
     code_folder: str
     # The exit code, or minus the signal.
     status: int
-    # From the probe: the exception that it ended on, and faulthandler's dump.
+    # From the probe: the exception that it ended on, its own SystemExit, and faulthandler's dump.
     crash: Crash | None = None
+    exit_call: Crash | None = None
     fault: str = ""
-    # The probe saw the script end without an exception.
-    left_by_exit: bool = False
+    # By pid: the statuses of its children that have failed, and its data-loader workers' dumps.
+    children: Mapping[int, int] = field(default_factory=dict)
+    worker_faults: Mapping[int, str] = field(default_factory=dict)
     stdout: str = ""
     stderr: str = ""
-    # The tracebacks in it of helpers whose failure the script has survived.
-    survived: tuple[str, ...] = ()
+    # The part of both that is recent enough to explain its end. None for all of it.
+    last_words: tuple[str, str] | None = None
     # Whether the cgroup counted an out-of-memory kill. None where it cannot be read.
     oom_killed: bool | None = None
     script_reason: str = ""
@@ -95,13 +100,14 @@ def explain(evidence: ExitEvidence) -> Cause:
     # A script that turns faulthandler on itself has the dump in its own stderr.
     fault = evidence.fault or (python_dump(evidence.stderr) if exit_code(status) > 128 else "")
     crash = evidence.crash
-    own = replace(evidence, stderr=_without(evidence.stderr, evidence.survived))
+    stdout, stderr = evidence.last_words or (evidence.stdout, evidence.stderr)
+    own, call = replace(evidence, stdout=stdout, stderr=stderr), evidence.exit_call
     if not crash and status == 1 and not fault:
-        crash = _final_traceback(own)
+        crash = _final_traceback(stderr, has_exited=bool(call))
     elif crash and crash.kind in _SILENT_ABOUT_CHILD and crash.text.strip() in own.stderr:
         # The child had no probe. What it said last comes just before its parent's traceback.
         earlier = own.stderr.rpartition(crash.text.strip())[0]
-        crash = _final_traceback(replace(own, stderr=earlier, left_by_exit=True)) or crash
+        crash = _final_traceback(earlier, has_exited=True) or crash
 
     if crash and (finding := crash.finding):
         # Our own traceback says only where the finding was raised.
@@ -110,14 +116,25 @@ def explain(evidence: ExitEvidence) -> Cause:
         if broken := [reading for reading in _readings_of(crash) if reading.is_broken]:
             return as_broken(cause, broken, evidence.placement)
         return replace(cause, finding=finding)
-    if crash:
+    worker = crash and find_dead_worker(crash, evidence.children, evidence.worker_faults)
+    # A launcher kills a rank that has raised and is slow to exit.
+    killed, note = exit_code(status) == 128 + signal.SIGKILL and not crash, ""
+    if crash and worker:
+        how = "ended unexpectedly" if worker.status is None else ending(worker.status)
+        headline, note = f"A data-loader worker (pid {worker.pid}) {how}", worker.hint
+        frames, trace, readings = worker.frames, worker.fault or crash.text, []
+        killed = worker.status == -signal.SIGKILL
+    elif crash:
         (headline, frames), trace = chains.summarize(crash), crash.text
         readings = _readings_of(crash)
     else:
         said, readings = _last_words(own)
         headline = f"{evidence.program} {ending(status)}{said}"
         frames, trace = dumped_stack(fault), fault
-    readings = _with_logs(readings, crash, own)
+        if call:
+            frames, note = call.frames, _handled_at(call, evidence.code_folder)
+            readings = _readings_of(call) + readings
+    readings = _with_logs(readings, crash, evidence)
     broken = [reading for reading in readings if reading.is_broken]
     # A rank that crashed has a fault of its own, whatever it said of its peers.
     crashed = not crash and exit_code(status) - 128 in _FAULTS
@@ -128,8 +145,6 @@ def explain(evidence: ExitEvidence) -> Cause:
     if native and native.from_log and native.line not in headline:
         headline = f"{native.line}\nThen: {headline}"
 
-    # A launcher kills a rank that has raised and is slow to exit.
-    killed = exit_code(status) == 128 + signal.SIGKILL and not crash
     out_of_memory = evidence.oom_killed and (killed or _CHILD_KILLED.search(headline))
     advice = (
         _OUT_OF_MEMORY if out_of_memory else _advice(native, killed, evidence.oom_killed, fault)
@@ -147,7 +162,7 @@ def explain(evidence: ExitEvidence) -> Cause:
         host=evidence.host,
         rank=_rank_behind_launcher(crash, evidence),
         place=place(frames, evidence.code_folder),
-        advice=advice,
+        advice=f"{note} {advice}".strip(),
         detail=_detail(trace, evidence),
         script_reason=evidence.script_reason,
         exit_code=exit_code(status),
@@ -198,14 +213,13 @@ def _rank_behind_launcher(crash: Crash | None, evidence: ExitEvidence) -> int:
     return evidence.rank
 
 
-def _without(output: str, tracebacks: tuple[str, ...]) -> str:
-    for text in filter(None, tracebacks):
-        # multiprocessing prints a frame of its own above those that the probe has.
-        header, _, body = text.partition("\n")
-        before, found, after = output.partition(body or header)
-        if found:
-            output = before.rsplit(header, 1)[0] + after
-    return output
+def _handled_at(exit_call: Crash, code_folder: str) -> str:
+    """An exit in an `except` block hides the exception, unless the script prints it."""
+    handled = exit_call.origin
+    if not handled or handled.survived or not user_frames(handled.frames):
+        return ""
+    headline, frames = chains.summarize(handled)
+    return f"It was handling {clip(headline, _NOTE)} ({place(frames, code_folder)})."
 
 
 def _readings_of(crash: Crash) -> list[Reading]:
@@ -248,9 +262,8 @@ def _last_words(evidence: ExitEvidence) -> tuple[str, list[Reading]]:
     return said.replace(".. ", ". "), [*filter(None, [read_words(last or error)])]
 
 
-def _final_traceback(evidence: ExitEvidence) -> Crash | None:
+def _final_traceback(stderr: str, *, has_exited: bool) -> Crash | None:
     """An exception that other output follows was handled, and is not the cause."""
-    stderr = evidence.stderr
     crash = last_traceback(stderr)
     if not crash:
         return None
@@ -258,14 +271,15 @@ def _final_traceback(evidence: ExitEvidence) -> Crash | None:
         return replace(crash, message=crash.message.partition("\n")[0])
     message = without_afterthoughts(crash.message)
     # Further lines may be the message's own: surely, if a reporter's hint closes it.
-    went_on = evidence.left_by_exit and message == crash.message and re.search(r"\n\S", message)
+    went_on = has_exited and message == crash.message and re.search(r"\n\S", message)
     return None if went_on or message.count("\n") >= 10 else replace(crash, message=message)
 
 
 def _advice(native: Reading | None, killed: bool, oom_killed: bool | None, fault: str) -> str:
+    if killed and oom_killed is None:
+        return "It was killed from outside. Whether by the kernel can't be read in this container."
     if killed:
-        check = "could not be read" if oom_killed is None else "counted no such kill"
-        return f"Out of memory is the likely cause, though the cgroup {check}."
+        return "It was killed from outside: not by trainlaunch, and not by the kernel."
     if native and native.row.advice:
         return native.row.advice
     if "<no Python frame>" in fault and 'File "' not in fault:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from trainlaunch.diagnose.verdict import TERMINATED, Verdict
+from trainlaunch.diagnose.verdict import Verdict, as_unfinished
 
 
 def in_stage(verdict: Verdict, stage: str) -> Verdict:
@@ -12,7 +12,7 @@ def in_stage(verdict: Verdict, stage: str) -> Verdict:
     if cause is None:
         # However cleanly its ranks ended, nothing was trained.
         aftermath = f"That was during the {stage}. Training had not begun."
-        return Verdict(verdict.exit_code or TERMINATED, None, verdict.stop, aftermath)
+        return as_unfinished(replace(verdict, aftermath=aftermath))
     if found := cause.finding:
         cause = replace(cause, host=found.host, rank=found.rank, advice=found.advice, finding=None)
     headline = f"The {stage} failed. {cause.headline}"

@@ -62,15 +62,17 @@ class Crash:
     text: str
     # Of its class. Empty when it was read from a traceback, where `kind` has it.
     module: str = ""
-    bases: tuple[str, ...] = ()
     # The exception that led to this one.
     origin: "Crash | None" = None
     # The line of the `except`, `finally` or `with` block that was handling it. None if there was
     # none, or if the block went on to `raise ... from` it.
     handler: Frame | None = None
-    # The script deals with it, there or further out. And a later `raise ... from None` hid it.
-    swallowed: bool = False
+    # The script has made training steps while it handled this one.
+    survived: bool = False
+    # A later `raise ... from None` hid it.
     hidden: bool = False
+    # Tells a chain that is being handled from the next one.
+    serial: int = 0
     # What our own exceptions carry. See `inrank.raised.EVIDENCE`.
     refusal: Refusal | None = None
     finding: Finding | None = None
@@ -85,9 +87,9 @@ def last_traceback(output: str) -> Crash | None:
         own, *link = _LINK.split(block)
         crash = _parse(own, origin)
         origin = crash if link else None
-        # Python only says that it was being handled, so it may have been dealt with.
+        # Python only says that it was being handled, so the script may have gone on from it.
         if origin and link[0].startswith("During"):
-            origin = replace(origin, handler=Frame("", 0), swallowed=True)
+            origin = replace(origin, handler=Frame("", 0), survived=True)
         if crash and not (crash.kind.endswith("ChildFailedError") and block is not blocks[0]):
             crashes.append(crash)
     return crashes[-1] if crashes else None
@@ -122,8 +124,12 @@ def is_frame_line(line: str) -> bool:
     return bool(found and line.startswith("  ") and "://" not in found[1])
 
 
+def is_library(file: str) -> bool:
+    return bool(_LIBRARY.search(file))
+
+
 def user_frames(frames: Sequence[Frame]) -> list[Frame]:
-    return [frame for frame in frames if not _LIBRARY.search(frame.file)]
+    return [frame for frame in frames if not is_library(frame.file)]
 
 
 def place(frames: Sequence[Frame], code: str) -> str:

@@ -1,8 +1,9 @@
-"""Decides how a step of the job ended, from what every host reported."""
+"""Decides how a step of the job ended, and its exit code, from what every host reported."""
 
 import signal
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import Enum, auto
 
 from trainlaunch.diagnose.cause import NO_RANK, Cause, RankExit
 from trainlaunch.diagnose.wording import name_ranks
@@ -32,14 +33,44 @@ class Verdict:
         return self.exit_code == 0 and not self.stop
 
 
+class Result(Enum):
+    SUCCEEDED = auto()
+    FAILED = auto()
+    # After a stop: a rank ended cleanly, none did, or one outlasted the grace.
+    SAVED = auto()
+    UNSAVED = auto()
+    LATE = auto()
+
+
+def decide(
+    result: Result, cause: Cause | None = None, stop: str = "", aftermath: str = ""
+) -> Verdict:
+    """Every exit code comes from here."""
+    code = {
+        Result.SUCCEEDED: 0,
+        Result.FAILED: (cause and cause.exit_code) or 1,
+        Result.SAVED: 0,
+        Result.UNSAVED: TERMINATED,
+        Result.LATE: KILLED,
+    }[result]
+    return Verdict(code, cause, stop, aftermath)
+
+
+def as_unfinished(verdict: Verdict) -> Verdict:
+    """For where a stop is no success, however cleanly the ranks have ended."""
+    if verdict.exit_code or not verdict.stop:
+        return verdict
+    unsaved = decide(Result.UNSAVED, None, verdict.stop, verdict.aftermath)
+    return replace(unsaved, killed=verdict.killed)
+
+
 def first_cause(causes: Sequence[Cause]) -> Cause | None:
     """Causes come in the order that the leader heard them, so no clock is trusted."""
     first = min(causes, key=_precedence, default=None)
-    if first and (first.hung or first.gave_up):
-        # An exception that was unwinding all the while is heard last, and explains both.
-        return next(
-            (cause for cause in causes if cause.unwinding and not cause.is_secondary), first
-        )
+    if first and first.hung:
+        # An exception that was being handled all the while is heard last, and explains the hang.
+        behind = (replace(c, retry=True) for c in causes if c.unwinding and not c.is_secondary)
+        return next(behind, first)
     return first
 
 
@@ -56,19 +87,28 @@ def judge_failure(causes: Sequence[Cause], exits: Sequence[RankExit], stop: str 
         rank, host, code = failed[0].rank, failed[0].host, failed[0].code
         cause = Cause(f"The script exited with code {code}", host, rank, exit_code=code)
     if cause is None or retracted:
-        return Verdict()
-    victims = sum(exit.is_secondary and exit.rank != cause.rank for exit in exits)
-    culprit = cause.host if cause.rank is None else f"rank {cause.rank}"
-    aftermath = ""
-    if victims and not (cause.is_secondary or cause.hung or cause.finding):
-        ranks, they = ("rank", "it") if victims == 1 else ("ranks", "they")
-        aftermath = f"{victims} other {ranks} failed afterwards because {they} lost {culprit}."
+        return decide(Result.SUCCEEDED)
+    aftermath = "" if cause.is_secondary or cause.hung or cause.finding else _victims(cause, exits)
+    for hang in [c for c in causes if c.hung and cause.unwinding][:1]:
+        aftermath = f"Then: {hang.brief}"
     for other in [c for c in causes if c.unwinding and c.headline != cause.headline][:1]:
         aftermath = f"Rank {other.rank} had also raised {other.brief} ({other.place}). {aftermath}"
     own = [c for c in causes if not (c.is_secondary or c.broken or c.hung or c.unwinding)]
     if cause.broken and own:
         aftermath = f"There was also: {own[0].brief} (on {own[0].host}). {aftermath}"
-    return Verdict(cause.exit_code or 1, cause, stop, aftermath.strip())
+    return decide(Result.FAILED, cause, stop, aftermath.strip())
+
+
+def _victims(cause: Cause, exits: Sequence[RankExit]) -> str:
+    victims = [exit for exit in exits if exit.is_secondary and exit.rank != cause.rank]
+    culprit = cause.host if cause.rank is None else f"rank {cause.rank}"
+    notes = []
+    if waiting := [exit.rank for exit in victims if exit.timed_out]:
+        notes.append(f"{name_ranks(waiting).capitalize()} timed out waiting for {culprit}.")
+    if count := len(victims) - len(waiting):
+        ranks, they = ("rank", "it") if count == 1 else ("ranks", "they")
+        notes.append(f"{count} other {ranks} failed afterwards because {they} lost {culprit}.")
+    return " ".join(notes)
 
 
 def judge_stop(
@@ -84,9 +124,7 @@ def judge_stop(
         ranks = [exit.rank for exit in late if exit.rank != NO_RANK]
         who = name_ranks(ranks).capitalize() if ranks else "The entry point"
         aftermath = f"{who} did not end within stop_grace, and got SIGKILL. Save faster, or less."
-        # It may have been stuck behind an exception since before the request.
-        stuck = next((cause for cause in causes if cause.unwinding), None)
-        return Verdict(KILLED, stuck, stop, aftermath)
+        return decide(Result.LATE, _stuck(causes, late), stop, aftermath)
     # A rank may see a peer's death in the moment before it dies of the same SIGTERM.
     excused = {exit.rank for exit in running if exit.code == TERMINATED and exit.terminated}
     # And one that was left to finish a save then finds that the others are gone.
@@ -95,11 +133,21 @@ def judge_stop(
     if faults := [cause for cause in causes if cause.rank not in excused]:
         return judge_failure(faults, exits, stop)
     if exits and not running:
-        return Verdict()
+        return decide(Result.SUCCEEDED)
     if saved := [exit.rank for exit in running if exit.code == 0]:
         aftermath = f"{name_ranks(saved).capitalize()} ended cleanly."
-        return Verdict(0, None, stop, aftermath if wrote else f"{aftermath}\n{_NOTHING_SAVED}")
+        aftermath += "" if wrote else f"\n{_NOTHING_SAVED}"
+        return decide(Result.SAVED, None, stop, aftermath)
     aftermath = "No rank handled SIGTERM. To save, handle it and then exit with code 0."
     if any(exit.had_handler for exit in running):
         aftermath = "The script handled SIGTERM, but did not then exit with code 0."
-    return Verdict(TERMINATED, None, stop, aftermath if exits else "The script was not running.")
+    stuck = _stuck(causes, [exit for exit in running if not exit.had_handler])
+    return decide(
+        Result.UNSAVED, stuck, stop, aftermath if exits else "The script was not running."
+    )
+
+
+def _stuck(causes: Sequence[Cause], exits: Sequence[RankExit]) -> Cause | None:
+    """The exception behind which one of these ranks was stuck from before the stop to its end."""
+    ranks = {exit.rank for exit in exits}
+    return next((cause for cause in causes if cause.unwinding and cause.rank in ranks), None)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 _TICKS = os.sysconf("SC_CLK_TCK")
+_DEVICES = ("/dev/nvidia", "/dev/neuron")
 _NO_FILES = ("/proc/", "/sys/")
 
 
@@ -48,6 +49,8 @@ class Usage:
     holders: Mapping[str, int] = field(default_factory=dict)
     # The place in each open file.
     offsets: Mapping[str, int] = field(default_factory=dict)
+    # One of its processes has a GPU or a Neuron device open.
+    has_device: bool = False
 
 
 class Census:
@@ -70,19 +73,20 @@ class Census:
     def usage(self, pids: Iterable[int], traffic: Mapping[str, int]) -> Usage:
         """A parent comes before its children, which inherit its sockets."""
         processes, threads, holders, offsets = {}, dict[int, Thread](), dict[str, int](), {}
+        has_device = False
         for pid in pids:
             with suppress(OSError, KeyError):
                 cpu = time.clock_gettime(~pid << 3 | 2)  # As clock_getcpuclockid makes it.
                 processes[pid] = _counts(cpu + self._ended_children_cpu[pid], pid, "io")
                 threads.update(_threads(pid))
                 for name, offset in _open_files(pid):
+                    has_device |= name.startswith(_DEVICES)
                     if name in traffic:
                         holders.setdefault(name, pid)
                     elif offset:
                         offsets[name] = offset
-        return Usage(
-            processes, threads, {name: traffic[name] for name in holders}, holders, offsets
-        )
+        sockets = {name: traffic[name] for name in holders}
+        return Usage(processes, threads, sockets, holders, offsets, has_device)
 
 
 def _threads(pid: int) -> Iterator[tuple[int, Thread]]:

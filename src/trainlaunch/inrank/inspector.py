@@ -17,7 +17,6 @@ _FRAMES = 100
 # times between it and its sockets.
 _BETWEEN = ("inrank/order_check.py", "inrank/steps.py", "inrank/traffic.py")
 _OURS, _AUTOGRAD = "/inrank/", "/torch/autograd/"
-_LAUNCHERS = ("torch/distributed/elastic/multiprocessing/api.py", "deepspeed/launcher/launch.py")
 # If it collects garbage during `sys._current_frames` (CPython issue 106883).
 _MAY_DEADLOCK = (3, 11) <= sys.version_info < (3, 11, 9)
 
@@ -31,11 +30,19 @@ def stack() -> list[dict[str, object]]:
     return _described(_main_frames())
 
 
-def in_handler() -> bool:
-    """Whether the main thread is running the script's handler of SIGTERM."""
-    handler = signal.getsignal(signal.SIGTERM)
-    code = getattr(getattr(handler, "func", handler), "__code__", None)
-    return any(frame.f_code is code for frame in _main_frames())
+def position() -> int:
+    """The instruction at which the main thread stands, within its innermost function."""
+    return next((frame.f_lasti for frame in _main_frames()), 0)
+
+
+def handler() -> dict[str, object]:
+    """The file of the handler of SIGTERM, and whether the main thread is running that handler."""
+    function = signal.getsignal(signal.SIGTERM)
+    code = getattr(getattr(function, "func", function), "__code__", None)
+    return {
+        "handler_file": code.co_filename if code else "",
+        "in_handler": any(frame.f_code is code for frame in _main_frames()),
+    }
 
 
 def given_group() -> object:
@@ -44,12 +51,6 @@ def given_group() -> object:
         if frame.f_code.co_filename.endswith("/distributed_c10d.py"):
             return frame.f_locals.get("group")
     return None
-
-
-def is_launcher() -> bool:
-    """Whether SIGTERM would go to the handler of a launcher that kills its ranks for it."""
-    code = getattr(signal.getsignal(signal.SIGTERM), "__code__", None)
-    return bool(code and code.co_filename.endswith(_LAUNCHERS))
 
 
 def insight(awaited: Any) -> dict[str, object]:

@@ -2,7 +2,7 @@
 
 An engine (torchrun, mpirun) starts this in place of the script, so that it never signals the
 script and never sees it end. The keeper adopts the script's orphans, reports every exit, and
-kills all that is left when the supervisor lets go, or dies.
+kills all that is left when the supervisor lets go, or dies, but for what it was told to spare.
 
 It runs as `python -I -S keeper.py [HOST | --setsid]`: keep it to the standard library, and small.
 """
@@ -49,14 +49,14 @@ def reap() -> list[tuple[int, int]]:
     return ended
 
 
-def _kill_children() -> bool:
+def _kill_children(spared: list[int]) -> bool:
     """Kill this process's children, and say whether there were any. Theirs are adopted next."""
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:
         return False
     killed = False
-    for name in filter(str.isdigit, os.listdir("/proc")):
+    for name in set(filter(str.isdigit, os.listdir("/proc"))) - set(map(str, spared)):
         with suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as stat:
             if int(stat.read().rpartition(b")")[2].split()[1]) == os.getpid():
                 os.kill(int(name), signal.SIGKILL)
@@ -100,6 +100,7 @@ def keep(address: str, start: Spawn = spawn) -> None:
     def tell(**message: object) -> None:
         link.sendall(json.dumps(message).encode() + b"\n")
 
+    spared: list[int] = []
     with suppress(ConnectionError):
         tell(env=dict(os.environ))
         _, streams, _, _ = socket.recv_fds(link, 1, 3)
@@ -122,7 +123,9 @@ def keep(address: str, start: Spawn = spawn) -> None:
             os.read(woken, 4096)
             for pid, status in reap():
                 tell(reaped=pid, status=status)
-    while _kill_children():
+        with link.makefile("rb") as lines:
+            spared = list(map(int, lines.read().split()))
+    while _kill_children(spared):
         os.wait()
         reap()
 

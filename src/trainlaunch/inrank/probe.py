@@ -1,7 +1,7 @@
 """Runs inside a rank's Python. It tells the supervisor how the rank ends, and where it stands.
 
-It replaces no hook and holds up no signal. The scout loads it by path, into whichever Python the
-script starts: keep it to the standard library.
+It holds up no signal. The scout loads it by path, into whichever Python the script starts: keep it
+to the standard library.
 """
 
 from __future__ import annotations
@@ -106,6 +106,8 @@ class Probe:
         greeting = f"{slot} faults {is_first:d}"
         self._faults = Link(address, greeting, blocking=False, awaits_welcome=True)
         self._fault_dump = load("fault_dump").FaultDump(self._faults.fd)
+        with suppress(Exception):
+            load("exits").watch(self.note_exit)
         faulthandler.register(STACK_SIGNAL, self._faults.fd, all_threads=False)
         # These run before Python waits for threads. Those of thread pools wait for their work.
         earlier = vars(threading).get("_threading_atexits", [])
@@ -129,6 +131,23 @@ class Probe:
         if status:
             self._resumed.wait()
 
+    def note_exit(self, error: SystemExit, is_immediate: bool) -> None:
+        """The script has asked to exit with an error."""
+        if os.getpid() != self._pid:
+            return
+        progress = list(self._raised.last_step)
+        with suppress(Exception):
+            # The very last one may be a barrier between the script's message and its exit.
+            progress += [at for at, _ in self._recorder.recent_collectives()[0][-2:-1]]
+        self.tell(
+            exit=self._raised.describe(error),
+            status=error.code & 0xFF if isinstance(error.code, int) else 1,
+            at=time.monotonic(),
+            since_progress=time.time() - max(progress, default=0),
+        )
+        if is_immediate:
+            self.leave()
+
     def forsake(self) -> None:
         """In a forked child, which must not keep its parent's link open."""
         if self._reports.is_ours():
@@ -149,17 +168,18 @@ class Probe:
             if error is not None:
                 _leave_mpi_alone()
         with suppress(Exception):
-            self._await_supervisor()
+            if error is not None or not self._is_first:
+                self._await_supervisor()
         self._resumed.set()
 
     def _await_supervisor(self) -> None:
-        """It looks at the other ranks first, as our exit may have their launcher kill them."""
+        """It takes our last words, and looks at the ranks that our exit may get killed."""
         if not self._listens:
             with self._reports.borrow() as link:
                 link.settimeout(_RESUME_PATIENCE)
                 while link.recv(1) not in (RESUME, b""):
                     pass
-        elif not self._is_first and self._resting.is_set():
+        elif self._resting.is_set():
             self._resumed.wait(_RESUME_PATIENCE)
 
     def _send(self, **message: object) -> None:
@@ -196,8 +216,9 @@ class Probe:
             answer: dict[str, object] = {"batches": inspector.batches[0]}
             self._traffic.lapse()
         else:
-            answer = {"stack": inspector.stack(), "in_handler": inspector.in_handler()}
-            answer["is_launcher"] = inspector.is_launcher()
+            answer = {"stack": inspector.stack(), "position": inspector.position()}
+            answer |= {"has_torch": "torch" in sys.modules, "has_stepped": bool(raised.last_step)}
+            answer |= inspector.handler()
             with suppress(Exception):
                 answer["called_with"] = self._recorder.ranks_in(inspector.given_group())
             with suppress(Exception):

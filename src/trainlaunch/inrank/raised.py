@@ -5,8 +5,10 @@ It is loaded by path, with the probe: keep it to the standard library.
 
 from __future__ import annotations
 
+import itertools
 import sys
 import threading
+import time
 from types import FrameType, TracebackType
 from typing import Any
 
@@ -20,6 +22,21 @@ _FRAMES = 200
 _CHAIN_END = 4
 _AS_MAIN = "inrank/as_main.py"
 _MAIN_FRAMES = ("<module>", "_run_module_as_main")
+# Attributes that we give to exceptions, whose ids are used again too soon to tell them apart.
+_SURVIVED, _SERIAL = "_trainlaunch_survived", "_trainlaunch_serial"
+
+_serials = itertools.count(1)
+# The time of the latest training step, if there has been one.
+last_step: list[float] = []
+
+
+def note_step() -> None:
+    """A script that trains inside an `except` block has survived the exception."""
+    last_step[:] = [time.time()]
+    error = sys.exc_info()[1]
+    while error is not None and _SURVIVED not in vars(error):
+        vars(error)[_SURVIVED] = True
+        error = error.__context__
 
 
 def uncaught() -> BaseException | None:
@@ -68,6 +85,8 @@ def describe(error: BaseException, *, live: bool = False) -> dict[str, object]:
     del links[_CHAIN_END:-_CHAIN_END]
     for outer, inner in zip(links, links[1:]):  # noqa: B905, RUF007
         outer["origin"] = inner
+    if live:
+        links[0]["serial"] = vars(chain[-1]).setdefault(_SERIAL, next(_serials))
     return {**links[0], "text": _shorten(_format(error), _TRACEBACK)}
 
 
@@ -112,7 +131,7 @@ def _describe_link(error: BaseException) -> dict[str, object]:
     return {
         "kind": type(error).__name__,
         "module": str(type(error).__module__),
-        "bases": [base.__name__ for base in type(error).__mro__],
+        "survived": _SURVIVED in vars(error),
         "message": _shorten(message, _MESSAGE),
         "frames": frames[-_FRAMES:],
         "text": "",

@@ -26,6 +26,7 @@ _IMPORT_LOG = "_TRAINLAUNCH_IMPORT_LOG"
 MOST_CHILDREN, _COMMAND = 16, 500
 _SPAWN = "torch.multiprocessing.spawn"
 _WORKER = "torch.utils.data._utils.worker"
+_WORKER_SIGNALS = "torch.utils.data._utils.signal_handling"
 _C10D = "torch.distributed.distributed_c10d"
 _AGENTS = "torch.distributed.elastic.rendezvous.static_tcp_rendezvous"
 # What the scout is to do, beyond starting the probe.
@@ -99,6 +100,7 @@ class Scout:
         after("subprocess", self._watch_children)
         after("multiprocessing.popen_fork", self._watch_children)
         after("multiprocessing.process", self._watch_targets)
+        after(_WORKER_SIGNALS, self._watch_workers)
         after(_C10D, lambda module: load("joining").watch_ranks(module, self._claim))
         after(_AGENTS, lambda module: load("joining").watch_agents(module, self._claim))
 
@@ -118,13 +120,31 @@ class Scout:
         try:
             for name in ("meter", "sampler"):  # Now, as what fails in a hook could fail the script.
                 self._load(name)
-            batches = self._load("inspector").batches
-            self._steps = self._steps or self._load("steps").Steps(torch, new_meter, batches)
+            counters = self._load("inspector").batches, self._load("raised").note_step
+            self._steps = self._steps or self._load("steps").Steps(torch, new_meter, *counters)
         except Exception as error:
             sys.stderr.write(f"trainlaunch: steps cannot be counted with this torch: {error!r}\n")
 
-    def _connect(self, purpose: str) -> Any:
-        return self._load("probe").Link(self._address, f"{self._slot} {purpose} 0", blocking=True)
+    def _connect(self, purpose: str, *, blocking: bool = True) -> Any:
+        greeting = f"{self._slot} {purpose} 0"
+        return self._load("probe").Link(self._address, greeting, blocking=blocking)
+
+    def _watch_workers(self, module: Any) -> None:
+        """A data-loader worker begins by taking over the fatal signals, so our dump comes after."""
+        set_handlers = module._set_worker_signal_handlers
+
+        def dump_faults() -> None:
+            link = self._connect("worker-faults", blocking=False)
+            self._load("fault_dump").FaultDump(link.fd)
+
+        def set_handlers_and_dump() -> None:
+            import faulthandler
+
+            faulthandler.disable()  # Else it would count as on, though torch replaces its handlers.
+            set_handlers()
+            _spare_script(dump_faults)
+
+        module._set_worker_signal_handlers = set_handlers_and_dump
 
     def _show_worker(self) -> None:
         self._steps.stand_by()
@@ -134,6 +154,8 @@ class Scout:
         if self._probe:
             self._probe.forsake()
         self._probe, self._is_first, self._failed_children = None, False, []
+        if self._steps:
+            self._load("raised").last_step.clear()
 
     def _tell(self, **news: object) -> None:
         self._wake()
@@ -202,6 +224,8 @@ class Scout:
         # mp.spawn exits in the block in which it has caught the exception.
         if trace and trace.tb_frame.f_globals.get("__name__") == _SPAWN and error.__context__:
             self._report(error.__context__)
+        elif self._probe and error.code not in (None, 0):
+            self._probe.note_exit(error, True)
 
     def _report_uncaught(self) -> None:
         if hasattr(sys, "last_value") and (error := self._load("raised").uncaught()):

@@ -31,8 +31,15 @@ class _Notes:
 
 
 class Steps:
-    def __init__(self, torch: Any, new_meter: Callable[[], Any], batches: list[int]) -> None:
+    def __init__(
+        self,
+        torch: Any,
+        new_meter: Callable[[], Any],
+        batches: list[int],
+        note_step: Callable[[], None],
+    ) -> None:
         self._batches = batches
+        self._note_step = note_step
         self._torch = torch
         self._new_meter = new_meter
         self._meter: Any = None
@@ -151,6 +158,7 @@ class Steps:
             self.meter.step(_UPDATES, updated[key])
         self._updated_before, self._updated = updated, {key: now}
         self._has_updated, self._thread = True, threading.get_ident()
+        self._note_step()
         self.meter.step(_UPDATES, now, self._epoch_began, *self._take_input())
 
     def _hook_loaders(self) -> None:
@@ -194,6 +202,7 @@ class Steps:
                 self._waits = {}
         self._note_wait(iterator, now - start)
         if may_train and not (self._has_updated or self._has_optimizer()):
+            self._note_step()
             self.meter.step(_BATCHES, now, self._epoch_began, *self._take_input())
 
     def _note_wait(self, iterator: object, seconds: float) -> None:

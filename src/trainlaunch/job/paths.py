@@ -1,6 +1,8 @@
 """Where a job's things are. On SageMaker, that is under ``/opt/ml``."""
 
+import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,6 +44,13 @@ class Paths:
     @property
     def checkpoints(self) -> Path:
         return self.base / "checkpoints"
+
+    def read_checkpoint_folder(self) -> Path:
+        """The folder that SageMaker syncs, which `checkpoint_local_path` may have moved."""
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            config = json.loads((self.config / "checkpointconfig.json").read_bytes())
+            return Path(config["LocalPath"] or self.checkpoints)
+        return self.checkpoints
 
     @property
     def input(self) -> Path:

@@ -11,7 +11,7 @@ import psutil
 from trainlaunch.job.secrets import MASKED
 from trainlaunch.monitor.family import Family
 from trainlaunch.process import signals
-from trainlaunch.process.writing import Kills
+from trainlaunch.process.kills import Kills
 
 log = logging.getLogger("trainlaunch")
 
@@ -56,18 +56,11 @@ class Blindness:
 
 
 def _may_train(process: psutil.Process) -> bool:
-    """Forks and one-liners, such as data-loader workers, get a probe only when they need one."""
-    with suppress(psutil.Error):
-        command, parent = process.cmdline(), process.parent()
+    """Workers and one-liners get a probe only when they need one."""
+    with suppress(psutil.Error, OSError):
+        command = process.cmdline()
         if not signals.is_python(process) or "-c" in command[:5]:
             return False
-        if not parent or command == parent.cmdline() or not signals.is_alive(process):
-            return False
-        return has_torch(process)
-    return False
-
-
-def has_torch(process: psutil.Process) -> bool:
-    with suppress(OSError):
-        return b"/libtorch_python.so" in Path(f"/proc/{process.pid}/maps").read_bytes()
+        maps = Path(f"/proc/{process.pid}/maps")
+        return not signals.is_python_worker(process) and b"/libtorch_python.so" in maps.read_bytes()
     return False

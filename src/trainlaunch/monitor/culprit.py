@@ -1,154 +1,110 @@
-"""Finds the process whose failure is behind that of an entry point."""
+"""Finds the process whose failure is behind that of an entry point.
+
+It is the first rank to report an exception or an exit that is not secondary. A process that has
+only passed on the failure of a child stands for that child.
+"""
 
 import math
 import signal
 
 from trainlaunch.diagnose import chains
 from trainlaunch.diagnose.native import complaint_of
-from trainlaunch.diagnose.tracebacks import Crash, user_frames
-from trainlaunch.diagnose.verdict import TERMINATED
+from trainlaunch.diagnose.tracebacks import Crash
 from trainlaunch.monitor.family import Family
-from trainlaunch.monitor.probes import ProbeLink, Reaped
-from trainlaunch.monitor.rank import Descendant, Rank
-
-# What a parent raises by hand when it has looked at an exit code.
-_GENERIC = ("Exception", "RuntimeError", "AssertionError")
-# Seconds between a child's end and its parent's, beyond which the parent has gone on.
-_AT_ONCE = 2.0
+from trainlaunch.monitor.rank import Descendant, Life, Rank
 
 
 def find_culprit(family: Family) -> Rank:
-    """The deepest real failure, or else the entry point. Ask only once that has failed."""
-    nested = dict.fromkeys([*family.entry.winding_down, *family.nested])
-    failed: list[Rank] = [r for r in nested if has_failed(r) and not _was_survived(family, r)]
-    # Of worlds that run side by side, the last to fail is the one that ended the script.
-    claims = [r.claim for r in sorted(failed, key=lambda r: r.left_at or math.inf) if r.claim]
-    failed = [r for r in failed if not r.claim or r.claim.address == claims[-1].address]
-    if family.entry_is_rank and has_failed(family.entry):
-        failed.append(family.entry)
-    culprit = min(failed, key=_suspicion, default=family.entry)
-    while child := _failed_child(family, culprit):
+    entry = family.entry
+    failed: list[Rank] = [rank for rank in family.trainers if rank.has_failed]
+    if entry.crash and not chains.about_a_child(entry.crash):
+        # A parent may end its ranks on purpose, and then fail for a reason of its own.
+        failed = [rank for rank in failed if rank.error or rank.status != -signal.SIGTERM]
+    is_first = all(entry.ended_at < rank.ended_at for rank in failed)
+    if entry.has_failed and (family.entry_is_rank or is_first):
+        failed.append(entry)
+    # An exception that was only being handled may yet have been survived, so it counts last.
+    first = min(
+        failed,
+        key=lambda rank: (is_victim(rank), bool(rank.error and not rank.crash), rank.ended_at),
+        default=entry,
+    )
+    return behind(family, first)
+
+
+def behind(family: Family, process: Rank) -> Rank:
+    """The process at which a failure began, if parents have only passed it on."""
+    while child := _failed_child(family, process):
         if child not in family.nested:
-            child.number = culprit.number
-        culprit = child
-    return culprit
+            child.number = process.number
+        process = child
+    return process
 
 
-def has_failed(rank: Rank) -> bool:
-    if not (rank.running or rank.status):
-        return False
-    return bool(rank.crash or rank.unwinding or not (rank.running or rank.was_cut_short))
+def lost_a_peer(rank: Rank) -> bool:
+    error = rank.error or rank.crash or (rank.exit_call and rank.exit_call.error)
+    return bool(error and complaint_of(chains.trigger(error)))
 
 
 def is_victim(rank: Rank) -> bool:
     """It lost a peer, or failed only when it was being ended."""
-    crash = rank.crash or rank.unwinding
-    if crash and complaint_of(chains.trigger(crash)):
-        return True
-    return (rank.doomed or rank.terminated) and not rank.unwinding
+    return lost_a_peer(rank) or (rank.state >= Life.DOOMED and not rank.raised)
 
 
 def follows_our_signal(family: Family) -> bool:
     """Whether the entry point has failed only because we ended its ranks, or their launcher."""
-    entry = family.entry
-    if family.entry_is_rank or not (entry.terminated and entry.status) or entry.killed:
+    entry, members = family.entry, family.descendants.values()
+    if family.entry_is_rank or entry.state is Life.KILLED:
         return False
-    if entry.crash and not chains.about_a_child(entry.crash):
+    if not (entry.was_signalled and entry.status):
         return False
-    signalled = {process.pid for process in entry.signalled}
-    children = (child for probe in family.probes for child in probe.failed_children)
-    # The script may have passed the signal on to torchrun itself.
-    passed_on = any(p.crash and p.crash.kind == "SignalException" for p in family.probes)
-    return (
-        entry.launcher_was_signalled
-        or passed_on
-        or any(
-            child.pid in signalled and child.status in (-signal.SIGTERM, TERMINATED)
-            for child in children
-        )
-    )
+    if entry.error and not chains.about_a_child(entry.error):
+        return False
+    # torchrun raises this for a signal, which the script may have passed on to it.
+    launcher_left = any(it.crash and it.crash.kind == "SignalException" for it in members)
+    return launcher_left or any(member.was_cut_short for member in members)
 
 
-def went_on_to_fail(family: Family) -> Rank | None:
-    """The process with which an entry point has failed in its turn, well after its ranks."""
-    entry, ends = family.entry, [rank.process.exited_at for rank in family.nested]
-    if family.entry_is_rank or entry.running or entry.terminated or not (ends and entry.status):
-        return None
-    later = [m for m in family.descendants.values() if m.probe.opened_at > max(ends)]
-    if last := next((m for m in reversed(later) if m.probe.is_first), None):
-        return last if last.crash and entry.status == 1 else None
-    own = entry.probes.get(entry.process.pid)
-    if own and own.failed_children and entry.left_at and not own.crash:
-        return entry if entry.left_at - own.failed_children[-1].time > _AT_ONCE else None
-    return None
-
-
-def survived_tracebacks(family: Family, culprit: Rank) -> list[str]:
-    """Of helpers. They are in the same output as the culprit's last words."""
-    end = culprit.left_at or culprit.process.exited_at
-
-    def was_survived(helper: Descendant) -> bool:
-        if helper.probe.is_first:
-            return culprit.failed_after(helper.probe)
-        went_on = end - helper.process.exited_at > _AT_ONCE and not helper.probe.listens
-        return bool(culprit.status != 1 or culprit.crash or went_on)
-
-    helpers = [m for m in family.descendants.values() if m not in (culprit, *family.nested)]
-    return [helper.crash.text for helper in helpers if helper.crash and was_survived(helper)]
-
-
-def _suspicion(rank: Rank) -> tuple[bool, float]:
-    # An exception that is still unwinding began before anything that we have seen.
-    return is_victim(rank), -math.inf if rank.unwinding else rank.left_at or math.inf
-
-
-def _was_survived(family: Family, rank: Descendant) -> bool:
-    """Whether a parent went on, and then failed for a reason of its own."""
-    for pid in rank.probe.ancestors:
-        parent, probe = family.descendants.get(pid, family.entry), family.probe_of(pid)
-        if not probe or parent.claim:
-            continue
-        if probe.crash and not _is_about(rank, probe.crash, probe, parent):
-            return True
-        if not (probe.crash or parent.running or parent.was_cut_short):
-            ended_on_purpose = rank.status == -signal.SIGTERM and not rank.crash
-            if parent.status < 0 or ended_on_purpose:
-                return True
-    return False
-
-
-def _is_about(rank: Descendant, crash: Crash, probe: ProbeLink, parent: Rank) -> bool:
-    first, end = chains.trigger(crash), parent.left_at or math.inf
-    by_hand = first.kind in _GENERIC and user_frames(first.frames[-1:])
-    at_once = any(end - child.time < _AT_ONCE for child in probe.failed_children)
-    if (about := chains.about_a_child(crash)) and (child := _subject(about, probe)):
-        return about.kind != "CalledProcessError" or child.pid in rank.probe.lineage
-    return bool(about or (by_hand and at_once))
-
-
-def _subject(about: Crash, parent: ProbeLink) -> Reaped | None:
-    """The child whose command the exception gives, or else the last to fail."""
-    children = reversed(parent.failed_children)
-    return max(children, key=lambda c: bool(c.command) and c.command in about.message, default=None)
+def last_words_since(family: Family, culprit: Rank) -> float:
+    """Output from before this time says nothing of its end: the script went on after it."""
+    helpers = [it for it in family.descendants.values() if it.crash and it not in family.trainers]
+    survived = [it.left_at for it in helpers if it.left_at < culprit.ended_at]
+    call = culprit.exit_call
+    return max((*survived, call.explained_since if call else -math.inf))
 
 
 def _failed_child(family: Family, parent: Rank) -> Descendant | None:
-    """The Python that an exception such as CalledProcessError is about."""
-    crash = parent.crash
-    probe = next((probe for probe in parent.probes.values() if probe.crash is crash), None)
-    about = crash and chains.about_a_child(crash)
-    if not (about and probe and (child := _subject(about, probe))):
+    if parent.running or parent.was_cut_short:
         return None
-    # Behind a shell, the last Python stands for it if nothing came after.
-    members = [
-        member
-        for member in family.descendants.values()
-        if member.process.pid == child.pid
-        or (
-            child.pid in member.probe.ancestors and child.time - member.process.exited_at < _AT_ONCE
-        )
-    ]
-    outermost = [m for m in members if not any(o.process.pid in m.probe.ancestors for o in members)]
-    # A tool's bare exit code says less than the exception, which has its command.
-    telling = (m for m in outermost[-1:] if m.crash or m.status < 0 or m.probe.is_assigned)
-    return next(filter(has_failed, telling), None)
+    if parent.crash:
+        about = chains.about_a_child(parent.crash)
+        child = _last_python(family, _subject(about, parent)) if about else None
+        # A tool's bare exit code says less than the exception, which has its command.
+        tells = child and (child.crash or child.status < 0 or child.probe.snapshot.has_torch)
+        return child if child and child.has_failed and tells else None
+    child = _last_python(family, parent.process.pid, but=parent)
+    if not (child and child.has_failed) or parent.status < 0:
+        return None
+    if parent.exit_call and parent.exit_call.progressed_at > child.left_at:
+        return None
+    # A script often says something, or cleans up, between its trainer's failure and its own exit.
+    if (child.crash or child.fault) and child.probe.snapshot.has_torch and not parent.claim:
+        return child
+    said_more = parent.output()[1] != child.output()[1]
+    return (
+        child if child.exit_code == parent.exit_code and not (child.crash and said_more) else None
+    )
+
+
+def _subject(about: Crash, parent: Rank) -> int:
+    """The pid of the child whose command the exception gives, or else of the last to fail."""
+    children = list(parent.own_probe.failed_children if parent.own_probe else ())
+    named = [child for child in children if child.command and child.command in about.message]
+    return (named or children)[-1].pid if children else 0
+
+
+def _last_python(family: Family, pid: int, but: Rank | None = None) -> Descendant | None:
+    """That process itself, or of the nearest Pythons below it the last to end."""
+    below = [it for it in family.descendants.values() if pid in it.probe.lineage and it is not but]
+    nearest = [it for it in below if not any(o.process.pid in it.probe.ancestors for o in below)]
+    return max((it for it in nearest if not it.running), key=lambda it: it.ended_at, default=None)

@@ -1,20 +1,23 @@
 """All that runs below one keeper: the entry point, the ranks that it starts, and their helpers."""
 
 import asyncio
+import math
 import signal
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any
+
+import psutil
 
 from trainlaunch.background import all_of, any_of
 from trainlaunch.diagnose import chains
 from trainlaunch.diagnose.evidence import Claim
 from trainlaunch.diagnose.native import complaint_of
-from trainlaunch.inrank.probe import RESUME, STACK
+from trainlaunch.inrank.probe import RESUME
 from trainlaunch.monitor.probes import ProbeLink
-from trainlaunch.monitor.rank import Descendant, Rank
+from trainlaunch.monitor.rank import Descendant, Life, Rank
 from trainlaunch.process import signals
 from trainlaunch.process.keepers import Process
-from trainlaunch.process.writing import Kills
+from trainlaunch.process.kills import Kills
 
 _ANSWER_TIMEOUT = 1.0
 _DEATH_CHECK = 0.02
@@ -35,6 +38,8 @@ class Family:
         self.slot = entry.number
         # The Pythons below the entry point that have a probe, or had one. By pid.
         self.descendants: dict[int, Descendant] = {}
+        # What faulthandler has dumped in data-loader workers. By pid.
+        self.worker_faults: dict[int, str] = {}
         self.changed = asyncio.Event()
         self.only_launcher_was_left = False
         self._world_size = world_size
@@ -46,6 +51,17 @@ class Family:
     def nested(self) -> list[Descendant]:
         """The ranks below the entry point. Where it has started several worlds, the latest."""
         return self.entry.nested
+
+    @property
+    def members(self) -> list[Rank]:
+        return [self.entry, *self.descendants.values()]
+
+    @property
+    def trainers(self) -> list[Descendant]:
+        """The ranks below the entry point or, without any, the Pythons that we have signalled."""
+        signalled = [member for member in self.descendants.values() if member.was_signalled]
+        parents = {pid for member in signalled for pid in member.probe.ancestors}
+        return self.nested or [member for member in signalled if member.process.pid not in parents]
 
     @property
     def entry_is_rank(self) -> bool:
@@ -65,8 +81,7 @@ class Family:
 
     @property
     def probes(self) -> list[ProbeLink]:
-        own = self.entry.probes.get(self.entry.process.pid)
-        return [*filter(None, [own]), *(member.probe for member in self.descendants.values())]
+        return [member.own_probe for member in self.members if member.own_probe]
 
     @property
     def launchers(self) -> list[ProbeLink]:
@@ -76,12 +91,8 @@ class Family:
             for rank in self.nested
             if rank.claim and rank.claim.launcher in ("torchrun", "DeepSpeed")
         }
-        return [
-            probe
-            for probe in self.probes
-            if not probe.closed.is_set()
-            and (probe.snapshot.is_launcher or (probe.process.pid in above and not probe.claim))
-        ]
+        live = (probe for probe in self.probes if not probe.closed.is_set())
+        return [probe for probe in live if probe.process.pid in above and not probe.claim]
 
     @property
     def claims(self) -> list[Claim]:
@@ -92,6 +103,10 @@ class Family:
         if pid in self.descendants:
             return self.descendants[pid].probe
         return self.entry.probes.get(pid)
+
+    def member_of(self, process: psutil.Process) -> Rank:
+        """The entry point stands for any program that has no probe."""
+        return self.descendants.get(process.pid, self.entry)
 
     def number_of(self, pid: int) -> int:
         """A helper counts for the rank that it belongs to."""
@@ -110,7 +125,7 @@ class Family:
             shared = Process(own.keeper, own.keeper_env, own.link, process.pid, process)
             shared.relays = own.relays
             shared.started.set()
-            member = Descendant(self.entry.number, shared, {process.pid: probe})
+            member = Descendant(self.entry.number, shared, probes={process.pid: probe})
             self.descendants.pop(process.pid, None)
             self.descendants[process.pid] = member
             self._spawn(self._follow(member))
@@ -118,8 +133,8 @@ class Family:
 
     def hear(self, probe: ProbeLink) -> None:
         """It has made a claim, or its script has ended."""
-        member = self.descendants.get(probe.process.pid, self.entry)
-        if probe.leaving and member.left_at is None:
+        member = self.member_of(probe.process)
+        if probe.leaving and member.left_at == math.inf:
             member.note_leaving()
             self._spawn(self._see_off(member, probe))
         self._find_ranks()
@@ -130,7 +145,13 @@ class Family:
         if status and any(pid in rank.probe.lineage for rank in self.nested):
             # Launchers now kill the others, so what becomes of those is no cause.
             for rank in (self.entry, *self.nested):
-                rank.doomed |= rank.running and rank.left_at is None
+                if rank.running:
+                    rank.advance(Life.DOOMED)
+
+    def note_worker_fault(self, pid: int, dump: str) -> None:
+        self.worker_faults[pid] = dump
+        if len(self.worker_faults) > _MOST_HELPERS:
+            del self.worker_faults[next(iter(self.worker_faults))]
 
     async def settle(self) -> None:
         """Wait for the news of those that have died."""
@@ -144,24 +165,17 @@ class Family:
             self.only_launcher_was_left = bool(self.launchers and self.nested and not running)
             # First, so that no shell goes on to its next line.
             if self.entry.running or not running:
-                self.entry.kill(kills, why, quietly=bool(running) and not self.entry_is_rank)
+                self.entry.kill(kills, why, routine=bool(running) and not self.entry_is_rank)
             for rank in running:
-                told = rank in self.entry.winding_down
-                rank.kill(kills, why if told else f"{why}, and SIGTERM was left to its parent")
+                rank.kill(kills, why)
 
     def close(self) -> None:
         for task in self._tasks:
             task.cancel()
 
     async def look_for_exceptions(self, ranks: Iterable[Rank]) -> None:
-        """Note those that are still unwinding."""
-
-        async def look(rank: Rank) -> None:
-            probe = rank.main_probe
-            if probe and not probe.leaving and await probe.ask(STACK, _ANSWER_TIMEOUT):
-                rank.unwinding = probe.snapshot.unwinding
-
-        await asyncio.gather(*map(look, ranks))
+        """Note those that are still being handled."""
+        await asyncio.gather(*(rank.look(_ANSWER_TIMEOUT) for rank in ranks))
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
@@ -171,7 +185,7 @@ class Family:
     async def _see_off(self, member: Rank, probe: ProbeLink) -> None:
         """A rank that has lost a peer waits here, as its exit would get that peer killed."""
         if self.nested and probe.crash and complaint_of(chains.trigger(probe.crash)):
-            await self.look_for_exceptions(r for r in self.ranks if r.running and not r.doomed)
+            await self.look_for_exceptions(r for r in self.ranks if r.state is Life.RUNNING)
         if probe.crash:
             member.crashed.set()
         if probe.crash and probe.crash.refusal:  # Under check_order, its peers raise too.
@@ -185,8 +199,7 @@ class Family:
         await any_of(probe.closed, exited)
         while not exited.is_set() and signals.is_alive(probe.process):
             await any_of(exited, timeout=_DEATH_CHECK)
-        if member.left_at is None:
-            member.note_leaving()
+        member.note_leaving()
         if parent := self.probe_of(probe.ancestors[0]):
             if (status := signals.status_of_zombie(probe.process)) is not None:
                 member.note_exit(status)
@@ -195,10 +208,15 @@ class Family:
         await probe.dump_ended()
         if member.signal_of_fault:
             member.note_exit(-member.signal_of_fault)
-        elif member.killed or (member.terminated and not probe.leaving):
-            member.note_exit(-signal.SIGKILL if member.killed else -signal.SIGTERM)
+        elif member.state is Life.KILLED:
+            member.note_exit(-signal.SIGKILL)
+        elif member.was_signalled and not probe.leaving:
+            member.note_exit(-signal.SIGTERM)
+        elif probe.crash and probe.crash.kind == "KeyboardInterrupt":
+            member.note_exit(-signal.SIGINT)
         else:
-            member.note_exit(int(probe.failing), known=probe.failing)
+            status = probe.exit_call.status if probe.exit_call else int(probe.failing)
+            member.note_exit(status, known=bool(status))
         member.ended.set()
         self.changed.set()
 

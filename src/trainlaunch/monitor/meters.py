@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import linecache
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,6 +9,7 @@ from dataclasses import dataclass, field
 
 from trainlaunch.background import all_of
 from trainlaunch.diagnose.tracebacks import Frame, place
+from trainlaunch.monitor.source import line_at
 from trainlaunch.pace.cadence import Cadence
 from trainlaunch.pace.feed import Feed, Stride
 from trainlaunch.pace.reports import Pace
@@ -70,7 +70,7 @@ class Meters:
         reader: asyncio.StreamReader,
         link: asyncio.StreamWriter,
     ) -> None:
-        meter = self._meters[pid] = _Meter(rank, Feed(self._code, _source), link)
+        meter = self._meters[pid] = _Meter(rank, Feed(self._code, line_at), link)
         try:
             async for line in reader:
                 if stride := meter.feed.read(json.loads(line)):
@@ -137,7 +137,3 @@ def _write(link: asyncio.StreamWriter, text: str) -> None:
     with suppress(OSError):
         if not (link.is_closing() or link.transport.get_write_buffer_size()):
             link.write(text.encode())
-
-
-def _source(frame: Frame) -> str:
-    return linecache.getline(frame.file, frame.line)

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import linecache
 import logging
 import math
 import os
@@ -22,10 +21,11 @@ from trainlaunch.diagnose.evidence import Claim, Snapshot
 from trainlaunch.diagnose.tracebacks import Crash, Frame, dumped_stack
 from trainlaunch.inrank import scout
 from trainlaunch.inrank.probe import INSIGHT, INSIGHT_WITH_TRAFFIC, PULSE, STACK_SIGNAL
-from trainlaunch.monitor.blocks import with_fates
 from trainlaunch.monitor.meters import Meters
+from trainlaunch.monitor.source import line_at
 from trainlaunch.process import signals
 from trainlaunch.process.keepers import LINE_LIMIT, peer_pid
+from trainlaunch.process.writing import WriteRate
 from trainlaunch.serial import load
 
 log = logging.getLogger("trainlaunch")
@@ -34,6 +34,8 @@ _FAULT_SIZE = 2**18
 # faulthandler marks no end, so a dump is over when it has been quiet for this long.
 _DUMP_QUIET = 0.05
 _DUMP_TIMEOUT = 1.5
+# What a script prints to explain its exit comes within this many seconds before it.
+_JUST_BEFORE = 1.0
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,21 @@ class Reaped:
     status: int
     # As CalledProcessError gives it.
     command: str
-    time: float
+
+
+@dataclass(frozen=True)
+class ExitCall:
+    """A script's request to exit with an error."""
+
+    error: Crash
+    status: int
+    # When it came, and when the script had last made progress.
+    at: float
+    progressed_at: float
+
+    @property
+    def explained_since(self) -> float:
+        return max(self.progressed_at, self.at - _JUST_BEFORE)
 
 
 class Owner(Protocol):
@@ -53,6 +69,7 @@ class Owner(Protocol):
     def admit(self, probe: "ProbeLink") -> None: ...
     def hear(self, probe: "ProbeLink") -> None: ...
     def note_reaped(self, pid: int, status: int) -> None: ...
+    def note_worker_fault(self, pid: int, dump: str) -> None: ...
     def probe_of(self, pid: int) -> "ProbeLink | None": ...
     def number_of(self, pid: int) -> int: ...
 
@@ -68,6 +85,7 @@ class ProbeLink:
     # No Python stands above it. And it answers questions, unlike a helper that has only raised.
     is_first: bool
     listens: bool
+    writes: WriteRate
     began_in_background: bool = False
     opened_at: float = field(default_factory=time.monotonic)
     claim: Claim | None = None
@@ -78,6 +96,7 @@ class ProbeLink:
         default_factory=lambda: deque(maxlen=scout.MOST_CHILDREN)
     )
     crash: Crash | None = None
+    exit_call: ExitCall | None = None
     # The script has ended. With `failing`, no excepthook can turn its exception into success.
     leaving: bool = False
     failing: bool = False
@@ -88,6 +107,7 @@ class ProbeLink:
     # The latest, and the one from the moment of a crash.
     snapshot: Snapshot = field(default_factory=Snapshot)
     crash_snapshot: Snapshot = field(default_factory=Snapshot)
+    stack_when_signalled: tuple[Frame, ...] = ()
     faults: bytearray = field(default_factory=bytearray)
     link: asyncio.StreamWriter | None = None
     closed: asyncio.Event = field(default_factory=asyncio.Event)
@@ -107,8 +127,9 @@ class ProbeLink:
         return self.index is not None
 
     @property
-    def has_trained(self) -> bool:
-        return bool(self.pulse.completed or self.snapshot.reached)
+    def has_joined(self) -> bool:
+        """It is in a process group, or waits for the others in the rendezvous."""
+        return bool(self.claim and self.claim.stage != "assigned")
 
     async def take_pulse(self, timeout: float) -> None:
         if not await self.ask(PULSE, timeout):
@@ -169,18 +190,15 @@ class ProbeLink:
         elif answer:
             self._history = answer.get("history", self._history)
             snapshot = load(Snapshot, self._history | answer)
-            handling = snapshot.handling and with_fates(snapshot.handling, snapshot.stack)
-            last = snapshot.stack[-1] if snapshot.stack else Frame("", 0)
-            source = linecache.getline(last.file, last.line)
-            self.snapshot = replace(snapshot, handling=handling, source=source)
+            self.snapshot = replace(snapshot, source="".join(map(line_at, snapshot.stack[-1:])))
         if "blind" in answer:
             _warn_blind(str(answer["blind"]))
         if "lacks" in answer:
             _warn_lacking(str(answer["lacks"]))
         if "crash" in report:
-            crash = load(Crash, report["crash"])
-            self.crash = with_fates(crash, crash.frames)
-            self.crash_snapshot = self.snapshot
+            self.crash, self.crash_snapshot = load(Crash, report["crash"]), self.snapshot
+        if "exit" in report:
+            self._note_exit_call(report)
         if "finalizing" in report:
             self.finalizing_since = time.monotonic()
         if "failing" in report:
@@ -188,8 +206,7 @@ class ProbeLink:
         if "reaped" in report:
             pid, status = int(report["reaped"]), int(report["status"])
             if status:
-                command = str(report["command"])
-                self.failed_children.append(Reaped(pid, status, command, time.monotonic()))
+                self.failed_children.append(Reaped(pid, status, str(report["command"])))
             self.owner.note_reaped(pid, status)
         if "index" in report:
             self.index = int(report["index"])
@@ -199,6 +216,13 @@ class ProbeLink:
         if report.keys() & {"failing", "index", "claim"}:
             self.owner.hear(self)
         self._answered.pop(question, asyncio.Event()).set()
+
+    def _note_exit_call(self, report: dict[str, Any]) -> None:
+        status, at = int(report["status"]), float(report["at"])
+        # multiprocessing repeats its target's exit, from a line of its own.
+        if not (self.exit_call and self.exit_call.status == status):
+            progressed_at = at - float(report["since_progress"])
+            self.exit_call = ExitCall(load(Crash, report["exit"]), status, at, progressed_at)
 
 
 @cache
@@ -258,11 +282,15 @@ class ProbeServer:
                 elif purpose == b"worker" and self.meters:
                     await self.meters.serve_worker(ancestors, reader, link)
                 elif process and purpose in (b"reports", b"epitaph"):
-                    listens = purpose == b"reports"
-                    new = ProbeLink(process, owner, ancestors, is_first == b"1", listens, link=link)
+                    listens, first = purpose == b"reports", is_first == b"1"
+                    new = ProbeLink(
+                        process, owner, ancestors, first, listens, WriteRate(process), link=link
+                    )
                     new.began_in_background = signals.is_background(process)
                     owner.admit(new)
                     await new.read_reports(reader)
+                elif purpose == b"worker-faults" and (dump := await reader.read()):
+                    owner.note_worker_fault(pid, dump.decode(errors="replace"))
                 elif purpose == b"faults" and (probe := owner.probe_of(pid)):
                     # The script waits for this. Had it died first, we could not tell who it was.
                     link.write(b"\n")

@@ -1,30 +1,28 @@
-"""One rank on this host: its processes, its signals, and what it left behind."""
+"""One rank on this host: its processes, its state, and what it left behind."""
 
 import asyncio
-import re
+import math
 import signal
 import time
 from dataclasses import dataclass, field
+from enum import IntEnum, auto
 
 import psutil
 
 from trainlaunch.background import all_of
 from trainlaunch.diagnose.evidence import Claim
 from trainlaunch.diagnose.failure import exit_code
-from trainlaunch.diagnose.tracebacks import Crash, Frame, user_frames
+from trainlaunch.diagnose.tracebacks import Crash
 from trainlaunch.diagnose.verdict import TERMINATED
-from trainlaunch.monitor.probes import ProbeLink
+from trainlaunch.inrank.probe import STACK
+from trainlaunch.monitor.probes import ExitCall, ProbeLink
 from trainlaunch.process import signals
 from trainlaunch.process.keepers import Process
-from trainlaunch.process.writing import Kills, open_for_writing
+from trainlaunch.process.kills import Kills
+from trainlaunch.process.writing import open_for_writing
 
 # A rank's children can keep its pipes open, so its last words are awaited only this long.
 _LAST_WORDS = 0.3
-_LAST_LINES = 10
-_AT_ONCE = 0.5
-# As `cp` and other programs fail.
-_PROGRAM_ERROR = re.compile(r"(?m)^(?!error|fatal|warning|sys)[a-z][\w./-]*: .+: .+\n?\Z")
-_SURVIVOR_CHECK = 0.05
 # As faulthandler names them.
 _FAULTS = {
     "Bus error": signal.SIGBUS,
@@ -35,57 +33,62 @@ _FAULTS = {
 }
 
 
+class Life(IntEnum):
+    """A rank's life, which only goes down this list. The last state stays when it has exited."""
+
+    RUNNING = auto()
+    # Its script has ended by itself. Threads and exit functions may still be at work.
+    ENDING = auto()
+    # Another rank has failed, and the script's own launcher is about to end this one.
+    DOOMED = auto()
+    # Our signal has gone to the script's handler, has raised KeyboardInterrupt, or met no handler.
+    ASKED = auto()
+    INTERRUPTED = auto()
+    TERMINATED = auto()
+    KILLED = auto()
+
+
 @dataclass(eq=False)
 class Rank:
     """What a keeper has started. It is one rank, unless it starts ranks of its own."""
 
     number: int
     process: Process
+    state: Life = Life.RUNNING
     # Its own, or behind a shell those of the Pythons that the shell runs. By pid.
     probes: dict[int, ProbeLink] = field(default_factory=dict)
-    # The ranks below it, and those that we have begun to end.
     nested: list["Descendant"] = field(default_factory=list)
-    winding_down: list["Descendant"] = field(default_factory=list)
-    # Its own process has an uncaught exception, and may yet take long to exit.
+    # The error that it had raised, or was handling, when we came to end it.
+    raised: Crash | None = None
+    # When its script ended.
+    left_at: float = math.inf
+    # It has an uncaught exception, and may yet take long to exit. And all is known of its exit.
     crashed: asyncio.Event = field(default_factory=asyncio.Event)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
-    # When its script ended.
-    left_at: float | None = None
-    # We held SIGTERM back, as it was cleaning up; we sent it; we sent SIGKILL.
-    held: bool = False
-    got_signal: asyncio.Event = field(default_factory=asyncio.Event)
-    killed: bool = False
-    had_handler: bool = False
-    # All that got SIGTERM on its account.
-    signalled: list[psutil.Process] = field(default_factory=list)
-    launcher_was_signalled: bool = False
-    # It was running when the launcher of a script learned that another rank had failed.
-    doomed: bool = False
-    # It had an exception in hand when it was to be ended. And the one that it has not dealt with.
-    raised_before_halt: bool = False
-    unwinding: Crash | None = None
-    stack_when_signalled: tuple[Frame, ...] = ()
-    _targets: signals.Targets = field(default_factory=signals.Targets)
-    _was_interrupted: bool = False
+    # Of the first exception that it was seen to handle.
+    _serial: int = 0
+
+    def advance(self, state: Life) -> None:
+        is_first_signal = not self.was_signalled and state >= Life.ASKED
+        if is_first_signal:
+            self.raised = self.crash or (None if state is Life.INTERRUPTED else self.raised)
+        if is_first_signal or state is Life.KILLED or self.state is Life.RUNNING:
+            self.state = state
 
     @property
-    def terminated(self) -> bool:
-        return self.got_signal.is_set()
+    def was_signalled(self) -> bool:
+        return self.state >= Life.ASKED
 
     @property
     def was_cut_short(self) -> bool:
         """We have ended it, or its launcher has, so its status is not its own."""
-        by_launcher = self.doomed and self.status in (-signal.SIGTERM, -signal.SIGKILL)
-        return self.killed or by_launcher or (self.terminated and self.exit_code == TERMINATED)
+        if self.state is Life.DOOMED:
+            return self.status in (-signal.SIGTERM, -signal.SIGKILL)
+        return self.state is Life.KILLED or (self.was_signalled and self.exit_code == TERMINATED)
 
     @property
-    def claim(self) -> Claim | None:
-        own = self.probes.get(self.process.pid)
-        return own.claim if own else None
-
-    @property
-    def name(self) -> str:
-        return "the entry point" if self.nested and not self.claim else f"rank {self.number}"
+    def own_probe(self) -> ProbeLink | None:
+        return self.probes.get(self.process.pid)
 
     @property
     def live_probes(self) -> list[ProbeLink]:
@@ -98,57 +101,56 @@ class Rank:
         return max(reversed(probes), key=lambda probe: probe.pulse.completed > 0, default=None)
 
     @property
+    def claim(self) -> Claim | None:
+        return self.own_probe.claim if self.own_probe else None
+
+    @property
+    def name(self) -> str:
+        return "the entry point" if self.nested and not self.claim else f"rank {self.number}"
+
+    @property
     def running(self) -> bool:
         return bool(self.process.pid) and self.process.status is None
 
     @property
+    def ended_at(self) -> float:
+        return min(self.left_at, self.process.exited_at)
+
+    @property
     def crash(self) -> Crash | None:
-        if own := self.probes.get(self.process.pid) or self._trainer_behind_shell:
-            return own.crash
-        probe = self._last_probe
-        if not (probe and probe.crash and self.process.status == 1) or self.failed_after(probe):
-            return None
-        # A shell may have handled it and gone on, unless it is the last that was said or done.
-        kind, tails = probe.crash.kind, [relay.tail() for relay in self.process.relays]
-        said_last = any(kind in "".join(tail.splitlines()[-_LAST_LINES:]) for tail in tails)
-        done_last = abs(self.process.exited_at - probe.closed_at) < _AT_ONCE
-        is_a_program = user_frames(probe.crash.frames)  # Not a `python -c "import apex"`.
-        return probe.crash if said_last or (done_last and is_a_program) else None
+        """The uncaught exception of its own process."""
+        return self.own_probe.crash if self.own_probe else None
 
-    def failed_after(self, probe: ProbeLink) -> bool:
-        """Whether a shell went on from this Python's exception, to a program that then failed."""
-        if not (probe.crash and probe.crash.text) or probe.has_trained:
+    @property
+    def exit_call(self) -> ExitCall | None:
+        """The script's call for the status with which it has ended."""
+        call = self.own_probe.exit_call if self.own_probe else None
+        return call if call and call.status == self.status else None
+
+    @property
+    def error(self) -> Crash | None:
+        """The exception behind its end. What our signal has made it raise is none."""
+        if self.was_signalled and (self.running or self.was_cut_short):
+            return self.raised
+        return self.crash or (self.raised if self.status < 0 else None)
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.status and (self.error or not (self.running or self.was_cut_short)))
+
+    @property
+    def is_handling(self) -> bool:
+        """It handles an exception and makes no steps. A loop that retries goes on to another."""
+        snapshot = self.own_probe.snapshot if self.own_probe else None
+        if not (snapshot and snapshot.handling and snapshot.is_handling):
             return False
-        _, found, later = self.output()[1].rpartition(probe.crash.text)
-        return bool(found and _PROGRAM_ERROR.search(later))
-
-    @property
-    def _trainer_behind_shell(self) -> ProbeLink | None:
-        """Its exception has failed the other ranks, whatever the shell goes on to do."""
-        trainers = [probe for probe in self.probes.values() if probe.has_trained]
-        return trainers[-1] if trainers and trainers[-1].crash else None
-
-    @property
-    def has_moved_on(self) -> bool:
-        """It has succeeded, or had no exception in hand when we signalled it."""
-        probe = self.main_probe
-        return not self.status or (self.terminated and not (probe and probe.snapshot.handling))
-
-    @property
-    def left_by_exit(self) -> bool:
-        """The script has ended with no exception, so any traceback in its output was handled."""
-        own = self.probes.get(self.process.pid)
-        return bool(own and own.leaving and not own.crash)
+        return snapshot.handling.serial == self._serial
 
     @property
     def fault(self) -> str:
-        dumps = self._last_probe.faults.decode(errors="replace") if self._last_probe else ""
+        dumps = self.own_probe.faults.decode(errors="replace") if self.own_probe else ""
         _, marker, dump = dumps.rpartition("Fatal Python error")
         return marker + dump.partition("Extension modules:")[0] if marker else ""
-
-    @property
-    def _last_probe(self) -> ProbeLink | None:
-        return self.probes.get(self.process.pid) or next(reversed(self.probes.values()), None)
 
     @property
     def exit_code(self) -> int:
@@ -156,10 +158,10 @@ class Rank:
 
     @property
     def status(self) -> int:
-        """The exit code, or minus the signal."""
+        """The exit code, or minus the signal. While it runs, that of SIGKILL."""
         status = -signal.SIGKILL if self.process.status is None else self.process.status
         # A KeyboardInterrupt that we have caused is no more its fault than our SIGTERM would be.
-        is_ours = self._was_interrupted and exit_code(status) == 128 + signal.SIGINT
+        is_ours = self.state is Life.INTERRUPTED and exit_code(status) == 128 + signal.SIGINT
         return -signal.SIGTERM if is_ours else status
 
     def processes(self) -> list[psutil.Process]:
@@ -171,32 +173,33 @@ class Rank:
         theirs = {p for rank in self.nested for p in signals.family(rank.probe.process)}
         return [process for process in dict.fromkeys(processes) if process not in theirs]
 
-    def output(self) -> tuple[str, str]:
+    def output(self, since: float = -math.inf) -> tuple[str, str]:
         """The end of its stdout, and of its stderr."""
-        stdout, stderr = (relay.tail() for relay in self.process.relays)
+        stdout, stderr = (relay.tail(since) for relay in self.process.relays)
         return stdout, stderr
 
     def note_leaving(self) -> None:
-        self.left_at = time.monotonic()
+        for relay in self.process.relays:
+            relay.read_ahead()
+        self.left_at = min(self.left_at, time.monotonic())
+        self.advance(Life.ENDING)
 
-    def terminate(self, targets: signals.Targets, number: int) -> None:
-        if self.running and targets.direct and not self.terminated:
-            self.got_signal.set()
-            self.signalled += targets.direct
-            self._was_interrupted = number == signal.SIGINT
-            self.had_handler = not self._was_interrupted and any(
-                signals.has_own_handler(target, number) for target in targets.direct
-            )
-            self._targets = targets
-            # SIGCONT, because a stopped process would not act on the first.
-            signals.send(targets.direct, number, signal.SIGCONT)
+    async def look(self, timeout: float) -> None:
+        """Ask which exception it is handling. One that it has gone on from is forgotten."""
+        probe = self.own_probe
+        if not probe or probe.leaving or not await probe.ask(STACK, timeout):
+            return
+        if handling := probe.snapshot.handling:
+            self._serial = self._serial or handling.serial
+        error = probe.snapshot.unwinding if self.is_handling else None
+        if not (self.was_signalled and error):
+            self.raised = error
 
-    def kill(self, kills: Kills, why: str, *, quietly: bool = False) -> None:
-        if not (self.ended.is_set() or self.killed):
-            self.killed = True
+    def kill(self, kills: Kills, why: str, *, routine: bool = False) -> None:
+        if not (self.ended.is_set() or self.state is Life.KILLED):
+            self.advance(Life.KILLED)
             processes = self.processes()
-            if (files := open_for_writing(processes)) or not quietly:
-                kills.note(self.name, why, files)
+            kills.note(self.name, why, open_for_writing(processes), routine=routine)
             signals.send(processes, signal.SIGKILL)
 
     async def last_words(self) -> None:
@@ -205,13 +208,6 @@ class Rank:
         await all_of(*closing, *drained, timeout=_LAST_WORDS)
         for relay in self.process.relays:
             relay.read_ahead()
-
-    async def outlast_shell(self) -> None:
-        """A shell may leave before the program behind it has saved, or has even been told."""
-        signals.send(self._targets.delegated, signal.SIGTERM)
-        survivors: list[psutil.Process] = self._targets.direct + self._targets.delegated
-        while any(signals.is_alive(p) and p not in self.process.finalizing for p in survivors):
-            await asyncio.sleep(_SURVIVOR_CHECK)
 
 
 @dataclass(eq=False)
@@ -222,7 +218,9 @@ class Descendant(Rank):
     is_numbered: bool = True
     # A shell tells nobody how its children have ended.
     status_is_known: bool = False
+    # Its output when it left: all of it, and what may explain its call to exit.
     _output: tuple[str, str] | None = None
+    _last_words: tuple[str, str] | None = None
 
     @property
     def probe(self) -> ProbeLink:
@@ -237,21 +235,22 @@ class Descendant(Rank):
         what = self.fault.partition("\n")[0].removeprefix("Fatal Python error: ")
         return _FAULTS.get(what, signal.SIGABRT) if what else 0
 
+    def output(self, since: float = -math.inf) -> tuple[str, str]:
+        kept = self._last_words if self.exit_call and since > -math.inf else self._output
+        return kept or super().output(since)
+
+    def note_leaving(self) -> None:
+        """It shares its pipes, so what its launcher goes on to say would bury its last words."""
+        super().note_leaving()
+        self._output = self._output or super().output()
+        if call := self.probe.exit_call:
+            self._last_words = self._last_words or super().output(call.explained_since)
+
     def ended_before(self, other: "Descendant") -> bool:
         return self.probe.closed_at < other.probe.opened_at
 
     def processes(self) -> list[psutil.Process]:
         return self._without_nested(signals.family(self.probe.process))
-
-    def output(self) -> tuple[str, str]:
-        return self._output or super().output()
-
-    def note_leaving(self) -> None:
-        """It shares its pipes, so what its launcher goes on to say would bury its last words."""
-        super().note_leaving()
-        for relay in self.process.relays:
-            relay.read_ahead()
-        self._output = super().output()
 
     def note_exit(self, status: int, *, known: bool = True) -> None:
         process = self.process

@@ -1,121 +1,142 @@
-"""Finds the way of a stop to the ranks: past launchers, and past parents that have no handler."""
+"""Finds who gets a signal: the ranks, past the shells and launchers that have started them.
 
-import asyncio
-import signal
+A program of the user's own that has a handler gets it alone.
+"""
+
+import os
 from contextlib import suppress
-from pathlib import Path
+from dataclasses import dataclass, field
+from enum import Enum, auto
 
 import psutil
 
-from trainlaunch.inrank.probe import STACK
-from trainlaunch.monitor.blind import has_torch
+from trainlaunch.diagnose.tracebacks import is_library
 from trainlaunch.monitor.family import Family
-from trainlaunch.monitor.probes import ProbeLink
 from trainlaunch.process import signals
-from trainlaunch.process.linger import LOADER_WORKER
-from trainlaunch.process.signals import Passage, Role
-
-_ANSWER_TIMEOUT = 1.0
-# Where the kernel has a process that waits for a child, or for its output.
-CHILD_WAITS = ("do_wait", "pipe_read", "pipe_wait")
-# Their handlers are no part of the script: they only pass the signal on, or kill.
-_WRAPPERS = ("timeout", "uv", "orterun", "prte")
 
 
-async def survey(family: Family) -> None:
-    """Learn what the parents are doing, for `stop_targets`."""
-    parents = [
-        probe
-        for probe in family.probes
-        if not (probe.claim or probe.leaving)
-        and (family.nested or signals.descendants(probe.process))
-    ]
-    await asyncio.gather(*(probe.ask(STACK, _ANSWER_TIMEOUT) for probe in parents))
+class Role(Enum):
+    SHELL = auto()
+    # It has come to a process group, or has made training steps.
+    RANK = auto()
+    # It is no rank, and the handler that it has is an installed package's.
+    LAUNCHER = auto()
+    # Any other Python that may train or save: it has a probe that listens, or a handler.
+    SCRIPT = auto()
+    OTHER = auto()
 
 
-def stop_targets(family: Family) -> signals.Targets:
-    return signals.stop_targets(family.entry.process.handle, _Guide(family))
+@dataclass(frozen=True)
+class Program:
+    process: psutil.Process
+    role: Role
+    # It has a handler of its own for SIGTERM.
+    handles: bool
 
 
-class _Guide(signals.Guide):
-    def __init__(self, family: Family) -> None:
-        self._family = family
+@dataclass
+class Route:
+    targets: list[Program] = field(default_factory=list)
+    # Parents that get the signal with the targets, or they would go on to their next line.
+    parents: list[Program] = field(default_factory=list)
+    # Launchers, and the parents of a target that has a handler.
+    passed: list[Program] = field(default_factory=list)
+    # The background jobs of a shell with a trap, which is expected to signal them itself.
+    delegated: list[Program] = field(default_factory=list)
 
-    def passage(self, process: psutil.Process) -> Passage | None:
-        return _passage(self._family, process)
+    @property
+    def saves(self) -> bool:
+        return any(it.handles and it.role is not Role.LAUNCHER for it in self.targets)
 
-    def is_background(self, process: psutil.Process) -> bool:
-        """torchrun has since put a handler on the signal that shows it."""
-        probe = self._family.probe_of(process.pid)
-        return probe.began_in_background if probe else super().is_background(process)
+    def has(self, *roles: Role) -> bool:
+        return any(it.role in roles for it in (*self.targets, *self.passed, *self.parents))
 
-
-def awaited_children(process: psutil.Process, probe: ProbeLink | None) -> list[psutil.Process]:
-    """The child that a process is waiting for, and those that run the same program."""
-    with suppress(OSError, psutil.Error):
-        wait = Path(f"/proc/{process.pid}/wchan").read_text()
-        stack = probe.snapshot.stack[-3:] if probe else ()
-        in_library = any(f.file.endswith("/subprocess.py") for f in stack)
-        if (wait.endswith(CHILD_WAITS) or in_library) and (children := process.children()):
-            pid = _first_argument(process) if wait == "do_wait" else 0
-            awaited = max(children, key=lambda c: (c.pid == pid, c.create_time(), c.pid))
-            return [child for child in children if program(child) == program(awaited)]
-    return []
+    def __add__(self, other: "Route") -> "Route":
+        return Route(
+            self.targets + other.targets,
+            self.parents + other.parents,
+            self.passed + other.passed,
+            self.delegated + other.delegated,
+        )
 
 
-def program(process: psutil.Process) -> list[str]:
-    """Its command without the options: for a Python, up to its script or module."""
+def find_route(family: Family, process: psutil.Process | None) -> Route:
+    """From a process down. The probes' latest answers say what each Python is."""
     with suppress(psutil.Error):
-        return [word for word in process.cmdline() if not word.startswith("-")][:2]
-    return []
+        if process and signals.is_alive(process):
+            program = identify(family, process)
+            follow = _through_shell if program.role is Role.SHELL else _through_program
+            return follow(family, program)
+    return Route()
 
 
-def _first_argument(process: psutil.Process) -> int:
-    """Of the system call that it is in. Not every kernel tells."""
-    with suppress(OSError, ValueError, IndexError):
-        return int(Path(f"/proc/{process.pid}/syscall").read_text().split()[1], 16)
-    return 0
+def identify(family: Family, process: psutil.Process) -> Program:
+    probe, handles = family.probe_of(process.pid), signals.has_own_handler(process)
+    if signals.is_shell(process):
+        role = Role.SHELL
+    elif signals.is_loader_worker(process) or not (probe or signals.is_python(process)):
+        role = Role.OTHER
+    elif probe and (probe.has_joined or probe.snapshot.has_stepped):
+        role = Role.RANK
+    elif handles:
+        installed = is_library(probe.snapshot.handler_file) if probe else _is_command(process)
+        role = Role.LAUNCHER if installed and not (probe and probe.is_assigned) else Role.SCRIPT
+    else:
+        role = Role.SCRIPT if probe else Role.OTHER
+    return Program(process, role, handles)
 
 
-def _passage(family: Family, process: psutil.Process) -> Passage | None:
-    probe, launchers = family.probe_of(process.pid), family.launchers
-    children = process.children()
-    sought = [*(rank.probe for rank in family.nested if rank.running), *launchers]
-    leads = [child for child in children if any(child.pid in probe.lineage for probe in sought)]
-    if signals.handles(process, signal.SIGTERM):
-        if probe in launchers or any(_is_worker(child, process) for child in children):
-            # The resource tracker of multiprocessing stays for as long as its parent.
-            workers = [child for child in children if not signals.ignores(child, signal.SIGTERM)]
-            return Passage(Role.LAUNCHER, workers)
-        wraps_ranks = leads and signals.executable(process) in _WRAPPERS
-        return Passage(Role.LAUNCHER, leads) if wraps_ranks else None
-    if probe and probe.claim:
-        return Passage(Role.RANK, leads)
-    # A child that has imported torch and listens may be training, however its parent waits.
-    trainers = [
-        child
-        for child in children
-        if (own := family.probe_of(child.pid)) and own.listens and not own.is_first
-        if signals.handles(child, signal.SIGTERM) and child not in leads and _is_script(child)
-    ]
-    if not leads:
-        leads = list(filter(_is_script, awaited_children(process, probe)))
-    if not (leads or has_torch(process)):
-        leads = trainers
-    return Passage(Role.PARENT, leads, [child for child in trainers if child not in leads])
+def _through_program(family: Family, program: Program) -> Route:
+    process, role = program.process, program.role
+    if program.handles and role in (Role.RANK, Role.SCRIPT):
+        return Route([program])
+    if role is Role.RANK:
+        ranks = [r.probe for r in family.nested if r.running and process.pid in r.probe.ancestors]
+        children = [c for c in process.children() if any(c.pid in it.lineage for it in ranks)]
+    else:
+        children = process.children()
+    routes = (find_route(family, child) for child in children)
+    below = sum((it for it in routes if it.has(Role.RANK, Role.SCRIPT, Role.LAUNCHER)), Route())
+    probe = family.probe_of(process.pid)
+    if not below.targets or (probe and probe.has_joined):
+        return Route([program]) + below
+    if not program.handles:
+        return _below(program, below)
+    # An installed trainer has helpers too, so a launcher is one with something to lose below it.
+    if below.saves or below.has(Role.RANK) or any(rank.running for rank in family.nested):
+        return Route(passed=[Program(process, Role.LAUNCHER, handles=True)]) + below
+    return Route([program])
 
 
-def _is_worker(child: psutil.Process, parent: psutil.Process) -> bool:
-    """Of torchrun, which gives each a file of its own. This needs no probe."""
-    with suppress(psutil.Error):
-        own, above = (p.environ().get("TORCHELASTIC_ERROR_FILE") for p in (child, parent))
-        return bool(own) and own != above and child.cmdline() != parent.cmdline()
-    return False
+def _through_shell(family: Family, shell: Program) -> Route:
+    children = shell.process.children()
+    jobs = [find_route(family, c) for c in children if _is_background(family, c)]
+    routes = [find_route(family, c) for c in children if not _is_background(family, c)]
+    if not shell.handles:
+        # Beside a program in the foreground, a job is a helper, unless it trains or saves.
+        routes += [job for job in jobs if not routes or job.saves or job.has(Role.RANK)]
+    # A `tee` must outlast the script that writes to it, and ends by itself then.
+    main = [it for it in routes if it.saves or it.has(Role.RANK, Role.SCRIPT, Role.LAUNCHER)]
+    below = sum(main or routes, Route())
+    if shell.handles:  # It runs its trap only when the program in the foreground has ended.
+        return Route([shell], delegated=sum(jobs, Route()).targets) + below
+    return _below(shell, below) if below.targets else Route([shell])
 
 
-def _is_script(child: psutil.Process) -> bool:
-    """Data-loader workers have a handler too, and servers that are not Python often do."""
-    with suppress(psutil.Error):
-        is_worker = child.name() == LOADER_WORKER
-        return (signals.is_python(child) or signals.is_shell(child)) and not is_worker
+def _below(parent: Program, route: Route) -> Route:
+    """A parent without a handler is spared if the signal leads to a save."""
+    return (Route(passed=[parent]) if route.saves else Route(parents=[parent])) + route
+
+
+def _is_background(family: Family, process: psutil.Process) -> bool:
+    """torchrun hides the sign of that with a handler, so its probe looks before."""
+    probe = family.probe_of(process.pid)
+    return probe.began_in_background if probe else signals.is_background(process)
+
+
+def _is_command(process: psutil.Process) -> bool:
+    """Whether a Python runs a command that pip has installed beside it, such as torchrun."""
+    with suppress(psutil.Error, ValueError):
+        python, script, *_ = map(os.path.dirname, process.cmdline())
+        return bool(python) and python == script
     return False

@@ -14,10 +14,11 @@ from trainlaunch.inrank.probe import INSIGHT, INSIGHT_WITH_TRAFFIC
 from trainlaunch.monitor.family import Family
 from trainlaunch.monitor.probes import ProbeLink
 from trainlaunch.monitor.rank import Rank
-from trainlaunch.monitor.route import CHILD_WAITS, awaited_children
 from trainlaunch.monitor.stance import stance_of
 
 ANSWER_TIMEOUT = 0.25
+# Where the kernel has a thread that waits for a child, or for its output.
+_CHILD_WAITS = ("do_wait", "pipe_read", "pipe_wait")
 
 
 async def take_samples(
@@ -72,8 +73,15 @@ def awaited_child(family: Family, parent: ProbeLink) -> ProbeLink | None:
 def _awaited_pythons(family: Family, parent: ProbeLink) -> list[ProbeLink]:
     live = [p for p in reversed(family.probes) if p.listens and not p.closed.is_set()]
     below = [probe for probe in live if parent.process.pid in probe.ancestors]
-    children = {child.pid for child in awaited_children(parent.process, parent)} if below else set()
-    return [probe for probe in below if children.intersection(probe.lineage)]
+    pid, stack = parent.process.pid, parent.snapshot.stack[-3:]
+    in_library = any(frame.file.endswith("/subprocess.py") for frame in stack)
+    return below if below and (in_library or _awaits_child(pid, pid)) else []
+
+
+def _awaits_child(pid: int, thread: int) -> bool:
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/task/{thread}/wchan").read_text().endswith(_CHILD_WAITS)
+    return False
 
 
 def _trainer(family: Family, rank: Rank) -> ProbeLink | None:
@@ -93,10 +101,8 @@ def _awaited(insight: Insight, main: int, threads: Iterable[int], census: Census
     for child in insight.awaited_children:
         yield from (child, *census.below(child))
     # As in `os.system`, which has no frame.
-    for thread in () if insight.awaited_children else threads:
-        with suppress(OSError):
-            if Path(f"/proc/{main}/task/{thread}/wchan").read_text().endswith(CHILD_WAITS):
-                yield from census.below(main)
+    if not insight.awaited_children and any(_awaits_child(main, thread) for thread in threads):
+        yield from census.below(main)
 
 
 def _shares(family: Family, census: Census) -> dict[Rank, list[int]]:

@@ -1,14 +1,16 @@
 """Tells from a thread's stack and the script's source what it is waiting for."""
 
 import ast
-import linecache
 import re
+import warnings
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
 from itertools import dropwhile
 
 from trainlaunch.diagnose.activity import Stance
 from trainlaunch.diagnose.tracebacks import Frame
-from trainlaunch.monitor.blocks import loop_around
+from trainlaunch.monitor.source import line_at, lines_of
 
 _RENDEZVOUS = ("torch/distributed/rendezvous.py", "/static_tcp_rendezvous.py")
 _COLLECTIVES = re.compile(
@@ -37,15 +39,32 @@ def stance_of(stack: Sequence[Frame]) -> Stance:
     if _BACKWARD in leaf.file or any(map(_polls_workers, stack)):
         return Stance.AWAITS_WORKERS
     caller = next(dropwhile(lambda f: _SLEEPS_IN.search(f.file), reversed(stack)), leaf)
-    line = linecache.getline(leaf.file, leaf.line) if caller is leaf else ""
+    line = line_at(leaf) if caller is leaf else ""
     if _WORK_WAIT.search(line):
         return Stance.AWAITS_RANKS
-    return Stance.LOOKS if _SIMPLE_QUEUE_WAIT.search(line) else _stance_in(loop_around(caller))
+    return Stance.LOOKS if _SIMPLE_QUEUE_WAIT.search(line) else _stance_in(_loop_around(caller))
 
 
 def _polls_workers(frame: Frame) -> bool:
     call = f"{frame.file} {frame.function}"
     return call.endswith(("/utils/data/dataloader.py _try_get_data", "/subprocess.py _wait"))
+
+
+def _loop_around(frame: Frame) -> ast.For | ast.While | None:
+    """The innermost, in the line's own function."""
+    blocks = _blocks("".join(lines_of(frame.file)))
+    around = [it for it in blocks if it.lineno <= frame.line <= (it.end_lineno or 0)]
+    return around[-1] if around and isinstance(around[-1], ast.For | ast.While) else None
+
+
+@lru_cache(maxsize=32)
+def _blocks(source: str) -> list[ast.stmt]:
+    """Its loops and functions, the outer ones first."""
+    with suppress(ValueError, SyntaxError, RecursionError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        kinds = ast.For, ast.While, ast.FunctionDef, ast.AsyncFunctionDef
+        return [node for node in ast.walk(ast.parse(source)) if isinstance(node, kinds)]
+    return []
 
 
 def _stance_in(loop: ast.For | ast.While | None) -> Stance:

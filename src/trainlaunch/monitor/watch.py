@@ -100,10 +100,6 @@ class Watch:
             await self._note_activity()
         return stillness.judge(time.monotonic(), self._limits)
 
-    async def look(self) -> dict[Rank, Activity]:
-        await self._take_pulses()
-        return await self._judge_ranks()
-
     def still_trains(self) -> bool:
         return time.monotonic() - self._completed < self._job.settings.host_timeout
 
@@ -171,7 +167,7 @@ class Watch:
         return activities
 
     async def _state(self, family: Family, rank: Rank, with_lines: bool) -> RankState:
-        code = str(self._plan.cwd.resolve())
+        code = self._plan.code_folder
         agent = next((claim for claim in family.claims if claim.of_agent), None)
         base = RankState(rank.number, self._job.host, "unknown", claim=rank.claim or agent)
         probe, snapshot, crash = rank.main_probe, Snapshot(), None

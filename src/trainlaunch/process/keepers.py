@@ -60,9 +60,11 @@ class Process:
         if self.handle:
             signals.send([self.handle], number)
 
-    def release(self) -> None:
-        """Let the keeper go. It kills whatever is left below it."""
-        with suppress(OSError):
+    def release(self, spared: Sequence[psutil.Process] = ()) -> None:
+        """Let the keeper go. It kills whatever else is left below it."""
+        with suppress(OSError, RuntimeError):  # It may have been let go already.
+            if spared and self.pid:
+                self.link.write(b" ".join(b"%d" % it.pid for it in spared if it.is_running()))
             self.link.write_eof()
 
     async def drain(self, timeout: float) -> None:
@@ -70,18 +72,22 @@ class Process:
 
     def divert(self) -> None:
         for relay, file in zip(self.relays, self.files, strict=False):
-            if file:
-                relay.divert(file)
+            relay.divert(file)
 
     def keepers_files(self) -> list[str | None]:
         """Where an engine has sent the keeper's stdout and stderr, unless that is to us."""
         paths = (f"/proc/{self.keeper.pid}/fd/{fd}" for fd in (1, 2))
-        return [
-            p if os.path.isfile(p) or os.path.realpath(p) == os.devnull else None for p in paths
-        ]
+        return [path if _leads_to_a_file(path) else None for path in paths]
 
     def output(self) -> str:
         return "\n".join(relay.tail() for relay in self.relays).strip()
+
+
+def _leads_to_a_file(descriptor: str) -> bool:
+    """By its name, as the file's disk may be stalled."""
+    with suppress(OSError):
+        return os.readlink(descriptor).startswith("/")
+    return False
 
 
 def keepers_address(run: str | None = None, host: int = 0) -> str:
@@ -120,6 +126,8 @@ class Keepers:
         # The leader raises its own limit. What it starts keeps the container's.
         self._file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
         self.processes: list[Process] = []
+        # What is to outlive us. Each keeper on its way up adopts it in turn.
+        self.spared: list[psutil.Process] = []
 
     async def open(self) -> None:
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
@@ -188,7 +196,7 @@ class Keepers:
     async def end(self, processes: Sequence[Process]) -> None:
         """Kill these and all that they started, and pass on the last of their output."""
         for process in processes:
-            process.release()
+            process.release(self.spared)
         await all_of(*(process.keeper_gone for process in processes), timeout=KILL_TIMEOUT)
         await self._console.drain([relay for process in processes for relay in process.relays])
         ended = set(processes)
@@ -197,7 +205,7 @@ class Keepers:
     async def close(self) -> None:
         """End everything, also what a keeper that was killed has left to us."""
         for process in self.processes:
-            process.release()
+            process.release(self.spared)
         for pid in self._expected:  # Not reaped yet, so still ours.
             os.kill(pid, signal.SIGKILL)
         await all_of(*(process.keeper_gone for process in self.processes), timeout=KILL_TIMEOUT)

@@ -134,9 +134,11 @@ class Relay:
         self.total = 0
         self._pipe = pipe
         self._sink = sink
-        self._file: Sink | None = None
+        self._diverted_to: str | None = None
         self._is_terminal = os.isatty(pipe)
         self._tail = bytearray()
+        # When each of the latest reads was, and the bytes that had come by then.
+        self._arrivals: deque[tuple[float, int]] = deque(maxlen=_TAIL // 64)
         self._ahead = b""
         self._reading = threading.Condition(threading.Lock())
         self._is_waiting = False
@@ -148,15 +150,19 @@ class Relay:
             target=self._copy, args=(chunks, sink, prefix.encode()), daemon=True
         ).start()
 
-    def divert(self, path: str) -> None:
+    def divert(self, path: str | None) -> None:
         """From now on, copy to the end of this file instead."""
-        self._file = Sink(os.open(path, os.O_WRONLY | os.O_APPEND))
+        self._diverted_to = path
 
-    def tail(self) -> str:
-        text = self._tail[-_TAIL:].decode(errors="replace")
+    def tail(self, since: float = -math.inf) -> str:
+        """The end of the output, as far as it has come since a time."""
+        with self._reading:
+            start = max((total for at, total in self._arrivals if at < since), default=0)
+            size = min(self.total - start, _TAIL)
+            text = self._tail[len(self._tail) - size :].decode(errors="replace")
         text = _ESCAPE.sub("", text) if self._is_terminal else text
         # Where the start was cut off, it might be the end of a secret.
-        return (text.partition("\n")[2] or text[1024:]) if len(self._tail) > _TAIL else text
+        return (text.partition("\n")[2] or text[1024:]) if size == _TAIL else text
 
     def read_ahead(self) -> None:
         """Get the last words of a process that has ended, though a slow log is far from them."""
@@ -202,6 +208,7 @@ class Relay:
             return b""  # That is how a terminal ends.
         self.total += len(data)
         self._tail += data
+        self._arrivals.append((time.monotonic(), self.total))
         if len(self._tail) > 4 * _TAIL:
             del self._tail[: -2 * _TAIL]
         return data
@@ -232,11 +239,15 @@ class Relay:
             yield thinner.feed(data, time.monotonic(), ended=self._pipe < 0)
 
     def _copy(self, chunks: Iterator[bytes], sink: Sink, prefix: bytes) -> None:
+        file = None
         for data in filter(None, chunks):
-            (self._file or sink).write(self, data, prefix)
-        if self._file:
-            os.close(self._file.fd)
-            sink.dropped += self._file.dropped
+            if self._diverted_to and not file:  # It is opened here, as its disk may be stalled.
+                with suppress(OSError):
+                    file = Sink(os.open(self._diverted_to, os.O_WRONLY | os.O_APPEND))
+            (file or sink).write(self, data, prefix)
+        if file:
+            os.close(file.fd)
+            sink.dropped += file.dropped
         sink.retire(self)
         sink.relays.remove(self)
         with suppress(RuntimeError):  # The loop may have closed.

@@ -1,63 +1,76 @@
-"""Looks at what processes are writing: so as not to cut it short, or to say that we did."""
+"""Tells whether a process is writing, from /proc alone, so that no stalled disk can hold us up."""
 
-import logging
 import os
-import re
-import shlex
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
-from trainlaunch.diagnose.cause import clip
-from trainlaunch.diagnose.wording import name_hosts
-from trainlaunch.job.secrets import MASKED, Redactor
-
-log = logging.getLogger("trainlaunch")
-
-# A file that has not changed for this long is only being kept open.
-RECENT = 10.0
-# Scripts keep these open from start to end.
-_ENDLESS = re.compile(
-    r"(?i)(?<![a-z])(logs?|(tf)?events|metrics|history)(?![a-z])"
-    r"|\.(txt|out|err|csv|tsv|jsonl|lock|wandb|m?db|sqlite3?)(\.\d+|-\w+)?$"
-)
-_NOT_FILES = ("/dev/", "/proc/", "/sys/")
-_COMMAND = 120
-_FILES = 400
-
-# Each is told which files are open in a process that this host kills.
-before_kills: list[Callable[[list[str]], None]] = []
+# Bytes a second.
+_RATE = 1e6
+# The longest pause in seconds: inside a large file, and between two files.
+_PAUSE_IN_A_FILE, _PAUSE_BETWEEN_FILES = 10.0, 2.0
+# A file that has only just been opened has had no time to show its rate.
+_HEAD_START = 1.0
+_NOT_FILES = ("/dev/", "/proc/", "/sys/", "/memfd:")
 
 
-def is_saving(process: psutil.Process, *, appending: bool = False, within: float = RECENT) -> bool:
-    """Whether it is in the middle of a file. Logs and databases, which never end, do not count."""
-    with suppress(psutil.Error, OSError):
-        return any(
-            file.mode != "r"
-            and (appending or not file.flags & os.O_APPEND)
-            and file.fd > 2
-            and not (file.path.startswith(_NOT_FILES) or _ENDLESS.search(Path(file.path).name))
-            and _changed_within(file.path, within)
-            for file in process.open_files()
-        )
-    return False
+@dataclass(frozen=True)
+class OpenFile:
+    path: str
+    offset: int
+    appends: bool
 
 
-def _changed_within(path: str, seconds: float) -> bool:
-    with suppress(OSError):  # It may just have been renamed, which says nothing of the other files.
-        return time.time() - os.stat(path).st_mtime < seconds
-    return False
+def open_for_writing(processes: Iterable[psutil.Process]) -> list[OpenFile]:
+    return [file for process in processes for file in _open_for_writing(process.pid)]
 
 
-def open_for_writing(processes: Iterable[psutil.Process]) -> list[str]:
-    paths = set()
-    for process in processes:
-        with suppress(psutil.Error):
-            paths |= {file.path for file in process.open_files() if file.mode != "r"}
-    return sorted(path for path in paths if not path.startswith(_NOT_FILES))
+def _open_for_writing(pid: int) -> Iterator[OpenFile]:
+    # psutil's `open_files` would ask each file's disk about it.
+    with suppress(OSError):
+        for fd in os.listdir(f"/proc/{pid}/fd"):
+            with suppress(OSError, ValueError):
+                path = os.readlink(f"/proc/{pid}/fd/{fd}")
+                if path.startswith("/") and not path.startswith(_NOT_FILES):
+                    _, offset, _, flags, *_ = Path(f"/proc/{pid}/fdinfo/{fd}").read_bytes().split()
+                    if int(flags, 8) & os.O_ACCMODE != os.O_RDONLY:
+                        yield OpenFile(path, int(offset), bool(int(flags, 8) & os.O_APPEND))
+
+
+class WriteRate:
+    """Follows one process. Each megabyte that it writes to files counts as a second of writing."""
+
+    def __init__(self, process: psutil.Process) -> None:
+        self._process = process
+        self._offsets, self._stored = self._read_offsets(), self._read_stored()
+        self._updated = time.monotonic()
+        self._until = self._updated + _HEAD_START * bool(self._offsets)
+
+    def update(self) -> bool:
+        """Say whether the process is writing."""
+        now, offsets, stored = time.monotonic(), self._read_offsets(), self._read_stored()
+        # The kernel's count has the files that were closed since, but nothing on tmpfs or FUSE.
+        advanced = sum(max(0, at - self._offsets.get(path, 0)) for path, at in offsets.items())
+        earned = max(advanced, stored - self._stored) / _RATE
+        until = max(self._until, self._updated) + earned
+        if offsets.keys() - self._offsets.keys():
+            until = max(until, now + _HEAD_START)
+        is_in_a_file = any(at >= _RATE for at in offsets.values())
+        self._until = min(until, now + (_PAUSE_IN_A_FILE if is_in_a_file else _PAUSE_BETWEEN_FILES))
+        self._offsets, self._stored, self._updated = offsets, stored, now
+        return self._until > now
+
+    def _read_offsets(self) -> dict[str, int]:
+        return {file.path: file.offset for file in _open_for_writing(self._process.pid)}
+
+    def _read_stored(self) -> int:
+        with suppress(psutil.Error, OSError, RuntimeError, ValueError):
+            return self._process.io_counters().write_bytes
+        return 0
 
 
 def any_changed(folders: Iterable[Path], since: int) -> bool:
@@ -68,29 +81,3 @@ def any_changed(folders: Iterable[Path], since: int) -> bool:
                     if os.lstat(os.path.join(parent, name)).st_ctime_ns >= since:
                         return True
     return False
-
-
-class Kills:
-    """What this host has killed in one step, in words for the log and the reason."""
-
-    def __init__(self, host: str, redact: Redactor) -> None:
-        self.notes: list[str] = []
-        self._host = host
-        self._redact = redact
-
-    def name(self, process: psutil.Process) -> str:
-        command = "a process"
-        with suppress(psutil.Error):
-            command = " ".join(shlex.join(self._redact.arguments(process.cmdline())).split())
-        return f"{clip(command, _COMMAND)} (pid {process.pid})"
-
-    def note(self, who: str, why: str, files: list[str]) -> None:
-        note = f"{who} on {self._host}: {why}"
-        if files:
-            for tell in before_kills:
-                tell(files)
-            names = clip(self._redact(name_hosts(files, most=5)), _FILES)
-            note += f". Open for writing, and perhaps incomplete: {names}"
-        log.warning("Killing: %s.", note, extra=MASKED)
-        # The reason has room for few, and those that lose a file matter most.
-        self.notes.insert(0 if files else len(self.notes), note)

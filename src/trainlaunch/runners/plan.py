@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 from trainlaunch.inrank import keeper
@@ -107,6 +108,11 @@ class Plan:
         default_factory=dict, metadata={KEY: "needs_releases"}
     )
     warnings: tuple[str, ...] = ()
+
+    @cached_property
+    def code_folder(self) -> str:
+        """As the ranks' frames name it. The disk is asked only once."""
+        return str(self.cwd.resolve())
 
     @property
     def abilities(self) -> Runner:
