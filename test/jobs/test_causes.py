@@ -39,7 +39,7 @@ SLOW_FINALLY = """
 @pytest.mark.parametrize(
     "runner",
     [
-        *(pytest.param(name, marks=pytest.mark.any_backend) for name in ("torchrun", "mpi")),
+        pytest.param(ANY_ENGINE, marks=pytest.mark.any_backend),
         "process",
     ],
 )
@@ -123,21 +123,48 @@ def test_an_exception_that_the_script_survives_is_not_blamed(cluster):
     assert "shard 17" not in job[1].log
 
 
-def test_an_exception_that_would_be_caught_further_out_is_not_blamed(cluster):
+def test_an_exception_that_is_only_being_handled_comes_after_another_ranks_exit(cluster):
     script = """
         import marks, sys
-        def fetch():
-            try:
-                raise ConnectionError("flaky mirror")
-            finally:
-                marks.mark("handling"), marks.forever()
+        if marks.RANK == 0:
+            marks.await_marks("handling"), sys.exit(42)
         try:
-            fetch() if marks.RANK else (marks.await_marks("handling"), sys.exit(42))
+            raise ConnectionError("flaky mirror")
         except OSError:
-            pass
+            marks.mark("handling"), marks.forever()
     """
     job = cluster.run(script, runner="mpi", ranks=2, settings={"stop_grace": 1}).expect(42)
-    assert "flaky mirror" not in job[0].log
+    assert job[0].reason.startswith(
+        "The script exited with code 42\n  rank 0 on algo-1, train.py:3"
+    )
+    assert "Rank 1 had also raised ConnectionError: flaky mirror (train.py:5" in job[0].reason
+
+
+def test_a_rank_that_is_only_slow_is_waited_for_and_not_lost(cluster):
+    body = """
+        hasty = dist.new_group(timeout=datetime.timedelta(seconds=1))
+        step(group=hasty) if marks.RANK else marks.forever()
+    """
+    reason = start(cluster, body).expect(1)[0].reason
+    assert reason.startswith("torch's own timeout ran out: rank 0 did not arrive")
+    assert "Rank 1 timed out waiting for rank 0." in reason
+    assert "lost" not in reason
+
+
+def test_ddps_long_error_keeps_what_is_about_this_job(cluster):
+    script = """
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo", "tcp://localhost:2345", rank=0, world_size=1)
+        net = torch.nn.Linear(2, 2)
+        net.unused = torch.nn.Linear(2, 2)
+        net = torch.nn.parallel.DistributedDataParallel(net)
+        for _ in range(2):
+            net(torch.ones(2)).sum().backward()
+    """
+    headline = cluster.run(script).expect(1)[0].reason.partition("\n  rank 0")[0]
+    assert headline.startswith("RuntimeError: Expected to have finished reduction")
+    assert headline.endswith("Parameter indices which did not receive grad for rank 0: 2 3")
+    assert "[...]" not in headline
 
 
 def test_a_stop_does_not_lose_the_exception_behind_which_a_job_is_stuck(cluster):
@@ -192,11 +219,11 @@ def test_training_inside_an_except_block_is_not_clean_up(cluster):
 
 
 @pytest.mark.any_backend
-def test_a_hang_inside_an_except_block_names_what_was_being_handled(cluster):
+def test_a_hang_inside_an_except_block_names_the_exception_and_the_hang(cluster):
     body = "try:\n    load(), step()\nexcept ValueError:\n    marks.forever()"
     reason = start(cluster, body, hang_timeout=2, stop_grace=1).expect(1)[0].reason
-    assert reason.startswith("No progress for 2 s: rank 1 did not arrive")
-    assert "Rank 1 was handling ValueError: shard 17 is corrupt (train.py:4 in load)" in reason
+    assert reason.startswith(f"{CAUSE}  It was still cleaning up, at marks.py")
+    assert "Then: No progress for 2 s: rank 1 did not arrive" in reason
 
 
 @pytest.mark.any_backend

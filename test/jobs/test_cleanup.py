@@ -1,21 +1,33 @@
 """What is cleaning up or saving has `stop_grace`, and what we do kill is named."""
 
-import os
-import subprocess
+import re
+import signal
 import textwrap
 
 import pytest
+from harness import dropin, wait_until
 from harness.cluster import ANY_ENGINE
 
-# `save` writes half a file, and the rest when the test says so.
+# `save` writes half a file, and the rest when the test says so. `export` writes 4 MB a second.
 SAVE = """\
-import atexit, marks, os, signal, subprocess, sys, threading, time
+import atexit, itertools, marks, os, signal, subprocess, sys, threading, time
 def save(*_):
     with open(marks.BASE / "model/weights.pt", "wb", buffering=0) as file:
         file.write(b"first half, ")
         marks.mark("saving")
         marks.await_marks("go")
         file.write(b"second half")
+def export():
+    with open(marks.BASE / "model/weights.pt", "wb", buffering=0) as file:
+        while not list(marks.SHARED.glob("go.*")):
+            file.write(bytes(400_000)), marks.mark("saving"), time.sleep(0.1)
+        file.truncate(0), file.seek(0), file.write(b"first half, second half")
+def export_shards():
+    for shard in itertools.count():
+        (marks.BASE / f"model/shard-{shard}").write_bytes(bytes(400_000))
+        shard < 10 or marks.mark("saving"), time.sleep(0.1)
+        if list(marks.SHARED.glob("go.*")):
+            return save()
 def idle_then_save(*_):
     marks.mark("saving")
     marks.await_marks("go")
@@ -45,21 +57,16 @@ def let_finish(job, code, host=0):
 
 
 @pytest.mark.parametrize(
-    ("runner", "start"),
+    "start",
     [
-        ("torchrun", "threading.Thread(target=idle_then_save).start()"),
-        ("mpi", "atexit.register(idle_then_save)"),
-        (
-            "mpi",
-            "from concurrent.futures import ThreadPoolExecutor as Pool; Pool().submit(save); "
-            "sys.excepthook = lambda *_: None",
-        ),
+        "threading.Thread(target=idle_then_save).start()",
+        "atexit.register(idle_then_save), signal.signal(signal.SIGTERM, lambda *_: sys.exit())",
+        "from concurrent.futures import ThreadPoolExecutor as Pool; Pool().submit(save); "
+        "sys.excepthook = lambda *_: None",
     ],
     ids=["thread", "atexit", "executor-and-hook"],
 )
-def test_a_rank_that_has_raised_finishes_its_checkpoint_and_the_others_hear_at_once(
-    cluster, runner, start
-):
+def test_a_rank_that_has_raised_finishes_its_checkpoint_and_the_others_hear_at_once(cluster, start):
     body = f"""
         if marks.RANK == 0:
             marks.await_marks("up")
@@ -69,7 +76,7 @@ def test_a_rank_that_has_raised_finishes_its_checkpoint_and_the_others_hear_at_o
         marks.mark("up")
         marks.forever()
     """
-    job = cluster.start(script(body), runner=runner, hosts=2).wait_for_marks("told")
+    job = cluster.start(script(body), runner=ANY_ENGINE, hosts=2).wait_for_marks("told")
     job[1].wait_for_log("Another host has failed: ValueError: bad batch")
     job[0].wait_for_log(HELD)
     let_finish(job, 1)
@@ -80,9 +87,10 @@ BUSY = {
     "thread": "main = threading.main_thread()\n"
     "threading.Thread(target=lambda: (main.join(), idle_then_save())).start()",
     "atexit": "atexit.register(idle_then_save)",
-    "finally": "try:\n    pass\nfinally:\n    idle_then_save()",
+    "finally": "try:\n    sys.exit()\nfinally:\n    idle_then_save()",
     "except": "try:\n    1 / 0\nexcept ZeroDivisionError:\n    idle_then_save()",
-    "mid-file": "save()",
+    "one file": "export()",
+    "many files": "export_shards()",
 }
 
 
@@ -105,46 +113,88 @@ def test_a_script_gets_the_stop_once_it_has_cleaned_up(cluster):
     let_finish(job, 143)
 
 
-@pytest.mark.parametrize(
-    "training",
-    [
-        "events = open('/opt/ml/model/events.out.tfevents.1.algo-1', 'wb')\n"
-        "marks.mark('up')\nwhile True:\n    events.write(b'x' * 9999), time.sleep(0.1)",
-        "while True:\n    try: 1 / 0\n    except Exception: marks.mark('up'), time.sleep(0.5)",
-        "try: open('checkpoint')\nexcept FileNotFoundError: marks.mark('up'), marks.forever()",
-    ],
-    ids=["event-file", "retry-loop", "no-checkpoint"],
-)
-def test_training_that_looks_like_clean_up_still_gets_the_stop(cluster, training):
-    job = cluster.start(script(training), settings={"stop_grace": 3})
+TRICKLE = """
+    losses = open("/opt/ml/model/losses.json", "w")
+    while True:
+        print('{"loss": 1}', file=losses, flush=True), marks.mark("up"), time.sleep(0.1)
+"""
+TRAINING = {
+    "a file that trickles": TRICKLE,
+    "a loop that retries": """
+        while True:
+            try: 1 / 0
+            except Exception: marks.mark("up"), time.sleep(0.5)
+    """,
+    "steps in an except block": """
+        import torch
+        optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+        try: open("checkpoint")
+        except FileNotFoundError:
+            while True: optimizer.step(), marks.mark("up"), time.sleep(0.1)
+    """,
+}
+
+
+@pytest.mark.parametrize("training", TRAINING)
+def test_training_that_is_no_clean_up_gets_the_stop_at_once(cluster, training):
+    job = cluster.start(script(TRAINING[training]), settings={"stop_grace": 999})
     job.wait_for_marks("up").signal()
-    job.expect(143)
+    assert job.expect(143)[0].failure.startswith("The job was stopped (SIGTERM on algo-1).\n")
+    assert "Kill" not in job[0].log
 
 
-def test_a_handler_that_exits_does_not_cut_an_archive_short_after_a_failure(cluster):
-    body = """
-        import zipfile
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+@pytest.mark.parametrize(
+    ("way_in", "work"),
+    [("torchrun", TRICKLE), ("shell", TRICKLE), ("train", "marks.mark('up'), export()")],
+    ids=["torchrun", "shell", "train"],
+)
+def test_ctrl_c_raises_keyboard_interrupt_at_once(cluster, way_in, work):
+    body = textwrap.indent(textwrap.dedent(work).strip(), "    ")
+    text = script(f"try:\n{body}\nfinally:\n    marks.mark('finally', repr(sys.exc_info()[1]))")
+    files, env = {"train.py": text}, {"TRAINLAUNCH_STOP_GRACE": "999"}
+    if way_in == "torchrun":
+        job = dropin.prepare(cluster, text, env=env)
+    elif way_in == "shell":
+        shell = "#!/bin/bash\npython train.py | tee log\necho went on"
+        job = cluster.prepare(shell, program="run.sh", files=files, env=env)
+    else:
+        job = cluster.prepare(text, env=env)
+    job.start().wait_for_marks("up").signal(signal.SIGINT)
+    assert job.expect(143).marks("finally") == {0: "KeyboardInterrupt()"}
+    assert "error: The job was stopped (SIGINT on algo-1)" in job[0].log
+    assert "went on" not in job[0].log
+
+
+@pytest.mark.parametrize(
+    "work", ["export()", "try: 1 / 0\nfinally: save()"], ids=["bulk", "finally"]
+)
+def test_a_rank_that_never_finishes_still_gets_the_signal_and_is_named(cluster, work):
+    job = cluster.start(script(work), settings={"stop_grace": 1})
+    job.wait_for_marks("saving").signal()
+    reason = job.expect(143)[0].reason
+    assert reason.startswith("ZeroDivisionError" if "1 / 0" in work else "The job was stopped")
+    assert "stop_grace ran out. Open for writing, and perhaps incomplete: /opt/ml/model/w" in reason
+
+
+@pytest.mark.parametrize("work", ["export()", "export_shards()"])
+def test_a_hand_written_save_outlives_a_peers_crash(cluster, work):
+    body = f"""
         if marks.RANK:
             marks.await_marks("saving")
-            sys.exit(42)
-        with zipfile.ZipFile("/opt/ml/model/weights.npz", "w"):
-            marks.mark("saving"), marks.await_marks("go"), marks.mark("whole")
+            raise ValueError("bad batch")
+        {work}
         marks.forever()
     """
-    job = cluster.start(script(body), runner="mpi", ranks=2)
+    job = cluster.start(script(body), runner=ANY_ENGINE, ranks=2)
     job[0].wait_for_log(HELD)
-    job.mark("go")
-    assert job.expect(42).marks("whole")
+    let_finish(job, 1)
 
 
 def test_a_rank_that_saved_through_a_stop_is_not_blamed_for_missing_its_peers(cluster):
     body = """
-        try:
-            marks.RANK and marks.forever()
-        finally:
-            save()
-            dist.barrier()
+        marks.RANK and marks.forever()
+        export()
+        dist.barrier()
     """
     job = cluster.start(script(JOIN, body), runner=ANY_ENGINE, ranks=2)
     job.wait_for_marks("saving").signal()
@@ -154,7 +204,6 @@ def test_a_rank_that_saved_through_a_stop_is_not_blamed_for_missing_its_peers(cl
 
 def test_a_victim_is_not_signalled_while_it_saves_in_an_except_block(cluster):
     body = """
-        signal.signal(signal.SIGTERM, lambda *_: os._exit(9))
         try:
             if marks.RANK:
                 dist.destroy_process_group()
@@ -215,35 +264,41 @@ def test_ranks_that_save_together_outlast_a_dead_rank_of_another_group(cluster, 
 
 
 @pytest.mark.any_backend
-def test_a_rank_that_waits_for_a_dead_peer_is_killed_early_and_named(cluster):
+def test_a_rank_that_waits_for_a_dead_peer_is_killed_early(cluster):
     body = """
         import backend, torch.distributed as dist
         signal.signal(signal.SIGTERM, print)
         if marks.RANK:
             marks.await_marks("joining")
             raise ValueError("no data")
-        log = open(marks.BASE / "model/train.log", "w")
+        log, half = open(marks.BASE / "model/debug.log", "a"), open(marks.BASE / "model/half", "w")
         marks.mark("joining")
         dist.init_process_group(backend.NAME)
         dist.barrier()  # NCCL's ranks meet only here.
     """
-    job = cluster.run(script(body), runner="torchrun", hosts=2, settings={"stop_grace": 999})
+    job = cluster.run(script(body), runner=ANY_ENGINE, hosts=2, settings={"stop_grace": 999})
     note = (
         "rank 0 on algo-1: it was blocked in a collective with a rank that had failed. "
-        f"Open for writing, and perhaps incomplete: {job[0].seen_base}/model/train.log"
+        f"Open for writing, and perhaps incomplete: {job[0].seen_base}/model/half."
     )
     assert f"Killing: {note}" in job.expect(1)[0].log
     assert job[1].reason.startswith("ValueError: no data")
-    assert f"Killed {note}" in job[1].reason
+    assert "Killed" not in job[1].failure
 
 
 def test_a_rank_that_outlasts_the_grace_is_named_with_its_files(cluster):
-    body = "threading.Thread(target=save).start()\nmarks.await_marks('saving')\n1 / 0"
+    body = """
+        signal.signal(signal.SIGTERM, print)
+        log = open("/opt/ml/model/debug.log", "a")
+        threading.Thread(target=save).start()
+        marks.await_marks("saving")
+        1 / 0
+    """
     host = cluster.run(script(body), settings={"stop_grace": 1}).expect(1)[0]
     assert host.reason.startswith("ZeroDivisionError")
     assert (
         "Killed rank 0 on algo-1: it was still running after stop_grace. "
-        "Open for writing, and perhaps incomplete: /opt/ml/model/weights.pt"
+        "Open for writing, and perhaps incomplete: /opt/ml/model/weights.pt.\n"
     ) in host.reason
 
 
@@ -256,18 +311,6 @@ def test_a_background_child_has_the_grace_after_a_stop(cluster):
     job.wait_for_marks("saving").signal()
     job[0].wait_for_log("Stopping")
     let_finish(job, 0)
-
-
-def test_a_background_child_that_pauses_with_a_file_open_has_the_grace_after_a_stop(cluster):
-    # Once its file is closed, it still needs a moment to exit.
-    files = {"upload.py": script("save()\ntime.sleep(0.5)").replace('"wb"', '"ab"')}
-    shell = "#!/bin/sh\npython upload.py >/dev/null 2>&1 &\nsleep 999"
-    job = cluster.start(shell, program="run.sh", files=files).wait_for_marks("saving")
-    os.utime(job[0].base / "model/weights.pt", (0, 0))
-    job.signal()
-    with pytest.raises(subprocess.TimeoutExpired):
-        job[0].process.wait(7)  # Longer than an idle child is waited for.
-    let_finish(job, 143)
 
 
 def test_a_background_child_that_outlasts_the_grace_is_named(cluster):
@@ -285,8 +328,8 @@ def test_a_background_child_that_outlasts_the_grace_is_named(cluster):
     [("sleep 999", 143), ("python wait.py; exit 3", 3)],
     ids=["stop", "failure"],
 )
-def test_a_background_child_outlives_a_program_that_does_not_succeed(cluster, program, code):
-    shell = f"#!/bin/sh\npython upload.py >/dev/null 2>&1 &\n{program}"
+def test_a_child_that_holds_our_output_outlives_a_program_that_fails(cluster, program, code):
+    shell = f"#!/bin/sh\npython upload.py &\n{program}"
     job = cluster.start(shell, program="run.sh", files=UPLOAD).wait_for_marks("saving")
     if code == 143:
         job.signal()
@@ -294,15 +337,58 @@ def test_a_background_child_outlives_a_program_that_does_not_succeed(cluster, pr
     let_finish(job, code)
 
 
-def test_monitors_and_loader_workers_do_not_hold_a_failure_up(cluster):
+# It takes longer than an idle child is waited for.
+EXPORTER = """
+    import time
+    with open("/opt/ml/model/export", "wb", buffering=0) as file:
+        for _ in range(70):
+            file.write(bytes(20_000)), time.sleep(0.1)
+"""
+DETACH = """
+    def detach(*command):
+        quiet = subprocess.DEVNULL
+        return subprocess.Popen(command, start_new_session=True, stdout=quiet, stderr=quiet).pid
+"""
+
+
+def test_a_detached_child_that_is_busy_finishes_however_the_rank_has_ended(cluster):
+    start = "detach(sys.executable, 'export.py'), detach('sleep', '999')\n"
+    jobs = {
+        code: cluster.start(
+            script(DETACH, start, f"sys.exit({code})"), files={"export.py": EXPORTER}
+        )
+        for code in (0, 3)
+    }
+    for code, job in jobs.items():
+        assert (job.expect(code)[0].base / "model/export").stat().st_size == 1_400_000
+        assert "Killing: sleep 999 (pid " in job[0].log
+    assert "Killed" not in jobs[3][0].failure
+
+
+def test_after_a_success_torchrun_waits_for_a_busy_child_and_leaves_an_idle_one(cluster):
+    body = "detach(sys.executable, 'export.py'), detach('sleep', '999')"
+    job = dropin.prepare(cluster, script(DETACH, body), files={"export.py": EXPORTER})
+    host, after = job[0], "echo $? $(wc -c < /opt/ml/model/export); exec tail -f /dev/null"
+    host.command[:0] = ["sh", "-c", f'"$@"; {after}', "-"]
+    host.start()
+    wait_until(lambda: "tail -f /dev/null" in host.commands(), job.logs)
+    assert host.commands() == ["sleep 999", "tail -f /dev/null"]
+    assert host.stdout == b"0 1400000\n"
+    assert "Left running, as by torchrun: sleep 999 (pid " in host.log
+
+
+def test_monitors_and_workers_neither_hold_a_failure_up_nor_enter_its_reason(cluster):
     body = """
+        import multiprocessing
         from torch.utils.data import DataLoader
+        pool = multiprocessing.get_context("fork").Pool(1)
+        pool.apply_async(time.sleep, [999])
         batches = iter(DataLoader(range(9), num_workers=2))
         next(batches), next(batches)
-        subprocess.Popen(["sleep", "999"])
-        subprocess.Popen("while :; do date >> /opt/ml/model/gpu; sleep 1; done", shell=True)
+        detach("sh", "-c", "while :; do date >> /opt/ml/model/gpu; sleep 1; done")
+        log = open("/opt/ml/model/debug.log", "a")
         os._exit(3)
     """
-    host = cluster.run(script(body), settings={"stop_grace": 999}).expect(3)[0]
-    assert "2 data-loader worker(s) on algo-1: their rank had ended" in host.reason
-    assert "Killed sleep 999 (pid " in host.reason
+    host = cluster.run(script(DETACH, body), settings={"stop_grace": 999}).expect(3)[0]
+    assert re.fullmatch(r"The script exited with code 3\n  rank 0 on algo-1, .*\n", host.failure)
+    assert "warning" not in host.log

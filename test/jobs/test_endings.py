@@ -222,6 +222,51 @@ def test_with_nothing_writable_only_the_process_runner_runs(cluster, runner):
         assert "torchrun needs a folder for temporary files" in host.log
 
 
+def test_a_save_to_another_checkpoint_folder_gets_no_warning(cluster):
+    script = """
+        import marks, signal, sys
+        signal.signal(signal.SIGTERM, lambda *_: (open("/opt/ml/own/last", "w"), sys.exit()))
+        marks.mark("up")
+        marks.forever()
+    """
+    job = cluster.prepare(script, separate_disks=True)
+    (job[0].base / "own").mkdir()
+    job[0].write_config("checkpointconfig.json", {"LocalPath": "/opt/ml/own"})
+    job.start().wait_for_marks("up").signal()
+    assert "no file" not in job.expect(0)[0].log
+
+
+def stall(host, folder):
+    """Opening a pipe that nobody reads blocks, as opening a file on a stalled disk does."""
+    folder.mkdir(parents=True, exist_ok=True)
+    os.mkfifo(pipe := folder / f"{host.name}.part")
+    return pipe
+
+
+def test_a_stalled_disk_holds_up_neither_heartbeats_nor_a_stop(cluster):
+    script = """
+        import marks, signal, sys, time
+        signal.signal(signal.SIGTERM, lambda *_: (marks.mark("saved"), sys.exit()))
+        time.sleep(4)  # Longer than host_timeout.
+        marks.mark("up")
+        marks.forever()
+    """
+    job = cluster.prepare(script, runner="mpi", hosts=2, settings={"host_timeout": 3})
+    stall(job[1], job[1].base / "output/data/trainlaunch")
+    job.start().wait_for_marks("up", 2)[1].signal()
+    assert len(job.expect(0).marks("saved")) == 2
+    assert "The job's record or its reason may be missing" in job[1].log
+    assert record(job[0])["verdict"]["stop"] == "SIGTERM on algo-2"
+
+
+def test_a_disk_that_recovers_gets_the_latest_record(cluster):
+    job = cluster.prepare("raise SystemExit(3)")
+    pipe = stall(job[0], job[0].base / "output/data/trainlaunch")
+    job.start()[0].wait_for_log("trainlaunch: error:")
+    pipe.read_bytes()
+    assert record(job.expect(3)[0])["verdict"]["exit_code"] == 3
+
+
 @pytest.mark.parametrize("saver", [None, 1], ids=["nobody", "one-host"])
 def test_a_stop_after_which_nothing_was_written_gets_a_warning(cluster, saver):
     script = f"""

@@ -39,7 +39,9 @@ def test_an_exception_on_one_of_three_hosts_fails_all_and_leaves_no_files(cluste
 def test_the_first_cause_and_its_code_reach_every_host(cluster, statement, code, headline):
     for host in start(cluster, fails(statement), hosts=2).expect(code).hosts:
         first, second = host.reason.splitlines()[:2]
-        assert (first.startswith(headline), second) == (True, "  rank 1 on algo-2"), host.reason
+        place = ", train.py:7 in <module>" if "xit(" in statement else ""
+        assert first.startswith(headline), host.reason
+        assert second == f"  rank 1 on algo-2{place}"
 
 
 def test_an_exception_behind_a_shell_does_not_wait_in_finalize(cluster):
@@ -209,4 +211,4 @@ marks.mark("ready"), world.Barrier()
 """
     # On one host, as Open MPI 5 itself aborts a rank whose TCP peer dies.
     job = start(cluster, script, ranks=2, settings={"stop_grace": 999}).expect(42)
-    assert "Killed rank 0 on algo-1: it was spinning at one place" in job[0].reason
+    assert "Killing: rank 0 on algo-1: it was spinning at one place" in job[0].log

@@ -22,7 +22,9 @@ def test_an_exception_beats_its_victims_and_the_launchers_summary(cluster, launc
             if rank == 1:
                 marks.forever()
     """
-    reason = nested_job(cluster, launcher, body, LOAD).expect(1)[0].reason
+    reason = (
+        nested_job(cluster, launcher, body, LOAD, settings={"stop_grace": 2}).expect(1)[0].reason
+    )
     assert reason.startswith(CAUSE.format(1, 1))
     assert "memory" not in reason
 
@@ -34,22 +36,30 @@ def test_every_host_names_the_global_rank(cluster):
 
 
 @pytest.mark.parametrize(
-    ("launcher", "death", "headline", "suggests_memory"),
+    ("launcher", "death", "headline", "place"),
     [
-        ("rank-0", "ctypes.string_at(0)", "The script was killed by SIGSEGV", False),
-        ("fork", "os.kill(os.getpid(), 9)", "The script was killed by SIGKILL", True),
+        ("rank-0", "ctypes.string_at(0)", "was killed by SIGSEGV", ", work.py:2 in work"),
+        ("fork", "os.kill(os.getpid(), 9)", "was killed by SIGKILL", ""),
+        (
+            "fork",
+            "sys.exit('no data')",
+            "exited with code 1. Its last line: no data",
+            ", work.py:2 in work",
+        ),
         (
             "torchrun",
             "sys.exit('no data')",
-            "The script exited with code 1. Its last line: no data",
-            False,
+            "exited with code 1. Its last line: no data",
+            ", work.py:2 in work",
         ),
     ],
 )
-def test_a_rank_that_dies_without_an_exception(cluster, launcher, death, headline, suggests_memory):
+def test_a_rank_that_dies_without_an_exception(cluster, launcher, death, headline, place):
     job = nested_job(cluster, launcher, f"rank and {death}\nstep()").wait()
-    assert job[0].reason.startswith(f"{headline}\n  rank 1 on algo-1"), job.logs()
-    assert ("memory" in job[0].reason) == suggests_memory
+    assert job[0].reason.startswith(f"The script {headline}\n  rank 1 on algo-1{place}\n"), (
+        job.logs()
+    )
+    assert "memory" not in job[0].reason
 
 
 def test_a_hang_names_the_nested_rank_and_the_restart_ends_well(cluster):

@@ -1,6 +1,7 @@
 """Scripts that start their own ranks: a stop reaches each of them once, with the whole grace."""
 
 import signal
+import textwrap
 
 import pytest
 from harness.nested import LAUNCHERS, nested_job
@@ -80,6 +81,15 @@ def test_a_parent_with_a_handler_is_signalled_alone(cluster):
     stopped(cluster, "fork", body, files={"train.py": main}).expect(0)
 
 
+def test_ranks_whose_parent_keeps_the_stop_to_itself_get_it_before_the_grace_is_over(cluster):
+    main = "import signal\nsignal.signal(signal.SIGTERM, print)\n" + textwrap.dedent(
+        LAUNCHERS["fork"]
+    )
+    options = {"files": {"train.py": main}, "settings": {"stop_grace": 5}}
+    job = stopped(cluster, "fork", "save_on_a_stop(), os._exit(0)", **options).wait()
+    assert job.marks("saved") == {0: 1, 1: 1}
+
+
 def test_user_signals_reach_the_ranks(cluster):
     body = """
         signal.signal(signal.SIGUSR1, lambda *_: marks.mark("told"))
@@ -98,20 +108,34 @@ HANDLES = """
 
 
 @pytest.mark.parametrize(
-    ("script", "code"),
+    "script",
     [
-        ("subprocess.run(fit, check=True, capture_output=True)", 0),
-        ("os.system('python fit.py')", 0),
-        ("for line in subprocess.Popen(fit, stdout=subprocess.PIPE).stdout: pass", 0),
-        # It is at work itself, so the child is only its helper.
-        ("subprocess.Popen(fit, stdout=-3, stderr=-3), marks.forever()", 143),
+        "subprocess.run(fit, check=True, capture_output=True)",
+        "os.system('python fit.py')",
+        "for line in subprocess.Popen(fit, stdout=subprocess.PIPE).stdout: pass",
     ],
 )
-def test_a_stop_goes_to_the_child_that_a_script_waits_for(cluster, script, code):
+def test_a_stop_goes_past_a_parent_without_a_handler(cluster, script):
     start = "import marks, os, subprocess, sys\nfit = [sys.executable, 'fit.py']\n"
-    job = cluster.start(start + script, files={"fit.py": HANDLES}, settings={"linger": 1})
+    job = cluster.start(start + script, files={"fit.py": HANDLES})
     job.wait_for_marks("ready").signal()
-    assert bool(job.expect(code).marks("saved")) == (code == 0)
+    assert job.expect(0).marks("saved")
+
+
+def test_a_stop_goes_past_an_installed_launcher_of_one_process(cluster):
+    # As `accelerate launch` has it. That is run among the frameworks.
+    launcher = """
+        import signal, subprocess, sys
+        signal.signal(signal.SIGTERM, lambda *_: (child.kill(), sys.exit(143)))
+        child = subprocess.Popen([sys.executable, *sys.argv[1:]])
+        sys.exit(child.wait())
+    """
+    files = {"fit.py": HANDLES, "site-packages/launch.py": launcher}
+    job = cluster.start(
+        "#!/bin/sh\npython site-packages/launch.py fit.py", program="go.sh", files=files
+    )
+    job.wait_for_marks("ready").signal()
+    assert job.expect(0).marks("saved")
 
 
 @pytest.mark.parametrize(
@@ -124,10 +148,10 @@ def test_a_stop_goes_to_the_child_that_a_script_waits_for(cluster, script, code)
 )
 def test_a_stop_that_a_helper_handles_still_ends_the_script(cluster, script):
     start = "import marks, subprocess, sys\nfit = [sys.executable, 'fit.py']\n"
-    settings = {"linger": 1, "stop_grace": 8}
+    settings = {"stop_grace": 4}
     job = cluster.start(start + script, files={"fit.py": HANDLES}, settings=settings)
     job.wait_for_marks("ready").signal()
-    assert bool(job.expect(143).marks("saved")) == ("Popen" not in script)
+    assert job.expect(143).marks("saved")
 
 
 def test_a_trap_that_passes_the_stop_to_torchrun_gets_it_alone(cluster):

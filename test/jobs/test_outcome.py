@@ -1,6 +1,7 @@
 """The exit code and the reason, on one host."""
 
 import os
+import re
 import signal
 import sys
 from contextlib import suppress
@@ -41,6 +42,90 @@ def test_a_job_runs_where_posix_spawn_cannot_start_a_session(cluster):
 def test_the_scripts_exit_code_is_the_jobs(cluster, command):
     host = cluster.run("raise SystemExit(42)", command=command).expect(42)[0]
     assert host.reason.startswith("The script exited with code 42\n  rank 0 on algo-1")
+
+
+@pytest.mark.parametrize(
+    ("runner", "call"),
+    [
+        ("process", "sys.exit(1)"),
+        ("process", "raise SystemExit(1)"),
+        ("process", "exit(1)"),
+        ("process", "os._exit(1)"),
+        ("mpi", "sys.exit(1)"),
+    ],
+)
+def test_a_deliberate_exit_has_its_line_and_quotes_no_old_output(cluster, runner, call):
+    script = f"""
+        import os, sys, time
+        def check():
+            {call}
+        print("rank 0 is starting")
+        time.sleep(1.2)
+        check()
+    """
+    reason = cluster.run(script, runner=runner).expect(1)[0].reason
+    assert reason.startswith(
+        "The script exited with code 1\n  rank 0 on algo-1, train.py:3 in check"
+    )
+
+
+def test_what_was_printed_before_the_last_steps_is_no_cause(cluster):
+    script = """
+        import sys, time, torch
+        optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+        optimizer.step()
+        print("could not find a checkpoint")
+        for step in range(30):
+            optimizer.step(), time.sleep(0.02)
+        sys.exit(1)
+    """
+    reason = cluster.run(script).expect(1)[0].reason
+    assert reason.startswith("The script exited with code 1\n  rank 0 on algo-1, train.py:7 in <m")
+
+
+def test_an_exit_names_its_message_and_the_exception_that_it_hides(cluster):
+    script = """
+        import sys
+        try: sys.exit(9)
+        except SystemExit as caught: assert caught.code == 9
+        try: open("data")
+        except OSError: sys.exit("no data")
+    """
+    assert (
+        cluster.run(script)
+        .expect(1)[0]
+        .reason.startswith(
+            "The script exited with code 1. Its last line: no data\n"
+            "  rank 0 on algo-1, train.py:5 in <module>\n"
+            "  It was handling FileNotFoundError: [Errno 2] No such file or directory: 'data' "
+            "(train.py:4 in <module>)."
+        )
+    )
+
+
+@pytest.mark.parametrize(
+    ("death", "said"),
+    [
+        ("ctypes.string_at(0)", "SIGSEGV\n  rank 0 on algo-1, train.py:5 in decode\n"),
+        ("os.kill(os.getpid(), 9)", "SIGKILL\n  rank 0 on algo-1\n  It was killed from outside"),
+    ],
+    ids=["segfault", "killed"],
+)
+def test_a_dead_loader_worker_has_its_own_place(cluster, death, said):
+    script = f"""
+        import ctypes, os
+        from torch.utils.data import DataLoader
+        def decode(batch):
+            if batch == [3]:
+                {death}
+        for batch in DataLoader(range(9), num_workers=2, collate_fn=decode):
+            pass
+    """
+    host = cluster.run(script).expect(1)[0]
+    assert re.match(rf"A data-loader worker \(pid \d+\) was killed by {said}", host.reason), (
+        host.log
+    )
+    assert "trainlaunch: warning" not in host.log
 
 
 @pytest.mark.parametrize("runner", ["process", "torchrun"])
@@ -134,8 +219,7 @@ def test_gloos_abort_message_is_not_success(cluster):
     assert "gloo::EnforceNotMet" in cluster.run(script).expect(1)[0].reason
 
 
-@pytest.mark.parametrize("runner", ["process", "torchrun"])
-def test_a_finished_script_is_not_aborted_by_a_gloo_thread_that_lags(cluster, runner):
+def test_a_finished_script_is_not_aborted_by_a_gloo_thread_that_lags(cluster):
     # In real jobs the thread lags by chance, as it frees the last collective's tensors.
     script = """
         import marks, threading, time, torch, torch.distributed as dist
@@ -155,7 +239,7 @@ def test_a_finished_script_is_not_aborted_by_a_gloo_thread_that_lags(cluster, ru
             marks.mark("waiting")
             reduced.wait()
     """
-    assert cluster.run(script, runner=runner, hosts=2).expect(0).marks("caught-up") == {0: None}
+    assert cluster.run(script, hosts=2).expect(0).marks("caught-up") == {0: None}
 
 
 def test_an_abort_after_the_scripts_end_says_so(cluster):
@@ -215,10 +299,15 @@ def test_a_segfault_has_its_stack_though_the_supervisor_was_busy_at_the_start(cl
     assert "\n  rank 0 on algo-1, train.py:3 in read" in job.expect(139)[0].reason
 
 
-def test_sigkill_is_only_likely_to_be_memory(cluster):
-    reason = cluster.run("import os\nos.kill(os.getpid(), 9)").expect(137)[0].reason
+def test_sigkill_with_memory_to_spare_is_from_outside(cluster):
+    job = cluster.prepare("import marks\nmarks.mark('up')\nmarks.forever()")
+    with memory_limit("2G") as join:
+        job[0].setup.append(join)
+        job.start().wait_for_marks("up")[0].only_rank().kill()
+        reason = job.expect(137)[0].reason
     assert reason.startswith("The script was killed by SIGKILL")
-    assert "Out of memory is the likely cause" in reason
+    assert "It was killed from outside: not by trainlaunch, and not by the kernel." in reason
+    assert "memory" not in reason
 
 
 def test_the_cgroup_confirms_out_of_memory(cluster):

@@ -4,7 +4,6 @@ import textwrap
 from dataclasses import replace
 
 import pytest
-from trainlaunch.monitor.blocks import Block, block_at, with_fates
 
 from trainlaunch.diagnose.cause import Cause, RankExit
 from trainlaunch.diagnose.evidence import RankState, Recorded, Snapshot, aborted_state, rank_state
@@ -24,6 +23,7 @@ WATCHDOG = (
     "OpType=ALLREDUCE, NumelIn=4, NumelOut=4, Timeout(ms)=600000) ran for 600011 milliseconds\n"
     "frame #4: <unknown function> + 0x94ac3\n"
 )
+EXIT = Crash("SystemExit", "1", (Frame("/code/train.py", 9),), "")
 OVERRUN = (
     "terminate called after throwing an instance of 'gloo::EnforceNotMet'\n"
     "  what():  [enforce fail at /gloo/transport/tcp/pair.cc:456] op.preamble.length <= op.nbytes."
@@ -39,9 +39,8 @@ def cause_of(tmp_path, source):
     path = tmp_path / "train.py"
     path.write_text(textwrap.dedent(source).lstrip())
     with pytest.raises(Exception) as caught:  # noqa: PT011
-        exec(compile(path.read_text(), str(path), "exec"), {"LOST": LOST})
+        exec(compile(path.read_text(), str(path), "exec"), {"LOST": LOST, "step": raised.note_step})
     crash = load(Crash, raised.describe(caught.value))
-    crash = with_fates(crash, crash.frames)
     return explain(ExitEvidence("h", 0, str(tmp_path), 1, crash=crash))
 
 
@@ -77,7 +76,7 @@ def handling(error, clause, *lines):
             False,
         ),
         (
-            handling("OSError('gone')", "except OSError", "if LOST: raise RuntimeError(LOST)"),
+            handling("OSError('gone')", "except OSError", "step(); raise RuntimeError(LOST)"),
             f"RuntimeError: {LOST} (while handling OSError: gone)",
             4,
             True,
@@ -94,13 +93,6 @@ def handling(error, clause, *lines):
             4,
             True,
         ),
-        (
-            "try:\n try: raise OSError('flaky')\n finally: raise RuntimeError(LOST)\n"
-            "except (KeyError, OSError): pass",
-            f"RuntimeError: {LOST} (while handling OSError: flaky)",
-            3,
-            True,
-        ),
         ("e = OSError('loop')\ne.__cause__ = e\nraise e", "OSError: loop", 3, False),
         (
             "e = KeyError('root')\nfor n in range(100):\n e, e.__cause__ = OSError(n), e\nraise e",
@@ -114,10 +106,9 @@ def handling(error, clause, *lines):
         "from None",
         "a bug in a handler",
         "clean-up that meets dead peers",
-        "a victim that had dealt with another error",
+        "a victim that had trained on after another error",
         "a victim's wrapper",
         "a victim's wrapper that hides it",
-        "a victim that would have dealt with it further out",
         "a cycle",
         "a long chain",
     ],
@@ -152,8 +143,8 @@ def test_an_echo_is_known_by_its_type_and_origin(module, kind, message, file, ec
 
 def test_a_traceback_that_the_script_logged_and_went_on_from_is_not_its_end():
     logged = f'Traceback (most recent call last):\n  File "t.py", line 1\nRuntimeError: {LOST}\n'
-    assert ended(stderr=logged, left_by_exit=True).is_secondary
-    cause = ended(stderr=f"{logged}no data\n", left_by_exit=True)
+    assert ended(stderr=logged, exit_call=EXIT).is_secondary
+    cause = ended(stderr=f"{logged}no data\n", exit_call=EXIT)
     assert (cause.headline.endswith("Its last line: no data"), cause.is_secondary) == (True, False)
 
 
@@ -200,33 +191,69 @@ def test_the_telling_line(stderr, stdout, said):
     assert ended(stderr=stderr, stdout=stdout).headline == f"The script exited with code 1. {said}"
 
 
+def test_an_exit_for_a_lost_peer_is_secondary():
+    lost = Crash("RuntimeError", LOST, (Frame(C10D, 1),), "", handler=Frame("/code/train.py", 9))
+    assert ended(exit_call=replace(EXIT, origin=lost)).is_secondary
+    assert not ended(exit_call=EXIT).is_secondary
+
+
 @pytest.mark.parametrize(
-    ("clause", "body", "block"),
+    ("changes", "is_ending", "is_blamed"),
     [
-        ("finally", "save()", Block.FINALLY),
-        ("except OSError", "save(); raise", Block.FAILING),
-        ("except OSError", "save(); sys.exit(1)", Block.FAILING),
-        ("except Exception", "save(); sys.exit(0)", Block.HANDLING),
-        ("except", "save(); exit()", Block.HANDLING),
-        ("except OSError", "if last_try: raise", Block.RECOVERING),
-        ("except ImportError", "def fallback(): wait()", Block.NONE),
+        ({}, True, True),
+        ({"survived": True}, False, False),
+        ({"kind": "SystemExit", "message": "0"}, True, False),
+        ({"frames": (Frame("/site-packages/lazy.py", 3),)}, True, False),
+    ],
+    ids=["an error", "steps since", "a clean exit", "a library's own"],
+)
+def test_an_exception_that_is_being_handled(changes, is_ending, is_blamed):
+    error = Crash("OSError", "gone", (Frame("/code/train.py", 3),), "")
+    snapshot = Snapshot(handling=replace(error, **changes))
+    assert (snapshot.is_handling, bool(snapshot.unwinding)) == (is_ending, is_blamed)
+
+
+@pytest.mark.parametrize(
+    ("message", "children", "said"),
+    [
+        ("(pid 7) is killed by signal: Killed. ", {}, "was killed by SIGKILL"),
+        ("(pid(s) 7, 8) exited unexpectedly", {7: -11}, "was killed by SIGSEGV"),
+        ("(pid(s) 7) exited unexpectedly", {}, "ended unexpectedly"),
+        (
+            "(pid 7) exited unexpectedly with exit code 3. Details are lost",
+            {},
+            "exited with code 3",
+        ),
     ],
 )
-def test_what_a_block_will_do(tmp_path, clause, body, block):
-    (path := tmp_path / "train.py").write_text(handling("OSError", clause, body))
-    assert [block_at(Frame(str(path), line)) for line in (2, 4)] == [Block.NONE, block]
+def test_a_dead_worker_is_not_placed_where_its_parent_stood(message, children, said):
+    frames = Frame("/code/train.py", 9), Frame("/site-packages/torch/utils/data/dataloader.py", 1)
+    crash = Crash("RuntimeError", f"DataLoader worker {message}", frames, "")
+    cause = ended(crash=crash, children=children)
+    assert (cause.headline, cause.place) == (f"A data-loader worker (pid 7) {said}", "")
 
 
-def test_without_its_source_an_exception_is_not_said_to_be_fatal():
-    crash = Crash("OSError", "", (), "", handler=Frame("<string>", 1))
-    assert Snapshot(handling=with_fates(crash, ())).unwinding is None
+@pytest.mark.parametrize("counted", [True, False, None])
+def test_memory_is_suggested_only_when_the_kernel_has_counted_a_kill(counted):
+    cause = ended(-9, oom_killed=counted)
+    assert ("memory" in cause.headline + cause.advice) == bool(counted)
+    assert ("killed from outside" in cause.advice) != bool(counted)
+
+
+def test_a_long_message_loses_its_general_sentences_first():
+    advice = "You can try many things, and here is one of them. " * 9
+    message = f"It failed. {advice}\nMissing: 'fc.bias'\n {advice}Shard 17 is short."
+    headline = Cause(message, "h").cleaned(str).headline
+    assert headline.startswith(f"It failed. {advice}\nMissing: 'fc.bias'")
+    assert headline.endswith("Shard 17 is short.")
+    assert len(headline) <= 600
 
 
 @pytest.mark.parametrize(
     ("first", "wins"),
     [
         ({"hung": True}, False),
-        ({"gave_up": True}, False),
+        ({"gave_up": True}, True),
         ({"is_secondary": True}, False),
         ({}, True),
     ],

@@ -249,14 +249,14 @@ def test_a_clean_up_that_times_out_makes_no_victim():
 
 
 def test_a_broken_device_shows_through_any_chain():
-    hidden = error(ECC, hidden=True, swallowed=True)
+    hidden = error(ECC, hidden=True, survived=True)
     assert sort(ended(crash=error("gave up", "ValueError", origin=hidden))) == BROKEN
     assert sort(ended(crash=error(nccl("internal error", OFI), origin=hidden))) == BROKEN
 
 
 def test_a_broken_device_is_found_behind_a_trackers_summary():
     stderr = f"RuntimeError: {ECC}{HINTS}" + "wandb:   loss 0.25\n" * 12
-    assert sort(ended(stderr=stderr, left_by_exit=True)) == BROKEN
+    assert sort(ended(stderr=stderr, exit_call=Crash("SystemExit", "1", (), ""))) == BROKEN
 
 
 def test_a_broken_device_is_found_behind_a_progress_bar_and_a_launchers_report():

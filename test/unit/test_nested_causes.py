@@ -33,24 +33,12 @@ def test_a_childs_traceback_explains_the_error_that_follows_it():
 
 
 def test_one_that_the_script_survived_does_not():
-    found = cause(HELPER + CALL, crash=last_traceback(CALL), survived=(HELPER,))
+    found = cause(HELPER + CALL, crash=last_traceback(CALL), last_words=("", CALL))
     assert found.headline.startswith("CalledProcessError")
 
 
-def test_nor_is_it_quoted_as_multiprocessing_prints_it():
-    printed = HELPER.replace("\n", '\n  File "process.py", line 314, in _bootstrap\n', 1)
-    found = cause(f"{printed}accuracy too low\n", survived=(HELPER,), left_by_exit=True)
-    assert found.headline == "The script exited with code 1. Its last line: accuracy too low"
-
-
-@pytest.mark.parametrize("has_raised", [True, False])
-def test_memory_is_suggested_only_for_a_sigkill_that_nothing_explains(has_raised):
-    crash = last_traceback(HELPER) if has_raised else None
-    assert ("memory" in cause("", -9, crash=crash, oom_killed=False).advice) != has_raised
-
-
-@pytest.mark.parametrize("swallowed", [True, False])
-def test_an_exception_is_about_a_child_only_if_that_failure_was_not_dealt_with(swallowed):
-    call = replace(last_traceback(CALL), swallowed=swallowed)
+@pytest.mark.parametrize("survived", [True, False])
+def test_an_exception_is_about_a_child_only_if_that_failure_was_not_dealt_with(survived):
+    call = replace(last_traceback(CALL), survived=survived)
     later = replace(last_traceback(HELPER), origin=call)
-    assert chains.about_a_child(later) == (None if swallowed else call)
+    assert chains.about_a_child(later) == (None if survived else call)

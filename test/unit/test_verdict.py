@@ -51,6 +51,14 @@ def test_a_true_cause_beats_an_earlier_echo():
     assert verdict.aftermath == "2 other ranks failed afterwards because they lost rank 3."
 
 
+def test_ranks_that_timed_out_have_lost_nobody():
+    ended = [RankExit(n, "h", 1, is_secondary=True, timed_out=n < 3) for n in (1, 2, 3)]
+    assert judge_failure([cause(0)], ended).aftermath == (
+        "Ranks 1-2 timed out waiting for rank 0. "
+        "1 other rank failed afterwards because it lost rank 0."
+    )
+
+
 @pytest.mark.parametrize(
     ("text", "secondary"),
     [

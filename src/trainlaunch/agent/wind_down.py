@@ -86,6 +86,9 @@ class WindDown:
                 if (route := self._next_route()).targets:
                     await self._follow(route)
                 elif entry.running:
+                    for rank in self._family.nested:
+                        if rank.crash and not rank.was_signalled:
+                            self._announce(rank)
                     await self._pause()
                 else:
                     return
@@ -198,7 +201,8 @@ class WindDown:
 
     def _choose_signal(self, process: psutil.Process) -> signal.Signals:
         """That of the stop, where it is handled. But Ctrl-C prefers a handler that saves."""
-        number = self._terms.signal
+        # After SIGINT, a shell goes on with its next line if a pipeline's last program ends well.
+        number = signal.SIGTERM if signals.is_shell(process) else self._terms.signal
         saves = number == signal.SIGINT and signals.has_own_handler(process)
         return number if signals.has_own_handler(process, number) and not saves else signal.SIGTERM
 
@@ -249,9 +253,10 @@ class WindDown:
     def _announce(self, rank: Rank) -> None:
         terms, cause = self._terms, self._terms.cause
         # Python prints an exception only when the clean-up is over, which it may never be.
-        raised = rank.raised if not rank.crash and (not cause or cause.is_secondary) else None
+        raised = rank.error if not cause or cause.is_secondary else None
         is_news = raised and not complaint_of(chains.trigger(raised))
-        if rank in self._announced or not (is_news or time.monotonic() > self._start + _QUIET):
+        is_quiet = time.monotonic() < self._start + _QUIET and not (is_news and not rank.crash)
+        if rank in self._announced or is_quiet:
             return
         self._announced.add(rank)
         text = (

@@ -15,7 +15,8 @@ _BRIEF = 160
 _PLACE = 200
 _TEXT = 32_000
 _BETWEEN_SENTENCES = re.compile(r"(?<=\.)(?=\s+[A-Z])|(?<![.\s])(?=\s*\n\s*[A-Z])")
-# A sentence that is about this job has a number or a quoted name in it.
+# General advice speaks to the reader, and has no number or quoted name of this job's in it.
+_TO_THE_READER = re.compile(r"(?i)\b(you|your|please|try|consider|see)\b")
 _PARTICULAR = re.compile(r"\d|(?<!\w)[\"']")
 
 
@@ -99,11 +100,11 @@ def _redact_around_frames(text: str, redact: Callable[[str], str]) -> str:
 
 
 def _shortened(message: str, limit: int) -> str:
-    """Leave out general sentences, the last one first, before anything is cut."""
+    """Leave out general advice, the last sentence first, before anything is cut."""
     first, *sentences = _BETWEEN_SENTENCES.split(message)
     excess, kept = len(message) - limit, []
     for sentence in reversed(sentences):
-        if excess > 0 and not _PARTICULAR.search(sentence):
+        if excess > 0 and _TO_THE_READER.search(sentence) and not _PARTICULAR.search(sentence):
             excess -= len(sentence)
         else:
             kept.append(sentence)

@@ -85,8 +85,7 @@ def describe(error: BaseException, *, live: bool = False) -> dict[str, object]:
     del links[_CHAIN_END:-_CHAIN_END]
     for outer, inner in zip(links, links[1:]):  # noqa: B905, RUF007
         outer["origin"] = inner
-    if live:
-        links[0]["serial"] = vars(chain[-1]).setdefault(_SERIAL, next(_serials))
+    links[0]["serial"] = vars(chain[-1]).setdefault(_SERIAL, next(_serials))
     return {**links[0], "text": _shorten(_format(error), _TRACEBACK)}
 
 

@@ -191,9 +191,10 @@ class Rank:
             return
         if handling := probe.snapshot.handling:
             self._serial = self._serial or handling.serial
-        error = probe.snapshot.unwinding if self.is_handling else None
-        if not (self.was_signalled and error):
-            self.raised = error
+        if not self.is_handling:
+            self.raised = None
+        elif not self.was_signalled:
+            self.raised = probe.snapshot.unwinding
 
     def kill(self, kills: Kills, why: str, *, routine: bool = False) -> None:
         if not (self.ended.is_set() or self.state is Life.KILLED):
