@@ -1,8 +1,12 @@
-"""`trainlaunch report`. The samples in records/ are from real jobs. Never change or remove one."""
+"""`trainlaunch report`. The samples in records/ are from real jobs. Never change or remove one.
+
+A sample's name begins with the commit that wrote it. Those without one are older than 08332d2.
+"""
 
 import json
 import os
 import random
+import re
 import shutil
 import sys
 import tarfile
@@ -118,11 +122,38 @@ def test_stored_records_open_whole(folder, report):
         assert_holds(dump(loaded), json.loads(path.read_text()))
     text = report(folder)
     report(folder, "--html")
-    causes = [p.verdict.cause for p in records[0].phases if p.verdict and p.verdict.cause]
-    assert causes
-    for cause in causes:
-        assert cause.headline in text
-        assert cause.headline in Page().text
+    leader = json.loads((folder / "algo-1.json").read_text())
+    verdicts = [phase["verdict"] for phase in leader["phases"] if phase["verdict"]]
+    facts = [verdict["cause"]["headline"] for verdict in verdicts if verdict["cause"]]
+    facts += [leader["job"], f"exit code {leader['verdict']['exit_code']}"]
+    if training := leader.get("training"):
+        facts.append(f"{training['steps']} steps")
+        findings = filter(None, [*training["stragglers"], training["starvation"]])
+        facts += [finding["place"] for finding in findings]
+    for shown in (text, Page().text):
+        assert [fact for fact in facts if fact not in shown] == []
+
+
+@pytest.mark.parametrize("commit", ["08332d2", "f5b4500"])
+@pytest.mark.parametrize(
+    ("sample", "outcome"),
+    [
+        ("success", "succeeded (exit code 0)"),
+        ("crash", "failed (exit code 1)"),
+        ("hang", "hung (exit code 1)"),
+        ("stop", "stopped (exit code 0)"),
+        ("restarts", "succeeded (exit code 0)"),
+    ],
+)
+def test_each_releases_records_keep_their_outcome(commit, sample, outcome, report):
+    assert report(SAMPLES / f"format-1/{commit}-{sample}").startswith(f"test-job: {outcome}\n")
+
+
+def test_samples_name_no_folder_of_the_machine_that_wrote_them():
+    for path in SAMPLES.glob("*/*/*"):
+        assert not re.findall(r"/(?:root|home|work|var/tmp)/|\.tox|pytest-of", path.read_text()), (
+            path
+        )
 
 
 def test_every_format_has_samples():
