@@ -1,6 +1,7 @@
 """MPI jobs, on the system's Open MPI 4 or on the Open MPI 5 in the folder OPEN_MPI_5."""
 
 import os
+import shlex
 import sys
 from pathlib import Path
 
@@ -65,7 +66,7 @@ def run_as(host, uid, known=True):
     for index, folder in enumerate(sorted(p for p in parents if not p.stat().st_mode & 1)):
         top = host.base / f"open-{index}"
         top.mkdir()
-        layers = f"/opt/ml/{top.name}:{folder}"
-        host.setup.append(f"mount -t overlay overlay -o lowerdir={layers} {folder}")
+        layers = f"lowerdir=/opt/ml/{top.name}:{folder}"
+        host.setup.append(f"mount -t overlay overlay -o {shlex.join([layers, str(folder)])}")
     host.setup.append(f"chown {uid} /opt/ml /opt/ml/output /opt/ml/checkpoints")
     host.command = ["setpriv", f"--reuid={uid}", f"--regid={uid}", "--clear-groups", *host.command]

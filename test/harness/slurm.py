@@ -6,7 +6,7 @@ import shutil
 import subprocess
 from contextlib import ExitStack, closing
 
-from harness import cgroup, needs
+from harness import cgroup, mounts, needs
 from harness.cluster import write_files
 from harness.examples import EXAMPLES
 from harness.waiting import PATIENCE, wait_until
@@ -52,8 +52,8 @@ class Slurm:
         for host in self.hosts:  # These mounts are the host's own, so the machine sees none.
             host.setup += [
                 f"mount --bind {etc} /etc/slurm",
-                "mount -t tmpfs -o mode=755 tmpfs /run",
-                "mount -t tmpfs -o mode=755 tmpfs /var/spool",
+                mounts.tmpfs("/run"),
+                mounts.tmpfs("/var/spool"),
                 "mkdir /run/munge",
                 "cd /run/munge",
                 "munged --force --key-file /etc/slurm/munge.key --log-file log --seed-file seed",

@@ -2,6 +2,7 @@
 
 import ast
 import runpy
+import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -17,7 +18,9 @@ def with_server(job):
     """It runs on each host, outside the ranks."""
     for host in job.hosts:
         shutil.copy(PATH, host.base / "code")
-        host.setup.append(f"{sys.executable} -S /opt/ml/code/{PATH.name} >/dev/null 2>&1")
+        host.setup.append(
+            f"{shlex.quote(sys.executable)} -S /opt/ml/code/{PATH.name} >/dev/null 2>&1"
+        )
     return job
 
 

@@ -4,7 +4,7 @@ import json
 import os
 
 import pytest
-from harness import wait_until
+from harness import mounts, wait_until
 from harness.bare import make_bare_python
 from harness.cluster import write_files
 from sources import make_wheel, offline_pip, tar_gz
@@ -39,7 +39,7 @@ def prepare(cluster, programs):
             host.env["PYTHONDONTWRITEBYTECODE"] = "1"  # As in AWS's images.
             (host.root / "var-tmp").mkdir()
             host.setup += [f"mount -o bind,ro {CHANNEL} {CHANNEL}"]
-            host.setup += [f"mount --bind {host.root}/var-tmp /var/tmp"]
+            host.setup += [mounts.cover("/var/tmp", "--bind", host.root / "var-tmp")]
         return job
 
     return prepare
@@ -105,7 +105,8 @@ def test_what_awss_entrypoint_sets_is_kept_and_a_tuners_job_gets_the_stop(prepar
     job = prepare(script + SAVER.replace("\n    ", "\n"), command=command, env=env)
     write_files(job.root / "bin", scripts)
     job[0].hostname = "aws"
-    job[0].setup.append(f"mount --bind {job.root}/bin /usr/local/bin")
+    layers = f"{job.root}/bin:/usr/local/bin"  # The tests' Python may be there.
+    job[0].setup.append(f"mount -t overlay overlay -o lowerdir={layers} /usr/local/bin")
     variables = job.start().wait_for_marks("up").marks("up")[0]
     job.signal()
     assert job.expect(0).marks("saved") == {0: None}
@@ -118,7 +119,7 @@ def test_a_stop_before_it_has_unpacked_is_not_lost(prepare):
         import os, sys, time
 
         def hold(event, arguments):
-            if event == "os.mkdir" and "/var/tmp/trainlaunch-" in str(arguments[0]):
+            if event == "os.mkdir" and "/var/tmp/trainlaunch-0-" in str(arguments[0]):
                 open("/opt/ml/checkpoints/held", "w").close()
                 while not os.path.exists("/opt/ml/checkpoints/go.0"):
                     time.sleep(0.01)
@@ -136,7 +137,7 @@ def test_it_unpacks_where_it_safely_can_and_mends_what_was_removed(prepare):
     job = prepare("import os, marks; marks.mark('site', os.environ['PYTHONPATH'])")
     host = job[0]
     host.env["TMPDIR"] = "/opt/ml/model"
-    [folder] = (job.start().expect(0)[0].root / "var-tmp").iterdir()
+    [folder] = (job.start().expect(0)[0].root / "var-tmp").glob("trainlaunch-0-*")
     (folder / "trainlaunch/inrank/keeper.py").write_text("")
     (folder / "trainlaunch/errors.py").unlink()
     assert f"/var/tmp/{folder.name}/" in job.start().expect(0).marks("site")[0]

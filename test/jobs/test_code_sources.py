@@ -7,7 +7,7 @@ import threading
 
 import boto3
 import pytest
-from harness import wait_until
+from harness import mounts, wait_until
 from harness.cluster import ENTRYPOINT, STOCK
 from moto.server import ThreadedMotoServer
 from sources import NO_AWS, inside, refusal, serve, tar_gz, write_files
@@ -27,7 +27,7 @@ def keep_code_in_the_image(host):
     """The harness mounts all of /opt/ml. SageMaker mounts only the folders in it."""
     host.setup += [
         "umount -R /opt/ml",
-        "mount -t tmpfs tmpfs /opt",
+        mounts.tmpfs("/opt"),
         "mkdir -p /opt/ml/input /opt/ml/output",
         *(f"mount --bind {host.base}/{name} /opt/ml/{name}" for name in ("input", "output")),
     ]

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from harness import mounts
 from harness.cluster import BIN
 from harness.mpi import OPEN_MPI, PRELUDE, files_left, run_as, start, stub
 
@@ -137,7 +138,8 @@ def test_a_locked_account_with_no_shell_or_home_on_a_read_only_image(cluster, ui
     for host in job.hosts:
         run_as(host, uid)
         host.setup += [
-            "mount -t tmpfs -o ro tmpfs /run",
+            mounts.tmpfs("/run"),
+            "mount -o remount,bind,ro /run",
             "mount --rbind /etc /etc",
             "mount -o remount,bind,ro /etc",
         ]

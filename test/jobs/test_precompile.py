@@ -1,26 +1,25 @@
 """The sequence of `neuron_precompile`, with a stand-in for `neuron_parallel_compile`."""
 
 import json
-import sys
 
 import pytest
 from harness.cluster import ENVIRONMENT, write_files
 
 # Like the real one, `collect` runs a command in extraction mode, and `compile` works on the cache.
-COMPILER = f"""
-    #!{sys.executable}
+COMPILER = """
+    #!/usr/bin/env python
     import os, subprocess, sys
     from pathlib import Path
     _, flag, command, *trial = sys.argv
     assert flag == "--command"
     if command == "collect":
-        sys.exit(subprocess.call(trial, env={{**os.environ, "NEURON_EXTRACT_GRAPHS_ONLY": "1"}}))
+        sys.exit(subprocess.call(trial, env={**os.environ, "NEURON_EXTRACT_GRAPHS_ONLY": "1"}))
     assert command == "compile" and not trial
     import marks
     cache = Path(os.environ["NEURON_COMPILE_CACHE_URL"])
     marks.mark("compiling", sorted(graph.name for graph in cache.glob("*.hlo")))
     exec(os.environ.get("WHILE_COMPILING", ""))
-    (cache / f"{{marks.HOST}}.neff").touch()
+    (cache / f"{marks.HOST}.neff").touch()
 """
 SCRIPT = """
     import argparse, json, os, signal, sys

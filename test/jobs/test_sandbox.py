@@ -125,7 +125,11 @@ def test_hosts_and_daemons_die_with_a_killed_pytest(inner, kill, options):
     needs.hosts()
     needs.networks()
     inner.start(runaway(), *options).paused()
-    wait_until(lambda: {"sleep", "trainlaunch"} <= {p.name() for p in inner.family if alive(p)})
+
+    def programs():
+        return {Path(word).name for p in inner.family if alive(p) for word in p.cmdline()[:2]}
+
+    wait_until(lambda: {"sleep", "trainlaunch"} <= programs())
     kill(inner.process.pid, signal.SIGKILL)
     inner.wait_until_all_is_gone()
 

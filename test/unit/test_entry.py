@@ -147,12 +147,14 @@ def test_a_shell_script_runs_however_it_was_saved(tmp_path, mode, line_end, enco
         '#!/bin/sh -\r\necho "$0|$1|$2"\r\n',
         '#! /usr/bin/env bash\r\necho "$0|$1|$2"\r\n',
         '#!/usr/bin/env -S bash -e\necho "$0|$1|$2"\n',
-        f"#!{sys.executable}\n{SHOW}\n",
-        f"\ufeff#!{sys.executable}\r\n{SHOW}\r\n",
+        f"#!PYTHON\n{SHOW}\n",
+        f"\ufeff#!PYTHON\r\n{SHOW}\r\n",
     ],
 )
 def test_any_first_line_works(tmp_path, mode, content):
-    write(tmp_path, {"run": content}, mode)
+    python = tmp_path / "python"  # A first line cannot name a path that has a space.
+    python.symlink_to(sys.executable)
+    write(tmp_path, {"run": content.replace("PYTHON", str(python))}, mode)
     assert run(tmp_path, "run").stdout == "./run|a b|$HOME\n"
 
 
