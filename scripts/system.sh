@@ -22,8 +22,8 @@ lacking() {
                 [ -e /usr/share/keyrings/debian-archive-keyring.gpg ] || echo debian-archive-keyring
                 docker compose version > /dev/null 2>&1 || want docker-compose
                 ;;
-            examples | gpu) want g++ ;;
-            frameworks | xla) ;;
+            libraries | gpu) want g++ ;;
+            xla) ;;
             slurm)
                 want munged munge
                 want sbatch slurm-client

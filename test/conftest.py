@@ -7,12 +7,13 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness import Cluster, hardware, needs, sandbox, trial  # noqa: E402
+from harness import Cluster, hardware, mounts, needs, sandbox, trial  # noqa: E402
 
 CI = os.environ.get("CI") == "true"
 
 
 def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also run the tests marked full")
     parser.addoption("--warm", action="store_true", help="turn warm_start on in torchrun jobs")
     parser.addoption(
         "--backend", choices=["gloo", "nccl"], help="run the any_backend tests alone, on this one"
@@ -41,6 +42,10 @@ def pytest_configure(config):
         _backend(config)
     except hardware.NoGpuError as error:
         raise pytest.UsageError(str(error)) from None
+    if folder := mounts.hidden_from_hosts():
+        raise pytest.UsageError(
+            f"Each test host has its own {folder}. Move the checkout and its Python out of it."
+        )
     if sandbox.MARK not in os.environ:
         if capture := config.pluginmanager.getplugin("capturemanager"):
             capture.stop_global_capturing()  # It has taken stdin, which a debugger needs.
@@ -54,6 +59,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "needs_root: it becomes another user")
     config.addinivalue_line("markers", "needs_programs(*names): it runs these")
     config.addinivalue_line("markers", "any_backend: it holds on Gloo and on NCCL")
+    config.addinivalue_line("markers", "full: the default run leaves it to `scripts/test full`")
 
 
 def pytest_report_header(config):
@@ -71,11 +77,17 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
-def pytest_collection_modifyitems(config, items):
+def _is_wanted(item, config):
     if config.option.backend:
-        others = [item for item in items if not item.get_closest_marker("any_backend")]
-        config.hook.pytest_deselected(items=others)
-        items[:] = [item for item in items if item not in others]
+        return bool(item.get_closest_marker("any_backend"))
+    is_named = all("::" in argument for argument in config.args)
+    return config.option.full or is_named or not item.get_closest_marker("full")
+
+
+def pytest_collection_modifyitems(config, items):
+    """The other tests are deselected. A skip would mean that the machine lacks something."""
+    config.hook.pytest_deselected(items=[item for item in items if not _is_wanted(item, config)])
+    items[:] = [item for item in items if _is_wanted(item, config)]
 
 
 def pytest_collection_finish():

@@ -76,10 +76,10 @@ ROWS = {
 
 
 def rows(*always):
-    """Those named run by default, and the others with --grid."""
+    """Those named run by default, and the others with --full."""
     assert set(always) <= ROWS.keys()
     cases = [
-        pytest.param(script, id=name, marks=() if name in always else pytest.mark.grid)
+        pytest.param(script, id=name, marks=() if name in always else pytest.mark.full)
         for name, script in ROWS.items()
     ]
     return pytest.mark.parametrize("script", cases)
@@ -145,7 +145,7 @@ def undisturbed(cluster, script, references):
     return references[script]
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.grid)])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.full)])
 def test_accumulated_batches_and_groups_of_parameters_are_one_step(cluster, ranks):
     env = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
     job = cluster.run(
@@ -236,7 +236,7 @@ def test_the_next_job_goes_on_from_an_uneven_stop(cluster, script, undisturbed):
     assert torch.equal(final_weights(second, script), undisturbed) == (script.program != "lit.py")
 
 
-@pytest.mark.grid
+@pytest.mark.full
 def test_a_save_that_blocks_after_a_crash_is_named_by_its_callback(cluster):
     saving = SCRIPTS["lit.py"].replace(b"save_last=True", b"save_last=True, save_on_exception=True")
     files = {**SCRIPTS, "lit.py": saving}
