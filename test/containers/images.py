@@ -21,7 +21,9 @@ def import_base(engine, *folders):
         sources = [word for folder in folders for word in ("-C", folder, *os.listdir(folder))]
         with subprocess.Popen(["tar", "--create", *sources], stdout=subprocess.PIPE) as tar:
             path = "ENV PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-            engine.docker("import", "--change", path, "-", tag, stdin=tar.stdout)
+            # Byte-compiling all of torch takes longer than compiling what the tests import.
+            changes = ("--change", path, "--change", "ENV PIP_COMPILE=0")
+            engine.docker("import", *changes, "-", tag, stdin=tar.stdout)
         assert tar.returncode == 0
     return tag
 

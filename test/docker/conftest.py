@@ -1,6 +1,7 @@
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 
 import pytest
 from containers import ROOT, images, supplies
@@ -19,15 +20,20 @@ def _machine():
 
 
 @pytest.fixture(scope="session")
-def downloads():
-    """All at once, and beside the image's build, as they mostly wait."""
+def download(pytestconfig):
+    """Gives a supply by its name. Those that the run needs start at once, as they mostly wait."""
+    makers = {
+        "debian": supplies.debian,
+        "wheels": supplies.wheels,
+        "v3": partial(supplies.sdk, "v3"),
+        "v2": partial(supplies.sdk, "v2"),
+        "old toolkit": supplies.old_toolkit,
+    }
     with ThreadPoolExecutor(4) as pool:
-        yield {
-            "debian": pool.submit(supplies.debian),
-            "wheels": pool.submit(supplies.wheels),
-            **{version: pool.submit(supplies.sdk, version) for version in ("v2", "v3")},
-            "old toolkit": pool.submit(supplies.old_toolkit),
-        }
+        start = cache(lambda name: pool.submit(makers[name]))
+        for name in makers if pytestconfig.option.full else ("debian", "wheels", "v3"):
+            start(name)
+        yield lambda name: start(name).result()
 
 
 @pytest.fixture(scope="session")
@@ -38,8 +44,8 @@ def engine():
 
 
 @pytest.fixture(scope="session")
-def base(engine, downloads):
-    return images.import_base(engine, downloads["debian"].result(), downloads["wheels"].result())
+def base(engine, download):
+    return images.import_base(engine, download("debian"), download("wheels"))
 
 
 @pytest.fixture(scope="session")
@@ -69,7 +75,7 @@ def runs(engine, image, code):
 
 
 @pytest.fixture
-def submit(engine, downloads, tmp_path):
+def submit(engine, download, tmp_path):
     """Starts a job in an SDK's local mode, on two containers."""
     jobs = []
 
@@ -77,7 +83,7 @@ def submit(engine, downloads, tmp_path):
         if jobs:  # Every job takes the same name for its network.
             jobs[-1].close()
         command = ROOT / f"test/containers/submit_{version}.py", json.dumps(options)
-        python, folder = downloads[version].result(), tmp_path / f"sdk-{len(jobs)}"
+        python, folder = download(version), tmp_path / f"sdk-{len(jobs)}"
         # Even in local mode they ask AWS a few things, and go on when nothing answers.
         jobs.append(
             Submitted(engine, python, folder, *command, AWS_ENDPOINT_URL="http://127.0.0.1:9")

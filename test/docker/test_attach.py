@@ -8,6 +8,7 @@ import torch
 from containers import ROOT
 from containers.sdks import Submitted, unpacked_model, write
 from harness import wait_until
+from harness.cases import in_full
 
 TORCHRUN = {"torch_distributed": {"enabled": True}}
 # Its first attempt fails. In the second, it waits to be stopped.
@@ -33,9 +34,9 @@ WITNESS = """
 
 
 @pytest.fixture(scope="module")
-def old_image(engine, aws_image, downloads):
+def old_image(engine, aws_image, download):
     lines = "COPY *.gz /old/", "RUN pip install --no-deps /old/*"
-    archives = downloads["old toolkit"].result()
+    archives = download("old toolkit")
     return engine.derive(aws_image, "trainlaunch-test:aws-old", *lines, context=archives)
 
 
@@ -82,18 +83,21 @@ def check_that_nothing_has_changed(before, after, *also):
     assert "SM_CHANNEL_TRAIN" in after
 
 
+@pytest.mark.full
 def test_v2_trains_with_sagemaker_training_4(v2):
     job = v2("line.py", distribution=TORCHRUN, hyperparameters={"steps": 10}, attach={})
     assert torch.load(unpacked_model(job) / "model.pt")["weight"].item() == pytest.approx(1.5)
     assert "runner:  torchrun" in job.log()
 
 
+@pytest.mark.full
 def test_v2_shows_a_cause_and_a_stop_lets_every_rank_save(v2, engine, code):
     job = v2(write(code, SAVER), distribution=TORCHRUN, attach={"max_restarts": 1})
     stop_and_check_that_all_saved(engine, job, 2)
     assert re.search(r"'shard 17'.*rank 1 on algo-2\S*, train.py:7", job.log(), re.DOTALL)
 
 
+@pytest.mark.full
 def test_v2_gives_the_script_what_it_had_before(v2, code):
     """Its toolkit passes the arguments through a shell."""
     values = {
@@ -118,6 +122,7 @@ def test_v3_installs_its_requirements_and_trains(v3, code):
     assert "runner:  torchrun" in job.log()
 
 
+@pytest.mark.full
 def test_v3_lets_every_rank_of_mpi_save(v3, engine, code):
     distributed = ["MPI", {"process_count_per_node": 2}]
     job = v3({"entry_script": write(code, SAVER)}, distributed, attach={"max_restarts": 1})
@@ -125,6 +130,7 @@ def test_v3_lets_every_rank_of_mpi_save(v3, engine, code):
     assert "runner:  mpi" in job.log()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("version", ["v2", "v3"])
 def test_a_failed_job_raises_and_shows_why(version, v2, v3, code):
     script = write(code, "from marks import *\nforever() if RANK == 0 else int('shard 17')")
@@ -136,6 +142,7 @@ def test_a_failed_job_raises_and_shows_why(version, v2, v3, code):
     assert re.search(r"rank 1 on algo-2\S*, train.py:2", job.log())
 
 
+@pytest.mark.full
 def test_v3_gives_the_script_what_it_had_before(v3, code):
     given = {"hyperparameters": {"note": "a b", "use-amp": True, "n": [1, "é"], "v": "1.10"}}
     given["channels"] = {"train": str(code)}
@@ -145,10 +152,10 @@ def test_v3_gives_the_script_what_it_had_before(v3, code):
     check_that_nothing_has_changed(before, after, "TOKENIZERS_PARALLELISM", "PWD")
 
 
-@pytest.mark.parametrize("version", ["v2", "v3"])
-def test_requests_for_jobs_tuners_and_pipelines(engine, downloads, tmp_path, version):
+@pytest.mark.parametrize("version", [in_full("v2"), "v3"])
+def test_requests_for_jobs_tuners_and_pipelines(engine, download, tmp_path, version):
     tests = ROOT / "test/sdk"
     options = ("-c", "/dev/null", "-pno:cacheprovider", "--confcutdir", tests, "--tb=short")
     command = ("-m", "pytest", *options, tests / f"test_{version}.py")
-    run = Submitted(engine, downloads[version].result(), tmp_path / "sdk", *command)
+    run = Submitted(engine, download(version), tmp_path / "sdk", *command)
     assert run.wait() == 0, run.log()

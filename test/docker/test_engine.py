@@ -3,6 +3,9 @@
 from pathlib import Path
 
 import psutil
+import pytest
+
+pytestmark = pytest.mark.full
 
 
 def groups(pid):

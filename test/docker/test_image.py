@@ -42,6 +42,7 @@ def containers(engine, code, tmp_path):
     engine.docker("network", "rm", network)
 
 
+@pytest.mark.full
 def test_no_ssh_key_is_in_the_image_or_the_layer_that_installs_sshd(engine, base, image):
     first_stage = images.build(engine, "cpu", "system", BASE_IMAGE=base)
     for layers in (first_stage, image):
@@ -63,6 +64,7 @@ def test_compose_up_trains_the_demo(engine, image, tmp_path):
     assert torch.load(tmp_path / "model/model.pt")["0.weight"].shape == (64, 64)
 
 
+@pytest.mark.full
 def test_a_memory_limit_is_reported_as_out_of_memory(engine, image, containers, tmp_path):
     limit = ("--memory=200m", "--memory-swap=200m")
     [name] = containers(image, "hoard = b'x' * 2**30", *limit)
@@ -72,6 +74,7 @@ def test_a_memory_limit_is_reported_as_out_of_memory(engine, image, containers, 
     assert "likely" not in headline
 
 
+@pytest.mark.full
 def test_hosts_with_one_hostname_are_still_two_to_mpi_and_nccl(engine, image, containers, tmp_path):
     script = """
         from mpi4py import MPI
@@ -86,6 +89,7 @@ def test_hosts_with_one_hostname_are_still_two_to_mpi_and_nccl(engine, image, co
     assert (neighbours, len(set(host_ids))) == (1, 2)
 
 
+@pytest.mark.full
 def test_the_recipe_gets_the_stop_signal_past_a_dlcs_wrapper(
     engine, aws_image, containers, tmp_path
 ):

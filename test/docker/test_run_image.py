@@ -8,6 +8,8 @@ import pytest
 import torch
 from harness import wait_until
 
+pytestmark = pytest.mark.full
+
 SAVES_WHEN_STOPPED = """
     import signal, sys
     from marks import *

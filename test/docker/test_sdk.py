@@ -8,6 +8,8 @@ import torch
 from containers.sdks import unpacked_model, write
 from harness import wait_until
 
+pytestmark = pytest.mark.full
+
 
 @pytest.fixture
 def v2(submit, image, code):
