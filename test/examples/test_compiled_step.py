@@ -4,6 +4,8 @@ import re
 import pytest
 import torch
 from harness import examples
+from harness.cases import in_full
+from harness.cluster import SCALAR_INDUCTOR
 
 pytestmark = pytest.mark.needs_programs("g++")
 STEPS = 30
@@ -35,7 +37,7 @@ def train_eagerly_in_one_process():
     return losses, dict(model.state_dict())
 
 
-def prepare(cluster):
+def prepare(cluster, env):
     job = examples.prepare(
         cluster,
         "compiled_step",
@@ -43,6 +45,7 @@ def prepare(cluster):
         program="observe.py",
         files={"bin/g++": SPY},
         settings={"compile_cache": "checkpoints"},
+        env=env,
     )
     for host in job.hosts:
         host.env["PATH"] = f"/opt/ml/code/bin:{host.env['PATH']}"
@@ -60,8 +63,11 @@ def compilations(host):
 
 
 @pytest.mark.timeout(600)
-def test_one_graph_equals_eager_and_a_second_job_compiles_nothing(cluster):
-    first = examples.finish(prepare(cluster).start())
+@pytest.mark.parametrize(
+    "env", [pytest.param(SCALAR_INDUCTOR, id="scalar"), in_full({}, id="plain")]
+)
+def test_one_graph_equals_eager_and_a_second_job_compiles_nothing(cluster, env):
+    first = examples.finish(prepare(cluster, env).start())
     for host in first.hosts:
         counts = counters(host)
         assert not counts.get("graph_break")
@@ -71,7 +77,7 @@ def test_one_graph_equals_eager_and_a_second_job_compiles_nothing(cluster):
         calls = re.findall(r"^ +torch\.ops\._c10d_functional\.(\w+)", generated.read_text(), re.M)
         assert calls == ["all_reduce_", "wait_tensor"]
 
-    second = prepare(cluster)
+    second = prepare(cluster, env)
     examples.sync_checkpoints(first, second)
     examples.finish(second.start())
     for host in second.hosts:

@@ -41,6 +41,7 @@ def losses(folder):
     return [entry["loss"] for entry in history if "loss" in entry]
 
 
+@pytest.mark.full
 @pytest.mark.timeout(600)
 def test_trainer_on_two_hosts_equals_one_process(cluster, pretrained, tmp_path):
     distributed = {"per_device_train_batch_size": 1, "ddp_backend": "gloo"}

@@ -56,6 +56,7 @@ def line_of(text):
     return f"train.py:{number}"
 
 
+@pytest.mark.full
 def test_evaluating_on_one_rank_alone_is_diagnosed(cluster, env):
     job = examples.prepare(
         cluster, "recommender", env=env, settings={"hang_timeout": 10, "args": ["--bug"]}

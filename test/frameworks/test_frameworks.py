@@ -1,4 +1,7 @@
-"""Each framework's script through each fault, on two hosts with separate disks."""
+"""Each framework's script through each fault, on two hosts with separate disks.
+
+The default run takes each framework through one fault.
+"""
 
 import json
 import signal
@@ -7,13 +10,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness.examples import sync_checkpoints
+from harness.cases import in_full
+from harness.examples import FEWER_COLLECTIONS, sync_checkpoints
 from harness.waiting import PATIENCE, wait_until
 from safetensors.torch import load_file
 
 pytestmark = pytest.mark.timeout(1200)
 
 SCRIPTS = {path.name: path.read_bytes() for path in Path(__file__).parent.glob("scripts/*.*")}
+SCRIPTS |= FEWER_COLLECTIONS
 STEPS = 16
 # The timeout is above the pauses between a rank's tries to reach the store, which grow on a slow
 # machine. A hung rank whose handler only sets a flag takes the whole grace.
@@ -145,7 +150,7 @@ def undisturbed(cluster, script, references):
     return references[script]
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.full)])
+@pytest.mark.parametrize("ranks", [1, in_full(2)])
 def test_accumulated_batches_and_groups_of_parameters_are_one_step(cluster, ranks):
     env = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
     job = cluster.run(
@@ -155,7 +160,7 @@ def test_accumulated_batches_and_groups_of_parameters_are_one_step(cluster, rank
     assert "Trained 39 steps in all" in job[0].log
 
 
-@rows("lightning_itself", "spawn")
+@rows("shell_torchrun", "spawn")
 def test_a_crash_is_named_with_its_rank_and_line(cluster, script):
     job = prepare(cluster, script, "crash").start().wait()
     expected = f"{CRASH}\n  rank {script.ranks - 1} on algo-2, {CRASH_PLACE}"
@@ -165,7 +170,7 @@ def test_a_crash_is_named_with_its_rank_and_line(cluster, script):
         assert "out of memory" not in host.failure.lower()
 
 
-@rows("lightning", "accelerate_launch")
+@rows("lightning")
 def test_a_hang_is_named_with_its_rank_and_line(cluster, script):
     job = prepare(cluster, script, "hang", **END_HANGS).start().wait()
     for host in job.hosts:
@@ -183,7 +188,7 @@ def stopped(cluster, script, fault="stop"):
     return job.expect(0)
 
 
-@rows("lightning_itself", "accelerate", "deepspeed")
+@rows("accelerate", "deepspeed")
 def test_a_stop_reaches_each_rank_once_and_saves(cluster, script):
     job = stopped(cluster, script)
     for rank in range(script.ranks):
@@ -195,7 +200,7 @@ def test_a_stop_reaches_each_rank_once_and_saves(cluster, script):
     assert not any("Killed" in host.log for host in job.hosts), job.logs()
 
 
-@rows("trainer", "shell_torchrun")
+@rows()
 def test_restarts_end_with_the_weights_of_an_undisturbed_run(cluster, script, undisturbed):
     job = prepare(cluster, script, "crash,hang", max_restarts=2, **END_HANGS).start()
     wait_until(lambda: job[0].code is not None, job.logs, 3 * PATIENCE)

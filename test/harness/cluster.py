@@ -43,7 +43,12 @@ ENVIRONMENT = {
     "AWS_EC2_METADATA_DISABLED": "true",
 }
 # Else Inductor first tries each vector instruction set, with a compiler and an import of torch.
-SCALAR_INDUCTOR = {"ATEN_CPU_CAPABILITY": "default", "TORCHINDUCTOR_VEC_ISA_OK": "1"}
+# Nor does a precompiled header pay for so few kernels.
+SCALAR_INDUCTOR = {
+    "ATEN_CPU_CAPABILITY": "default",
+    "TORCHINDUCTOR_VEC_ISA_OK": "1",
+    "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": "0",
+}
 _NAMESPACES = "hosts made of namespaces"
 
 

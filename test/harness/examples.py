@@ -10,6 +10,8 @@ from harness.waiting import wait_until
 EXAMPLES = Path(__file__).parents[2] / "examples"
 # A first compilation on a busy machine takes minutes.
 PATIENCE = 280
+# As marks.py does, for scripts that import torch first. Python finds it in the code folder.
+FEWER_COLLECTIONS = {"sitecustomize.py": "import gc\ngc.set_threshold(1_000_000)"}
 
 
 def script(name):
@@ -23,7 +25,7 @@ def definitions(name):
 def prepare(cluster, name, *, files=None, env=None, hosts=2, **options):
     """As on SageMaker, each host has temporary and checkpoint folders of its own."""
     job = cluster.prepare(
-        files={"train.py": script(name).read_bytes(), **(files or {})},
+        files={"train.py": script(name).read_bytes(), **FEWER_COLLECTIONS, **(files or {})},
         hosts=hosts,
         runner="torchrun",
         env={"OMP_NUM_THREADS": "1", **(env or {})},

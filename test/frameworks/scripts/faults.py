@@ -1,6 +1,5 @@
 """Disturbs each attempt as TEST_FAULTS says: "crash,hang" leaves the third one alone."""
 
-import gc
 import os
 import signal
 import threading
@@ -8,9 +7,6 @@ import time
 from pathlib import Path
 
 import torch.distributed as dist
-
-# As in marks.py, which this cannot use: most of these ranks learn their number late.
-gc.set_threshold(1_000_000)
 
 MARKS = Path("/opt/ml/marks")
 # The second step after the attempt's first checkpoint.
