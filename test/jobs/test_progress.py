@@ -59,12 +59,17 @@ class Net(torch.nn.Linear):
             threading.Timer(0.05, os.write, (pipe[1], b"x")).start()
             os.read(pipe[0], 1)
         if is_slow("gc"):
-            gc.collect()
+            until = time.monotonic() + 0.15
+            while time.monotonic() < until:
+                gc.collect()
         return super().forward(inputs)
 
 pipe = os.pipe()
 net = torch.nn.parallel.DistributedDataParallel(Net(4, 4, device=backend.DEVICE))
 optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
+# On a busy machine, one collection of all of torch's objects would take more than a second.
+gc.freeze()
+ballast = [[] for _ in range(300_000)]
 for step, batch in enumerate(DataLoader(Samples(), num_workers=2), 1):
     net(batch.to(backend.DEVICE)).sum().backward()
     optimizer.step()
@@ -102,6 +107,7 @@ marks.mark("steps", step)
     assert 0 < max(record(job, 1)["memory"]["used"]) < record(job, 1)["memory"]["total"]
 
 
+@pytest.mark.full
 @pytest.mark.any_backend
 def test_wrappers_of_models_and_optimizers_count_exactly(cluster):
     script = f"""{PRELUDE}
@@ -200,6 +206,7 @@ dist.destroy_process_group()
     assert f"Trained {steps} steps in all (counted from collectives)" in job[0].log
 
 
+@pytest.mark.full
 @pytest.mark.any_backend
 def test_each_epoch_may_have_a_thread_of_its_own(cluster):
     script = f"""{PRELUDE}
