@@ -3,6 +3,8 @@
 import pytest
 from harness import chaos
 
+pytestmark = pytest.mark.full
+
 
 @pytest.fixture(scope="module")
 def weights(tmp_path_factory):

@@ -5,9 +5,12 @@ from pathlib import Path
 
 import pytest
 from harness import command_lines, dropin
+from harness.cases import in_full
+
+SEEDS = int(os.environ.get("TEST_COMMAND_LINES", 5))
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("TEST_COMMAND_LINES", 5))))
+@pytest.mark.parametrize("seed", [0, *map(in_full, range(1, SEEDS))])
 def test_ranks_get_what_torchrun_gives_them(cluster, seed):
     commands = command_lines.generate(seed)
     jobs = [command_lines.start(cluster, way, commands) for way in (dropin.REAL, dropin.OURS)]

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from harness.cases import in_full
 from harness.cluster import BIN, ENTRYPOINT, STOCK
 
 INCUMBENT = [
@@ -82,6 +83,8 @@ JOBS = {
         "resources": grouped(("cpu", ["algo-1"]), ("gpu", ["algo-3", "algo-2"])),
     },
 }
+# The other toolkit imports torch on each host, whatever the job.
+MAIN = ("mixed-values", "torchrun-unsorted")
 
 
 def observe(cluster, command, options):
@@ -101,7 +104,7 @@ def observe(cluster, command, options):
     return views
 
 
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize("name", [name if name in MAIN else in_full(name) for name in JOBS])
 def test_both_toolkits_give_the_script_the_same(cluster, name):
     ours = observe(cluster, STOCK if name == "mixed-values" else ENTRYPOINT, JOBS[name])
     assert ours

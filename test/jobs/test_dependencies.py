@@ -4,6 +4,8 @@ import contextlib
 import os
 
 import pytest
+from harness.cases import in_full
+from harness.cluster import ANY_ENGINE
 from sources import (
     REPOSITORY_ARN,
     TOKEN,
@@ -36,7 +38,7 @@ def env(tmp_path):
 
 @pytest.mark.parametrize(
     ("runner", "program"),
-    [("process", "fit"), ("torchrun", "pkg.train"), ("mpi", "pkg/train.py")],
+    [("process", "fit"), ("torchrun", "pkg.train"), in_full("mpi", "pkg/train.py")],
 )
 def test_setup_py_and_requirements_are_installed(cluster, env, tmp_path, runner, program):
     package = {"pkg/__init__.py": USES_TINYDEP, "pkg/train.py": "from . import tinydep"}
@@ -56,7 +58,7 @@ def test_beside_a_shell_script_it_takes_install_all(cluster, env, tmp_path):
 
 
 def test_a_failed_install_fails_every_host_with_pips_reason(cluster, env):
-    job = cluster.prepare("print('started')", hosts=2, runner="torchrun", env=env)
+    job = cluster.prepare("print('started')", hosts=2, runner=ANY_ENGINE, env=env)
     write_files(job[1].base / "code", {"requirements.txt": "tinydep==7"})
     refusal(job.start())
     for host in job.expect(1).hosts:

@@ -11,6 +11,8 @@ import psutil
 import pytest
 from harness.cluster import Cluster, write_files
 
+pytestmark = pytest.mark.full
+
 ROOT = Path(__file__).parents[2]
 CPU_TORCH = "import types\n__version__ = '2.9.0+cpu'\nversion = types.SimpleNamespace(cuda=None)"
 

@@ -4,6 +4,7 @@ import sys
 import textwrap
 
 import pytest
+from harness.cases import in_full
 from harness.cluster import ANY_ENGINE
 from harness.waiting import wait_until
 
@@ -37,7 +38,7 @@ def reason_everywhere(job, code=1):
     return job[0].reason
 
 
-@pytest.mark.parametrize("runner", ["torchrun", "mpi"])
+@pytest.mark.parametrize("runner", ["torchrun", in_full("mpi")])
 @pytest.mark.any_backend
 def test_a_sleeping_rank_is_named_though_the_others_log(cluster, runner):
     body = """
@@ -79,6 +80,7 @@ def test_a_rank_that_cannot_answer(cluster, stuck, note):
     assert note in reason
 
 
+@pytest.mark.full
 @pytest.mark.any_backend
 def test_a_rank_that_is_stopped_inside_a_collective(cluster):
     body = """
@@ -135,7 +137,7 @@ def test_a_rank_that_left_early(cluster, backend):
 @pytest.mark.any_backend
 def test_a_rank_that_never_joins(cluster, backend):
     body = "lock = threading.Lock()\nif marks.RANK:\n    lock.acquire(), lock.acquire()\njoin()"
-    reason = reason_everywhere(run(cluster, body, runner="torchrun"))
+    reason = reason_everywhere(run(cluster, body))
     # NCCL's ranks meet only in their first collective.
     call = backend.pick(gloo="init_process_group", nccl="barrier")
     assert f"rank 1 did not arrive, and rank 0 waits in {call}" in reason
@@ -174,6 +176,7 @@ def test_torchs_own_timeout_gets_the_same_diagnosis(cluster, backend):
     assert f"rank 1 on algo-2, {line(5)}" in reason
 
 
+@pytest.mark.full
 def test_without_the_setting_a_hang_is_explained_once_and_the_job_runs_on(cluster):
     sooner = (
         "from trainlaunch import cli; import trainlaunch.job.settings as s; s._EXPLAIN_AFTER = 2"
@@ -217,7 +220,7 @@ def test_work_of_any_kind_is_no_hang(cluster):
         backend.finish()
         dist.destroy_process_group()
     """
-    job = run(cluster, body, runner="torchrun", settings={"hang_timeout": 2}).expect(0)
+    job = run(cluster, body, settings={"hang_timeout": 2}).expect(0)
     assert "No progress" not in job[0].log
 
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from harness.cases import in_full
 from harness.cluster import ANY_ENGINE, ENTRYPOINT, STOCK, write_files
 
 from trainlaunch.coordinator.messages import Stop
@@ -70,7 +71,7 @@ def test_one_failure_ends_all_hosts_after_their_handlers(cluster):
 
 
 def test_a_host_that_fails_to_prepare_ends_the_others(cluster):
-    job = cluster.prepare(WAIT, runner="torchrun", hosts=3)
+    job = cluster.prepare(WAIT, runner=ANY_ENGINE, hosts=3)
     (job[2].base / "code/train.py").unlink()
     job.start().expect(1)
     assert job[0].reason == job[1].reason == job[2].reason
@@ -80,7 +81,7 @@ def test_a_host_that_fails_to_prepare_ends_the_others(cluster):
 
 @pytest.mark.parametrize("absent", [0, 2], ids=["leader", "follower"])
 def test_a_host_that_never_appears_is_named(cluster, absent):
-    job = cluster.prepare(WAIT, runner="torchrun", hosts=3, settings={"join_timeout": 3})
+    job = cluster.prepare(WAIT, runner=ANY_ENGINE, hosts=3, settings={"join_timeout": 3})
     present = [host.start() for host in job.hosts if host is not job[absent]]
     job.expect(1)
     for host in present:
@@ -124,7 +125,7 @@ def test_a_slow_host_is_waited_for(cluster):
     job.expect(0)
 
 
-@pytest.mark.parametrize("cut", [0, 2], ids=["leader", "follower"])
+@pytest.mark.parametrize("cut", [0, in_full(2)], ids=["leader", "follower"])
 def test_a_host_whose_link_goes_down_is_named(cluster, cut):
     job = cluster.start(WAIT, runner="torchrun", hosts=3, settings={"host_timeout": 3})
     job.wait_for_marks("up", 3).network.cut(job[cut].name)

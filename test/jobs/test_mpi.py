@@ -28,6 +28,7 @@ marks.mark("seen", {
 AWKWARD = "two  words\nand a 'line' with $HOME; `x` \\ é"
 
 
+@pytest.mark.full
 def test_ddp_trains_on_three_hosts(cluster):
     script = """
         import marks, torch

@@ -3,6 +3,7 @@
 import re
 import zipfile
 
+import pytest
 from harness.examples import EXAMPLES
 
 # It keeps the real one's rules: the group comes first, shapes are static, and an all-to-all needs
@@ -48,6 +49,7 @@ FILES = {
 }
 
 
+@pytest.mark.full
 def test_the_example_passes_the_preflight_trains_and_stores_its_graphs(cluster):
     job = cluster.run(
         files=FILES,

@@ -1,6 +1,7 @@
 """Ranks that disagree on a collective."""
 
 import pytest
+from harness.cases import in_full
 from harness.cluster import ANY_ENGINE
 
 pytestmark = pytest.mark.any_backend
@@ -33,7 +34,7 @@ def disagree(cluster, odd, hosts=2, **settings):
 
 @pytest.mark.parametrize(
     ("settings", "dtype"),
-    [({"hang_timeout": 3}, "float"), ({"check_order": True}, "float32")],
+    [({"hang_timeout": 3}, "float"), in_full({"check_order": True}, "float32")],
     ids=str,
 )
 def test_another_operation(cluster, settings, dtype):
@@ -55,7 +56,7 @@ def test_another_operation(cluster, settings, dtype):
             {"gloo": " with smaller tensors", "nccl": "(float[4])"},
         ),
         # The same number of bytes, so Gloo lets it pass and the ranks hang only later.
-        (
+        in_full(
             "dist.all_reduce(backend.ones(4, dtype=torch.int32))",
             "int[4]",
             dict.fromkeys(["gloo", "nccl"], "(float[4])"),
@@ -97,11 +98,12 @@ def test_check_order_passes_all_that_is_legal_and_sees_compiled_calls(cluster):
             return functional.all_reduce(values, "sum", dist.group.WORLD) + 1
         total(backend.ones(3 + marks.RANK))
     """
-    job = cluster.run(script, runner="torchrun", hosts=2, settings={"check_order": True}).expect(1)
+    job = cluster.run(script, runner=ANY_ENGINE, hosts=2, settings={"check_order": True}).expect(1)
     assert job.marks("gradient") == {0: 1.5, 1: 1.5}
     assert "rank 1 called all_reduce(float32[4]) at train.py:1" in job[0].reason
 
 
+@pytest.mark.full
 def test_check_order_waits_as_long_as_the_group_would(cluster):
     script = """
         import backend, datetime, marks, torch, torch.distributed as dist

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from harness.cases import in_full
 from harness.cluster import ANY_ENGINE, BIN, SCALAR_INDUCTOR, environment, write_files
 from harness.waiting import wait_until
 
@@ -73,7 +74,7 @@ def test_a_healthy_cluster_gets_one_table_and_trains(cluster):
     assert warning.startswith("EFA is present but unused on algo-2:")
 
 
-@pytest.mark.parametrize("runner", ["process", "mpi"])
+@pytest.mark.parametrize("runner", ["process", in_full("mpi")])
 @pytest.mark.any_backend
 def test_other_runners_are_tested_across_hosts(cluster, backend, runner):
     job = cluster.run(SCRIPT, hosts=2, runner=runner).expect(0)
@@ -82,7 +83,7 @@ def test_other_runners_are_tested_across_hosts(cluster, backend, runner):
     assert list(table(job[0].log, backend.name)) == OPERATIONS
 
 
-@pytest.mark.parametrize("runner", ["torchrun", "process"])
+@pytest.mark.parametrize("runner", [ANY_ENGINE, "process"])
 def test_a_blocked_link_between_two_followers_is_named(cluster, runner):
     job = cluster.prepare(SCRIPT, hosts=3, runner=runner)
     firewall(job[2], f"ip saddr {job.network.addresses['algo-2']} tcp flags == syn reject")
@@ -93,7 +94,7 @@ def test_a_blocked_link_between_two_followers_is_named(cluster, runner):
 
 
 def test_a_host_that_drops_large_packets_is_named(cluster):
-    job = cluster.prepare(SCRIPT, hosts=4, runner="torchrun")
+    job = cluster.prepare(SCRIPT, hosts=4, runner=ANY_ENGINE)
     firewall(job[2], f"ip saddr != {job.network.addresses['algo-1']} meta length > 1000 drop")
     reason = failed(job.start())
     assert reason.startswith("The network check failed. algo-3 is cut off from algo-2, algo-4 (")
@@ -119,6 +120,7 @@ def test_a_slowed_host_is_a_warning(cluster):
     assert float(speed) < 0.011  # The limit, and the burst.
 
 
+@pytest.mark.full
 def test_a_slowed_link_is_a_warning(cluster):
     job = cluster.prepare(SCRIPT, hosts=3, runner=ANY_ENGINE)
     far = job.network.addresses["algo-3"]
@@ -133,6 +135,7 @@ def test_a_slowed_link_is_a_warning(cluster):
     assert warning.startswith("The link between algo-2 and algo-3 is slow")
 
 
+@pytest.mark.full
 @pytest.mark.any_backend
 def test_a_busy_host_is_not_a_slow_one(cluster, backend):
     job = cluster.prepare(SCRIPT, hosts=3, runner=ANY_ENGINE)
@@ -217,16 +220,15 @@ def test_a_stop_during_the_preflight_is_no_success(cluster):
 @pytest.mark.needs_programs("g++")
 @pytest.mark.any_backend
 def test_the_compile_level_checks_a_compiled_all_reduce(cluster, backend):
-    # A precompiled header does not pay for one kernel.
-    env = {**SCALAR_INDUCTOR, "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": "0"}
     settings = {"preflight": "compile"}
     # A host with fewer GPUs than ranks is tested on Gloo.
     shape = {"hosts": 2} if len(backend.gpus) == 1 else {"ranks": 2}
-    job = cluster.start(SCRIPT, runner=ANY_ENGINE, settings=settings, env=env, **shape)
+    job = cluster.start(SCRIPT, runner=ANY_ENGINE, settings=settings, env=SCALAR_INDUCTOR, **shape)
     wait_until(lambda: job[0].code is not None, job.logs, timeout=280)  # The caches are cold.
     assert re.search(rf"all_reduce, compiled +{backend.name} +[\d,]+ us", job.expect(0)[0].log)
 
 
+@pytest.mark.full
 def test_the_compile_level_shows_a_broken_compiler(cluster):
     job = cluster.start(SCRIPT, settings={"preflight": "compile"}, env={"CXX": "/no/such/g++"})
     headline, place = failed(job).splitlines()[:2]
@@ -252,7 +254,7 @@ def test_doctor_runs_the_preflight_alone(tmp_path, backend):
 
 
 def test_a_broken_device_is_named_as_in_training(cluster):
-    job = cluster.prepare(SCRIPT, ranks=2, runner="torchrun")
+    job = cluster.prepare(SCRIPT, ranks=2, runner=ANY_ENGINE)
     in_ranks_of(
         job[0],
         """\

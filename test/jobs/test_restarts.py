@@ -3,11 +3,12 @@
 import json
 
 import pytest
+from harness.cases import in_full
 
 WAIT = "import marks\nmarks.mark('up')\nmarks.forever()"
 
 
-@pytest.mark.parametrize("runner", ["torchrun", "mpi"])
+@pytest.mark.parametrize("runner", ["torchrun", in_full("mpi")])
 @pytest.mark.any_backend
 def test_a_crash_and_a_hang_restart_all_ranks(cluster, runner):
     script = """

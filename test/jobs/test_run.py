@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 from harness import wait_until
+from harness.cases import in_full
 from harness.cluster import BIN, write_files
 from harness.network import Namespace
 
@@ -46,6 +47,7 @@ def own_lines(out):
     return [line for line in out.splitlines() if "[Gloo] Rank" not in line]
 
 
+@pytest.mark.full
 @pytest.mark.needs_root
 def test_two_runs_side_by_side_as_an_ordinary_user_with_loopback_alone():
     namespace = Namespace()
@@ -121,7 +123,7 @@ def test_separate_disks_are_gathered_and_the_next_run_starts_as_after_a_spot_int
     assert run("c") == ["a-algo-2 b-algo-1 b-algo-2 / a-algo-1 a-algo-2 b-algo-1 b-algo-2"]
 
 
-@pytest.mark.parametrize(("share", "found"), [("true", "step-8"), ("false", "nothing")])
+@pytest.mark.parametrize(("share", "found"), [("true", "step-8"), in_full("false", "nothing")])
 def test_separate_disks_rehearse_the_sharing_of_checkpoints(tmp_path, share, found):
     script = """
         #!/bin/sh
@@ -239,7 +241,8 @@ def test_bad_input_makes_nothing(tmp_path, arguments, words):
 
 
 @pytest.mark.parametrize(
-    "source", ["wheel", pytest.param("git", marks=pytest.mark.needs_programs("git"))]
+    "source",
+    ["wheel", pytest.param("git", marks=[pytest.mark.full, pytest.mark.needs_programs("git")])],
 )
 def test_the_installed_package_trains(tmp_path, source):
     def run(*command, **options):

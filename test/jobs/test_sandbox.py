@@ -17,6 +17,8 @@ import pytest
 from harness import cgroup, needs, sandbox, wait_until
 from harness.cluster import write_files
 
+pytestmark = pytest.mark.full
+
 TESTS = Path(__file__).parents[1]
 PRELUDE = """\
 import json, os, pytest, subprocess, sys, tempfile, time

@@ -5,6 +5,8 @@ from simulation.invariants import breaches
 from simulation.scenario import Scenario
 from simulation.world import World
 
+pytestmark = pytest.mark.full
+
 
 def play(seed, hosts=None):
     return breaches(World(Scenario.of(seed, hosts)).run())

@@ -1,6 +1,7 @@
 """A forked rank matches a fresh one. `scripts/test warm` runs the other suites in this mode too."""
 
 import pytest
+from harness.cases import in_full
 
 WARM = {"runner": "torchrun", "settings": {"warm_start": True}}
 FORKED = "b'warm.fork_server' in open('/proc/self/cmdline', 'rb').read()"
@@ -30,7 +31,9 @@ OBSERVER = f"""
 """
 
 
-@pytest.mark.parametrize("settings", [{}, {"module": "pkg.train"}], ids=["script", "module"])
+@pytest.mark.parametrize(
+    "settings", [{}, in_full({"module": "pkg.train"})], ids=["script", "module"]
+)
 def test_a_forked_rank_matches_a_fresh_one(cluster, settings):
     def observe(warm):
         options = {"program": "pkg/train.py", "ranks": 2, "hyperparameters": {"lr": 1}}
