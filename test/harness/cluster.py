@@ -17,7 +17,7 @@ from unittest import SkipTest
 
 import psutil
 
-from harness import needs
+from harness import mounts, needs
 from harness.hardware import Backend, gloo_habits
 from harness.network import Network
 from harness.waiting import wait_until
@@ -111,7 +111,7 @@ class Host:
     def _argv(self):
         root = self.job.root
         steps = [
-            f"mount -t overlay overlay -o lowerdir={root}/opt:/opt /opt",
+            mounts.cover("/opt", "-t", "overlay", "-o", f"lowerdir={root}/opt:/opt", "overlay"),
             f"mount --bind {self.base} /opt/ml",
             f"mount --bind {self.job.shared} /opt/ml/{self.job.shared_as}",
             f"mount --bind {root}/hosts /etc/hosts",

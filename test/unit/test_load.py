@@ -160,7 +160,7 @@ FREE = Load(False, None, 0)
 )
 def test_neuron_monitor_tells_of_each_core(tmp_path, report, visible, expected):
     monitor = f"""#!/bin/sh
-        [ $1 = -c ] && grep -q neuroncore_counters $2 || exit 2
+        [ $1 = -c ] && grep -q neuroncore_counters "$2" || exit 2
         echo '{{"neuron_runtime_data": []}}'
         echo '{json.dumps(report)}'
         exec sleep 600

@@ -53,7 +53,9 @@ def plan(tmp_path):
 def portable(text):
     text = text.replace(str(Path(trainlaunch.__file__).parent), "TRAINLAUNCH")
     text = re.sub(r".* needs /usr/sbin/sshd, .*\n", "", text)  # It is found without PATH.
-    return text.replace(sys.executable, "python")
+    text = text.replace(sys.executable, "python")
+    # A command quotes these paths if the checkout's has a space.
+    return re.sub(r"'(python|TRAINLAUNCH/\S*)'", r"\1", text)
 
 
 @pytest.mark.parametrize("name", CASES)
