@@ -17,6 +17,8 @@ import pytest
 from harness import cgroup, needs, sandbox, wait_until
 from harness.cluster import write_files
 
+pytestmark = pytest.mark.full
+
 TESTS = Path(__file__).parents[1]
 PRELUDE = """\
 import json, os, pytest, subprocess, sys, tempfile, time
@@ -125,7 +127,11 @@ def test_hosts_and_daemons_die_with_a_killed_pytest(inner, kill, options):
     needs.hosts()
     needs.networks()
     inner.start(runaway(), *options).paused()
-    wait_until(lambda: {"sleep", "trainlaunch"} <= {p.name() for p in inner.family if alive(p)})
+
+    def programs():
+        return {Path(word).name for p in inner.family if alive(p) for word in p.cmdline()[:2]}
+
+    wait_until(lambda: {"sleep", "trainlaunch"} <= programs())
     kill(inner.process.pid, signal.SIGKILL)
     inner.wait_until_all_is_gone()
 
