@@ -231,6 +231,21 @@ def test_ready_ranks_end_with_the_weights_of_an_undisturbed_run(cluster, script,
     assert torch.equal(final_weights(job, script), undisturbed)
 
 
+def test_a_stop_goes_past_accelerate_launch_with_one_process(cluster):
+    script = """
+        import marks, signal, sys, time
+        def save(*_):
+            time.sleep(6)  # Its launcher would kill it after 5 s.
+            marks.mark("saved"), sys.exit()
+        signal.signal(signal.SIGTERM, save)
+        marks.mark("up"), marks.forever()
+    """
+    shell = "#!/bin/sh\naccelerate launch --cpu --num_processes 1 fit.py"
+    job = cluster.start(shell, program="go.sh", files={"fit.py": script})
+    job.wait_for_marks("up").signal()
+    assert job.expect(0).marks("saved")
+
+
 @rows()
 def test_the_next_job_goes_on_from_an_uneven_stop(cluster, script, undisturbed):
     first, second = stopped(cluster, script, "uneven_stop"), prepare(cluster, script)

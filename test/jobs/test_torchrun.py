@@ -1,6 +1,7 @@
 """`trainlaunch torchrun`: supervision where there is no SageMaker."""
 
 import json
+import os
 import re
 import shlex
 import signal
@@ -113,6 +114,19 @@ def test_a_straggler_is_named_and_a_stop_lets_all_save(cluster):
     assert {last_words(host) for host in job.hosts} == {reason}
     assert told.read_text() == reason
     assert "stopped (exit code 143)" in report(re.search("records: (.*)", job[0].log)[1])
+
+
+@pytest.mark.full
+def test_a_stalled_log_disk_loses_no_host(cluster):
+    script = "import marks, time\nmarks.mark('up'), marks.await_marks('go'), time.sleep(13)"
+    options, env = [*C10D, "--log-dir=logs"], {"TRAINLAUNCH_HOST_TIMEOUT": "5"}
+    job = dropin.prepare(cluster, script, *options, hosts=2, env=env).start()
+    job.wait_for_marks("up", 2)
+    (record,) = job[1].base.glob("code/logs/*/trainlaunch/algo-2.json")
+    # The next record is due within 10 s. Its draft is a pipe that nobody reads, so opening it blocks.
+    os.mkfifo(record.with_suffix(".part"))
+    job.mark("go")
+    assert "The job's record or its reason may be missing" in job.expect(0)[1].log
 
 
 def test_two_jobs_of_two_hosts_share_a_machine(cluster):

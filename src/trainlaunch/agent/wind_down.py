@@ -218,7 +218,7 @@ class WindDown:
             state = Life.ASKED
         else:
             state, files = Life.TERMINATED, open_for_writing([process])
-            tell_of_open_files(files)
+            tell_of_open_files([] if signals.ignores(process, number) else files)
             if cuts_short:
                 why = "it was still cleaning up or writing as stop_grace ran out"
                 self._terms.kills.note(member.name, why, files)
