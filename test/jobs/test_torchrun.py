@@ -123,7 +123,7 @@ def test_a_stalled_log_disk_loses_no_host(cluster):
     job = dropin.prepare(cluster, script, *options, hosts=2, env=env).start()
     job.wait_for_marks("up", 2)
     (record,) = job[1].base.glob("code/logs/*/trainlaunch/algo-2.json")
-    # The next record is due within 10 s. Its draft is a pipe that nobody reads, so opening it blocks.
+    # The next record is due within 10 s. Opening its draft blocks, as nobody reads that pipe.
     os.mkfifo(record.with_suffix(".part"))
     job.mark("go")
     assert "The job's record or its reason may be missing" in job.expect(0)[1].log
