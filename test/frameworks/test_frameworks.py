@@ -18,7 +18,6 @@ from safetensors.torch import load_file
 pytestmark = pytest.mark.timeout(1200)
 
 SCRIPTS = {path.name: path.read_bytes() for path in Path(__file__).parent.glob("scripts/*.*")}
-SCRIPTS |= FEWER_COLLECTIONS
 STEPS = 16
 # The timeout is above the pauses between a rank's tries to reach the store, which grow on a slow
 # machine. A hung rank whose handler only sets a flag takes the whole grace.
@@ -103,6 +102,7 @@ def prepare(cluster, script, faults="", files=SCRIPTS, **settings):
             "TEST_FAULTS": faults,
             "OMP_NUM_THREADS": "1",
             "HF_HUB_OFFLINE": "1",
+            **FEWER_COLLECTIONS,
         },
     )
 
@@ -152,7 +152,7 @@ def undisturbed(cluster, script, references):
 
 @pytest.mark.parametrize("ranks", [1, in_full(2)])
 def test_accumulated_batches_and_groups_of_parameters_are_one_step(cluster, ranks):
-    env = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+    env = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", **FEWER_COLLECTIONS}
     job = cluster.run(
         program="accumulate.py", files=SCRIPTS, runner="torchrun", ranks=ranks, env=env
     )

@@ -10,8 +10,8 @@ from harness.waiting import wait_until
 EXAMPLES = Path(__file__).parents[2] / "examples"
 # A first compilation on a busy machine takes minutes.
 PATIENCE = 280
-# As marks.py does, for scripts that import torch first. Python finds it in the code folder.
-FEWER_COLLECTIONS = {"sitecustomize.py": "import gc\ngc.set_threshold(1_000_000)"}
+# Not in the code folder, where a sitecustomize.py would turn warm start off.
+FEWER_COLLECTIONS = {"PYTHONPATH": str(Path(__file__).with_name("site"))}
 
 
 def script(name):
@@ -25,10 +25,10 @@ def definitions(name):
 def prepare(cluster, name, *, files=None, env=None, hosts=2, **options):
     """As on SageMaker, each host has temporary and checkpoint folders of its own."""
     job = cluster.prepare(
-        files={"train.py": script(name).read_bytes(), **FEWER_COLLECTIONS, **(files or {})},
+        files={"train.py": script(name).read_bytes(), **(files or {})},
         hosts=hosts,
         runner="torchrun",
-        env={"OMP_NUM_THREADS": "1", **(env or {})},
+        env={"OMP_NUM_THREADS": "1", **FEWER_COLLECTIONS, **(env or {})},
         **options,
     )
     for host in job.hosts:
