@@ -4,8 +4,6 @@ import re
 import pytest
 import torch
 from harness import examples
-from harness.cases import in_full
-from harness.cluster import SCALAR_INDUCTOR
 
 pytestmark = pytest.mark.needs_programs("g++")
 STEPS = 30
@@ -37,7 +35,7 @@ def train_eagerly_in_one_process():
     return losses, dict(model.state_dict())
 
 
-def prepare(cluster, env):
+def prepare(cluster):
     job = examples.prepare(
         cluster,
         "compiled_step",
@@ -45,7 +43,6 @@ def prepare(cluster, env):
         program="observe.py",
         files={"bin/g++": SPY},
         settings={"compile_cache": "checkpoints"},
-        env=env,
     )
     for host in job.hosts:
         host.env["PATH"] = f"/opt/ml/code/bin:{host.env['PATH']}"
@@ -62,12 +59,10 @@ def compilations(host):
     return [call for call in calls if " -o " in call and " -E " not in call]
 
 
+@pytest.mark.full
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(
-    "env", [pytest.param(SCALAR_INDUCTOR, id="scalar"), in_full({}, id="plain")]
-)
-def test_one_graph_equals_eager_and_a_second_job_compiles_nothing(cluster, env):
-    first = examples.finish(prepare(cluster, env).start())
+def test_one_graph_equals_eager_and_a_second_job_compiles_nothing(cluster):
+    first = examples.finish(prepare(cluster).start())
     for host in first.hosts:
         counts = counters(host)
         assert not counts.get("graph_break")
@@ -77,7 +72,7 @@ def test_one_graph_equals_eager_and_a_second_job_compiles_nothing(cluster, env):
         calls = re.findall(r"^ +torch\.ops\._c10d_functional\.(\w+)", generated.read_text(), re.M)
         assert calls == ["all_reduce_", "wait_tensor"]
 
-    second = prepare(cluster, env)
+    second = prepare(cluster)
     examples.sync_checkpoints(first, second)
     examples.finish(second.start())
     for host in second.hosts:

@@ -11,6 +11,7 @@ import torch
 from harness import wait_until
 from harness.cluster import ANY_ENGINE, BIN
 
+pytestmark = pytest.mark.full  # In the default run, the Compose job trains the demo.
 DEMO = Path(__file__).parents[2] / "examples/digits/train.py"
 
 
@@ -40,7 +41,6 @@ def test_2_hosts_x_2_ranks_give_the_weights_of_one_process(tmp_path):
     torch.testing.assert_close(weights, train_in_one_process(3), atol=1e-4, rtol=0)
 
 
-@pytest.mark.full
 def test_a_kill_a_hang_and_a_stop_change_no_weight(cluster):
     def prepare(epochs, runner=ANY_ENGINE, **settings):
         options = {"hosts": 2, "settings": settings, "hyperparameters": {"epochs": epochs}}

@@ -144,6 +144,7 @@ def test_a_rank_that_never_joins(cluster, backend):
     assert f"rank 1 on algo-2, {line(3)}" in reason
 
 
+@pytest.mark.full
 @pytest.mark.any_backend
 def test_the_root_of_a_chain_of_groups(cluster):
     body = """
@@ -283,6 +284,7 @@ def test_collectives_that_complete_prove_a_silent_host_alive(cluster):
     assert job.expect(1)[0].reason.startswith("Lost the host algo-2")
 
 
+@pytest.mark.full
 def test_a_recorder_that_moved_costs_only_detail(cluster):
     body = """
         torch._C._distributed_c10d._dump_fr_trace_json = None

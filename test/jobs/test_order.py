@@ -70,6 +70,7 @@ def test_other_tensors(cluster, backend, odd, named, other):
     assert f"but rank 0 called all_reduce{backend.pick(**other)} at train.py:11" in reason
 
 
+@pytest.mark.full
 def test_check_order_lets_no_rank_past(cluster):
     job = disagree(cluster, "dist.all_reduce(backend.ones(4, dtype=torch.int32))", check_order=True)
     assert "rank 1 called all_reduce(int32[4]) at train.py:9" in job[0].reason

@@ -5,6 +5,7 @@ import re
 import signal
 
 import pytest
+from harness.cases import in_full
 from harness.waiting import wait_until
 
 # A rank's work is a sleep, so that a busy machine makes no stragglers of its own.
@@ -253,7 +254,7 @@ def test_a_process_that_waits_for_a_generator_is_starved(cluster):
     assert seconds["input"] > seconds["steps"]
 
 
-@pytest.mark.parametrize("progress", [0.1, False])
+@pytest.mark.parametrize("progress", [0.1, in_full(False)])
 def test_a_job_without_steps_or_without_progress_is_quiet(cluster, progress):
     script = """
         import gc, marks, sys, torch

@@ -91,6 +91,7 @@ def test_each_rank_of_each_restart_is_ready_under_its_own_variables(cluster):
     assert not left_out(job[0])
 
 
+@pytest.mark.full
 def test_on_trainium_the_engine_is_ready_too(cluster):
     trainium = {"runner": "torchrun", "resources": {"current_instance_type": "ml.trn1.2xlarge"}}
     script = """

@@ -47,7 +47,6 @@ def own_lines(out):
     return [line for line in out.splitlines() if "[Gloo] Rank" not in line]
 
 
-@pytest.mark.full
 @pytest.mark.needs_root
 def test_two_runs_side_by_side_as_an_ordinary_user_with_loopback_alone():
     namespace = Namespace()
