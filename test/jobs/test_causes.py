@@ -4,6 +4,7 @@ import re
 import textwrap
 
 import pytest
+from harness.cases import in_full
 from harness.cluster import ANY_ENGINE
 
 START = """\
@@ -72,7 +73,7 @@ def test_a_victim_that_only_exits_is_not_the_cause(cluster):
 @pytest.mark.parametrize(
     "body",
     [
-        "try:\n    load(), step()\nfinally:\n    dist.barrier()",
+        in_full("try:\n    load(), step()\nfinally:\n    dist.barrier()"),
         # As Lightning does with `save_on_exception`.
         """
         signal.signal(signal.SIGTERM, lambda *_: None)

@@ -6,6 +6,7 @@ import textwrap
 
 import pytest
 from harness import dropin, wait_until
+from harness.cases import in_full
 from harness.cluster import ANY_ENGINE
 
 # `save` writes half a file, and the rest when the test says so. `export` writes 4 MB a second.
@@ -241,7 +242,7 @@ def test_after_a_hang_a_handler_raises_and_an_idle_except_block_saves(cluster):
 
 
 @pytest.mark.any_backend
-@pytest.mark.parametrize("recorded", ["2000", "0"])
+@pytest.mark.parametrize("recorded", ["2000", in_full("0")])
 def test_ranks_that_save_together_outlast_a_dead_rank_of_another_group(cluster, recorded):
     body = """
         savers = dist.new_group([0, 1])

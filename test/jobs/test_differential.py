@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from harness.cases import in_full
 from harness.differential import MODES, Script, disagreements
 
 # With a part that each is there for, as a change to the generator gives every seed a new script.
@@ -42,7 +43,11 @@ def test_a_script_ends_as_under_plain_python(tmp_path, seed):
     assert not any(found), f"{found}\n{script.text}"
 
 
-@pytest.mark.parametrize(("seed", "mode"), BEGINNINGS, ids=BEGINNINGS.values())
+@pytest.mark.parametrize(
+    ("seed", "mode"),
+    [case if case[1] == "ready" else in_full(*case) for case in BEGINNINGS],
+    ids=BEGINNINGS.values(),
+)
 def test_a_ready_rank_behaves_as_a_new_python(tmp_path, seed, mode):
     script = Script.of(seed).begun(seed, mode)
     assert BEGINNINGS[seed, mode] in script.parts

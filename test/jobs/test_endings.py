@@ -2,14 +2,16 @@
 
 import json
 import os
+import shlex
 import signal
 import subprocess
 
 import pytest
 from harness import wait_until
+from harness.cases import in_full
 from harness.cluster import BIN, ENTRYPOINT, write_files
 
-RUNNERS = pytest.mark.parametrize("runner", ["process", "torchrun", "mpi"])
+RUNNERS = pytest.mark.parametrize("runner", ["process", in_full("torchrun"), "mpi"])
 
 
 def record(host):
@@ -172,7 +174,7 @@ def test_a_filter_gets_to_finish_once_another_writer_has_gone(cluster):
 
 def test_a_filter_that_run_inherits_gets_to_finish(tmp_path):
     write_files(tmp_path, {"train.py": LINES.format(count=500)})
-    shell = f"exec {BIN / 'trainlaunch'} run train.py > >({SLOW_FILTER})"
+    shell = f"exec {shlex.quote(str(BIN / 'trainlaunch'))} run train.py > >({SLOW_FILTER})"
     done = subprocess.run(["bash", "-c", shell], cwd=tmp_path, capture_output=True, check=True)
     assert len(done.stdout.splitlines()) == 500
 
@@ -192,7 +194,7 @@ def test_a_killed_keepers_orphans_are_ended_and_inherited_children_are_not(clust
 
 @pytest.mark.parametrize(
     ("runner", "warm"),
-    [("process", False), ("torchrun", False), ("torchrun", True), ("mpi", False)],
+    [("process", False), in_full("torchrun", False), ("torchrun", True), ("mpi", False)],
 )
 def test_a_script_that_empties_tmp_is_restarted(cluster, runner, warm):
     script = """

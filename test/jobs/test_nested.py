@@ -1,7 +1,8 @@
 """Scripts that start their own ranks: the cause is found below launchers, parents and helpers."""
 
 import pytest
-from harness.nested import LAUNCHERS, nested_job
+from harness.cases import in_full
+from harness.nested import nested_job
 
 CAUSE = "ValueError: shard 17 is corrupt\n  rank {} on algo-{}, work.py:3 in load\n"
 LOAD = """
@@ -11,7 +12,7 @@ LOAD = """
 """
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize("launcher", ["torchrun", in_full("spawn"), "fork", "rank-0"])
 def test_an_exception_beats_its_victims_and_the_launchers_summary(cluster, launcher):
     # The launcher kills rank 1 in its `finally`, before Python has printed anything.
     body = """
@@ -30,7 +31,7 @@ def test_an_exception_beats_its_victims_and_the_launchers_summary(cluster, launc
 
 
 def test_every_host_names_the_global_rank(cluster):
-    job = nested_job(cluster, "spawn", "load(rank, 3), step()", LOAD, hosts=2).expect(1)
+    job = nested_job(cluster, "fork", "load(rank, 3), step()", LOAD, hosts=2).expect(1)
     for host in job:
         assert host.reason.startswith(CAUSE.format(3, 2))
 
@@ -46,7 +47,7 @@ def test_every_host_names_the_global_rank(cluster):
             "exited with code 1. Its last line: no data",
             ", work.py:2 in work",
         ),
-        (
+        in_full(
             "torchrun",
             "sys.exit('no data')",
             "exited with code 1. Its last line: no data",
@@ -70,7 +71,7 @@ def test_a_hang_names_the_nested_rank_and_the_restart_ends_well(cluster):
         step()
     """
     settings = {"hang_timeout": 3, "max_restarts": 1}
-    log = nested_job(cluster, "torchrun", body, settings=settings).expect(0)[0].log
+    log = nested_job(cluster, "fork", body, settings=settings).expect(0)[0].log
     assert "rank 1 did not arrive, and rank 0 waits in all_reduce #2" in log
     assert "rank 1 on algo-1, work.py:4 in work (attempt 1 of 2)" in log
 

@@ -4,6 +4,7 @@ import signal
 import textwrap
 
 import pytest
+from harness.cases import in_full
 from harness.nested import LAUNCHERS, nested_job
 
 SAVE = """
@@ -24,7 +25,7 @@ def stopped(cluster, launcher, body, **options):
     return job
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", "spawn"])
+@pytest.mark.parametrize("launcher", ["torchrun", in_full("spawn")])
 def test_every_rank_saves(cluster, launcher):
     job = stopped(cluster, launcher, "save_on_a_stop(step)")
     job.expect(0)
@@ -33,7 +34,7 @@ def test_every_rank_saves(cluster, launcher):
     assert (job[0].base / "model/next-line").exists() == (launcher == "torchrun")
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", "fork"])
+@pytest.mark.parametrize("launcher", [in_full("torchrun"), "fork"])
 def test_a_launcher_does_not_end_a_save_because_another_rank_has_died(cluster, launcher):
     # Rank 0 outlasts many of the launcher's looks at rank 1.
     body = """
@@ -46,7 +47,7 @@ def test_a_launcher_does_not_end_a_save_because_another_rank_has_died(cluster, l
     assert "Rank 0 ended cleanly." in job[0].log
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", "fork", "rank-0"])
+@pytest.mark.parametrize("launcher", ["torchrun", "fork", in_full("rank-0")])
 def test_unhandled_it_is_143(cluster, launcher):
     job = stopped(cluster, launcher, "marks.mark('ready'), marks.forever()").expect(143)
     assert "No rank handled SIGTERM" in job[0].reason

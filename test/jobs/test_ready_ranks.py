@@ -295,7 +295,7 @@ def test_the_kernel_kills_them_first_and_no_rank_is_blamed_for_it(cluster):
         job[0].wait_for_log("Dropped the next attempt's ready ranks")
         job.mark("crash0")
         job.expect(0)
-    assert "the cgroup counted no such kill" in job[0].log
+    assert "It was killed from outside" in job[0].log
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import subprocess
 
 import pytest
 from harness import command_lines, dropin, wait_until
+from harness.cases import in_full
 from harness.cluster import BIN
 from harness.dropin import C10D, last_words
 
@@ -164,7 +165,9 @@ def test_two_jobs_of_two_hosts_share_a_machine(cluster):
     assert not re.search("[0-9a-f]{64}", "".join(written)), "The token has been written down."
 
 
-@pytest.mark.parametrize("why", ["trainlaunch .* does not run on node-1", "algo-2 cannot reach"])
+@pytest.mark.parametrize(
+    "why", ["trainlaunch .* does not run on node-1", in_full("algo-2 cannot reach")]
+)
 def test_without_a_channel_each_host_is_supervised_alone(cluster, why):
     script = "import marks\nmarks.mark('up')\nmarks.RANK and marks.await_marks('go')"
     job = with_node_ranks(dropin.prepare(cluster, script, *STATIC, "--max-restarts=1", hosts=2))
@@ -186,6 +189,7 @@ def test_without_a_channel_each_host_is_supervised_alone(cluster, why):
     assert "Traceback" not in job[0].log
 
 
+@pytest.mark.full
 def test_preflight_and_ready_ranks_work_with_torchruns_logs(cluster):
     script = """
         import os, sys, marks, torch.distributed as dist
@@ -220,7 +224,7 @@ def test_preflight_and_ready_ranks_work_with_torchruns_logs(cluster):
             assert host.stdout.count(f"[default0]:attempt {count} device=0\n".encode()) == 1
 
 
-@pytest.mark.parametrize("name", ["SIGINT", "SIGUSR1"])
+@pytest.mark.parametrize("name", [in_full("SIGINT"), "SIGUSR1"])
 def test_ranks_get_the_signal_that_torchrun_would_pass_on(cluster, name):
     name = name if name == "SIGINT" else listed_signal().name
     script = f"""
@@ -245,6 +249,7 @@ def test_ranks_get_the_signal_that_torchrun_would_pass_on(cluster, name):
     )
 
 
+@pytest.mark.full
 def test_a_job_that_is_started_twice_waits_until_it_is_stopped(cluster):
     """Its hosts' heartbeats keep a second copy out."""
     beats = "--rdzv-conf=keep_alive_interval=1,keep_alive_max_attempt=5"

@@ -11,7 +11,8 @@ from harness.waiting import wait_until
 from trainlaunch.checkpoints.folder import Folder
 from trainlaunch.checkpoints.writes import Writes
 from trainlaunch.inrank import unfinished
-from trainlaunch.process import writing
+from trainlaunch.process import kills
+from trainlaunch.process.writing import OpenFile
 
 PRELUDE = """
 import os, signal, sys, threading, time
@@ -200,11 +201,11 @@ def test_folders_may_be_new_and_renamed(attempt):
 
 
 def test_a_program_that_we_kill_need_not_be_python(attempt, monkeypatch):
-    monkeypatch.setattr(writing, "before_kills", [attempt.writes.note_killed])
+    monkeypatch.setattr(kills, "before_kills", [attempt.writes.note_killed])
     script = "echo all > whole; exec 3> half; echo begun >&3; read never"
     with subprocess.Popen(["sh", "-c", script], cwd=attempt.root, stdin=subprocess.PIPE) as shell:
         wait_until((attempt.root / "half").exists)
-        paths = [str(attempt.root / name) for name in ("half", "whole")]
-        writing.Kills("algo-1", str).note("sh", "it took too long", paths)
+        files = [OpenFile(str(attempt.root / name), 0, False) for name in ("half", "whole")]
+        kills.Kills("algo-1", str).note("sh", "it took too long", files)
         shell.kill()
     assert attempt.end() == ({"half"}, {"whole"})

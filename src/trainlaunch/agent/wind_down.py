@@ -200,11 +200,13 @@ class WindDown:
         return bool(probe) and self._family.member_of(process).is_handling
 
     def _choose_signal(self, process: psutil.Process) -> signal.Signals:
-        """That of the stop, where it is handled. But Ctrl-C prefers a handler that saves."""
+        """That of the stop, where it is handled. A handler that saves beats KeyboardInterrupt."""
+        number, probe = self._terms.signal, self._family.probe_of(process.pid)
         # After SIGINT, a shell goes on with its next line if a pipeline's last program ends well.
-        number = signal.SIGTERM if signals.is_shell(process) else self._terms.signal
-        saves = number == signal.SIGINT and signals.has_own_handler(process)
-        return number if signals.has_own_handler(process, number) and not saves else signal.SIGTERM
+        if signals.is_shell(process) or not signals.has_own_handler(process, number):
+            return signal.SIGTERM
+        interrupts = number == signal.SIGINT and not (probe and probe.snapshot.catches_sigint)
+        return signal.SIGTERM if interrupts and signals.has_own_handler(process) else number
 
     def _signal(self, program: Program, *, cuts_short: bool = False) -> None:
         if not self._is_due(program):

@@ -69,6 +69,8 @@ class Snapshot:
     # Where its handler of SIGTERM is defined, and whether the main thread is running it.
     handler_file: str = ""
     in_handler: bool = False
+    # It has replaced the handler that raises KeyboardInterrupt.
+    catches_sigint: bool = False
     # The exception that its main thread is handling.
     handling: Crash | None = None
     # Of its groups, and why none of their recorders can be read.

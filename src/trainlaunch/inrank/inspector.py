@@ -36,11 +36,12 @@ def position() -> int:
 
 
 def handler() -> dict[str, object]:
-    """The file of the handler of SIGTERM, and whether the main thread is running that handler."""
+    """The fields of a `diagnose.evidence.Snapshot` that tell of signal handlers."""
     function = signal.getsignal(signal.SIGTERM)
     code = getattr(getattr(function, "func", function), "__code__", None)
     return {
         "handler_file": code.co_filename if code else "",
+        "catches_sigint": signal.getsignal(signal.SIGINT) is not signal.default_int_handler,
         "in_handler": any(frame.f_code is code for frame in _main_frames()),
     }
 

@@ -225,7 +225,7 @@ class Scout:
         if trace and trace.tb_frame.f_globals.get("__name__") == _SPAWN and error.__context__:
             self._report(error.__context__)
         elif self._probe and error.code not in (None, 0):
-            self._probe.note_exit(error, True)
+            self._probe.note_exit(error, False)
 
     def _report_uncaught(self) -> None:
         if hasattr(sys, "last_value") and (error := self._load("raised").uncaught()):

@@ -88,16 +88,17 @@ def identify(family: Family, process: psutil.Process) -> Program:
 
 def _through_program(family: Family, program: Program) -> Route:
     process, role = program.process, program.role
+    probe = family.probe_of(process.pid)
     if program.handles and role in (Role.RANK, Role.SCRIPT):
         return Route([program])
-    if role is Role.RANK:
+    # The other children of a rank, or of a script that has ended, are in the background.
+    if role is Role.RANK or (probe and probe.leaving):
         ranks = [r.probe for r in family.nested if r.running and process.pid in r.probe.ancestors]
         children = [c for c in process.children() if any(c.pid in it.lineage for it in ranks)]
     else:
         children = process.children()
     routes = (find_route(family, child) for child in children)
     below = sum((it for it in routes if it.has(Role.RANK, Role.SCRIPT, Role.LAUNCHER)), Route())
-    probe = family.probe_of(process.pid)
     if not below.targets or (probe and probe.has_joined):
         return Route([program]) + below
     if not program.handles:

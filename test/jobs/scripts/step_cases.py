@@ -13,7 +13,7 @@ from collections import Counter
 import torch
 from torch.utils.data import DataLoader
 
-from trainlaunch.inrank import steps
+from trainlaunch.inrank import raised, steps
 
 CASES = {}
 X = torch.ones(2, 4)
@@ -320,7 +320,7 @@ class Meter:
         raise_signals()
 
 
-hooks = steps.Steps(torch, Meter, [0]) if sys.argv[1:] else None
+hooks = steps.Steps(torch, Meter, [0], raised.note_step) if sys.argv[1:] else None
 results = {}
 for name, (train, expected) in CASES.items():
     torch.manual_seed(0)
