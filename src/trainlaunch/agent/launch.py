@@ -308,7 +308,7 @@ class Launch:
             self._left_before_halt = [rank for rank in watch.ranks if rank.left_at < math.inf]
             self.states = self._evidence if cause.hung else await watch.states(with_lines=True)
         grace, redact = self._job.settings.stop_grace, self._reporter.redact
-        terms = Termination(cause, self._stopping.signal, grace, plan.code_folder, kills, redact)
+        terms = Termination(cause, self._stopping, plan.code_folder, kills, redact)
         blocked = BlockedRanks(plan, watch, self._halting, self._reporter, kills)
         for family in self._families:
             wind_down = self._wind_downs[family] = WindDown(family, terms)

@@ -1,7 +1,7 @@
 """Passes a signal to a family's ranks, after a failure or a stop, without cutting a save short.
 
-A rank gets it at once if it has a handler, or if the signal is SIGINT. Otherwise the signal waits
-while the rank is already ending or is writing, but only until shortly before the grace runs out.
+`monitor/route.py` says who gets it, and `monitor/hold.py` whether it has to wait. No wait lasts to
+the end of the grace, so that each rank has the signal before it is killed.
 """
 
 import asyncio
@@ -23,12 +23,13 @@ from trainlaunch.diagnose.tracebacks import place
 from trainlaunch.inrank.probe import HOLD, RESUME
 from trainlaunch.job.secrets import MASKED, Redactor
 from trainlaunch.monitor.family import Family
-from trainlaunch.monitor.probes import ProbeLink
+from trainlaunch.monitor.hold import Hold
 from trainlaunch.monitor.rank import Life, Rank
 from trainlaunch.monitor.route import Program, Role, Route, find_route, identify
 from trainlaunch.process import signals
 from trainlaunch.process.kills import Kills, tell_of_open_files
-from trainlaunch.process.writing import WriteRate, open_for_writing
+from trainlaunch.process.stopping import Stopping
+from trainlaunch.process.writing import open_for_writing
 
 log = logging.getLogger("trainlaunch")
 
@@ -38,8 +39,6 @@ _LOOK_INTERVAL = 0.1
 _TIME_TO_ACT, _SHARE_TO_ACT = 5.0, 0.2
 # Any exit takes a moment, and that is not worth a line in the log.
 _QUIET = 2.0
-# MPI_Finalize waits for all ranks, the dead ones too. Before it, Python closes the script's files.
-_FINALIZE_PATIENCE = 2.0
 # Most launchers leave by themselves when their ranks have, and then have no signal to complain of.
 _LAUNCHER_PATIENCE = 0.5
 # For a Python whose child has handled the signal, though it was no rank. It may be the trainer.
@@ -52,8 +51,7 @@ class Termination:
 
     # None for a stop.
     cause: Cause | None
-    signal: signal.Signals
-    grace: float
+    stopping: Stopping
     code_folder: str
     kills: Kills
     redact: Redactor
@@ -66,15 +64,15 @@ class WindDown:
         self.over = asyncio.Event()
         self._family = family
         self._terms = terms
-        self._start = time.monotonic()
-        self._last_call = self._start + terms.grace - min(_TIME_TO_ACT, _SHARE_TO_ACT * terms.grace)
+        self._hold = Hold(family, terms.cause, terms.stopping)
+        self._start, self._grace = time.monotonic(), terms.stopping.grace
+        self._last_call = self._start + self._grace - min(_TIME_TO_ACT, _SHARE_TO_ACT * self._grace)
         self._signalled: dict[psutil.Process, Program] = {}
         self._commands: list[list[str]] = []
         # Launchers and a trap's background jobs, which get the signal if they outlast the rest.
         self._left_over: list[Program] = []
         # When the parents that were spared get the signal too.
         self._spared_until = math.inf
-        self._writes: dict[psutil.Process, WriteRate] = {}
         self._announced: set[Rank] = set()
 
     async def run(self) -> None:
@@ -100,6 +98,10 @@ class WindDown:
         if probe := rank.main_probe:
             self._signal(identify(self._family, probe.process))
 
+    @property
+    def _is_ctrl_c(self) -> bool:
+        return self._terms.stopping.signal == signal.SIGINT
+
     def _next_route(self) -> Route:
         family, entry, cause = self._family, self._family.entry, self._terms.cause
         ranks = [identify(family, rank.probe.process) for rank in family.nested if rank.running]
@@ -121,7 +123,7 @@ class WindDown:
         """Once its ranks have had the signal or have failed, a script is already ending."""
         ranks = self._family.nested
         failed = any(rank.status for rank in ranks) and not any(rank.running for rank in ranks)
-        failed &= not self._family.entry_is_rank
+        failed &= not (self._family.entry_is_rank or self._is_ctrl_c)
         return bool(self._signalled or failed) and time.monotonic() < self._spared_until
 
     def _newcomers(self, route: Route) -> Route:
@@ -159,14 +161,13 @@ class WindDown:
         self._order([*route.passed, *route.parents], RESUME)
         is_unsure = any(it.role is Role.SCRIPT for it in route.passed) and not family.nested
         if is_unsure and not route.has(Role.RANK):
-            is_ctrl_c = self._terms.signal == signal.SIGINT
-            patience = _LAUNCHER_PATIENCE if is_ctrl_c else _PARENT_PATIENCE
-            self._spared_until = time.monotonic() + min(patience, self._terms.grace / 2)
+            patience = _LAUNCHER_PATIENCE if self._is_ctrl_c else _PARENT_PATIENCE
+            self._spared_until = time.monotonic() + min(patience, self._grace / 2)
 
     def _signal_those_ready(self, route: Route) -> None:
         family = self._family
         due = list(filter(self._is_due, route.targets))
-        held = [it for it in due if self._is_held(it.process)]
+        held = [it for it in due if self._hold.applies_to(it.process)]
         is_last_call = time.monotonic() >= self._last_call
         ready = due if is_last_call else [it for it in due if it not in held]
         if ready or any(it.process in self._signalled for it in route.targets):
@@ -183,37 +184,12 @@ class WindDown:
             for program in held:
                 self._announce(family.member_of(program.process))
 
-    def _is_held(self, process: psutil.Process) -> bool:
-        probe, cause = self._family.probe_of(process.pid), self._terms.cause
-        if cause and cause.hung:  # Nothing has been at work for long.
-            return False
-        if probe and probe.leaving and cause:  # Its script is over, so a handler has no part left.
-            return _is_shutting_down(probe)
-        number = self._choose_signal(process)
-        if number == signal.SIGINT or signals.has_own_handler(process, number):
-            return False
-        writes = probe.writes if probe else self._writes.setdefault(process, WriteRate(process))
-        if writes.update():
-            return True
-        if probe and probe.leaving:
-            return _is_shutting_down(probe)
-        return bool(probe) and self._family.member_of(process).is_handling
-
-    def _choose_signal(self, process: psutil.Process) -> signal.Signals:
-        """That of the stop, where it is handled. A handler that saves beats KeyboardInterrupt."""
-        number, probe = self._terms.signal, self._family.probe_of(process.pid)
-        # After SIGINT, a shell goes on with its next line if a pipeline's last program ends well.
-        if signals.is_shell(process) or not signals.has_own_handler(process, number):
-            return signal.SIGTERM
-        interrupts = number == signal.SIGINT and not (probe and probe.snapshot.catches_sigint)
-        return signal.SIGTERM if interrupts and signals.has_own_handler(process) else number
-
     def _signal(self, program: Program, *, cuts_short: bool = False) -> None:
         if not self._is_due(program):
             return
         process, member = program.process, self._family.member_of(program.process)
         self._signalled[process] = program
-        number = self._choose_signal(process)
+        number = self._hold.signal_for(process)
         if number == signal.SIGINT:
             state = Life.INTERRUPTED
         elif signals.has_own_handler(process, number):
@@ -262,7 +238,7 @@ class WindDown:
             return
         self._announced.add(rank)
         text = (
-            f"Rank {rank.number} is cleaning up or saving, and has {terms.grace:g} s (stop_grace)."
+            f"Rank {rank.number} is cleaning up or saving, and has {self._grace:g} s (stop_grace)."
         )
         if raised and is_news:
             headline, frames = chains.summarize(raised)
@@ -270,10 +246,6 @@ class WindDown:
             log.warning("%s It has raised %s.", text, what, extra=MASKED)
         else:
             log.info("%s", text)
-
-
-def _is_shutting_down(probe: ProbeLink) -> bool:
-    return time.monotonic() - probe.finalizing_since < _FINALIZE_PATIENCE
 
 
 def _command(program: Program) -> list[str]:

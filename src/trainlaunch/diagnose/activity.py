@@ -106,5 +106,3 @@ class Activity:
     work: Work
     # What its background did, in the seconds that mere ticking would take for it.
     background: float = 0.0
-    # Its main thread keeps a core busy at one place, and nothing else of its own stirs.
-    spins: bool = False

@@ -27,7 +27,7 @@ def judge_activity(before: Sample, now: Sample) -> Activity:
     if has_advanced(before.pulse, now.pulse):
         return Activity(Work.HEADWAY)
     change = _Change(before, now)
-    return Activity(change.work(), change.background(), change.spins())
+    return Activity(change.work(), change.background())
 
 
 def has_advanced(before: Pulse, now: Pulse) -> bool:
@@ -77,11 +77,6 @@ class _Change:
             return Work.BUSY
         stirs = computes or delegated > _COMPUTES * seconds or self._stirs()
         return Work.DOUBTFUL if stirs else Work.NONE
-
-    def spins(self) -> bool:
-        main = self._threads.get(self._now.main)
-        computes = main and main.counts.cpu > _COMPUTES * self._seconds
-        return bool(computes and not (self._moved or any(self._own_bytes())))
 
     def background(self) -> float:
         before, now = self._before, self._now
