@@ -212,6 +212,8 @@ def strike_from_outside(job, target, trial):
     elif trial.fault == "stop":
         supervisor.terminate()
         target.wait_for_log("Stopping")
+        if trial.moment in ("launch", "start-up"):  # It must not race the signal to its handler.
+            return
     elif trial.fault == "paused supervisor":
         with frozen([supervisor]):
             job.mark("struck")

@@ -144,11 +144,14 @@ def test_an_exception_that_is_only_being_handled_comes_after_another_ranks_exit(
 def test_a_rank_that_is_only_slow_is_waited_for_and_not_lost(cluster):
     body = """
         hasty = dist.new_group(timeout=datetime.timedelta(seconds=1))
-        step(group=hasty) if marks.RANK else marks.forever()
+        try: marks.RANK or open("cache")
+        except FileNotFoundError: marks.forever()
+        step(group=hasty)
     """
-    reason = start(cluster, body).expect(1)[0].reason
+    reason = start(cluster, body, stop_grace=1).expect(1)[0].reason
     assert reason.startswith("torch's own timeout ran out: rank 0 did not arrive")
     assert "Rank 1 timed out waiting for rank 0." in reason
+    assert "Rank 0 was handling FileNotFoundError" in reason
     assert "lost" not in reason
 
 

@@ -141,7 +141,8 @@ def test_training_that_is_no_clean_up_gets_the_stop_at_once(cluster, training):
     job = cluster.start(script(TRAINING[training]), settings={"stop_grace": 999})
     job.wait_for_marks("up").signal()
     assert job.expect(143)[0].failure.startswith("The job was stopped (SIGTERM on algo-1).\n")
-    assert "Kill" not in job[0].log
+    assert "Kill" not in job[0].failure
+    assert ("perhaps incomplete: /opt/ml/model/losses.json" in job[0].log) == ("file" in training)
 
 
 @pytest.mark.parametrize(
@@ -173,8 +174,31 @@ def test_a_rank_that_never_finishes_still_gets_the_signal_and_is_named(cluster, 
     job = cluster.start(script(work), settings={"stop_grace": 1})
     job.wait_for_marks("saving").signal()
     reason = job.expect(143)[0].reason
-    assert reason.startswith("ZeroDivisionError" if "1 / 0" in work else "The job was stopped")
+    assert reason.startswith("The job was stopped")
+    assert ("Rank 0 was handling ZeroDivisionError" in reason) == ("1 / 0" in work)
     assert "stop_grace ran out. Open for writing, and perhaps incomplete: /opt/ml/model/w" in reason
+
+
+def test_a_shell_goes_on_after_a_ctrl_c_that_the_script_has_caught(cluster):
+    files = {
+        "train.py": script("try: marks.mark('up'), marks.forever()\nexcept BaseException: pass")
+    }
+    job = cluster.start("#!/bin/sh\npython train.py\necho went on", program="run.sh", files=files)
+    job.wait_for_marks("up").signal(signal.SIGINT)
+    assert job.expect(0)[0].stdout == b"went on\n"
+
+
+def test_ctrl_c_reaches_the_workers_that_an_interrupted_script_waits_for(cluster):
+    body = """
+        from concurrent.futures import ProcessPoolExecutor
+        def work():
+            marks.mark("up"), marks.forever()
+        with ProcessPoolExecutor(1) as pool:
+            pool.submit(work).result()
+    """
+    job = cluster.start(script(body), settings={"stop_grace": 999})
+    job.wait_for_marks("up").signal(signal.SIGINT)
+    job.expect(143)
 
 
 @pytest.mark.parametrize("work", ["export()", "export_shards()"])
@@ -386,7 +410,8 @@ def test_monitors_and_workers_neither_hold_a_failure_up_nor_enter_its_reason(clu
         pool.apply_async(time.sleep, [999])
         batches = iter(DataLoader(range(9), num_workers=2))
         next(batches), next(batches)
-        detach("sh", "-c", "while :; do date >> /opt/ml/model/gpu; sleep 1; done")
+        detach("sh", "-c", "while :; do ps aux | tail -1 >> /opt/ml/model/gpu; sleep 1; done")
+        subprocess.Popen("sleep 999 > /dev/null 2>&1", shell=True)
         log = open("/opt/ml/model/debug.log", "a")
         os._exit(3)
     """

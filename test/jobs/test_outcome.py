@@ -83,6 +83,30 @@ def test_what_was_printed_before_the_last_steps_is_no_cause(cluster):
     assert reason.startswith("The script exited with code 1\n  rank 0 on algo-1, train.py:7 in <m")
 
 
+def test_an_exit_inside_a_library_has_the_scripts_line(cluster):
+    script = """
+        import argparse
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--lr", type=float)
+        parser.parse_args(["--lr", "x"])
+    """
+    assert (
+        "'x'\n  rank 0 on algo-1, train.py:4 in <module>" in cluster.run(script).expect(2)[0].reason
+    )
+
+
+def test_the_functions_that_exit_behave_as_built_in_ones(cluster):
+    script = """
+        import os, pickle, sys
+        class App:
+            exit, abort = sys.exit, os._exit
+        assert pickle.loads(pickle.dumps((sys.exit, os._exit))) == (sys.exit, os._exit)
+        try: App().exit(5)
+        except SystemExit as end: App().abort(end.code + 1)
+    """
+    cluster.run(script).expect(6)
+
+
 def test_an_exit_names_its_message_and_the_exception_that_it_hides(cluster):
     script = """
         import sys

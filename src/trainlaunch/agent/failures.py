@@ -11,6 +11,7 @@ from trainlaunch.coordinator.messages import Done
 from trainlaunch.diagnose import chains
 from trainlaunch.diagnose.broken import Placement, as_lost
 from trainlaunch.diagnose.cause import NO_RANK, Cause, RankExit
+from trainlaunch.diagnose.evidence import awaited_function
 from trainlaunch.diagnose.failure import SCRIPT, ExitEvidence, explain
 from trainlaunch.diagnose.tracebacks import last_traceback, user_frames
 from trainlaunch.diagnose.verdict import TERMINATED
@@ -63,6 +64,8 @@ class Failures:
             rank, _ = found
         if not rank.has_failed or (rank not in family.trainers and follows_our_signal(family)):
             return
+        if self._was_only_slow(rank):
+            return
         known, cause = self.causes.get(rank), self._explain(family, rank)
         if rank is not entry and (later := self._later_failure(family, rank)):
             cause = replace(cause, advice=f"{cause.advice} {later}".strip())
@@ -103,6 +106,13 @@ class Failures:
         exits += [RankExit(NO_RANK, self._job.host, TERMINATED)] * unstarted
         causes = tuple(self.causes[rank] for rank in dict.fromkeys(self._reported.values()))
         return Done(self._reporter.step, exits=tuple(exits), causes=causes)
+
+    def _was_only_slow(self, rank: Rank) -> bool:
+        """The others timed out while it worked in an `except` block, as on a missing cache."""
+        cause, probe = self._halting.cause, rank.own_probe
+        if not (cause and cause.timed_out and probe and rank.error) or rank.crash:
+            return False
+        return not awaited_function(probe.snapshot.stack)
 
     def _report(self, rank: Rank, cause: Cause) -> None:
         self.causes[rank] = cause
@@ -149,6 +159,8 @@ class Failures:
         """An entry point that has only started ranks counts for what those do not show."""
         entry, own = family.entry, self._exit(family.entry)
         ended = [self._exit(r) for r in family.trainers if r.was_signalled and r.status_is_known]
+        if not family.nested and entry.was_cut_short:  # Those below may have been its helpers.
+            ended = []
         failed = [
             self._exit(rank)
             for rank in family.nested

@@ -11,7 +11,7 @@ import signal
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import psutil
 
@@ -43,6 +43,8 @@ _QUIET = 2.0
 _LAUNCHER_PATIENCE = 0.5
 # For a Python whose child has handled the signal, though it was no rank. It may be the trainer.
 _PARENT_PATIENCE = 10.0
+# An interrupted script may wait for its workers, which a terminal would have interrupted too.
+_WORKER_PATIENCE = 3.0
 
 
 @dataclass(frozen=True)
@@ -152,17 +154,30 @@ class WindDown:
         self._order([*route.passed, *route.parents], HOLD)
         if all(it.role is Role.LAUNCHER for it in route.targets) and family.nested:
             await any_of(family.entry.process.exited, timeout=_LAUNCHER_PATIENCE)
+        # Only its end tells whether a script catches Ctrl-C, and so whether its shells may go on.
+        is_open = self._is_ctrl_c and all(it.role is Role.SHELL for it in route.parents)
+        paused = route.parents if is_open and route.has(Role.RANK, Role.SCRIPT) else []
+        signals.send([it.process for it in paused], signal.SIGSTOP)
         while True:
-            self._signal_those_ready(route)
+            self._signal_those_ready(replace(route, parents=[]) if paused else route)
             if not any(it.role is not Role.SHELL and self._is_running(it) for it in route.targets):
                 break
             await self._pause()
             await self._look()
         self._order([*route.passed, *route.parents], RESUME)
+        await self._resume(paused, route.targets)
         is_unsure = any(it.role is Role.SCRIPT for it in route.passed) and not family.nested
         if is_unsure and not route.has(Role.RANK):
             patience = _LAUNCHER_PATIENCE if self._is_ctrl_c else _PARENT_PATIENCE
             self._spared_until = time.monotonic() + min(patience, self._grace / 2)
+
+    async def _resume(self, shells: list[Program], targets: list[Program]) -> None:
+        if shells:
+            await self._family.settle()
+            if any(self._family.member_of(it.process).status for it in targets):
+                for shell in shells:
+                    self._signal(shell)
+            signals.send([it.process for it in shells], signal.SIGCONT)
 
     def _signal_those_ready(self, route: Route) -> None:
         family = self._family
@@ -192,6 +207,7 @@ class WindDown:
         number = self._hold.signal_for(process)
         if number == signal.SIGINT:
             state = Life.INTERRUPTED
+            asyncio.get_running_loop().call_later(_WORKER_PATIENCE, self._interrupt_workers, member)
         elif signals.has_own_handler(process, number):
             state = Life.ASKED
         else:
@@ -200,12 +216,20 @@ class WindDown:
             if cuts_short:
                 why = "it was still cleaning up or writing as stop_grace ran out"
                 self._terms.kills.note(member.name, why, files)
+            elif program.role is not Role.SHELL and not all(file.appends for file in files):
+                self._terms.kills.note(member.name, "it has no handler", files, routine=True)
         if member.process.pid == process.pid:
             member.advance(state)
         if probe := self._family.probe_of(process.pid):
             probe.stack_when_signalled = probe.snapshot.stack
         # SIGCONT, because a stopped process would not act on the first.
         signals.send([process], number, signal.SIGCONT)
+
+    def _interrupt_workers(self, rank: Rank) -> None:
+        if rank.running and rank.process.handle:
+            below = filter(signals.is_python_worker, signals.descendants(rank.process.handle))
+            workers = [it for it in below if not signals.is_loader_worker(it)]
+            signals.send([it for it in workers if it not in self._signalled], signal.SIGINT)
 
     def _is_due(self, program: Program) -> bool:
         return program.process not in self._signalled and self._is_running(program)

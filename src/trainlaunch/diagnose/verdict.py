@@ -124,7 +124,9 @@ def judge_stop(
         ranks = [exit.rank for exit in late if exit.rank != NO_RANK]
         who = name_ranks(ranks).capitalize() if ranks else "The entry point"
         aftermath = f"{who} did not end within stop_grace, and got SIGKILL. Save faster, or less."
-        return decide(Result.LATE, _stuck(causes, late), stop, aftermath)
+        # It may have been stuck behind an exception since before the request.
+        stuck = next((cause for cause in causes if cause.unwinding), None)
+        return decide(Result.LATE, stuck, stop, aftermath)
     # A rank may see a peer's death in the moment before it dies of the same SIGTERM.
     excused = {exit.rank for exit in running if exit.code == TERMINATED and exit.terminated}
     # And one that was left to finish a save then finds that the others are gone.
@@ -141,13 +143,7 @@ def judge_stop(
     aftermath = "No rank handled SIGTERM. To save, handle it and then exit with code 0."
     if any(exit.had_handler for exit in running):
         aftermath = "The script handled SIGTERM, but did not then exit with code 0."
-    stuck = _stuck(causes, [exit for exit in running if not exit.had_handler])
-    return decide(
-        Result.UNSAVED, stuck, stop, aftermath if exits else "The script was not running."
-    )
-
-
-def _stuck(causes: Sequence[Cause], exits: Sequence[RankExit]) -> Cause | None:
-    """The exception behind which one of these ranks was stuck from before the stop to its end."""
-    ranks = {exit.rank for exit in exits}
-    return next((cause for cause in causes if cause.unwinding and cause.rank in ranks), None)
+    for cause in [cause for cause in causes if cause.unwinding][:1]:
+        aftermath += f" Rank {cause.rank} was handling {cause.brief} ({cause.place})."
+    aftermath = aftermath if exits else "The script was not running."
+    return decide(Result.UNSAVED, None, stop, aftermath)

@@ -28,9 +28,9 @@ def watch(listener: Callable[[SystemExit, bool], None]) -> None:
     if not _listeners:
         _watch_code()
         # pickle finds it by its name in `posix`.
-        vars(os)["_exit"] = vars(sys.modules["posix"])["_exit"] = _exit_at_once
+        vars(os)["_exit"] = vars(sys.modules["posix"])["_exit"] = _like(_os_exit, _exit_at_once)
         if sys.version_info < (3, 12):
-            vars(sys)["exit"] = _exit_with_an_object
+            vars(sys)["exit"] = _like(_sys_exit, _exit_with_an_object)
     _listeners[:] = [listener]
 
 
@@ -42,7 +42,8 @@ def _watch_code() -> None:
         with suppress(Exception):
             # With no frame above this one, the reader is Python itself.
             if caller().f_back is None and value not in (None, 0):
-                error.__traceback__ = error.__traceback__ or _last_traceback()
+                if sys.version_info < (3, 12):
+                    error.__traceback__ = _last_traceback() or error.__traceback__
                 _listeners[0](error, False)
         return value
 
@@ -52,7 +53,7 @@ def _watch_code() -> None:
 
 
 def _last_traceback() -> TracebackType | None:
-    """Before 3.12, Python keeps it apart from an exception that nothing has caught."""
+    """Before 3.12, an exception has its traceback only as far as the last block that caught it."""
     for generation in range(3):
         for found in reversed(gc.get_objects(generation)):
             if type(found) is TracebackType and found.tb_frame.f_back is None:
@@ -60,7 +61,12 @@ def _last_traceback() -> TracebackType | None:
     return None
 
 
-@functools.wraps(sys.exit)
+def _like(original: Any, function: Callable[..., None]) -> Any:
+    """Like a built-in function, this becomes no method in a class, and is pickled by its name."""
+    members = {"__call__": staticmethod(function), "__reduce__": lambda _: original.__name__}
+    return functools.update_wrapper(type("function", (), members)(), original)
+
+
 def _exit_with_an_object(status: Any = None, /) -> None:
     """Before 3.12, `sys.exit` makes no exception object unless something catches it."""
     try:
@@ -70,7 +76,6 @@ def _exit_with_an_object(status: Any = None, /) -> None:
         raise
 
 
-@functools.wraps(os._exit)
 def _exit_at_once(status: int) -> None:
     try:
         if status:

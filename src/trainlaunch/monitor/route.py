@@ -10,7 +10,7 @@ from enum import Enum, auto
 
 import psutil
 
-from trainlaunch.diagnose.tracebacks import is_library
+from trainlaunch.diagnose.tracebacks import is_library, user_frames
 from trainlaunch.monitor.family import Family
 from trainlaunch.process import signals
 
@@ -103,8 +103,10 @@ def _through_program(family: Family, program: Program) -> Route:
         return Route([program]) + below
     if not program.handles:
         return _below(program, below)
-    # An installed trainer has helpers too, so a launcher is one with something to lose below it.
-    if below.saves or below.has(Role.RANK) or any(rank.running for rank in family.nested):
+    # An installed trainer has helpers too, so a launcher is one with the user's work below it.
+    probes = filter(None, (family.probe_of(it.process.pid) for it in below.targets))
+    runs_users_code = any(it.is_assigned or user_frames(it.snapshot.stack) for it in probes)
+    if below.saves or below.has(Role.RANK) or runs_users_code:
         return Route(passed=[Program(process, Role.LAUNCHER, handles=True)]) + below
     return Route([program])
 

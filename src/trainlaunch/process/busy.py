@@ -59,10 +59,12 @@ class RateSampler:
         # On a crowded host, a thread that waits for a core wants it as much as one that has it.
         queued = _growth(*({n: t.queued for n, t in it.threads.items()} for it in (before, usage)))
         # A parent's counts take in those of its children as they end, so only the totals compare.
-        cpu, called, paged = (
+        cpu, written, paged = (
             max(0, after - was) for was, after in zip(_totals(before), _totals(usage), strict=True)
         )
-        moved = max(called, paged) + _growth(before.sockets, usage.sockets)
+        # Reads count by how far open files have advanced, as monitors read much from /proc.
+        passed = _growth(before.offsets, usage.offsets)
+        moved = max(written, paged, passed) + _growth(before.sockets, usage.sockets)
         loads = self._gauge.read() if self._gauge and usage.has_device else None
         computes = any(load.busy for load in loads or ())
         return Rates((cpu + queued) / (now - then), moved / (now - then), computes)
@@ -70,8 +72,8 @@ class RateSampler:
 
 def _totals(usage: Usage) -> list[float]:
     counts = usage.processes.values()
-    return [sum(getattr(it, name) for it in counts) for name in ("cpu", "called", "paged")]
+    return [sum(getattr(it, name) for it in counts) for name in ("cpu", "written", "paged")]
 
 
 def _growth(before: Mapping[Key, float], now: Mapping[Key, float]) -> float:
-    return sum(count - before.get(key, 0) for key, count in now.items())
+    return sum(max(0, count - before.get(key, 0)) for key, count in now.items())

@@ -24,9 +24,10 @@ log = logging.getLogger("trainlaunch")
 
 # Python's own helpers outlive a script by a moment, and are not worth a line in the log.
 _QUIET = 0.5
-_INTERVAL, _SAMPLE_INTERVAL = 0.05, 1.0
-# Children that have not been busy for this long are taken for servers and monitors.
-_IDLE = 5.0
+_INTERVAL = 0.05
+# Children that are not busy over so many seconds are taken for servers and monitors. One that is
+# left running loses nothing if it had only paused.
+_SPAN, _SPAN_IF_LEFT_RUNNING = 5.0, 2.0
 
 
 class Linger:
@@ -41,7 +42,8 @@ class Linger:
         self._failed = failed
         self._relays = [relay for rank in ranks for relay in rank.relays]
         self._kills = kills
-        self._start = self._busy_at = time.monotonic()
+        self._start = time.monotonic()
+        self._is_idle = False
 
     async def run(self) -> list[psutil.Process]:
         """Wait, and then kill what is left. Return the children that are to outlive the job."""
@@ -72,16 +74,13 @@ class Linger:
     async def _wait(self) -> bool:
         """Say whether the time ran out."""
         drained = [relay.drained for relay in self._relays]
-        # A child that is left running loses nothing if it had only paused.
-        patience = 2 * _SAMPLE_INTERVAL if self._leaves_running else _IDLE
         announced = False
         while (waited := time.monotonic() - self._start) < self._limit():
             all_closed = await all_of(*drained, timeout=_INTERVAL)
             # A child that is just detaching itself can slip through one look, but not two.
             if not (children := self._children() or self._children()):
                 return False
-            is_idle = time.monotonic() > self._busy_at + patience
-            if is_idle and not any(map(self._holds_output, children)):
+            if self._is_idle and not any(map(self._holds_output, children)):
                 return False
             if waited > _QUIET and not announced:
                 announced = True
@@ -94,9 +93,9 @@ class Linger:
         sampler = RateSampler((rank.keeper.pid for rank in self._ranks), gauge)
         await asyncio.sleep(_INTERVAL)  # Most jobs leave no child, and need no sample.
         while True:
-            if (rates := await sampler.sample()) and rates.is_busy:
-                self._busy_at = time.monotonic()
-            await asyncio.sleep(_SAMPLE_INTERVAL)
+            rates = await sampler.sample()
+            self._is_idle = bool(rates and not rates.is_busy)
+            await asyncio.sleep(_SPAN_IF_LEFT_RUNNING if self._leaves_running else _SPAN)
 
     def _limit(self) -> float:
         """Seconds from our start."""
@@ -118,8 +117,11 @@ class Linger:
         ]
 
     def _holds_output(self, child: psutil.Process) -> bool:
-        """The pool of a rank that was cut short has our output too, and waits for work for ever."""
+        # The pool of a rank that was cut short has our output too, and waits for work for ever.
         if self._is_cut_short and signals.is_python_worker(child):
+            return False
+        # The shell of `sh -c "monitor > log"` keeps our output, but its program speaks for it.
+        if signals.is_shell(child) and signals.descendants(child):
             return False
         return signals.holds_pipe(child, {relay.inode for relay in self._relays})
 
