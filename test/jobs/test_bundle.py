@@ -45,6 +45,7 @@ def prepare(cluster, programs):
     return prepare
 
 
+@pytest.mark.full
 def test_the_preflight_warm_start_and_a_restart(prepare):
     script = """
         import os, marks, torch.distributed as dist

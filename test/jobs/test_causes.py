@@ -94,6 +94,7 @@ def test_an_exception_whose_clean_up_blocks_beats_the_hang(cluster, backend, bod
     assert re.match(re.escape(CAUSE) + backend.pick(gloo=blocked, nccl=""), job[0].reason)
 
 
+@pytest.mark.full
 def test_an_exception_whose_clean_up_times_out_beats_the_timeouts(cluster):
     body = """
         hasty = dist.new_group(timeout=datetime.timedelta(seconds=5))

@@ -84,7 +84,7 @@ JOBS = {
     },
 }
 # The other toolkit imports torch on each host, whatever the job.
-MAIN = ("mixed-values", "torchrun-unsorted")
+MAIN = ("mixed-values",)
 
 
 def observe(cluster, command, options):

@@ -38,7 +38,7 @@ def reason_everywhere(job, code=1):
     return job[0].reason
 
 
-@pytest.mark.parametrize("runner", ["torchrun", in_full("mpi")])
+@pytest.mark.parametrize("runner", [in_full("torchrun"), "mpi"])
 @pytest.mark.any_backend
 def test_a_sleeping_rank_is_named_though_the_others_log(cluster, runner):
     body = """

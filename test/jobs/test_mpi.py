@@ -209,6 +209,7 @@ def test_smddp_runs_each_rank_through_smddprun(cluster):
         assert [seen[rank]["env"][name] for name in names] == ["smddprun", "yes", "1", "algo-1"]
 
 
+@pytest.mark.full
 def test_ddp_trains_under_smddp_without_the_library(cluster):
     script = """
         import marks, torch

@@ -1,5 +1,6 @@
 """Hosts under the process runner whose ranks form one world, or fail to."""
 
+import pytest
 from harness.nested import nested_job
 
 JOIN = """
@@ -28,6 +29,7 @@ def test_a_crash_and_a_hang_restart_the_ranks_of_all_hosts(cluster):
         assert "rank 2 on algo-2, work.py:6 in work (attempt 2 of 3)" in host.log
 
 
+@pytest.mark.full
 def test_hosts_that_train_alone_end_as_they_would_without_the_settings(cluster):
     script = """
         import marks, torch.distributed as dist

@@ -77,6 +77,7 @@ def test_check_order_lets_no_rank_past(cluster):
     assert not job.marks("past")
 
 
+@pytest.mark.full
 def test_check_order_passes_all_that_is_legal_and_sees_compiled_calls(cluster):
     script = """
         import backend, marks, torch, torch.distributed as dist

@@ -110,6 +110,7 @@ def test_a_blocked_master_port_names_the_host_that_cannot_reach_it(cluster):
     )
 
 
+@pytest.mark.full
 def test_a_slowed_host_is_a_warning(cluster):
     job = cluster.prepare(SCRIPT, hosts=3, runner=ANY_ENGINE)
     limit = "qdisc add dev eth0 root tbf rate 80mbit burst 128k latency 1s"
@@ -138,7 +139,8 @@ def test_a_slowed_link_is_a_warning(cluster):
 @pytest.mark.full
 @pytest.mark.any_backend
 def test_a_busy_host_is_not_a_slow_one(cluster, backend):
-    job = cluster.prepare(SCRIPT, hosts=3, runner=ANY_ENGINE)
+    # The loops never end, and would be waited for as busy children.
+    job = cluster.prepare(SCRIPT, hosts=3, runner=ANY_ENGINE, settings={"linger": 1})
     in_ranks_of(
         job[1],
         "    import subprocess, torch\n"
@@ -173,6 +175,7 @@ def test_a_wrong_value_names_its_sender_and_not_its_receivers(cluster, backend):
     assert "All of them came from rank 1.\n  rank 1 on algo-2\n" in reason
 
 
+@pytest.mark.full
 def test_a_missing_gpu_fails_even_hosts_under_the_process_runner(cluster):
     def resources(host):
         return {"current_instance_type": "ml.g5.xlarge"} if host == "algo-2" else {}
@@ -219,6 +222,7 @@ def test_a_stop_during_the_preflight_is_no_success(cluster):
 
 @pytest.mark.needs_programs("g++")
 @pytest.mark.any_backend
+@pytest.mark.full
 def test_the_compile_level_checks_a_compiled_all_reduce(cluster, backend):
     settings = {"preflight": "compile"}
     # A host with fewer GPUs than ranks is tested on Gloo.
@@ -238,6 +242,7 @@ def test_the_compile_level_shows_a_broken_compiler(cluster):
 
 
 @pytest.mark.any_backend
+@pytest.mark.full
 def test_doctor_runs_the_preflight_alone(tmp_path, backend):
     done = subprocess.run(
         [BIN / "trainlaunch", "doctor", "--collectives"],

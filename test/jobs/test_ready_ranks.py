@@ -141,6 +141,7 @@ def test_what_cannot_be_loaded_ahead_is_left_out_with_one_line(cluster):
     assert job[0].stdout == b"mine in 0\nmine in 1\n"
 
 
+@pytest.mark.full
 def test_neither_a_device_nor_the_running_group_is_touched(cluster):
     libraries = {
         "on_gpu": "    import torch\n    is_ahead and torch._C._cuda_init()",

@@ -8,7 +8,7 @@ from harness.cases import in_full
 WAIT = "import marks\nmarks.mark('up')\nmarks.forever()"
 
 
-@pytest.mark.parametrize("runner", ["torchrun", in_full("mpi")])
+@pytest.mark.parametrize("runner", [in_full("torchrun"), "mpi"])
 @pytest.mark.any_backend
 def test_a_crash_and_a_hang_restart_all_ranks(cluster, runner):
     script = """

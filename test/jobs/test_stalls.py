@@ -6,6 +6,7 @@ import textwrap
 
 import pytest
 from harness import stalls
+from harness.cases import in_full
 from harness.cluster import ANY_ENGINE
 from harness.waiting import wait_until
 
@@ -45,7 +46,7 @@ def start_stepping(cluster, body, **options):
     return cluster.start(STEPPING + textwrap.dedent(body), **options)
 
 
-@pytest.mark.parametrize("part", range(2))
+@pytest.mark.parametrize("part", [0, in_full(1)])
 def test_slow_work_of_any_kind_is_not_ended(cluster, part):
     script = "import stall_kinds\nstall_kinds.WORKS[{!r}]({})"
     scripts = {name: script.format(name, 3 * TIMEOUT) for name in stalls.WORKS[part::2]}
@@ -159,6 +160,7 @@ def test_auto_explains_a_hang_and_later_ends_it(cluster):
     assert f"rank 1 on algo-1, {stalls.places('sleep')[0]}" in host.reason
 
 
+@pytest.mark.full
 def test_a_slow_collective_and_a_slow_write_beside_one_are_not_ended(cluster):
     body = """
         dist.all_reduce(torch.ones(400_000))

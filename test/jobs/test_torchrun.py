@@ -80,6 +80,7 @@ def test_a_crash_and_a_hang_restart_three_hosts_and_all_give_the_last_cause(clus
     assert not any(any((host.base / "output/data").iterdir()) for host in job.hosts)
 
 
+@pytest.mark.full
 def test_a_straggler_is_named_and_a_stop_lets_all_save(cluster):
     script = """
         import signal, time, marks, torch, torch.distributed as dist
