@@ -209,9 +209,11 @@ def test_an_exception_that_a_test_runner_handled_is_no_failure(cluster):
     cluster.run(script).expect(0)
 
 
-def test_a_thread_cannot_keep_a_crashed_script_alive(cluster):
-    script = """
-        import marks, threading
+@pytest.mark.parametrize("hook", ["sys.__excepthook__", "lambda *_: sys.exit(1)"])
+def test_a_thread_cannot_keep_a_crashed_script_alive(cluster, hook):
+    script = f"""
+        import marks, sys, threading
+        sys.excepthook = {hook}
         threading.Thread(target=marks.forever).start()
         raise RuntimeError("main is gone")
     """

@@ -198,8 +198,9 @@ class Launch:
             await self._starter.start_rank(self._plan, family, attempt)
             await any_of(rank.process.exited, rank.crashed)
             # The others hear at once, unless an excepthook may have chosen to exit with 0.
-            is_failing = rank.own_probe and rank.own_probe.failing
-            if rank.running and is_failing and not rank.was_signalled:
+            if not (rank.own_probe and rank.own_probe.failing):
+                await any_of(rank.process.exited, timeout=self._job.settings.stop_grace)
+            if rank.running and not rank.was_signalled:
                 await family.settle()
                 self._failures.note(family)
             await rank.process.exited.wait()
