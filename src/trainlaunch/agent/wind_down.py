@@ -155,8 +155,9 @@ class WindDown:
         if all(it.role is Role.LAUNCHER for it in route.targets) and family.nested:
             await any_of(family.entry.process.exited, timeout=_LAUNCHER_PATIENCE)
         # Only its end tells whether a script catches Ctrl-C, and so whether its shells may go on.
-        is_open = self._is_ctrl_c and all(it.role is Role.SHELL for it in route.parents)
-        paused = route.parents if is_open and route.has(Role.RANK, Role.SCRIPT) else []
+        only_shells = all(it.role is Role.SHELL for it in route.parents)
+        may_be_caught = self._is_ctrl_c and route.has(Role.RANK, Role.SCRIPT)
+        paused = route.parents if may_be_caught and only_shells else []
         signals.send([it.process for it in paused], signal.SIGSTOP)
         while True:
             self._signal_those_ready(replace(route, parents=[]) if paused else route)

@@ -8,10 +8,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 _TICKS = os.sysconf("SC_CLK_TCK")
 _DEVICES = ("/dev/nvidia", "/dev/neuron")
 _NO_FILES = ("/proc/", "/sys/")
+
+Key = TypeVar("Key")
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,11 @@ class Census:
                         offsets[name] = offset
         sockets = {name: traffic[name] for name in holders}
         return Usage(processes, threads, sockets, holders, offsets, has_device)
+
+
+def growth(before: Mapping[Key, float], now: Mapping[Key, float]) -> float:
+    """How far some counters have advanced in all. One that is new counts from 0."""
+    return sum(max(0, count - before.get(key, 0)) for key, count in now.items())
 
 
 def _threads(pid: int) -> Iterator[tuple[int, Thread]]:

@@ -9,7 +9,7 @@ _asked: set[str] = set()
 
 
 def lines_of(file: str) -> list[str]:
-    """None for as long as the disk has not answered."""
+    """The list is empty for as long as the disk has not answered."""
     if file not in _asked:
         _asked.add(file)
         briefly(lambda: linecache.getline(file, 1), "")

@@ -5,18 +5,15 @@ network, or has a GPU or a NeuronCore that computes.
 """
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TypeVar
 
 from trainlaunch.background import in_background
-from trainlaunch.hardware.activity import Census, Usage
+from trainlaunch.hardware.activity import Census, Usage, growth
 from trainlaunch.hardware.load import Gauge
 from trainlaunch.hardware.network import read_traffic
 
 _CORES, _BYTES = 0.25, 50_000
-
-Key = TypeVar("Key")
 
 
 @dataclass(frozen=True)
@@ -57,14 +54,14 @@ class RateSampler:
             return None
         then, before = last
         # On a crowded host, a thread that waits for a core wants it as much as one that has it.
-        queued = _growth(*({n: t.queued for n, t in it.threads.items()} for it in (before, usage)))
+        queued = growth(*({n: t.queued for n, t in it.threads.items()} for it in (before, usage)))
         # A parent's counts take in those of its children as they end, so only the totals compare.
         cpu, written, paged = (
             max(0, after - was) for was, after in zip(_totals(before), _totals(usage), strict=True)
         )
         # Reads count by how far open files have advanced, as monitors read much from /proc.
-        passed = _growth(before.offsets, usage.offsets)
-        moved = max(written, paged, passed) + _growth(before.sockets, usage.sockets)
+        passed = growth(before.offsets, usage.offsets)
+        moved = max(written, paged, passed) + growth(before.sockets, usage.sockets)
         loads = self._gauge.read() if self._gauge and usage.has_device else None
         computes = any(load.busy for load in loads or ())
         return Rates((cpu + queued) / (now - then), moved / (now - then), computes)
@@ -73,7 +70,3 @@ class RateSampler:
 def _totals(usage: Usage) -> list[float]:
     counts = usage.processes.values()
     return [sum(getattr(it, name) for it in counts) for name in ("cpu", "written", "paged")]
-
-
-def _growth(before: Mapping[Key, float], now: Mapping[Key, float]) -> float:
-    return sum(max(0, count - before.get(key, 0)) for key, count in now.items())

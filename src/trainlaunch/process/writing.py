@@ -9,6 +9,8 @@ from pathlib import Path
 
 import psutil
 
+from trainlaunch.hardware.activity import growth
+
 # Bytes a second.
 _RATE = 1e6
 # The longest pause in seconds: inside a large file, and between two files.
@@ -54,8 +56,7 @@ class WriteRate:
         """Say whether the process is writing."""
         now, offsets, stored = time.monotonic(), self._read_offsets(), self._read_stored()
         # The kernel's count has the files that were closed since, but nothing on tmpfs or FUSE.
-        advanced = sum(max(0, at - self._offsets.get(path, 0)) for path, at in offsets.items())
-        earned = max(advanced, stored - self._stored) / _RATE
+        earned = max(growth(self._offsets, offsets), stored - self._stored) / _RATE
         until = max(self._until, self._updated) + earned
         if offsets.keys() - self._offsets.keys():
             until = max(until, now + _HEAD_START)
