@@ -2,6 +2,7 @@
 
 import re
 import signal
+import subprocess
 import textwrap
 
 import pytest
@@ -177,6 +178,15 @@ def test_a_rank_that_never_finishes_still_gets_the_signal_and_is_named(cluster, 
     assert reason.startswith("The job was stopped")
     assert ("Rank 0 was handling ZeroDivisionError" in reason) == ("1 / 0" in work)
     assert "stop_grace ran out. Open for writing, and perhaps incomplete: /opt/ml/model/w" in reason
+
+
+def test_a_rank_that_ignores_the_signal_is_not_said_to_be_killed(cluster):
+    job = cluster.start(script("signal.signal(signal.SIGTERM, signal.SIG_IGN)\nsave()"))
+    job.wait_for_marks("saving").signal()
+    job[0].wait_for_log("Stopping")
+    with pytest.raises(subprocess.TimeoutExpired):
+        job[0].process.wait(3)  # By then its new file no longer holds the signal back.
+    let_finish(job, 0)
 
 
 def test_a_shell_goes_on_after_a_ctrl_c_that_the_script_has_caught(cluster):

@@ -212,19 +212,26 @@ class WindDown:
         elif signals.has_own_handler(process, number):
             state = Life.ASKED
         else:
-            state, files = Life.TERMINATED, open_for_writing([process])
-            tell_of_open_files([] if signals.ignores(process, number) else files)
-            if cuts_short:
-                why = "it was still cleaning up or writing as stop_grace ran out"
-                self._terms.kills.note(member.name, why, files)
-            elif program.role is not Role.SHELL and not all(file.appends for file in files):
-                self._terms.kills.note(member.name, "it has no handler", files, routine=True)
+            state = Life.TERMINATED
+            if not signals.ignores(process, number):
+                self._note_death(program, cuts_short=cuts_short)
         if member.process.pid == process.pid:
             member.advance(state)
         if probe := self._family.probe_of(process.pid):
             probe.stack_when_signalled = probe.snapshot.stack
         # SIGCONT, because a stopped process would not act on the first.
         signals.send([process], number, signal.SIGCONT)
+
+    def _note_death(self, program: Program, *, cuts_short: bool) -> None:
+        """The signal is about to kill this program, and may cut its files short."""
+        files, kills = open_for_writing([program.process]), self._terms.kills
+        name = self._family.member_of(program.process).name
+        if cuts_short:
+            kills.note(name, "it was still cleaning up or writing as stop_grace ran out", files)
+        elif program.role is not Role.SHELL and not all(file.appends for file in files):
+            kills.note(name, "it has no handler", files, routine=True)
+        else:
+            tell_of_open_files(files)
 
     def _interrupt_workers(self, rank: Rank) -> None:
         if rank.running and rank.process.handle:
