@@ -34,7 +34,7 @@ def like_aws(engine, image, folder):
     (folder / "start_with_right_hostname.sh").write_text(_WRAPPER)
     (folder / "hf_optimizations.sh").write_text("export TOKENIZERS_PARALLELISM=false")
     lines = (
-        "RUN pip uninstall --yes trainlaunch backports.tarfile pyyaml tomli tqdm"
+        "RUN pip uninstall --yes trainlaunch backports.tarfile nvidia-ml-py pyyaml tomli tqdm"
         " && pip install sagemaker-pytorch-training",
         "COPY *.sh /usr/local/bin/",
         "ENV SAGEMAKER_TRAINING_MODULE=sagemaker_pytorch_container.training:main",

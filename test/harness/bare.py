@@ -4,7 +4,16 @@ import sysconfig
 import venv
 from pathlib import Path
 
-_LACKING = ("trainlaunch", "__editable__", "backports", "tomli", "tqdm", "yaml")
+_LACKING = (
+    "trainlaunch",
+    "__editable__",
+    "backports",
+    "pynvml",
+    "nvidia_ml_py",
+    "tomli",
+    "tqdm",
+    "yaml",
+)
 
 
 def make_bare_python(folder):

@@ -32,6 +32,7 @@ def bundle(tmp_path_factory):
 def test_it_is_the_whole_package_in_pure_python_with_the_licences_of_the_rest(bundle):
     with zipfile.ZipFile(bundle) as archive:
         names = set(archive.namelist())
+        assert b"Redistribution and use" in archive.read("trainlaunch/_carried/pynvml.py")
     ours = {
         f"trainlaunch/{path.relative_to(PACKAGE)}"
         for path in PACKAGE.rglob("*")
@@ -44,6 +45,7 @@ def test_it_is_the_whole_package_in_pure_python_with_the_licences_of_the_rest(bu
         "licences/tomli/LICENSE",
     }
     assert {"tomli/_parser.py", "backports/tarfile/__init__.py"} <= others
+    assert {name for name in others if "/" not in name} == {"__main__.py", "pynvml.py"}
 
 
 def test_the_bytes_depend_on_nothing_but_the_files(bundle, tmp_path):

@@ -12,8 +12,8 @@ from trainlaunch.errors import JobError
 _PACKAGE = Path(__file__).parents[1]
 # As in `startup`, which `sdk` must not import: it names signals that Windows lacks.
 _CARRIED = "_carried"
-# What Python 3.10 and 3.11 need of us, and AWS's images lack.
-_OTHERS = ("backports.tarfile", "tomli")
+# What we need and AWS's images may lack.
+_OTHERS = ("backports.tarfile", "nvidia-ml-py", "tomli")
 _SUFFIXES = (".py", ".css", ".csv", ".html", ".json")
 _LICENCE = re.compile(r"(LICEN[CS]E|COPYING|NOTICE).*")
 
@@ -46,7 +46,10 @@ def _files_of(package: str) -> Iterator[tuple[str, Path]]:
     except metadata.PackageNotFoundError:
         listed = []
     licences = [file for file in listed if _is_licence(file.name)]
-    if not licences:
+    # nvidia-ml-py has its licence at the head of its one module, and a sample program beside it.
+    if pynvml := [file for file in listed if file.name == "pynvml.py"]:
+        listed = pynvml
+    elif not licences:
         raise JobError(
             f"The bundle carries {package}, which is not installed here with its licence. "
             f"Run: pip install --ignore-installed {package}"
