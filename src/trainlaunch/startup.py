@@ -9,7 +9,7 @@ from trainlaunch import start
 SELF = start.command("trainlaunch.cli")
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
 # Only an unpacked bundle has this folder, with the packages that an image may lack.
-_CARRIED = os.path.join(os.path.dirname(__file__), "_carried")
+CARRIED = os.path.join(os.path.dirname(__file__), "_carried")
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
@@ -18,12 +18,12 @@ FINISH_SIGNAL = signal.SIGURG
 
 
 def is_bundled() -> bool:
-    return os.path.isdir(_CARRIED)
+    return os.path.isdir(CARRIED)
 
 
 def use_carried_packages() -> None:
     if is_bundled():
-        sys.path.insert(0, _CARRIED)
+        sys.path.insert(0, CARRIED)
 
 
 def prefer_standard_library() -> None:

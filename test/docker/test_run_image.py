@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 from harness import wait_until
+from harness.gpus import IDLE, StandInGpus
 
 pytestmark = pytest.mark.full
 
@@ -225,11 +226,9 @@ def test_a_host_that_cannot_start_stops_the_others(runs, engine, image):
     assert "algo-2 ended with exit code 9 and left no reason" in run.log
 
 
-def test_gpus_are_asked_of_the_engine(runs, engine, tmp_path):
-    """A stand-in nvidia-smi lists a GPU that no engine has, so the engine must refuse it."""
-    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: Stand-in'\n")
-    (tmp_path / "nvidia-smi").chmod(0o755)
-    env = {"PATH": f"{tmp_path}:{engine.environ['PATH']}", "CUDA_VISIBLE_DEVICES": "GPU-none"}
+def test_gpus_are_asked_of_the_engine(runs, tmp_path):
+    """A stand-in driver lists a GPU that no engine has, so the engine must refuse it."""
+    env = StandInGpus(tmp_path / "driver", IDLE).environ | {"CUDA_VISIBLE_DEVICES": "GPU-none"}
     run = runs.start(runs.script(""), "--gpus", env=env).expect(1)
     assert "nvidia" in run.log
     assert "GPU-none" in (run.output / "hosts/compose.yaml").read_text()

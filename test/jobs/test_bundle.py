@@ -7,6 +7,7 @@ import pytest
 from harness import mounts, wait_until
 from harness.bare import make_bare_python
 from harness.cluster import write_files
+from harness.gpus import IDLE, StandInGpus
 from sources import make_wheel, offline_pip, tar_gz
 
 from trainlaunch.bundle.build import build_bundle
@@ -66,6 +67,13 @@ def test_the_preflight_warm_start_and_a_restart(prepare):
     assert job.marks("began1") == {0: "trainlaunch.warm.ready_rank"}
     record = json.loads((job[0].base / "output/data/trainlaunch/algo-1.json").read_text())
     assert "preflight" in [phase["name"] for phase in record["phases"]]
+
+
+def test_gpus_are_counted_with_the_carried_pynvml(prepare, tmp_path):
+    env = StandInGpus(tmp_path / "driver", IDLE, IDLE, IDLE).environ
+    script = "import marks, os\nmarks.mark('gpus', os.environ['SM_NUM_GPUS'])"
+    job = prepare(script, files={"pynvml.py": "raise SystemExit"}, env=env)
+    assert job.start().expect(0).marks("gpus") == {0: "3"}
 
 
 def test_mpi_an_archive_and_a_hang_on_two_hosts(prepare):

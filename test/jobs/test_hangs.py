@@ -6,6 +6,7 @@ import textwrap
 import pytest
 from harness.cases import in_full
 from harness.cluster import ANY_ENGINE
+from harness.gpus import COMPUTING, IDLE, MIG, WAITING, StandInGpus
 from harness.waiting import wait_until
 
 START = """\
@@ -242,26 +243,19 @@ def test_ranks_that_spin_in_mpi_get_a_warning_and_no_kill(cluster):
 
 
 @pytest.mark.parametrize(
-    ("load", "code", "warns"),
-    [("0, 0", 1, False), ("87, 40", 0, False), ("100, 0", 0, True), ("[N/A]", 0, True)],
+    ("gpu", "code", "warns"),
+    [(IDLE, 1, False), (COMPUTING, 0, False), (WAITING, 0, True), (MIG, 0, True)],
+    ids=["idle", "computing", "waiting", "mig"],
 )
-def test_a_gpu_that_works_or_cannot_be_read_ends_nothing(cluster, load, code, warns):
-    smi = f"""\
-        #!/bin/sh
-        [ $1 = --list-gpus ] && echo 'GPU 0: stand-in' && exit
-        echo '{load}' | tee -a /opt/ml/model/readings
-    """
+def test_a_gpu_that_works_or_cannot_be_read_ends_nothing(cluster, tmp_path, gpu, code, warns):
+    gpus = StandInGpus(tmp_path / "driver", gpu)
     script = "import marks, signal\nsignal.signal(10, print)\nmarks.mark('up')\nsignal.pause()"
-    job = cluster.prepare(script, files={"nvidia-smi": smi}, settings={"hang_timeout": 1})
-    job[0].env["PATH"] += ":/opt/ml/code"
-    readings = job[0].base / "model/readings"
-    readings.touch()
-    job.start().wait_for_marks("up")
+    job = cluster.start(script, env=gpus.environ, settings={"hang_timeout": 1}).wait_for_marks("up")
     if not code:
-        wait_until(lambda: readings.read_text().count("\n") > 10, job.logs)
+        wait_until(lambda: gpus.readings > 11, job.logs)
         job.signal(10)
         assert ("No visible progress" in job[0].log) == warns
-        assert job[0].log.count("load cannot be read") == (load == "[N/A]")
+        assert job[0].log.count("load cannot be read") == (gpu == MIG)
     job.expect(code)
 
 

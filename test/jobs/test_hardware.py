@@ -4,6 +4,8 @@ import textwrap
 
 import pytest
 from harness.cluster import ANY_ENGINE
+from harness.gpus import IDLE, LOST, StandInGpus
+from harness.waiting import wait_until
 
 ECC = "CUDA error: uncorrectable ECC error encountered"
 HBM = "[ND 4] Uncorrectable HBM memory error is detected."
@@ -22,14 +24,6 @@ def abort():
           "\\nframe #4: <unknown function> + 0x94ac3", file=sys.stderr)
     os.abort()
 """
-# It lists two GPUs, and gives the figures that the file `gpus` has.
-SMI = """
-    #!/bin/sh
-    [ $1 = --list-gpus ] && printf 'GPU 0: stand-in\\nGPU 1: stand-in\\n' && exit
-    cat /opt/ml/checkpoints/gpus
-    echo null > /opt/ml/checkpoints/read.0
-"""
-FREE = "0, 0, 500, GPU-a\n0, 0, 0, GPU-b\n"
 
 
 def script(body):
@@ -142,36 +136,42 @@ def test_what_is_logged_after_an_exception_makes_no_victim_of_it(cluster):
     assert "missing collectives status" in job[0].log
 
 
-def start_on_gpus(cluster, left_behind):
-    body = f"""
+def start_on_gpus(cluster, **left_behind):
+    """The first attempt fails, and leaves the second GPU changed."""
+    body = """
         if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
-            marks.await_marks("read")
-            (marks.SHARED / "gpus").write_text({left_behind!r})
+            marks.await_marks("go")
             print("ECC error")
             raise RuntimeError("CUDA error: an illegal memory access was encountered")
-        marks.mark("saw", (marks.SHARED / "gpus").read_text())
+        marks.mark("saw", (marks.SHARED / "freed.0").exists())
     """
-    job = cluster.prepare(script(body), files={"nvidia-smi": SMI}, settings={"max_restarts": 1})
-    job[0].env["PATH"] = f"/opt/ml/code:{job[0].env['PATH']}"
-    (job.shared / "gpus").write_text(FREE)
-    return job.start()
+    gpus = StandInGpus(cluster.root / "driver", IDLE, IDLE)
+    gpus.set(0, used=500)
+    job = cluster.start(script(body), env=gpus.environ, settings={"max_restarts": 1})
+    # One reading counts the GPUs, and the next notes the memory in use.
+    wait_until(lambda: gpus.readings >= 2, job.logs)
+    gpus.set(1, **left_behind)
+    job.mark("go")
+    return job, gpus
 
 
 @pytest.mark.parametrize("stopped", [False, True])
 def test_a_restart_waits_for_the_gpus_memory(cluster, stopped):
-    job = start_on_gpus(cluster, "0, 0, 500, GPU-a\n0, 0, 70000, GPU-b\n")
+    job, gpus = start_on_gpus(cluster, used=70000)
     job[0].wait_for_log("70,000 MiB of the devices' memory is still in use. The restart waits")
     if stopped:
         job.signal()
     else:
-        (job.shared / "freed").write_text(FREE)
-        (job.shared / "freed").rename(job.shared / "gpus")
-    assert job.expect(143 if stopped else 0).marks("saw") == ({} if stopped else {0: FREE})
+        job.mark("freed")
+        gpus.set(1, IDLE)
+    assert job.expect(143 if stopped else 0).marks("saw") == ({} if stopped else {0: True})
     assert job[0].log.count("still in use") == 1
+    assert "nvml" not in job[0].log  # Our reader is not taken for a child of the script.
 
 
 def test_no_rank_starts_again_on_a_gpu_that_the_driver_has_lost(cluster):
-    job = start_on_gpus(cluster, "0, 0, 500, GPU-a\n[GPU is lost]\n").expect(1)
+    job, _ = start_on_gpus(cluster, errors={"handle": LOST})
+    job.expect(1)
     assert job[0].reason.startswith('GPU 1 on algo-1 is broken: its driver says "GPU is lost".')
     assert "had failed with: RuntimeError: CUDA error: an illegal memory access" in job[0].reason
     assert not job.marks("saw")

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from harness.cluster import write_files
+from harness.gpus import DRIVER_NOT_LOADED, StandInGpus
 
 from trainlaunch.doctor import cuda_compat, efa, launcher, mpi, neuron, pytorch
 from trainlaunch.doctor.system import System
@@ -112,7 +113,6 @@ CASES = [
     (pytorch.check_gpus, torch(), {"gpus": 1}, "warning", "without CUDA"),
     (pytorch.check_gpus, OLD_DRIVER, {"gpus": 1}, "error", "RuntimeError: driver too old"),
     (pytorch.check_gpus, {}, {"gpus": 2, "env": {"CUDA_VISIBLE_DEVICES": ""}}, "warning", "hides"),
-    (pytorch.check_gpus, program("nvidia-smi", "echo No NVML; exit 9"), {}, "warning", "No NVML"),
     (
         pytorch.check_gpus,
         gpu((7, 0)),
@@ -221,3 +221,16 @@ def test_every_error_is_reported_and_fails_the_command(tmp_path):
     assert done.returncode == 1
     errors = [line.split()[1] for line in done.stdout.splitlines() if line.startswith("error ")]
     assert errors == ["launcher", "torch", "neuron"]
+
+
+def test_a_driver_that_fails_is_named(examine, tmp_path):
+    gpus = StandInGpus(tmp_path / "driver")
+    gpus.set_driver(DRIVER_NOT_LOADED)
+    level, text = examine(pytorch.check_gpus, env=gpus.environ)
+    assert (level, "jobs see no GPU: Driver Not Loaded" in text) == ("warning", True)
+
+
+def test_a_driver_without_its_library_is_named(examine, tmp_path):
+    files = program("nvidia-smi") | {"lib/libnvidia-ml.so.1": ""}
+    level, text = examine(pytorch.check_gpus, files, {"LD_LIBRARY_PATH": str(tmp_path / "lib")})
+    assert (level, "NVML Shared Library Not Found" in text) == ("warning", True)

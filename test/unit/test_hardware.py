@@ -4,6 +4,7 @@ import json
 
 import pytest
 from harness.cluster import write_files
+from harness.gpus import IDLE, MIG, StandInGpus
 
 from trainlaunch.hardware.kernels import missing_kernels
 from trainlaunch.hardware.machine import discover_machine, parse_neuron_ls
@@ -32,20 +33,14 @@ def test_every_shape_of_neuron_ls(listing, expected):
 
 @pytest.mark.parametrize(("text", "version"), [(b"\0aws-ofi-nccl 1.7.4-aws\0", (1, 7)), (b"?", ())])
 def test_gpus_efa_and_its_plugin_are_found(tmp_path, text, version):
-    listing = "GPU 0: A100\\n  MIG 1g.5gb Device 0\\nGPU 1: A100\\n"
-    write_files(
-        tmp_path,
-        {
-            "nvidia-smi": f"#!/bin/sh\nprintf '{listing}'",
-            "opt/amazon/ofi-nccl/lib64/libnccl-net-ofi.so": text,
-        },
-    )
+    gpus = StandInGpus(tmp_path / "driver", MIG, IDLE)
+    write_files(tmp_path, {"opt/amazon/ofi-nccl/lib64/libnccl-net-ofi.so": text})
     for device, driver in (("rdmap0", "efa"), ("mlx5_0", "mlx5_core")):
         folder = tmp_path / "sys/class/infiniband" / device / "device"
         folder.mkdir(parents=True)
         (tmp_path / driver).mkdir()
         (folder / "driver").symlink_to(tmp_path / driver)
-    machine = discover_machine({"PATH": str(tmp_path)}, tmp_path)
+    machine = discover_machine(gpus.environ, tmp_path)
     assert (machine.gpus, machine.efa, machine.efa_plugin) == (2, 1, version)
 
 
@@ -67,8 +62,8 @@ def test_a_gpu_has_kernels_of_its_generation_or_from_ptx(capability, built_for, 
 
 
 def test_tools_that_fail_mean_no_devices(tmp_path):
-    write_files(tmp_path, {"nvidia-smi": "#!/bin/sh\necho GPU x; exit 9", "neuron-ls": "#!/gone"})
-    machine = discover_machine({"PATH": str(tmp_path)}, tmp_path)
+    write_files(tmp_path, {"libnvidia-ml.so.1": "", "neuron-ls": "#!/gone"})
+    machine = discover_machine({"PATH": str(tmp_path), "LD_LIBRARY_PATH": str(tmp_path)}, tmp_path)
     assert (machine.gpus, machine.neuron_cores) == (0, 0)
 
 

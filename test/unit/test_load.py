@@ -1,132 +1,219 @@
-"""Reading the devices, against stand-ins for NVML's library, nvidia-smi and neuron-monitor."""
+"""Reading the devices, against stand-ins for NVML's library and neuron-monitor."""
 
 import json
+import os
 import signal
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import replace
 
 import psutil
 import pytest
-from harness import needs
+from harness import gpus as nvml
 from harness.cluster import write_files
+from harness.gpus import COMPUTING, IDLE, MIG, WAITING, StandInGpus
 from harness.waiting import wait_until
 
 from trainlaunch.hardware import load
+from trainlaunch.hardware.gpus import _find_pynvml, count_gpus
 from trainlaunch.hardware.load import Gauge, Load
-from trainlaunch.hardware.machine import Machine
+from trainlaunch.hardware.machine import Machine, discover_machine
+from trainlaunch.process.signals import is_alive
 
-# With the signatures and structs of nvml.h. GPU 0 works, 1 waits in NCCL, 2 is idle, 3 is in MIG.
-NVML = r"""
-#include <signal.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <unistd.h>
-typedef struct { unsigned gpu, memory; } Rates;
-typedef struct { unsigned long long total, free, used; } Memory;
-typedef struct { Rates rates; unsigned long long gib; const char *uuid; } Device;
-static Device devices[] = {
-    {{97, 40}, 70, "GPU-aa11"}, {{100, 0}, 5, "GPU-aa22"}, {{0, 0}, 0, "GPU-bb33"},
-    {{0, 0}, 1, "GPU-cc44"}};
-static int ready;
-int nvmlInit_v2(void) {
-    if (getenv("HANG")) fclose(fopen(getenv("HANG"), "w")), pause();
-    if (getenv("CRASH")) raise(SIGKILL);
-    return getenv("NO_DRIVER") ? 9 : !(ready = 1);
-}
-int nvmlShutdown(void) { return 0; }
-int nvmlDeviceGetCount_v2(unsigned *count) { *count = getenv("MIG") ? 4 : 3; return !ready; }
-int nvmlDeviceGetHandleByIndex_v2(unsigned n, Device **device) {
-    *device = devices + n;
-    if (getenv("OFF_THE_BUS") && n == 1) return 999;
-    return getenv("LOST") && n == 1 ? 15 : 0;
-}
-int nvmlDeviceGetUtilizationRates(Device *d, Rates *rates) {
-    *rates = d->rates;
-    return d == devices + 3 ? 3 : 0;
-}
-int nvmlDeviceGetMemoryInfo(Device *d, Memory *memory) {
-    *memory = (Memory){80ULL << 30, (80 - d->gib) << 30, d->gib << 30};
-    return 0;
-}
-int nvmlDeviceGetUUID(Device *d, char *uuid, unsigned size) {
-    return snprintf(uuid, size, "%s", d->uuid) < 0;
-}
-"""
-WORKS, WAITS, IDLE = Load(True, True, 70 << 30), Load(True, False, 5 << 30), Load(False, False, 0)
+AT_WORK = Load(True, True, 19818 << 20, utilization=1.0, total=81559 << 20, clock=1980)
+OTHERS = replace(COMPUTING, errors={"handle": nvml.NO_PERMISSION})
 
 
-@pytest.fixture(scope="module")
-def nvml(tmp_path_factory):
-    needs.programs("gcc")
-    folder = tmp_path_factory.mktemp("nvml")
-    command = ["gcc", "-shared", "-fPIC", "-xc", "-", "-o", folder / "libnvidia-ml.so.1"]
-    subprocess.run(command, input=NVML, text=True, check=True)
-    return {"LD_LIBRARY_PATH": str(folder), "PATH": str(folder)}
+@pytest.fixture
+def gauge_of():
+    with ExitStack() as stack:
+
+        def gauge_of(gpus, **variables):
+            return stack.enter_context(closing(Gauge(Machine(gpus=4), gpus.environ | variables)))
+
+        yield gauge_of
+
+
+@pytest.fixture
+def new_children():
+    before = set(psutil.Process().children())
+    return lambda: set(psutil.Process().children()) - before
+
+
+def indices(loads):
+    return loads and [it.index for it in loads]
+
+
+def test_one_child_gives_every_reading_until_it_is_closed(tmp_path, gauge_of, new_children):
+    gpus = StandInGpus(tmp_path, COMPUTING, IDLE)
+    gauge = gauge_of(gpus)
+    assert not new_children()
+    assert gauge.read() == [AT_WORK, Load(False, False, 0, 0.0, 81559 << 20, 345, index=1)]
+    [child] = new_children()
+    gpus.set(1, WAITING, utilization=40)
+    assert gauge.read()[1] == replace(AT_WORK, moves_memory=False, utilization=0.4, index=1)
+    assert new_children() == {child}
+    gauge.close()
+    assert gauge.read() is None
+    wait_until(lambda: not new_children())
 
 
 @pytest.mark.parametrize(
-    ("environ", "expected"),
+    ("visible", "expected"),
     [
-        ({}, [WORKS, WAITS, IDLE]),
-        ({"CUDA_VISIBLE_DEVICES": "2, 0,7,1"}, [IDLE, WORKS]),
-        ({"CUDA_VISIBLE_DEVICES": "GPU-aa22,GPU-b,GPU-aa"}, [WAITS, IDLE]),
-        ({"CUDA_VISIBLE_DEVICES": ""}, []),
-        ({"CUDA_VISIBLE_DEVICES": "-1"}, []),
-        ({"MIG": "1"}, None),
-        ({"MIG": "1", "CUDA_VISIBLE_DEVICES": "MIG-dd55"}, None),
-        ({"MIG": "1", "LOST": "1", "CUDA_VISIBLE_DEVICES": "0,2"}, [WORKS, IDLE]),
-        ({"LOST": "1"}, None),
-        ({"CRASH": "1"}, None),
+        ("2, 0,7,1", [2, 0]),
+        ("GPU-a1,GPU-a2,GPU-a", [1, 2]),
+        ("", []),
+        ("-1", []),
+        ("0,3", None),
+        ("MIG-dd55", None),
     ],
 )
-def test_nvml_tells_of_the_gpus_that_the_job_can_see(nvml, environ, expected):
-    assert Gauge(Machine(gpus=4), nvml | environ).read() == expected
+def test_only_the_gpus_that_the_job_can_see_are_read(tmp_path, gauge_of, visible, expected):
+    gauge = gauge_of(StandInGpus(tmp_path, IDLE, IDLE, IDLE, MIG), CUDA_VISIBLE_DEVICES=visible)
+    assert indices(gauge.read()) == expected
+    assert not gauge.lost
 
 
-@pytest.mark.parametrize(
-    ("body", "expected"),
-    [
-        (
-            "echo '100, 11, 19818, GPU-0'; echo '0, [N/A], [N/A], GPU-1'",
-            [Load(True, True, 19818 << 20), Load(False, None, None)],
-        ),
-        ("echo '[N/A], [N/A], 59, GPU-0'", None),
-        ("echo 'Unable to determine the device handle for GPU0: Unknown Error'; exit 15", None),
-        ("", None),
-    ],
-)
-def test_nvidia_smi_serves_where_the_library_does_not(nvml, tmp_path, body, expected):
-    query = "--query-gpu=utilization.gpu,utilization.memory,memory.used,uuid"
-    write_files(tmp_path, {"nvidia-smi": f"#!/bin/sh\n[ $1 = {query} ] || exit 2\n{body}"})
-    environ = nvml | {"NO_DRIVER": "1", "PATH": str(tmp_path)}
-    assert Gauge(Machine(gpus=2), environ).read() == expected
+@pytest.mark.parametrize("files", [{}, {"nvidia-smi": "#!/bin/sh\nexit 15"}])
+def test_gpus_are_counted_and_read_without_nvidia_smi(tmp_path, files):
+    write_files(tmp_path, files)
+    environ = StandInGpus(tmp_path, COMPUTING, IDLE).environ | {"PATH": str(tmp_path)}
+    machine = discover_machine(environ, tmp_path)
+    with closing(Gauge(machine, environ)) as gauge:
+        assert (machine.gpus, indices(gauge.read())) == (2, [0, 1])
 
 
-def test_a_hung_driver_is_given_up_on_and_leaves_nothing_behind(nvml, tmp_path, monkeypatch):
+def test_the_gpus_of_other_jobs_are_neither_counted_nor_numbered(tmp_path, gauge_of):
+    gpus = StandInGpus(tmp_path, OTHERS, IDLE, OTHERS, COMPUTING)
+    assert count_gpus(gpus.environ) == 2
+    assert indices(gauge_of(gpus).read()) == [1, 3]
+    gauge = gauge_of(gpus, CUDA_VISIBLE_DEVICES="1,0,2")
+    assert indices(gauge.read()) == [3, 1]
+    gpus.set(3, errors={"handle": nvml.LOST})
+    assert (gauge.read(), gauge.lost) == (None, {3: "[GPU is lost]"})
+
+
+def test_a_lost_gpu_is_noted_if_it_is_the_jobs(tmp_path, gauge_of):
+    gpus = StandInGpus(tmp_path, COMPUTING, COMPUTING)
+    ours, others = gauge_of(gpus), gauge_of(gpus, CUDA_VISIBLE_DEVICES="0")
+    for errors, lost in (
+        ({"utilization": nvml.UNKNOWN}, {}),
+        ({"utilization": nvml.NO_PERMISSION}, {}),
+        ({"utilization": nvml.RESET_REQUIRED}, {1: "[GPU requires reset]"}),
+        ({"handle": nvml.UNKNOWN}, {1: "[Unable to determine the device handle]"}),
+        ({"handle": nvml.LOST}, {1: "[GPU is lost]"}),
+    ):
+        gpus.set(1, errors=errors)
+        assert (ours.read(), ours.lost) == (None, lost)
+        assert (others.read(), others.lost) == ([AT_WORK], {})
+    assert count_gpus(gpus.environ) == 2
+
+
+@pytest.mark.parametrize("old_driver", [False, True])
+def test_only_heat_and_the_hardware_are_slowdowns(tmp_path, gauge_of, old_driver):
+    gpus = StandInGpus(tmp_path, COMPUTING, old_driver=old_driver)
+    gauge = gauge_of(gpus)
+    for reasons, slowdown in (
+        (nvml.GPU_IDLE | nvml.APPLICATION_CLOCKS | nvml.POWER_CAP, ""),
+        (nvml.SW_THERMAL | nvml.POWER_CAP, "heat"),
+        (nvml.HW_THERMAL | nvml.HW_SLOWDOWN, "heat"),
+        (nvml.HW_SLOWDOWN, "hardware"),
+        (nvml.POWER_BRAKE, "hardware"),
+    ):
+        gpus.set(0, reasons=reasons)
+        assert gauge.read()[0].slowdown == slowdown
+    assert gauge.read()[0].used == (19818 + 479 * old_driver) << 20
+
+
+def test_a_figure_that_is_not_supported_spoils_no_other(tmp_path, gauge_of):
+    gpus = StandInGpus(tmp_path, COMPUTING)
+    gauge = gauge_of(gpus)
+    unknown = {"memory": {"used": None, "total": None}, "clock": {"clock": None}}
+    for call in ("memory", "clock", "reasons", "uuid"):
+        gpus.set(0, errors={call: nvml.NOT_SUPPORTED})
+        assert gauge.read() == [replace(AT_WORK, **unknown.get(call, {}))]
+
+
+@pytest.mark.parametrize("fault", [nvml.DRIVER_NOT_LOADED, nvml.CRASH])
+def test_a_driver_that_fails_costs_only_that_reading(tmp_path, gauge_of, fault):
+    gpus = StandInGpus(tmp_path, COMPUTING)
+    gauge = gauge_of(gpus)
+    gpus.set_driver(fault)
+    assert (count_gpus(gpus.environ), gauge.read()) == (0, None)
+    gpus.set_driver(nvml.SUCCESS)
+    assert gauge.read() == [AT_WORK]
+
+
+def test_a_hung_driver_is_given_up_on(tmp_path, gauge_of, new_children, monkeypatch):
     monkeypatch.setattr(load, "_TIMEOUT", 0.2)
-    before = psutil.Process().children()
-    assert Gauge(Machine(gpus=3), nvml | {"HANG": str(tmp_path / "hung")}).read() is None
-    wait_until(lambda: set(psutil.Process().children()) <= set(before))
+    gpus = StandInGpus(tmp_path, COMPUTING)
+    gpus.set_driver(nvml.HANG)
+    assert gauge_of(gpus).read() is None
+    wait_until(lambda: not new_children())
 
 
-def test_closing_ends_a_reading(nvml, tmp_path, monkeypatch):
+def test_a_child_that_cannot_be_killed_gets_no_company(tmp_path, monkeypatch):
+    monkeypatch.setattr(load, "_TIMEOUT", 0.1)
+    monkeypatch.setattr("trainlaunch.hardware.tool._TIME_TO_DIE", 0)
+    write_files(tmp_path, {"neuron-monitor": "#!/bin/sh\nexec /bin/sleep 600"})
+    unkilled = []
+    with monkeypatch.context() as patch:
+        patch.setattr(subprocess.Popen, "kill", lambda child: unkilled.append(child))
+        with closing(Gauge(Machine(neuron_cores=1), {"PATH": str(tmp_path)})) as gauge:
+            assert (gauge.read(), gauge.read()) == (None, None)
+    for child in unkilled:
+        child.kill()
+        child.wait()
+    assert len(unkilled) == 1
+
+
+def test_closing_ends_a_reading(tmp_path, gauge_of, monkeypatch):
     monkeypatch.setattr(load, "_TIMEOUT", 3600)
-    gauge = Gauge(Machine(gpus=3), nvml | {"HANG": str(tmp_path / "hung")})
+    gpus = StandInGpus(tmp_path, COMPUTING)
+    gpus.set_driver(nvml.HANG)
+    gauge = gauge_of(gpus)
     with ThreadPoolExecutor() as pool:
         reading = pool.submit(gauge.read)
-        wait_until((tmp_path / "hung").exists)
+        wait_until(lambda: gpus.has_hung)
         gauge.close()
         assert reading.result() is None
 
 
-def test_nvidia_smi_serves_in_a_process_whose_children_are_reaped_for_it(tmp_path, nvml):
-    write_files(tmp_path, {"nvidia-smi": "#!/bin/sh\necho '0, 0, 0, GPU-0'"})
-    before = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    try:
-        environ = nvml | {"NO_DRIVER": "1", "PATH": str(tmp_path)}
-        assert Gauge(Machine(gpus=1), environ).read() == [IDLE]
-    finally:
-        signal.signal(signal.SIGCHLD, before)
+def test_a_hung_child_ends_with_its_supervisor(tmp_path):
+    gpus = StandInGpus(tmp_path, COMPUTING)
+    gpus.set_driver(nvml.HANG)
+    code = "import os, trainlaunch.hardware.gpus as gpus; gpus.count_gpus(os.environ)"
+    with subprocess.Popen([sys.executable, "-c", code], env=os.environ | gpus.environ) as parent:
+        wait_until(lambda: gpus.has_hung)
+        [child] = psutil.Process(parent.pid).children()
+        parent.kill()
+    wait_until(lambda: not is_alive(child))
+
+
+def test_a_child_that_was_killed_and_reaped_for_us_is_replaced(tmp_path, gauge_of, new_children):
+    gauge = gauge_of(StandInGpus(tmp_path, COMPUTING))
+    assert gauge.read() == [AT_WORK]
+    [child] = new_children()
+    child.send_signal(signal.SIGKILL)
+    child.wait()
+    assert gauge.read() == [AT_WORK]
+
+
+def test_a_users_own_pynvml_is_not_imported(tmp_path, gauge_of, monkeypatch):
+    write_files(tmp_path, {"pynvml.py": "raise SystemExit"})
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    _find_pynvml.cache_clear()
+    assert gauge_of(StandInGpus(tmp_path, COMPUTING), PYTHONPATH=str(tmp_path)).read() == [AT_WORK]
+
+
+def test_no_child_is_started_where_there_is_no_driver(monkeypatch):
+    monkeypatch.setattr("trainlaunch.hardware.gpus._LIBRARY", "libnvidia-ml.so.absent")
+    monkeypatch.delattr(subprocess, "Popen")
+    assert count_gpus({}) == 0
 
 
 def test_a_host_without_devices_has_no_load():
@@ -143,15 +230,15 @@ def process(core, utilization, tensors, error=""):
 
 
 RANKS = {"neuron_runtime_data": [process(0, 0, 10), process(1, 0.4, 20)]}
-FREE = Load(False, None, 0)
+FREE = [Load(False, None, 0, index=n) for n in range(3)]
 
 
 @pytest.mark.parametrize(
     ("report", "visible", "expected"),
     [
-        (RANKS, "", [Load(False, None, 15), Load(True, None, 25), FREE]),
-        (RANKS, "1-2", [Load(True, None, 25), FREE]),
-        ({"neuron_runtime_data": []}, "", [FREE] * 3),
+        (RANKS, "", [Load(False, None, 15), Load(True, None, 25, index=1), FREE[2]]),
+        (RANKS, "1-2", [Load(True, None, 25, index=1), FREE[2]]),
+        ({"neuron_runtime_data": []}, "", FREE),
         ({"neuron_runtime_data": [], "neuron_hardware_info": {"error": "no driver"}}, "", None),
         ({"neuron_runtime_data": [process(0, 0, 0, error="denied")]}, "", None),
         ({"neuron_runtime_data": [{"error": "denied", "report": None}]}, "", None),
@@ -174,20 +261,3 @@ def test_neuron_monitor_tells_of_each_core(tmp_path, report, visible, expected):
 
 def test_cores_are_unreadable_without_neuron_monitor(tmp_path):
     assert Gauge(Machine(neuron_cores=2), {"PATH": str(tmp_path)}).read() is None
-
-
-@pytest.mark.parametrize(("visible", "lost"), [("2,1", {1: "[GPU is lost]"}), ("0", {})])
-def test_a_lost_gpu_is_noted_if_it_is_the_jobs(nvml, visible, lost):
-    gauge = Gauge(Machine(gpus=3), nvml | {"LOST": "1", "CUDA_VISIBLE_DEVICES": visible})
-    gauge.read()
-    assert gauge.lost == lost
-
-
-@pytest.mark.parametrize("source", ["OFF_THE_BUS", "NO_DRIVER"])
-def test_a_gpu_without_a_handle_is_lost(nvml, tmp_path, source):
-    said = "Unable to determine the device handle for GPU1: 0000:C1:00.0: Unknown Error"
-    rows = "echo 0, 0, 5, GPU-a; echo 0, 0, 5, GPU-c"
-    write_files(tmp_path, {"nvidia-smi": f"#!/bin/sh\necho '{said}'; {rows}"})
-    gauge = Gauge(Machine(gpus=3), nvml | {source: "1", "PATH": str(tmp_path)})
-    assert gauge.read() is None
-    assert gauge.lost == {1: "[Unable to determine the device handle]"}

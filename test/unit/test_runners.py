@@ -215,8 +215,11 @@ SEARCHED = {"LD_LIBRARY_PATH": f"/{USUAL}"}
         ({f"opt/conda/lib/{PLAIN}": AWS}, {}, {}),
     ],
 )
-def test_nccl_is_told_only_what_it_lacks_to_find_the_plugin(tmp_path, files, env, changed):
-    write_files(tmp_path, {"nvidia-smi": "#!/bin/sh\necho GPU 0", **files})
+def test_nccl_is_told_only_what_it_lacks_to_find_the_plugin(
+    tmp_path, monkeypatch, files, env, changed
+):
+    monkeypatch.setattr("trainlaunch.hardware.machine.count_gpus", lambda _: 1)
+    write_files(tmp_path, files)
     env = {name: re.sub("^/", f"{tmp_path}/", value) for name, value in env.items()}
     machine = discover_machine({"PATH": str(tmp_path), **env}, tmp_path)
     given = plan(TORCHRUN, "ml.p4d.24xlarge", machine=machine, env=env).environment(env)

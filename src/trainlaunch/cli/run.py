@@ -72,7 +72,7 @@ def _count_gpus(options: argparse.Namespace, environ: Mapping[str, str]) -> int:
     gpus = usable_devices("local", discover_machine(environ), environ).gpus
     if options.gpus and not gpus:
         raise JobError(
-            "--gpus asks for GPUs, and there are none here. Check `nvidia-smi --list-gpus` and "
+            "--gpus asks for GPUs, and there are none here. Check `trainlaunch doctor` and "
             "CUDA_VISIBLE_DEVICES, or leave --gpus out."
         )
     return gpus

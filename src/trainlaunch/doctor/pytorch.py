@@ -8,6 +8,7 @@ from trainlaunch.doctor import cuda_compat
 from trainlaunch.doctor.finding import Finding, error, ok, warning
 from trainlaunch.doctor.system import System
 from trainlaunch.hardware.devices import usable_devices
+from trainlaunch.hardware.gpus import has_nvml, list_gpus
 from trainlaunch.hardware.kernels import KERNELS_REMEDY, missing_kernels
 from trainlaunch.job.neuron_stack import installed_stack
 from trainlaunch.source.packages import installed_version
@@ -53,18 +54,27 @@ def check(system: System) -> Iterator[Finding]:
 def check_gpus(system: System) -> Iterator[Finding]:
     found = system.machine.gpus
     gpus = usable_devices("local", system.machine, system.environ).gpus
-    smi = system.find("nvidia-smi")
     if gpus:
         yield from _use_gpus(system, gpus)
     elif found:
         yield warning(f"CUDA_VISIBLE_DEVICES hides all {found} GPU(s).", "Unset it to use them.")
-    elif smi and (problem := system.run(smi, "--list-gpus").problem):
+    elif problem := _nvml_problem(system):
         yield warning(
-            f"nvidia-smi fails, so jobs see no GPU: {problem}",
+            f"NVML, the NVIDIA driver's library, cannot be asked, so jobs see no GPU: {problem}",
             "Check the host's NVIDIA driver, and start containers with --gpus all.",
         )
     else:
         yield ok("no GPUs")
+
+
+def _nvml_problem(system: System) -> str:
+    """Empty on a machine with no sign of an NVIDIA driver."""
+    if has_nvml(system.environ) or system.find("nvidia-smi"):
+        try:
+            list_gpus(system.environ)
+        except (OSError, ValueError) as problem:
+            return str(problem)
+    return ""
 
 
 def _use_gpus(system: System, gpus: int) -> Iterator[Finding]:

@@ -1,159 +1,108 @@
-"""What the job's devices are doing: from NVML, `nvidia-smi` or `neuron-monitor`.
+"""What the job's devices are doing, from NVML or `neuron-monitor`."""
 
-Each reading comes from a child of its own, so a hung driver cannot hold up the supervisor, and
-nothing runs between readings.
-"""
-
-import json
-import os
-import re
-import select
 import shutil
-import subprocess
-import threading
-import time
 from collections import Counter
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from trainlaunch.hardware import nvml
 from trainlaunch.hardware.devices import core_ids, gpu_ids, usable_devices
+from trainlaunch.hardware.gpus import GpuReport, ask_nvml, nvml_tool
 from trainlaunch.hardware.machine import NEURON_TOOLS, Machine
+from trainlaunch.hardware.tool import DeviceTool
 
-_TIMEOUT = 10.0
-_TIME_TO_DIE = 0.5
+# With the wait for a killed child, a reading stays within 10 s.
+_TIMEOUT = 9.0
 _NEURON_CONFIG = Path(__file__).with_name("neuron-monitor.json")
-_NO_HANDLE = re.compile(
-    r"Unable to determine the device handle for GPU(\d+): .*(Unknown Error|GPU is lost)"
-)
 
 
 @dataclass(frozen=True)
 class Load:
-    """Of one GPU or NeuronCore, over the last second or less."""
+    """Of one GPU or NeuronCore, over the last second or less. What is unknown is None."""
 
     # A kernel ran.
     busy: bool
-    # None where it is unknown, as on Neuron. A waiting NCCL kernel is busy, and moves none.
+    # Unknown on Neuron. A waiting NCCL kernel is busy, and moves none.
     moves_memory: bool | None
-    # Bytes of the device's memory.
+    # Bytes of the device's memory, less what the driver reserves where it can tell.
     used: int | None
+    # The share of the time in which a kernel ran, from 0 to 1.
+    utilization: float | None = None
+    # Bytes of memory that the device has.
+    total: int | None = None
+    # The SM clock, in MHz.
+    clock: int | None = None
+    # Why the clock is held down: "heat" or "hardware". Empty for normal reasons, as the power cap.
+    slowdown: str = ""
+    # The host's number for the device, whatever the job calls it.
+    index: int = 0
 
 
 class Gauge:
-    """Reads the devices that the job can see."""
+    """Reads the devices that the job can see. Close it, as it keeps a child for the GPUs."""
 
     def __init__(self, machine: Machine, environ: Mapping[str, str]) -> None:
         # The job's GPUs that the driver has given up on, by index, as of the last reading.
         self.lost: dict[int, str] = {}
-        self._machine = machine
         self._environ = environ
-        self._reading = threading.Lock()
-        self._child: subprocess.Popen[bytes] | None = None
-        self._closed = False
+        self._devices = usable_devices("", machine, environ)
+        self._tool: DeviceTool | None = None
+        if self._devices.gpus:
+            with suppress(OSError):
+                self._tool = nvml_tool(environ)
+        elif self._devices.neuron_cores:
+            self._tool = _neuron_monitor(environ)
 
     def read(self) -> list[Load] | None:
         """One for each device, or None if they cannot be read. It blocks for 10 s at most."""
-        devices = usable_devices("", self._machine, self._environ)
-        if not (devices.gpus or devices.neuron_cores):
+        if not (self._devices.gpus or self._devices.neuron_cores):
             return []
-        deadline = time.monotonic() + _TIMEOUT
-        with self._reading, suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-            if devices.gpus:
-                return self._read_gpus(deadline)
-            return self._read_cores(devices.neuron_cores, deadline)
+        read = self._read_gpus if self._devices.gpus else self._read_cores
+        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+            return read(self._tool) if self._tool else None
         return None
 
     def close(self) -> None:
-        """End a reading that is under way, and start no other."""
-        self._closed = True
-        if self._child:
-            self._child.kill()
+        """End the child and a reading that is under way, and start no other."""
+        if self._tool:
+            self._tool.close()
 
-    def _read_gpus(self, deadline: float) -> list[Load] | None:
-        if not (lines := list(self._lines_of(nvml.COMMAND, deadline))):
-            query = (f"--query-gpu={nvml.FIELDS}", "--format=csv,noheader,nounits")
-            lines = _by_index(list(self._lines_of((self._find("nvidia-smi"), *query), deadline)))
-        rows = [[*map(str.strip, line.split(",")), "", "", ""][:4] for line in lines]
-        visible = self._environ.get("CUDA_VISIBLE_DEVICES")
-        ours = range(len(rows)) if visible is None else list(_visible_indices(rows, visible))
-        self.lost = {n: rows[n][0] for n in ours if rows[n][0] in nvml.NO_HANDLE.values()}
-        return [_gpu_load(*rows[n][:3]) for n in ours] or None
+    def _read_gpus(self, tool: DeviceTool) -> list[Load] | None:
+        gpus = ask_nvml(tool, _TIMEOUT)
+        if (visible := self._environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+            gpus = list(_visible_gpus(gpus, visible))
+        self.lost = {gpu["index"]: gpu["lost"] for gpu in gpus if gpu["lost"]}
+        loads = [Load(**gpu["load"], index=gpu["index"]) for gpu in gpus if gpu["load"]]
+        return loads if loads and len(loads) == len(gpus) else None
 
-    def _read_cores(self, count: int, deadline: float) -> list[Load]:
-        command = (self._find("neuron-monitor"), "-c", str(_NEURON_CONFIG))
-        with closing(self._lines_of(command, deadline)) as lines:
-            # The first report comes at once, and covers no time.
-            _, report = islice((line for line in lines if line.startswith("{")), 2)
-        load, used = _core_figures(json.loads(report))
+    def _read_cores(self, tool: DeviceTool) -> list[Load]:
+        # The first report comes at once, and covers no time.
+        load, used = _core_figures(tool.second_report(_TIMEOUT))
         visible = core_ids(self._environ.get("NEURON_RT_VISIBLE_CORES", ""))
-        return [Load(load[n] > 0, None, used[n]) for n in visible or sorted({*range(count), *load})]
-
-    def _find(self, name: str) -> str:
-        return shutil.which(name, path=f"{self._environ.get('PATH', '')}:{NEURON_TOOLS}") or name
-
-    def _lines_of(self, command: Sequence[str], deadline: float) -> Generator[str, None, None]:
-        """Its exit code is of no use: the supervisor reaps all children, and may come first."""
-        # A child that is stuck in the driver outlives SIGKILL. One of those is enough.
-        if self._closed or (self._child and self._child.poll() is None):
-            raise TimeoutError
-        child = self._child = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=self._environ,
-        )
-        assert child.stdout
-        try:
-            with child.stdout as pipe:
-                yield from _lines_until(deadline, pipe.fileno())
-        finally:
-            child.kill()
-            with suppress(subprocess.TimeoutExpired):
-                child.wait(_TIME_TO_DIE)
+        cores = visible or sorted({*range(self._devices.neuron_cores), *load})
+        return [Load(load[n] > 0, None, used[n], index=n) for n in cores]
 
 
-def _lines_until(deadline: float, pipe: int) -> Iterator[str]:
-    poller, rest = select.poll(), b""
-    poller.register(pipe, select.POLLIN)
-    while (left := deadline - time.monotonic()) > 0 and poller.poll(left * 1000):
-        if not (data := os.read(pipe, 2**16)):
-            return
-        *lines, rest = (rest + data).split(b"\n")
-        yield from (line.decode(errors="replace") for line in lines if line)
-    raise TimeoutError
+def _visible_gpus(gpus: list[GpuReport], visible: str) -> Iterator[GpuReport]:
+    """CUDA takes numbers and the beginnings of UUIDs, up to the first that names no GPU.
 
-
-def _by_index(lines: list[str]) -> list[str]:
-    """nvidia-smi has a sentence for a GPU without a handle, and not in the place of its row."""
-    rows = [line for line in lines if not _NO_HANDLE.match(line)]
-    for index in sorted(int(found[1]) for found in map(_NO_HANDLE.match, lines) if found):
-        rows += ["[N/A]"] * (min(index, 64) - len(rows))
-        rows.insert(index, nvml.NO_HANDLE[999])
-    return rows
-
-
-def _visible_indices(rows: list[list[str]], visible: str) -> Iterator[int]:
-    """CUDA takes indices and the beginnings of UUIDs, up to the first that names no GPU."""
+    It numbers only the GPUs that the process may use, so its numbers are not always the host's.
+    """
     for name in gpu_ids(visible):
-        found = [n for n, row in enumerate(rows) if name == str(n) or row[3].startswith(name)]
+        found = [
+            gpu for n, gpu in enumerate(gpus) if name == str(n) or gpu["uuid"].startswith(name)
+        ]
         if len(found) != 1:
             return
         yield found[0]
 
 
-def _gpu_load(kernels: str, traffic: str, mebibytes: str) -> Load:
-    """What a GPU does not tell reads "[N/A]"."""
-    return Load(
-        busy=int(kernels) > 0,
-        moves_memory=int(traffic) > 0 if traffic.isdecimal() else None,
-        used=int(mebibytes) << 20 if mebibytes.isdecimal() else None,
-    )
+def _neuron_monitor(environ: Mapping[str, str]) -> DeviceTool:
+    name = "neuron-monitor"
+    program = shutil.which(name, path=f"{environ.get('PATH', '')}:{NEURON_TOOLS}") or name
+    return DeviceTool((program, "-c", str(_NEURON_CONFIG)), environ)
 
 
 def _core_figures(report: Any) -> tuple[Counter[int], Counter[int]]:

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from trainlaunch.hardware.efa_plugin import find_plugin
+from trainlaunch.hardware.gpus import count_gpus
 
 _PROBE_TIMEOUT = 60
 NEURON_TOOLS = "/opt/aws/neuron/bin"
@@ -36,10 +37,8 @@ class Machine:
 
 
 def discover_machine(environ: Mapping[str, str], root: Path = Path("/")) -> Machine:
-    path = environ.get("PATH", "")
-    listing = _output_of("nvidia-smi", "--list-gpus", path)
-    gpus = sum(line.startswith("GPU ") for line in listing.splitlines())
-    cores, size = parse_neuron_ls(_output_of("neuron-ls", "-j", f"{path}:{NEURON_TOOLS}"))
+    gpus = count_gpus(environ)
+    cores, size = parse_neuron_ls(_run_neuron_ls(environ))
     drivers = root.glob("sys/class/infiniband/*/device/driver")
     plugin = find_plugin(environ, root) if gpus else None
     return Machine(
@@ -66,11 +65,11 @@ def parse_neuron_ls(output: str) -> tuple[int, int | None]:
         return 0, None
 
 
-def _output_of(name: str, flag: str, path: str) -> str:
-    if program := shutil.which(name, path=path):
+def _run_neuron_ls(environ: Mapping[str, str]) -> str:
+    if program := shutil.which("neuron-ls", path=f"{environ.get('PATH', '')}:{NEURON_TOOLS}"):
         with suppress(OSError, subprocess.SubprocessError):
             done = subprocess.run(
-                [program, flag], capture_output=True, timeout=_PROBE_TIMEOUT, check=True
+                [program, "-j"], capture_output=True, timeout=_PROBE_TIMEOUT, check=True
             )
             return done.stdout.decode(errors="replace")
     return ""

@@ -1,40 +1,110 @@
-"""Prints each GPU's load from NVML, the driver's own library, as `nvidia-smi --query-gpu` would.
+"""Answers each line of its input with one line of JSON: what NVML says of the GPUs.
 
-It runs as `python -I -S nvml.py`, so that a driver that hangs or crashes takes only this process
-with it. Keep it to the standard library. It prints nothing if NVML cannot be used.
+It runs as `python -I -S nvml.py PATH/pynvml.py`, so that a driver that hangs or crashes takes only
+this process with it. It can import nothing of trainlaunch.
 """
 
-import ctypes
+import json
+import os
+import select
 import sys
+import threading
+from importlib.util import module_from_spec, spec_from_file_location
+from typing import Any
 
-COMMAND = (sys.executable, "-I", "-S", __file__)
-FIELDS = "utilization.gpu,utilization.memory,memory.used,uuid"
-# By NVML's error code. nvidia-smi has the same words.
-LOST = {15: "[GPU is lost]", 16: "[GPU requires reset]"}
-# A GPU that has fallen off the bus mostly gives no handle, and only "Unknown Error" for a reason.
-NO_HANDLE = {**LOST, 999: "[Unable to determine the device handle]"}
-_UUID_SIZE = 96
+# The bits of NVML's reasons for a low clock. Their names differ between releases of pynvml.
+_SOFTWARE_THERMAL, _HARDWARE_THERMAL = 0x20, 0x40
+_HARDWARE_SLOWDOWN, _POWER_BRAKE = 0x08, 0x80
 
 
-def _describe(nvml: ctypes.CDLL, index: int) -> tuple[object, ...]:
-    """Every call returns 0 on success. Under MIG, the one for utilization does not."""
-    device = ctypes.c_void_p()
-    if error := nvml.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(device)):
-        return (NO_HANDLE.get(error, "[N/A]"),)
-    # nvmlUtilization_t is (gpu, memory), and nvmlMemory_t is (total, free, used).
-    rates, memory = (ctypes.c_uint * 2)(), (ctypes.c_ulonglong * 3)()
-    uuid = ctypes.create_string_buffer(_UUID_SIZE)
-    error = nvml.nvmlDeviceGetUtilizationRates(device, rates)
-    percents = (LOST.get(error, "[N/A]"),) * 2 if error else rates
-    used = "[N/A]" if nvml.nvmlDeviceGetMemoryInfo(device, memory) else memory[2] >> 20
-    nvml.nvmlDeviceGetUUID(device, uuid, _UUID_SIZE)
-    return *percents, used, uuid.value.decode()
+def _load(path: str) -> Any:
+    """Import pynvml from its file, since an older PyPI package installs a folder of that name."""
+    spec = spec_from_file_location("pynvml", path)
+    assert spec
+    assert spec.loader
+    module = sys.modules["pynvml"] = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _describe_all() -> list[dict[str, Any]]:
+    # In nvidia-smi's words, by NVML's error code.
+    lost = {
+        pynvml.NVML_ERROR_GPU_IS_LOST: "[GPU is lost]",
+        pynvml.NVML_ERROR_RESET_REQUIRED: "[GPU requires reset]",
+    }
+    # A GPU that has fallen off the bus mostly gives no handle, and only "Unknown Error".
+    no_handle = {**lost, pynvml.NVML_ERROR_UNKNOWN: "[Unable to determine the device handle]"}
+    gpus = []
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        gpu: dict[str, Any] = {"index": index, "uuid": "", "lost": None, "load": None}
+        handle = None
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            gpu["uuid"] = _optional("nvmlDeviceGetUUID", handle) or ""
+            gpu["load"] = _describe_load(handle)
+        except pynvml.NVMLError as error:
+            # NVML counts the GPUs that a cgroup keeps for other jobs. CUDA does not.
+            if handle is None and error.value == pynvml.NVML_ERROR_NO_PERMISSION:
+                continue
+            gpu["lost"] = (no_handle if handle is None else lost).get(error.value)
+        gpus.append(gpu)
+    return gpus
+
+
+def _describe_load(handle: object) -> dict[str, Any]:
+    """The fields of a `Load`. Under MIG it raises, as nothing then tells whether a GPU is busy."""
+    rates = pynvml.nvmlDeviceGetUtilizationRates(handle)
+    # The first version counts what the driver reserves as used. Drivers before 510 have no other.
+    memory = _optional("nvmlDeviceGetMemoryInfo", handle, pynvml.nvmlMemory_v2)
+    memory = memory or _optional("nvmlDeviceGetMemoryInfo", handle)
+    # Drivers before 535 have only the second name, which NVIDIA is going to remove.
+    reasons = _optional("nvmlDeviceGetCurrentClocksEventReasons", handle)
+    if reasons is None:
+        reasons = _optional("nvmlDeviceGetCurrentClocksThrottleReasons", handle)
+    return {
+        "busy": rates.gpu > 0,
+        "moves_memory": rates.memory > 0,
+        "utilization": rates.gpu / 100,
+        "used": memory.used if memory else None,
+        "total": memory.total if memory else None,
+        "clock": _optional("nvmlDeviceGetClockInfo", handle, pynvml.NVML_CLOCK_SM),
+        "slowdown": _slowdown(reasons or 0),
+    }
+
+
+def _optional(function: str, *arguments: object) -> Any:
+    """Return None for what the GPU, its driver or this release of pynvml does not offer."""
+    try:
+        return getattr(pynvml, function)(*arguments)
+    except (pynvml.NVMLError, AttributeError):
+        return None
+
+
+def _slowdown(reasons: int) -> str:
+    # Heat comes first, because a hardware thermal slowdown sets the general bit too.
+    if reasons & (_SOFTWARE_THERMAL | _HARDWARE_THERMAL):
+        return "heat"
+    return "hardware" if reasons & (_HARDWARE_SLOWDOWN | _POWER_BRAKE) else ""
+
+
+def _end_with_supervisor() -> None:
+    """Exit when our input is closed, even if the main thread is stuck in the driver."""
+    poller = select.poll()
+    poller.register(sys.stdin, select.POLLHUP)
+    poller.poll()
+    os._exit(0)
 
 
 if __name__ == "__main__":
-    library, count = ctypes.CDLL("libnvidia-ml.so.1"), ctypes.c_uint()
-    if library.nvmlInit_v2() or library.nvmlDeviceGetCount_v2(ctypes.byref(count)):
-        sys.exit(1)
-    for row in [_describe(library, number) for number in range(count.value)]:
-        print(*row, sep=", ")
-    library.nvmlShutdown()
+    threading.Thread(target=_end_with_supervisor, daemon=True).start()
+    pynvml = _load(sys.argv[1])
+    started = False
+    for _ in sys.stdin:
+        try:
+            if not started:
+                pynvml.nvmlInit()
+                started = True
+            print(json.dumps({"gpus": _describe_all()}), flush=True)
+        except pynvml.NVMLError as error:
+            print(json.dumps({"error": str(error)}), flush=True)
