@@ -69,7 +69,6 @@ class Job:
         self.blocks = self.env.get("TORCH_NCCL_BLOCKING_WAIT") == "1"
         self.has_watchdog = not (self.blocks and self.release >= (2, 6))
         self.cut = set(cut)
-        self.now = 0.0
         # Who has come to each set-up, and the works at each meeting.
         self.setups, self.meetings = defaultdict(set), defaultdict(dict)
         self.ranks = [Rank(self, number, program) for number, program in enumerate(programs)]
@@ -84,8 +83,7 @@ class Job:
                 return False
         return True
 
-    def pulse(self, seconds=1.5):
-        self.now += seconds
+    def pulse(self):
         return [rank.recorder.progress() for rank in self.ranks]
 
     def states(self, with_lines=False):
@@ -327,15 +325,14 @@ class Rank:
             pg_backend_config=dict.fromkeys(self.groups, "cuda:nccl"),
         )
         module = ModuleType("recorder")
+        module.__package__ = recorder.__package__
         exec(_RECORDER, vars(module))
         module.os = SimpleNamespace(environ=job.env)
-        # Here a dump costs a millisecond, whatever its size.
-        module.time = SimpleNamespace(
-            monotonic=lambda: job.now, thread_time=lambda: self.entry_dumps / 1000
-        )
         module.sys = SimpleNamespace(
             modules={
-                "torch": SimpleNamespace(distributed=object(), __version__=job.version),
+                "torch": SimpleNamespace(
+                    distributed=object(), __version__=job.version, __getattr__=None
+                ),
                 "torch._C._distributed_c10d": c10d,
                 "torch.cuda.graphs": SimpleNamespace(graph=self._graph),
                 "torch.distributed.distributed_c10d": SimpleNamespace(_world=world),

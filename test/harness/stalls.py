@@ -8,9 +8,9 @@ import sys
 from pathlib import Path
 
 PATH = Path(__file__).parents[1] / "jobs/scripts/stall_kinds.py"
-WORKS, HANGS, DOUBTS, TICKERS = (
+WORKS, HANGS, SPINS, TICKERS = (
     sorted(table)
-    for table in map(runpy.run_path(str(PATH)).get, ["WORKS", "HANGS", "DOUBTS", "TICKERS"])
+    for table in map(runpy.run_path(str(PATH)).get, ["WORKS", "HANGS", "SPINS", "TICKERS"])
 )
 
 

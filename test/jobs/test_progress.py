@@ -6,6 +6,8 @@ import signal
 
 import pytest
 from harness.cases import in_full
+from harness.cluster import ANY_ENGINE
+from harness.gpus import COMPUTING, HW_THERMAL, StandInGpus
 from harness.waiting import wait_until
 
 # A rank's work is a sleep, so that a busy machine makes no stragglers of its own.
@@ -37,18 +39,19 @@ def line_of(script, text):
     return f"train.py:{number}"
 
 
+@pytest.mark.parametrize("cause", ["input", *map(in_full, ("compute", "gc", "io"))])
 @pytest.mark.any_backend
-def test_each_cause_is_named_with_its_line_while_the_job_runs(cluster):
+def test_each_cause_is_named_with_its_line_while_the_job_runs(cluster, cause):
     script = f"""{PRELUDE}
 def is_slow(cause):
-    return rank == 1 and (marks.SHARED / "cause").read_text() == cause
+    return rank == 1 and cause == {cause!r}
 
 class Samples(Dataset):
     def __len__(self):
         return 10**6
     def __getitem__(self, index):
         if is_slow("input"):
-            time.sleep(0.25)  # decode
+            time.sleep(0.4)  # decode
         return torch.ones(4, device="cpu")
 
 class Net(torch.nn.Linear):
@@ -78,21 +81,19 @@ for step, batch in enumerate(DataLoader(Samples(), num_workers=2), 1):
         break
 marks.mark("steps", step)
 """
-    job = cluster.prepare(script, runner="torchrun", hosts=2, settings={"progress": 1})
+    job = cluster.prepare(script, runner=ANY_ENGINE, hosts=2, settings={"progress": 1})
     job[1].set_clock_ahead(86400)
-    (job.shared / "cause").write_text("")
     job.start()
-    expected = {
+    words = {
         "input": f"waits for input, at {line_of(script, '# decode')} in __getitem__ (in a data",
         "compute": f"computes for longer, at {line_of(script, '# layer')} in forward.",
         "gc": f"collects garbage, at {line_of(script, 'gc.collect')} in forward.",
         "io": f"waits for I/O, at {line_of(script, 'os.read')} in forward.",
-    }
-    for cause, words in expected.items():
-        (job.shared / "cause").write_text(cause)
-        job[0].wait_for_log(words)
-        assert re.search(f"Rank 1 on algo-2 .*% longer.*: it {re.escape(words)}", job[0].log)
-    wait_until(lambda: record(job)["training"]["stragglers"][-1]["cause"] == "io", job.logs)
+    }[cause]
+    job[0].wait_for_log(words)
+    assert re.search(f"Rank 1 on algo-2 .*% longer.*: it {re.escape(words)}", job[0].log)
+    wait_until(lambda: record(job)["training"]["stragglers"], job.logs)
+    assert record(job)["training"]["stragglers"][-1]["cause"] == cause
     assert record(job)["verdict"] is None
     job.mark("enough")
     job.expect(0)
@@ -181,30 +182,112 @@ def test_steps_count_across_a_kill_a_hang_and_a_stop(cluster):
     assert sum(seconds.values()) == pytest.approx(record(job)["phases"][-1]["end"])
 
 
-@pytest.mark.any_backend
-def test_without_an_optimizer_the_rhythm_of_collectives_is_counted(cluster):
-    script = f"""{PRELUDE}
-dist.barrier()
-for step in itertools.count(1):
-    time.sleep(0.03)
-    if rank == 0:
-        time.sleep(0.05)  # slow
-    for _ in range(3):
-        dist.all_reduce(backend.ones(8))
+UNTIL_ENOUGH = """
+optimizer = torch.optim.SGD([backend.ones(1, requires_grad=True)], lr=1)
+for step, batch in enumerate(batches):
+    work(step)
+    optimizer.step()
     if is_over():
         break
-marks.mark("steps", step)
 dist.destroy_process_group()
 """
-    # Ranks of the script's own starting, on hosts that do not share their fate.
-    start = "RANK=$((${SM_CURRENT_HOST#algo-} - 1)) WORLD_SIZE=2 python train.py"
-    recorder = {"TORCH_FR_BUFFER_SIZE": "2000"}  # torch 2.9 has it off by default.
-    job = cluster.start(start, program="run.sh", files={"train.py": script}, hosts=2, env=recorder)
-    job[0].wait_for_log(f"it computes for longer, at {line_of(script, '# slow')} in <module>.")
+
+
+def test_uneven_work_is_a_finding_and_names_nobody(cluster):
+    script = f"""{PRELUDE}
+batches = itertools.count()
+def work(step):
+    time.sleep(0.2 if step % 2 == rank else 0.04)
+{UNTIL_ENOUGH}"""
+    job = cluster.start(script, runner=ANY_ENGINE, hosts=2)
+    job[0].wait_for_log("The ranks keep waiting for each other, each in turn")
     job.mark("enough")
-    steps = job.expect(0).marks("steps")[0]
-    assert "Rank 0 on algo-1 makes each step" in job[0].log
-    assert f"Trained {steps} steps in all (counted from collectives)" in job[0].log
+    (finding,) = record(job.expect(0))["findings"]
+    assert (finding["kind"], finding["rank"]) == ("uneven_work", None)
+    assert job[0].log.count(finding["message"]) == 1
+    assert record(job)["training"]["stragglers"] == []
+
+
+def test_equally_slow_loaders_starve_all_ranks_though_one_takes_the_whole_wait(cluster):
+    script = f"""{PRELUDE}
+class Samples(Dataset):
+    def __len__(self):
+        return 10**6
+    def __getitem__(self, index):
+        time.sleep(0.105 if rank else 0.1)  # decode
+        return 0
+batches = DataLoader(Samples(), num_workers=1, prefetch_factor=4)
+def work(step):
+    time.sleep(0.02)
+    if step == 250:
+        marks.mark("enough")
+{UNTIL_ENOUGH}"""
+    job = cluster.run(script, runner=ANY_ENGINE, ranks=2).expect(0)
+    place = f"{line_of(script, '# decode')} in __getitem__ (in a data-loader worker)"
+    assert re.search(f"All ranks wait for input, .* at {re.escape(place)}", job[0].log)
+    assert (record(job)["training"]["stragglers"], record(job)["findings"]) == ([], [])
+
+
+def test_gpus_are_read_from_outside_and_an_idle_and_a_hot_one_are_found(cluster, tmp_path):
+    script = f"""{PRELUDE}
+batches = itertools.count()
+def work(step):
+    time.sleep(0.1)  # tokenize
+{UNTIL_ENOUGH}"""
+    gpus = StandInGpus(tmp_path / "driver", COMPUTING, COMPUTING)
+    gpus.set(0, utilization=30)
+    gpus.set(1, clock=900, reasons=HW_THERMAL)
+    job = cluster.start(
+        script, runner=ANY_ENGINE, ranks=2, env=gpus.environ, settings={"progress": 5}
+    )
+    job[0].wait_for_log("GPU 1 on algo-1, of rank 1, runs at 900 MHz where its peers run at 1980")
+    job[0].wait_for_log("The GPU of rank 0 on algo-1 is idle for 70% of each step.")
+    job.mark("enough")
+    kept = record(job.expect(0))
+    found = {it["kind"]: it for it in kept["findings"]}
+    assert {kind: it["rank"] for kind, it in found.items()} == {"gpu_idle": 0, "gpu_throttled": 1}
+    assert f"{line_of(script, '# tokenize')} in work" in found["gpu_idle"]["message"]
+    assert "Its GPUs are 65% busy, and the fullest has 19.4 of 79.6 GiB in use." in job[0].log
+    figures = [(it["index"], set(it["load"]), max(it["used"]) >> 20) for it in kept["gpus"]]
+    assert figures == [(0, {0.3}, 19818), (1, {1.0}, 19818)]
+
+
+@pytest.mark.full
+def test_input_that_a_busy_gpu_hides_is_not_held_against_the_job(cluster, tmp_path):
+    script = """
+        import time, torch
+        optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1)
+        for _ in torch.utils.data.DataLoader(range(100), collate_fn=lambda _: time.sleep(0.1)):
+            optimizer.step()
+    """
+    job = cluster.run(script, env=StandInGpus(tmp_path / "driver", COMPUTING).environ).expect(0)
+    assert "wait for input" not in job[0].log
+    seconds = record(job)["training"]["seconds"]
+    assert seconds["input"] < seconds["steps"] / 4
+
+
+@pytest.mark.parametrize(
+    ("update", "words"),
+    [
+        ("weight.data -= 1", "No steps have been counted, as the script has neither"),
+        in_full("step()", "Steps are not counted, as the optimizer is compiled"),
+    ],
+)
+def test_one_line_says_why_no_steps_are_counted(cluster, update, words):
+    script = f"""
+        import time, marks, torch
+        weight = torch.zeros(1, requires_grad=True)
+        weight.grad = torch.ones(1)
+        if "step" in {update!r}:
+            step = torch.compile(torch.optim.SGD([weight], lr=1).step, backend="eager")
+        while not any(marks.SHARED.glob("enough.*")):
+            {update}
+            time.sleep(0.05)
+    """
+    job = cluster.start(script, settings={"progress": 0.2})
+    job[0].wait_for_log(words)
+    job.mark("enough")
+    assert job.expect(0)[0].log.count(words) == 1
 
 
 @pytest.mark.full
@@ -233,25 +316,6 @@ dist.destroy_process_group()
     job[0].wait_for_log(f"it computes for longer, at {line_of(script, '# slow')} in epoch.")
     job.mark("enough")
     assert "Rank 1 on algo-1 makes each step" in job.expect(0)[0].log
-
-
-def test_a_process_that_waits_for_a_generator_is_starved(cluster):
-    script = """
-        import time, marks, torch
-        def batches():
-            while not any(marks.SHARED.glob("enough.*")):
-                time.sleep(0.04)
-                yield
-        optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1)
-        for _ in batches():
-            time.sleep(0.01)
-            optimizer.step()
-    """
-    job = cluster.start(script)
-    job[0].wait_for_log("of the steps' time, at train.py:4 in batches.")
-    job.mark("enough")
-    seconds = record(job.expect(0))["training"]["seconds"]
-    assert seconds["input"] > seconds["steps"]
 
 
 @pytest.mark.parametrize("progress", [0.1, in_full(False)])

@@ -1,4 +1,4 @@
-"""Progress is what the training thread gets done, whatever ticks beside it."""
+"""A hang is no progress and no rank busy, whatever ticks beside it."""
 
 import re
 import sys
@@ -12,11 +12,10 @@ from harness.waiting import wait_until
 
 TIMEOUT = 2
 TICKING = "import stall_kinds\nfor tick in stall_kinds.TICKERS.values():\n    tick()\n"
-# The looks come sooner too: it takes three of them to tell a sleep from a spin.
+# The limits of 30 s and 5 minutes come sooner.
 SOONER = (
     "from trainlaunch import cli; from trainlaunch.job import settings as s; "
-    "from trainlaunch.monitor import watch; watch._RARE_LOOKS = 0.25; "
-    "s._SOONEST_EXPLAINED, s._SOONEST_ENDED = 2, 6; cli.main()"
+    "s._SOONEST_EXPLAINED, s._EXPLAIN_AFTER, s._SOONEST_ENDED = 2, 6, 6; cli.main()"
 )
 STEPPING = """\
 import backend, marks, signal, stall_kinds, time, torch, torch.distributed as dist
@@ -47,11 +46,14 @@ def start_stepping(cluster, body, **options):
 
 
 @pytest.mark.parametrize("part", [0, in_full(1)])
-def test_slow_work_of_any_kind_is_not_ended(cluster, part):
+def test_a_busy_rank_is_neither_ended_nor_warned_of(cluster, part):
     script = "import stall_kinds\nstall_kinds.WORKS[{!r}]({})"
     scripts = {name: script.format(name, 3 * TIMEOUT) for name in stalls.WORKS[part::2]}
     jobs = start_each(cluster, scripts)
-    assert {name: job[0].log for name, job in jobs.items() if job.wait()[0].code} == {}
+    logs = {name: job.wait()[0].log for name, job in jobs.items()}
+    assert {
+        name: log for name, log in logs.items() if jobs[name][0].code or "progress" in log
+    } == {}
 
 
 def test_a_hang_of_any_kind_is_ended_beside_all_that_ticks(cluster):
@@ -60,52 +62,48 @@ def test_a_hang_of_any_kind_is_ended_beside_all_that_ticks(cluster):
     for name, job in jobs.items():
         reason = job.expect(1)[0].reason
         assert reason.startswith(f"No progress for {TIMEOUT} s: rank 0 is at stall_kinds.py:")
-        assert f"rank 0 on algo-1, {stalls.places(name)[0]}" in reason
+        assert any(f"rank 0 on algo-1, {place}" in reason for place in stalls.places(name))
+        assert "recovered" not in job[0].log
     for name in ("stuck_thread", "stuck_pool"):
         workers = re.findall(r"One of its workers is at (.*? in \w+)", jobs[name][0].reason)
         assert workers == stalls.places("sleep")
 
 
-def test_a_hang_that_may_be_work_is_named_and_runs_on(cluster):
-    scripts = {name: f"{TICKING}stall_kinds.{name}()" for name in stalls.DOUBTS}
-    for name, job in start_each(cluster, scripts).items():
-        host, lines = job[0], [f"rank 0 on algo-1, {place}" for place in stalls.places(name)]
-        wait_until(lambda: any(line in host.log for line in lines), job.logs)  # noqa: B023
-        assert "warning: No visible progress" in host.log
-        assert host.code is None
-
-
 def test_looking_into_a_stalled_rank_changes_nothing_for_it(cluster):
     script = """
-        import gc, numpy, socket, sys, time, traceback, weakref
-        gc.disable()
-        near, far = socket.socketpair()
-        def failure():
-            try:
-                far.recv(1, socket.MSG_DONTWAIT)
-            except BlockingIOError:
-                return traceback.format_exc().splitlines()
-        methods, plain = vars(socket.socket), failure()
-        modules = set(sys.modules)
+        import gc, marks, sys, threading, weakref
+        class Told(Exception):
+            def __str__(self):
+                threads.add(threading.get_ident())
+                return "told"
         def stand_still(batch):
-            while "recv" not in methods:
-                time.sleep(0.1)
+            try:
+                raise Told("at ease")
+            except Told:
+                marks.await_marks("explained")
             return weakref.ref(batch)
-        freed = stand_still(numpy.ones(1))
-        loaded, counted = set(sys.modules), failure()
-        if sys.version_info < (3, 11):  # It shows our frame too.
-            assert "inrank/traffic.py" in counted[-3]
-            del counted[-3:-1]
-        assert (loaded, counted) == (modules, plain)
-        near.sendall(memoryview(b"ab")), near.sendmsg([b"cd"]), near.send(b"e")
-        assert far.recv_into(bytearray(2)) == 2
-        assert (far.recvfrom(2)[0], far.recvmsg(9)[0]) == (b"cd", b"e")
-        near.sendall(numpy.zeros(1, "datetime64[s]")), far.recv(8)
-        while "recv" in methods:
-            near.send(b"x"), far.recv(1), time.sleep(0.1)
-        assert freed() is None
+        gc.disable()
+        threads, modules = set(), set(sys.modules)
+        assert stand_still(Told())() is None
+        assert (threads, set(sys.modules), gc.isenabled()) == (set(), modules, False)
     """
-    cluster.run(script, settings={"hang_timeout": 4}).expect(0)
+    job = cluster.start(script, command=[sys.executable, "-c", SOONER, "train"])
+    job[0].wait_for_log("Rank 0 was handling Told: at ease")
+    job.mark("explained")
+    job.expect(0)
+
+
+def test_without_the_probe_output_counts_as_work(cluster):
+    script = """
+        import time
+        for step in range(12):
+            print("step", step, flush=True)
+            time.sleep(0.4)
+        time.sleep(999)
+    """
+    host = cluster.run(script, settings={"hang_timeout": TIMEOUT, "probe": False}).expect(1)[0]
+    assert "step 11" in host.log
+    assert host.reason.startswith(f"No progress for {TIMEOUT} s")
 
 
 @pytest.mark.any_backend
@@ -138,7 +136,7 @@ def test_with_no_setting_each_stall_is_explained_and_so_is_its_end(cluster):
     job.mark("end")
     for host in job.expect(0).hosts:
         assert "rank 1 on algo-2, train.py:12 in wait_for_data" in host.log
-        assert re.search(r"No visible progress .*\n.* in spin\n", host.log)
+        assert re.search(r"No visible progress for \d+ s.*\n.* in spin\n", host.log)
         assert host.log.count("rank 1 did not arrive") == 2
 
 
@@ -170,7 +168,7 @@ def test_a_slow_collective_and_a_slow_write_beside_one_are_not_ended(cluster):
             signal.signal(signal.SIGALRM, print), signal.alarm(5), signal.pause()
             dist.all_reduce(torch.ones(1))
         else:
-            stall_kinds.write_4k(6), late.wait()
+            stall_kinds.save(6), late.wait()
     """
     job = cluster.prepare(
         STEPPING + textwrap.dedent(body), hosts=2, runner=ANY_ENGINE, settings={"hang_timeout": 2}

@@ -21,7 +21,9 @@ def test_one_step_is_one_update_and_the_script_cannot_tell():
     plain, own_complaints = run_cases()
     counts = {name: case.pop("counted") for name, case in hooked.items()}
     waits = {name: case.pop("waited") for name, case in hooked.items()}
+    news = {name: case.pop("news") for name, case in hooked.items()}
     assert counts == {name: case["expected"] for name, case in hooked.items()}
+    assert all(news[name] for name in hooked if "compiled" in name and not counts[name])
     # The weights, the compiled graphs and the tracebacks.
     assert hooked == plain
     assert all(hooked[name]["graphs"] for name in hooked if "compiled" in name)

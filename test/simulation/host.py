@@ -22,9 +22,9 @@ from trainlaunch.coordinator.messages import (
 )
 from trainlaunch.coordinator.state import State
 from trainlaunch.coordinator.terms import Terms
-from trainlaunch.diagnose.activity import Stall
 from trainlaunch.diagnose.cause import Cause, RankExit
 from trainlaunch.diagnose.evidence import Claim, RankState
+from trainlaunch.diagnose.stall import Stall
 
 STALLS, STALL_LENGTH = 2, 60.0
 # It ends a rank that nobody else will.
@@ -273,7 +273,7 @@ class Host:
     def _stall(self, step, level):
         if self._step is step and not self._halted:
             self._level = level
-            self.handle(Stalled(step.number, level))
+            self.handle(Stalled(step.number, level, STALL_LENGTH))
 
     def _give_evidence(self, number):
         self.handle(Evidence(number, self._level, (RankState(self.number, self.name),)))

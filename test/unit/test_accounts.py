@@ -5,21 +5,22 @@ import re
 from pathlib import Path
 
 import pytest
-from harness.paces import STEP, Job
+from harness.generated import STEP, Job, gpu
 
 from trainlaunch.diagnose.training import (
     Seconds,
     Training,
     closing_line,
+    gpu_sentence,
     progress_line,
     recovery_line,
     straggler_line,
 )
 from trainlaunch.errors import JobError
 from trainlaunch.job.settings import parse_setting
-from trainlaunch.pace.overseer import Overseer
-from trainlaunch.pace.peaks import Peaks
-from trainlaunch.pace.reports import Pace, Totals
+from trainlaunch.metrics.aggregator import Aggregator
+from trainlaunch.metrics.reports import Metrics, Totals
+from trainlaunch.metrics.series import Series
 from trainlaunch.serial import dump
 
 WHOLE_STEP = 1.02 * STEP
@@ -53,13 +54,16 @@ def test_every_second_has_one_category_across_attempts():
     )  # fmt: skip
 
 
-def test_a_lasting_change_of_pace_is_no_pause():
+def test_a_lasting_change_of_pace_is_soon_no_pause():
     job = Job(0, jitter=0).launch().train(90, lambda step, _: {"forward": 0.1 * (30 <= step < 60)})
-    assert_time(job.end(), steps=90 * WHOLE_STEP + 3)
+    seconds = job.end().training.seconds
+    # Its first three steps may come at the end of a window, with no later ones to judge them by.
+    assert seconds.pauses <= 3 * 0.1
+    assert seconds.steps + seconds.pauses == pytest.approx(90 * WHOLE_STEP + 3, abs=0.01)
 
 
-@pytest.mark.parametrize(("cause", "category"), [("input", "input"), ("compute", "steps")])
-def test_what_a_straggler_costs_now_and_then_is_no_pause(cause, category):
+@pytest.mark.parametrize(("cause", "category"), [("input", "input"), ("gc", "steps")])
+def test_what_input_and_collections_cost_now_and_then_is_no_pause(cause, category):
     job = Job(0, jitter=0).launch()
     job.train(300, lambda step, rank: {cause: 0.1 * (rank == 2 and step % 6 == 5)})
     expected = {"steps": 300 * WHOLE_STEP, "input": 0}
@@ -70,11 +74,11 @@ def test_what_a_straggler_costs_now_and_then_is_no_pause(cause, category):
 def test_a_stall_that_passes_and_work_before_a_hang():
     job = Job(0, jitter=0).launch().train(50)
     for rank in job.ranks:
-        rank.tracker.is_stalled = True
+        rank.builder.is_stalled = True
     idle(job, 40).report()
     assert_time(job, steps=50 * WHOLE_STEP, stalled=40)
     job.now -= 40
-    job.train(50, lambda step, _: {"unnamed chore": 45 * (step == 50)})
+    job.train(50, lambda step, _: {"chore": 45 * (step == 50)})
     assert_time(idle(job, 100).end(hung=True), steps=100 * WHOLE_STEP, stalled=45 + 30, pauses=70)
 
 
@@ -96,13 +100,13 @@ def test_the_record_does_not_grow_with_the_job():
     assert max(sizes) < 60_000
 
 
-def test_memory_keeps_its_peaks_in_few_points():
-    peaks = Peaks()
+def test_a_series_keeps_its_peaks_and_its_means_in_few_points():
+    series = Series()
     for second in range(20_000):
-        peaks.add(float(second), 900 if second == 777 else second // 100, 1000)
-    memory = peaks.memory()
-    assert 100 <= len(memory.times) == len(memory.used) <= 200
-    assert (max(memory.used), memory.used[-1], memory.times[-1]) == (900, 199, 19_999)
+        series.add(float(second), 900 if second == 777 else second // 100 * (second % 2))
+    assert 100 <= len(series.times) == len(series.peaks) == len(series.means) <= 200
+    assert (max(series.peaks), series.peaks[-1], series.times[-1]) == (900, 199, 19_999)
+    assert series.means[-1] == 99.5
 
 
 @pytest.mark.parametrize("step", [0.00002, 0.05, 12.5])
@@ -114,20 +118,21 @@ def test_the_docs_patterns_read_our_lines_and_those_of_users_do_not(step):
     read = {name: float(re.search(pattern, line)[1]) for name, pattern in patterns.items()}
     assert list(read.values()) == [1200, step, 25, 64]
 
-    job = Job(0).launch().train(30, lambda _, rank: {"gc": 0.02 * (rank == 1)})
-    (straggler,) = job.training.stragglers
-    others = progress_line(training, training), closing_line(training)
+    job = Job(0, step=1).launch()
+    job.ranks[0].gpu = gpu(0.2)
+    (straggler,) = job.train(30, lambda _, rank: {"gc": 0.4 * (rank == 1)}).training.stragglers
+    others = progress_line(training, training), closing_line(training), *job.said
+    others += gpu_sentence([0.5], 1, 2), gpu_sentence([0.5, 1], 1, 2)
     for text in (line, *others, straggler_line(straggler), recovery_line(straggler)):
         assert not re.search(r"\w\s*=\s*[-.\d]|\w:\s+[-.\d]", f"trainlaunch: {text}")
 
 
 def test_input_does_not_lag_behind_when_the_slow_host_reports_later():
-    overseer = Overseer()
-    overseer.begin_attempt(1, 0)
-    overseer.hear("algo-2", Pace(1, Totals(100, "optimizer", span=10, quiet=0, input=3)), 10)
-    overseer.hear("algo-1", Pace(1, Totals(400, "optimizer", span=40, quiet=0)), 40)
-    overseer.review()
-    assert overseer.training(40).seconds == Seconds(steps=28, input=12)
+    leader = Aggregator()
+    leader.begin_attempt(1, 0)
+    leader.hear("algo-2", Metrics(1, Totals(100, "optimizer", span=10, input=3)), 10)
+    leader.hear("algo-1", Metrics(1, Totals(400, "optimizer", span=40)), 40)
+    assert leader.training(40).seconds == Seconds(steps=28, input=12)
 
 
 def test_the_pace_is_right_when_updates_follow_a_pass_over_the_data():

@@ -33,9 +33,9 @@ from trainlaunch.coordinator.messages import (
 )
 from trainlaunch.coordinator.state import Phase, State
 from trainlaunch.coordinator.terms import Terms
-from trainlaunch.diagnose.activity import Stall
 from trainlaunch.diagnose.cause import Cause, RankExit
 from trainlaunch.diagnose.evidence import Claim
+from trainlaunch.diagnose.stall import Stall
 from trainlaunch.job.settings import Settings
 
 TRAIN = Outline("train", restartable=True)

@@ -5,6 +5,7 @@ NCCL_MODEL_SEEDS=2000 runs that many of each property.
 
 import os
 from dataclasses import replace
+from operator import le
 from random import Random
 
 import pytest
@@ -86,18 +87,22 @@ def test_a_healthy_job_never_disagrees(seed):
 def test_progress_is_seen_and_an_idle_rank_is_not_pending(seed):
     random, shape, programs = seeded(seed, steps=2)
     job = job_of(random, shape, programs, COUNTING)
+    has_sends = any(op.transfers for program in programs for op in program)
     before, is_running = [(0, 0)] * len(programs), True
     while is_running:
         is_running = job.run(turns=random.randint(5, 50))
         for rank in job.ranks:
             rank.watch()
-        job.pulse()
-        pulses = job.pulse(30)
+        pulses = job.pulse()
         now = [(rank.retired, p["completed"]) for rank, p in zip(job.ranks, pulses, strict=True)]
         for rank, pulse, old, new in zip(job.ranks, pulses, before, now, strict=True):
-            assert pulse["pending"] == ("nccl" if rank.watched else "")
-            assert rank.recorder.nccl_is_pending() in (-1, bool(rank.watched))
-            assert (new[1] > old[1]) == (new[0] > old[0])
+            assert rank.recorder.nccl_is_pending() in (-1, bool(pulse["pending"]))
+            seen, true = (
+                (bool(pulse["pending"]), new[1] > old[1]),
+                (bool(rank.watched), new[0] > old[0]),
+            )
+            # A send shares its group's counters with the collectives, and may hide one of them.
+            assert all(map(le, seen, true)) if has_sends else seen == true
         before = now
 
 
@@ -106,8 +111,7 @@ def test_a_captured_call_is_not_pending(seed):
     random, shape, programs = seeded(seed, in_graph=True)
     job = job_of(random, shape, programs, COUNTING)
     while job.run(turns=random.randint(20, 100)):
-        job.pulse()
-        for rank, pulse in zip(job.ranks, job.pulse(30), strict=True):
+        for rank, pulse in zip(job.ranks, job.pulse(), strict=True):
             assert rank.watched or not pulse["pending"]
 
 

@@ -52,23 +52,25 @@ def test_a_batch_that_is_still_connecting_names_its_peer():
     assert "rank 2 did not arrive, and rank 0 waits in recv from rank 2" in hang(job).headline
 
 
-def test_a_receive_that_was_overtaken_is_pending():
+def test_a_receive_that_was_overtaken_is_found_once_the_stall_is_explained():
     start = [BARRIER, single("recv", 1), single("send", 2)]
     job = ran(
         [*start, single("recv", 1, is_async=True), single("send", 2), Op("wait", 4), ITEM],
         [BARRIER, single("send", 0), SLEEP],
         [BARRIER, single("recv", 0), single("recv", 0), SLEEP],
     )
-    job.pulse()
-    assert [pulse["pending"] for pulse in job.pulse(30)] == ["nccl", "", ""]
+    assert "rank 1 did not arrive, and rank 0 waits in recv from rank 1" in hang(job).headline
 
 
-def test_the_entries_are_left_alone_while_a_job_moves_or_has_just_gone_quiet():
-    job = Job(Random(0), {"0": [0, 1]}, [[BARRIER, ITEM] * 20] * 2, "2.13.0")
+def test_only_counters_are_read_until_a_stall_is_to_be_explained():
+    job = Job(
+        Random(0), {"0": [0, 1]}, [[BARRIER, ITEM] * 20, [*[BARRIER, ITEM] * 15, SLEEP]], "2.13.0"
+    )
     while job.run(turns=30):
         job.pulse()
-    for _ in range(10):
-        job.pulse()
+    for _ in range(100):
+        assert [pulse["pending"] for pulse in job.pulse()] == ["nccl", ""]
+        assert [rank.recorder.nccl_is_pending() for rank in job.ranks] == [1, 0]
     assert [rank.entry_dumps for rank in job.ranks] == [0, 0]
 
 
@@ -118,16 +120,6 @@ def test_old_batches_take_numbers_so_their_group_is_not_compared():
         version="2.5.1",
     )
     assert find_misorder(job.states()) is None
-
-
-def test_the_close_of_a_batch_is_no_collective_to_count_steps_by():
-    def step(kind, peer):
-        return [batch((kind, peer))] * 3 + [Op("all_reduce", 4, "1")]
-
-    job = ran(step("send", 1) * 4, step("recv", 0) * 4, groups={"1": [0, 1]})
-    calls, last = job.ranks[0].recorder.recent_collectives()
-    assert [kind for _, kind in calls] == [("nccl:all_reduce", [[4]])] * 4
-    assert last == job.ranks[0].recorder.enqueued() == 4
 
 
 @pytest.mark.parametrize(

@@ -70,14 +70,14 @@ def blame_the_peer_after_a_freeze(monkeypatch):
 
 
 def explain_only_the_first_stall(monkeypatch):
-    note_level = Stalls._note_level
+    hear = Stalls.hear
 
     def never_forget(stalls, *report):
         explained = stalls.explained
-        note_level(stalls, *report)
-        stalls.explained = explained
+        yield from hear(stalls, *report)
+        stalls.explained = max(explained, stalls.explained)
 
-    monkeypatch.setattr(Stalls, "_note_level", never_forget)
+    monkeypatch.setattr(Stalls, "hear", never_forget)
 
 
 def restart_after_a_stop(monkeypatch):

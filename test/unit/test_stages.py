@@ -239,6 +239,6 @@ def test_a_finding_moves_the_cause_to_the_host_at_fault():
 
 
 def test_an_exception_that_only_reads_like_a_finding_is_not_one():
-    crash = load(Crash, raised.describe(ValueError("Finding: rank 3 on b: broken.\nMend it.")))
+    crash = load(Crash, raised.describe(ValueError("Blame: rank 3 on b: broken.\nMend it.")))
     cause = in_stage(Verdict(1, explain(ExitEvidence("a", 0, "/c", 1, crash))), "trial run").cause
     assert (cause.host, cause.rank) == ("a", 0)

@@ -37,12 +37,12 @@ from trainlaunch.coordinator.messages import (
 from trainlaunch.coordinator.state import State
 from trainlaunch.coordinator.terms import Terms
 from trainlaunch.coordinator.transport.channel import Channel, Venue
-from trainlaunch.diagnose.activity import Stall
 from trainlaunch.diagnose.failure import cause_of_error
+from trainlaunch.diagnose.stall import Stall
 from trainlaunch.diagnose.verdict import Result, Verdict, as_unfinished, decide
 from trainlaunch.job.job import Job
 from trainlaunch.job.secrets import Redactor
-from trainlaunch.pace.reports import Pace
+from trainlaunch.metrics.reports import Metrics
 from trainlaunch.planning import choose_runner
 from trainlaunch.process.inherited import outlast_log_readers
 from trainlaunch.process.output import Console
@@ -105,7 +105,7 @@ class Agent:
             verdict = as_unfinished(verdict)
         # First, as a slow log can hold up all that follows until the platform kills us.
         written = in_background(lambda: self._outcome.write(verdict, why))
-        self._progress.close()
+        self._progress.close(has_succeeded=not (verdict.cause or verdict.stop))
         self._journal.close(verdict)
         await self._work.end_attempt()
         log_outcome(verdict, why)
@@ -128,7 +128,7 @@ class Agent:
             self._handle(await self._events.get())
 
     def _handle(self, event: Event) -> None:
-        if isinstance(event, Heard) and isinstance(event.message, Pace):
+        if isinstance(event, Heard) and isinstance(event.message, Metrics):
             self._progress.hear(event.host, event.message)
             return
         self._state, given = advance(self._state, with_host_names(event, self._job))

@@ -11,7 +11,7 @@ from trainlaunch.agent.halting import Halting
 from trainlaunch.agent.reporter import Reporter
 from trainlaunch.coordinator.messages import Gone
 from trainlaunch.diagnose.evidence import Snapshot, awaited_function
-from trainlaunch.inrank.probe import HISTORY, STACK
+from trainlaunch.inrank.link import HISTORY, STACK
 from trainlaunch.monitor.probes import ProbeLink
 from trainlaunch.monitor.rank import Rank
 from trainlaunch.monitor.watch import Watch

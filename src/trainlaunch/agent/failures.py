@@ -215,7 +215,7 @@ class Failures:
             program=program_of(self._plan) or SCRIPT,
             placement=self._placement(rank),
         )
-        if not family.probes and rank.status == 1 and last_traceback(stderr):
+        if job.settings.probe and not family.probes and rank.status == 1 and last_traceback(stderr):
             self._blindness.warn("the Python that failed")
         cause = explain(evidence)
         if (

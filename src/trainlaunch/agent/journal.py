@@ -14,7 +14,6 @@ from trainlaunch.coordinator.course import JOIN, LINGER, MEET, PREPARE
 from trainlaunch.coordinator.messages import Begin
 from trainlaunch.diagnose.evidence import RankState
 from trainlaunch.diagnose.record import FOLDER, FORMAT, Phase, PlanSummary, Record
-from trainlaunch.diagnose.training import Memory, Training
 from trainlaunch.diagnose.verdict import Verdict
 from trainlaunch.job.job import Job
 from trainlaunch.job.secrets import Redactor
@@ -34,8 +33,8 @@ class Journal:
         self._redact = redact
         self._warnings = job.warnings
         self._origin = time.monotonic() - job.age
-        # Where the training up to a moment, and the memory, come from.
-        self.sources: tuple[Callable[[float], Training | None], Callable[[], Memory]] | None = None
+        # Gives a record its figures, as of a moment.
+        self.with_figures: Callable[[Record, float], Record] = lambda record, _: record
         started = time.time() - job.age
         self._record = Record(
             FORMAT, __version__, job.name, job.host, job.hosts, job.instance_type, started
@@ -82,9 +81,7 @@ class Journal:
 
     def write(self) -> None:
         now = self._extend()
-        if self.sources:
-            training, memory = self.sources
-            self._record = replace(self._record, training=training(now), memory=memory())
+        self._record = self.with_figures(self._record, now)
         if not self.writing:
             self.writing.add(asyncio.create_task(self._catch_up()))
 

@@ -17,10 +17,10 @@ from trainlaunch.agent.starter import Starter
 from trainlaunch.agent.wind_down import Termination, WindDown
 from trainlaunch.background import all_of, any_of, in_background
 from trainlaunch.coordinator.messages import Done, Evidence, Gone, Inquiry, Stalled
-from trainlaunch.diagnose.activity import Stall
 from trainlaunch.diagnose.cause import Cause
 from trainlaunch.diagnose.evidence import RankState
 from trainlaunch.diagnose.failure import cause_of_error, explain_engine
+from trainlaunch.diagnose.stall import Stall
 from trainlaunch.job.job import Job
 from trainlaunch.monitor.blind import Blindness
 from trainlaunch.monitor.family import Family
@@ -94,7 +94,7 @@ class Launch:
         tells_claims = plan.stage == TRAINING and not (met and met.apart)
         if tells_claims:
             self._spawn(self._claims.keep_current())
-        if plan.stage == TRAINING:
+        if plan.stage == TRAINING and self._job.settings.probe:
             self._spawn(self._blindness.watch())
         self._spawn(self._follow_writes())
         if plan.deadline:
@@ -114,7 +114,7 @@ class Launch:
         if tells_claims:
             self._claims.post()
         if plan.watched and not self.states:
-            self.states = await self._watch.states(with_lines=True)
+            self.states = await self._watch.states(is_final=True)
         if self._failures.causes and self._job.machine.gpus and not self._stopping.begun.is_set():
             self._failures.note_lost_gpus(await self._watch.lost_gpus())
         return replace(
@@ -248,20 +248,19 @@ class Launch:
 
     async def _keep_watch(self) -> None:
         """It outlasts this host's ranks, as the leader may still ask where they are."""
-        watch, stillness, reporter = self._watch, self._watch.stillness, self._reporter
+        watch, timer, reporter = self._watch, self._watch.timer, self._reporter
         while True:
             await any_of(self._inquired, *watch.recoveries, timeout=watch.interval)
             if self._halting.begun.is_set():
                 return
             if self._inquired.is_set():
                 self._inquired.clear()
-                # Lines are read only from ranks that are about to be ended: see the recorder.
-                self._evidence = states = await watch.states(with_lines=self._is_final_inquiry)
-                reporter.post(Evidence(reporter.step, stillness.level, states, stillness.seconds))
+                self._evidence = states = await watch.states(is_final=self._is_final_inquiry)
+                reporter.post(Evidence(reporter.step, timer.level, states, timer.seconds))
                 continue
             try:
                 if await watch.update():
-                    reporter.post(Stalled(reporter.step, stillness.level, stillness.seconds))
+                    reporter.post(Stalled(reporter.step, timer.level, timer.seconds))
             except Exception as error:  # A bug here costs the watch, and not the job.
                 log.warning("The job is no longer watched for hangs (%r).", error)
                 reporter.post(Stalled(reporter.step, Stall.MOVING))
@@ -307,7 +306,7 @@ class Launch:
         cause, hurry = self._halting.cause, self._stopping.hurry
         if cause and plan.watched:
             self._left_before_halt = [rank for rank in watch.ranks if rank.left_at < math.inf]
-            self.states = self._evidence if cause.hung else await watch.states(with_lines=True)
+            self.states = self._evidence if cause.hung else await watch.states(is_final=True)
         grace, redact = self._job.settings.stop_grace, self._reporter.redact
         terms = Termination(cause, self._stopping, plan.code_folder, kills, redact)
         blocked = BlockedRanks(plan, watch, self._halting, self._reporter, kills)
@@ -334,7 +333,7 @@ class Launch:
     async def _locate_late_ranks(self, delay: float) -> None:
         """A stop that takes the whole grace may be a deadlock, not a slow save."""
         if not await any_of(self._all_ended, timeout=delay):
-            self.states = await self._watch.states(with_lines=False)
+            self.states = await self._watch.states(is_final=False)
 
     def _surviving_states(self) -> tuple[RankState, ...]:
         """An exception that its rank has outlived is nobody's business."""

@@ -94,7 +94,7 @@ class Starter:
     async def start_rank(self, plan: Plan, family: Family, attempt: int) -> None:
         job, number, process = self._job, family.entry.number, family.entry.process
         env = self._environment(plan, number, process.keeper_env, attempt)
-        self._probes.meters = self.meters
+        self._probes.measure = self.meters.hear if self.meters else None
         self._probes.owners[number] = family
         prefix = f"[{job.host} rank {number}] " if job.settings.log_prefix else ""
         if not (self._ready and self._ready.go(number, env)):
@@ -113,6 +113,8 @@ class Starter:
             env["TORCHELASTIC_MAX_RESTARTS"] = str(job.settings.max_restarts)
         if self._ready:
             env[import_log.VARIABLE] = str(self._ready.log_of(number))
+        if not job.settings.probe:
+            return env
         return env | self._probes.variables(
             number,
             env.get("PYTHONPATH", ""),

@@ -20,7 +20,7 @@ from trainlaunch.diagnose import chains
 from trainlaunch.diagnose.cause import Cause
 from trainlaunch.diagnose.native import complaint_of
 from trainlaunch.diagnose.tracebacks import place
-from trainlaunch.inrank.probe import HOLD, RESUME
+from trainlaunch.inrank.link import HOLD, RESUME
 from trainlaunch.job.secrets import MASKED, Redactor
 from trainlaunch.monitor.family import Family
 from trainlaunch.monitor.hold import Hold

@@ -150,7 +150,7 @@ class Work:
             await self._sharing.share(order.facts)
         elif step.task == LAUNCH:
             plan, _ = self._plans[step.outline]
-            if sharing := self._sharing_in(step):
+            if (sharing := self._sharing_in(step)) and self._job.settings.probe:
                 plan = sharing.with_sentinels(plan)
             self._starter.meters = self._progress.begin_launch(plan, step.attempt)
             self.launch = Launch(

@@ -23,7 +23,7 @@ _NEEDED = {"sagemaker_training": "sagemaker-training", "psutil": "psutil"}
 _PACKAGES = {**_NEEDED, "yaml": "pyyaml"}
 # The folders to compile ahead, in the order of need. The others are imported too soon to gain.
 _NEEDED_LATER = (
-    *("agent", "coordinator", "coordinator/*", "monitor", "diagnose", "pace", "checkpoints"),
+    *("agent", "coordinator", "coordinator/*", "monitor", "diagnose", "metrics", "checkpoints"),
     *("inrank", "inrank/*", "warm"),
 )
 _MOST_COMPILERS = 4

@@ -5,7 +5,7 @@ import os
 from collections import Counter
 
 from trainlaunch.doctor import examine
-from trainlaunch.doctor.finding import Finding
+from trainlaunch.doctor.finding import Diagnostic
 from trainlaunch.job.secrets import Redactor
 
 
@@ -27,7 +27,7 @@ def main(options: argparse.Namespace) -> int:
     return 1 if levels["error"] else 0
 
 
-def _text(topic: str, finding: Finding) -> str:
+def _text(topic: str, finding: Diagnostic) -> str:
     lead = f"{finding.level:<9}{topic:<9}"
     lines = (*finding.what.splitlines(), *finding.remedy.splitlines())
     return lead + f"\n{' ' * len(lead)}".join(lines)

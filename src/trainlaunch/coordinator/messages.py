@@ -6,11 +6,11 @@ A message that belongs to a step has its number, and counts for nothing in any o
 from dataclasses import dataclass, field
 
 from trainlaunch.coordinator.course import Course, Step
-from trainlaunch.diagnose.activity import Stall
 from trainlaunch.diagnose.cause import Cause, RankExit
 from trainlaunch.diagnose.evidence import Claim, RankState
+from trainlaunch.diagnose.stall import Stall
 from trainlaunch.diagnose.verdict import Verdict
-from trainlaunch.pace.reports import Pace
+from trainlaunch.metrics.reports import Metrics
 
 # By host: public facts that a step has brought forth, such as a port or a public key.
 Facts = dict[str, dict[str, str]]
@@ -197,5 +197,5 @@ class Withdrawal:
     cause: Cause | None = None
 
 
-# A Pace goes from agent to agent, as nothing is decided on it.
-Message = Report | Decision | News | Claims | Unmet | Unite | Withdrawal | Pace
+# Metrics go from agent to agent, as nothing is decided on them.
+Message = Report | Decision | News | Claims | Unmet | Unite | Withdrawal | Metrics

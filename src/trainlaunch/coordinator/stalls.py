@@ -11,8 +11,8 @@ from trainlaunch.coordinator.messages import (
     StallOver,
     Trouble,
 )
-from trainlaunch.diagnose.activity import Stall
 from trainlaunch.diagnose.hang import explain_hang, with_cleanup
+from trainlaunch.diagnose.stall import Stall
 from trainlaunch.job.settings import Settings
 
 _ONLY_ONE_HOST = "These are only the ranks of {}. The other hosts' logs show theirs."
@@ -33,8 +33,10 @@ class Stalls:
         self, host: str, report: Stalled | Evidence, hosts: int, settings: Settings
     ) -> Iterator[Inquiry | StallFound | StallOver | Trouble]:
         if self.explained and report.level == Stall.MOVING and report.seconds:
+            self.explained = Stall.MOVING  # The next stall is news again.
             yield StallOver(report.step, report.seconds)
-        self._note_level(host, report.level)
+        levels = {**self.levels, host: report.level}
+        self.levels = {name: level for name, level in levels.items() if level}
         if self.answers is None:
             level = self._least(hosts)
             is_final = level == Stall.STUCK and bool(settings.hang_timeout)
@@ -47,13 +49,6 @@ class Stalls:
                 self.answers = None
                 yield from self._explain(list(answers.values()), settings)
 
-    def _note_level(self, host: str, level: Stall) -> None:
-        levels = {**self.levels, host: level}
-        if level == Stall.MOVING:
-            del levels[host]
-            self.explained = Stall.MOVING  # The next stall is news again.
-        self.levels = levels
-
     def _least(self, hosts: int) -> Stall:
         return min(self.levels.values()) if len(self.levels) == hosts else Stall.MOVING
 
@@ -64,9 +59,9 @@ class Stalls:
         states = sorted((s for answer in answers for s in answer.states), key=lambda s: s.rank)
         if level == Stall.MOVING or all(state.state == "exited" for state in states):
             return
-        what = "visible progress" if level == Stall.UNSURE else "progress"
+        what = "visible progress" if level == Stall.BUSY else "progress"
         # Each host learns its limits from its own ranks' steps.
-        seconds = min(answer.seconds for answer in answers)
+        seconds = min(answer.seconds for answer in answers if answer.level == level)
         cause = explain_hang(states, f"No {what} for {seconds:g} s")
         if level == Stall.STUCK and settings.hang_timeout:
             yield Trouble(step, replace(cause, hung=True).cleaned(str))

@@ -19,7 +19,7 @@ from trainlaunch.coordinator.messages import (
     Withdrawal,
 )
 from trainlaunch.coordinator.orders import SetTimer
-from trainlaunch.diagnose.activity import Stall
+from trainlaunch.diagnose.stall import Stall
 from trainlaunch.diagnose.verdict import first_cause
 
 # A host whose ranks have ended waits this long to hear that they were part of one world.

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 
-from trainlaunch.diagnose.tracebacks import Finding, is_frame_line
+from trainlaunch.diagnose.tracebacks import Blame, is_frame_line
 from trainlaunch.serial import KEY
 
 # For a rank that never started, and for an entry point that has only started ranks.
@@ -47,7 +47,7 @@ class Cause:
     unwinding: bool = False
     # Nothing but an exit code: the script gave up by itself, perhaps because it had lost a peer.
     gave_up: bool = False
-    finding: Finding | None = None
+    finding: Blame | None = None
     # The device that is broken, as "GPU 3". Such a cause beats all others, and is never retried.
     broken: str = ""
     # A timeout that the runtime puts down to the rank's own device, not to a collective.

@@ -51,6 +51,18 @@ class Recorded:
 
 
 @dataclass(frozen=True)
+class Pulse:
+    """A probe's cheap answer."""
+
+    # It grows when a collective has finished.
+    completed: int = 0
+    # The back end of an unfinished collective.
+    pending: str = ""
+    batches: int = 0
+    position: int = 0
+
+
+@dataclass(frozen=True)
 class Snapshot:
     """A probe's answer."""
 
@@ -62,7 +74,9 @@ class Snapshot:
     peers: tuple[int, ...] = ()
     # Likewise for the call that its stack ends in, which may not be recorded.
     called_with: tuple[int, ...] = ()
-    # The instruction at which the stack ends.
+    # Of the threads that its main thread may be waiting for.
+    threads: tuple[tuple[Frame, ...], ...] = ()
+    # It changes whenever the main thread has moved.
     position: int = 0
     has_torch: bool = False
     has_stepped: bool = False
@@ -216,7 +230,7 @@ def rank_state(
         refused=_refused(crash.refusal, here) if crash and crash.refusal else None,
         handling=handling,
         peers=snapshot.peers,
-        held_up=waits or _synchronizes(frames, "" if crash else snapshot.source),
+        held_up=waits or synchronizes(frames, "" if crash else snapshot.source),
         uses_nccl=uses_nccl,
         connects=is_eager or (uses_nccl and waits and is_first),
     )
@@ -250,7 +264,7 @@ def _with_unlaunched(calls: list[Call], recorded: Sequence[Recorded], here: str)
     ]
 
 
-def _synchronizes(frames: Sequence[Frame], source: str) -> bool:
+def synchronizes(frames: Sequence[Frame], source: str) -> bool:
     in_torch = bool(frames) and "/torch/" in frames[-1].file
     if in_torch and frames[-1].function in _SYNCHRONIZING_FUNCTIONS:
         return True

@@ -3,8 +3,8 @@
 import textwrap
 from collections.abc import Sequence
 
-from trainlaunch.diagnose.activity import Stall
 from trainlaunch.diagnose.cause import Cause, clip
+from trainlaunch.diagnose.stall import Stall
 from trainlaunch.diagnose.verdict import Verdict
 
 _MOST_KILLED = 8
@@ -36,10 +36,8 @@ def reason(verdict: Verdict, attempt: str = "", earlier: Sequence[Verdict] = ())
 
 
 def stall_warning(cause: Cause, level: Stall, *, may_end: bool) -> str:
-    if level == Stall.UNSURE:
-        outlook = (
-            "The job runs on: a rank spins, polls, transfers or uses a device, and may be working."
-        )
+    if level == Stall.BUSY:
+        outlook = "The job runs on, as a rank is busy and may be working."
     elif may_end:
         outlook = "The job runs on for now, as hang_timeout has not ended it."
     else:

@@ -7,7 +7,7 @@ other change, here or in the types used here, raise FORMAT and migrate.
 from dataclasses import dataclass, field
 
 from trainlaunch.diagnose.evidence import RankState
-from trainlaunch.diagnose.training import Memory, Training
+from trainlaunch.diagnose.training import Finding, Gpu, Memory, Training
 from trainlaunch.diagnose.verdict import Verdict
 
 FORMAT = 1
@@ -54,6 +54,8 @@ class Record:
     phases: tuple[Phase, ...] = ()
     # None until the job has ended, and for ever if the host was killed.
     verdict: Verdict | None = None
-    # Both are None with `progress=false`. Only the leader's record has `training`.
+    # None of these is kept with `progress=false`. Only the leader has `training` and `findings`.
     training: Training | None = None
     memory: Memory | None = None
+    gpus: tuple[Gpu, ...] = ()
+    findings: tuple[Finding, ...] = ()

@@ -1,12 +1,14 @@
 """Reads Python's tracebacks and stack dumps, and finds the user's line in them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from trainlaunch.diagnose.frameworks import telling_function
 
 _START = "Traceback (most recent call last):"
+_DURING = "During handling of the above exception, another exception occurred:"
+_BECAUSE = "The above exception was the direct cause of the following exception:"
 _LINK = re.compile(
     r"(?m)^(The above exception was the|During handling of the) .* exception.*:\s*\Z"
 )
@@ -40,7 +42,7 @@ class Refusal:
 
 
 @dataclass(frozen=True)
-class Finding:
+class Blame:
     """Whom a check of ours blames, which need not be the rank that raises the fault."""
 
     advice: str
@@ -75,7 +77,7 @@ class Crash:
     serial: int = 0
     # What our own exceptions carry. See `inrank.raised.EVIDENCE`.
     refusal: Refusal | None = None
-    finding: Finding | None = None
+    finding: Blame | None = None
 
 
 def last_traceback(output: str) -> Crash | None:
@@ -105,6 +107,24 @@ def _parse(block: str, origin: Crash | None) -> Crash | None:
         return None
     text = f"{origin.text if origin else ''}{_START}{block}"
     return Crash(raised[1], raised[2] or "", _frames(lines[:depth]), text, origin=origin)
+
+
+def with_text(crash: Crash, source: Callable[[Frame], str]) -> Crash:
+    """Write its traceback as Python would, unless the probe has sent one."""
+    if crash.text or crash.kind == "KeyboardInterrupt":
+        return crash
+    lines = [_START] if crash.frames else []
+    for frame in crash.frames:
+        lines.append(
+            f'  File "{frame.file}", line {frame.line}, in {frame.function}'.removesuffix(", in ")
+        )
+        lines += [f"    {text}"] if (text := source(frame).strip()) else []
+    module = "" if crash.module in ("builtins", "__main__") else f"{crash.module}."
+    lines.append(f"{module}{crash.kind}: {crash.message}".removesuffix(": "))
+    if (origin := crash.origin) and not origin.hidden:
+        link = _DURING if origin.handler else _BECAUSE
+        lines.insert(0, f"{with_text(origin, source).text}\n{link}\n")
+    return replace(crash, text="\n".join(lines) + "\n")
 
 
 def dumped_stack(dump: str, thread: str | None = "Current thread") -> tuple[Frame, ...]:

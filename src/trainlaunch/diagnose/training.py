@@ -4,11 +4,12 @@ Users' metric patterns run over our log, so a number stands before its word: nev
 or `name: number`. Nor does a sentence begin with a number, as the log's prefix ends in a colon.
 """
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 
 from trainlaunch.diagnose.wording import duration, name_ranks
 
-# What is counted as a step, from the best evidence to the worst.
+# What is counted as a step. Only the records of earlier releases have the last.
 UPDATES, BATCHES, COLLECTIVES = "optimizer", "batches", "collectives"
 INPUT, COMPUTE, GC, IO, UNKNOWN = "input", "compute", "gc", "io", "unknown"
 
@@ -121,6 +122,31 @@ class Memory:
     used: tuple[int, ...] = ()
 
 
+@dataclass(frozen=True)
+class Gpu:
+    """One of a host's. Its index is the host's number for it."""
+
+    index: int
+    total: int
+    # Seconds since the host began. Since the time before: the mean share of the time in which a
+    # kernel ran, and the most bytes in use.
+    times: tuple[float, ...] = ()
+    load: tuple[float, ...] = ()
+    used: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Finding:
+    # A row of `metrics.findings.RULES`.
+    kind: str
+    # None if it is about the whole job.
+    rank: int | None
+    host: str | None
+    # The job's step count when it was found.
+    step: int
+    message: str
+
+
 def progress_line(training: Training, earlier: Training) -> str:
     if earlier.basis != training.basis:  # The count has begun anew.
         earlier = Training()
@@ -134,6 +160,26 @@ def progress_line(training: Training, earlier: Training) -> str:
     return (
         f"Trained {_count(training)} so far{_BASES.get(training.basis, '')}, {lately}. "
         f"The job has spent {now.shares()['steps']:.0%} of its time training."
+    )
+
+
+def gpu_sentence(loads: Sequence[float], used: int, total: int) -> str:
+    """The bytes are those of the fullest GPU."""
+    busy, memory = (
+        f"{sum(loads) / len(loads):.0%} busy",
+        f"{used / 2**30:.1f} of {total / 2**30:.1f}",
+    )
+    if len(loads) == 1:
+        return f"Its GPU is {busy}, with {memory} GiB in use."
+    return f"Its GPUs are {busy}, and the fullest has {memory} GiB in use."
+
+
+def uncounted_line(*, is_compiled: bool) -> str:
+    if is_compiled:
+        return "Steps are not counted, as the optimizer is compiled and no DataLoader is used."
+    return (
+        "No steps have been counted, as the script has neither stepped a torch.optim optimizer "
+        "nor read from a DataLoader."
     )
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator, Mapping
 
 from trainlaunch.doctor import collectives, efa, launcher, mpi, neuron, pytorch, signals
-from trainlaunch.doctor.finding import Finding
+from trainlaunch.doctor.finding import Diagnostic
 from trainlaunch.doctor.system import System
 from trainlaunch.hardware.machine import discover_machine
 
-_CHECKS: dict[str, Callable[[System], Iterator[Finding]]] = {
+_CHECKS: dict[str, Callable[[System], Iterator[Diagnostic]]] = {
     "launcher": launcher.check,
     "torch": pytorch.check,
     "devices": pytorch.check_gpus,
@@ -22,7 +22,7 @@ _CHECKS: dict[str, Callable[[System], Iterator[Finding]]] = {
 
 def examine(
     environ: Mapping[str, str], *, preflight: bool = False
-) -> Iterator[tuple[str, Finding]]:
+) -> Iterator[tuple[str, Diagnostic]]:
     system = System(environ, discover_machine(environ))
     for topic, check in (_CHECKS | ({"ranks": collectives.check} if preflight else {})).items():
         for finding in check(system):

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from trainlaunch.diagnose.reason import summary
-from trainlaunch.doctor.finding import Finding, error, ok, warning
+from trainlaunch.doctor.finding import Diagnostic, error, ok, warning
 from trainlaunch.doctor.system import System
 from trainlaunch.errors import JobError
 from trainlaunch.hardware.devices import usable_devices
@@ -20,7 +20,7 @@ from trainlaunch.startup import SELF
 _LEVEL = f"{VARIABLE_PREFIX}PREFLIGHT"
 
 
-def check(system: System) -> Iterator[Finding]:
+def check(system: System) -> Iterator[Diagnostic]:
     # An image's settings and switches are meant for its own script.
     foreign = (VARIABLE_PREFIX, "RUN_NEURON_PARALLEL_COMPILE")
     environ = {name: text for name, text in system.environ.items() if not name.startswith(foreign)}

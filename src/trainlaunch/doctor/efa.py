@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from trainlaunch.doctor import efa_plugin
 from trainlaunch.doctor.efa_plugin import INSTALL
-from trainlaunch.doctor.finding import Finding, ok, warning
+from trainlaunch.doctor.finding import Diagnostic, ok, warning
 from trainlaunch.doctor.system import System
 
 
-def check(system: System) -> Iterator[Finding]:
+def check(system: System) -> Iterator[Diagnostic]:
     fi_info = system.find("fi_info", "opt/amazon/efa/bin")
     if system.machine.efa:
         yield from _devices(system, fi_info)
@@ -19,7 +19,7 @@ def check(system: System) -> Iterator[Finding]:
     yield from _variables(system)
 
 
-def _devices(system: System, fi_info: str | None) -> Iterator[Finding]:
+def _devices(system: System, fi_info: str | None) -> Iterator[Diagnostic]:
     machine = system.machine
     devices = f"{machine.efa} EFA device(s)"
     if not fi_info:
@@ -39,7 +39,7 @@ def _devices(system: System, fi_info: str | None) -> Iterator[Finding]:
         )
 
 
-def _variables(system: System) -> Iterator[Finding]:
+def _variables(system: System) -> Iterator[Diagnostic]:
     if system.environ.get("FI_EFA_USE_DEVICE_RDMA") == "1" and not system.machine.neuron_cores:
         yield warning(
             "FI_EFA_USE_DEVICE_RDMA=1 aborts jobs on g4dn, g5 and p3dn, whose EFA has no RDMA.",

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from trainlaunch.doctor import libraries
-from trainlaunch.doctor.finding import Finding, ok, warning
+from trainlaunch.doctor.finding import Diagnostic, ok, warning
 from trainlaunch.doctor.system import System
 from trainlaunch.hardware import efa_plugin
 from trainlaunch.hardware.efa_plugin import VARIABLE, Plugin
@@ -20,7 +20,7 @@ _DRIVER = ("libcuda.so", "libnvidia-")
 _RUNTIME = "libcudart.so"
 
 
-def check(system: System, has_libfabric: bool) -> Iterator[Finding]:
+def check(system: System, has_libfabric: bool) -> Iterator[Diagnostic]:
     environ, root, machine = system.environ, system.root, system.machine
     uses_nccl = machine.gpus or "+cu" in (installed_version("torch") or "")
     if plugin := efa_plugin.find_plugin(environ, root):
@@ -45,7 +45,7 @@ def check(system: System, has_libfabric: bool) -> Iterator[Finding]:
         yield from list(_loading(system, neuron, cannot, [neuron.parent])) or [ok(what)]
 
 
-def _nccl_loading(system: System, plugin: Plugin, title: str) -> Iterator[Finding]:
+def _nccl_loading(system: System, plugin: Plugin, title: str) -> Iterator[Diagnostic]:
     # torch has loaded the CUDA libraries of its wheels by the time that NCCL opens the plugin.
     folders = [lib for entry in sys.path for lib in Path(entry).glob("nvidia/*/lib")]
     folders += [plugin.library.parent] if plugin.folder else []
@@ -60,7 +60,7 @@ def _nccl_loading(system: System, plugin: Plugin, title: str) -> Iterator[Findin
 
 def _loading(
     system: System, library: Path, cannot: str, folders: Sequence[Path]
-) -> Iterator[Finding]:
+) -> Iterator[Diagnostic]:
     absent = libraries.missing(system, library, folders)
     if lacking := [name for name in absent if system.machine.gpus or not name.startswith(_DRIVER)]:
         yield warning(f"{cannot}: it lacks {', '.join(lacking)}.", libraries.remedy(lacking))
@@ -68,7 +68,7 @@ def _loading(
         yield warning(f"{cannot}: {problem}", _REINSTALL)
 
 
-def _nccl_lookup(system: System, plugin: Plugin, title: str) -> Iterator[Finding]:
+def _nccl_lookup(system: System, plugin: Plugin, title: str) -> Iterator[Diagnostic]:
     if not plugin.folder and not _is_found(system, plugin.library):
         yield warning(
             f"NCCL does not find {title}, {_SLOW}.",

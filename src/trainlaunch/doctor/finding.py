@@ -5,21 +5,21 @@ from typing import Literal
 
 
 @dataclass(frozen=True)
-class Finding:
+class Diagnostic:
     level: Literal["ok", "warning", "error"]
     what: str
     remedy: str = ""
 
 
-def ok(what: str) -> Finding:
-    return Finding("ok", what)
+def ok(what: str) -> Diagnostic:
+    return Diagnostic("ok", what)
 
 
-def warning(what: str, remedy: str) -> Finding:
+def warning(what: str, remedy: str) -> Diagnostic:
     """Jobs run, but slower, or without a part that only some of them need."""
-    return Finding("warning", what, remedy)
+    return Diagnostic("warning", what, remedy)
 
 
-def error(what: str, remedy: str) -> Finding:
+def error(what: str, remedy: str) -> Diagnostic:
     """A job would break."""
-    return Finding("error", what, remedy)
+    return Diagnostic("error", what, remedy)

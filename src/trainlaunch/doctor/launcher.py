@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 
 from trainlaunch import __version__
-from trainlaunch.doctor.finding import Finding, error, ok, warning
+from trainlaunch.doctor.finding import Diagnostic, error, ok, warning
 from trainlaunch.doctor.system import System
 from trainlaunch.errors import JobError
 from trainlaunch.job.paths import Paths
@@ -13,7 +13,7 @@ from trainlaunch.job.settings import read_settings, variable_warnings
 from trainlaunch.job.toolkit import environment_module
 
 
-def check(system: System) -> Iterator[Finding]:
+def check(system: System) -> Iterator[Diagnostic]:
     yield ok(f"trainlaunch {__version__}, Python {platform.python_version()} ({sys.executable})")
     try:
         read_settings({}, system.environ)

@@ -5,7 +5,7 @@ import pwd
 import re
 from collections.abc import Iterator
 
-from trainlaunch.doctor.finding import Finding, error, ok, warning
+from trainlaunch.doctor.finding import Diagnostic, error, ok, warning
 from trainlaunch.doctor.system import System
 from trainlaunch.source.packages import installed_version
 
@@ -17,7 +17,7 @@ _LOAD_MPI = "import mpi4py; mpi4py.rc.initialize = False; import mpi4py.MPI"
 _CANNOT_START = 127
 
 
-def check(system: System) -> Iterator[Finding]:
+def check(system: System) -> Iterator[Diagnostic]:
     mpirun = system.find("mpirun")
     if not mpirun:
         yield warning("mpirun is not on PATH.", f"For MPI and SMDDP jobs, install {_OPEN_MPI}.")
@@ -40,12 +40,12 @@ def check(system: System) -> Iterator[Finding]:
             )
 
 
-def check_ssh(system: System) -> Iterator[Finding]:
+def check_ssh(system: System) -> Iterator[Diagnostic]:
     findings = list(_ssh_problems(system))
     yield from findings or [ok("ssh, sshd and ssh-keygen")]
 
 
-def _ssh_problems(system: System) -> Iterator[Finding]:
+def _ssh_problems(system: System) -> Iterator[Diagnostic]:
     for name, package in _SSH.items():
         program = system.find(name, "usr/sbin")
         if not program:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from trainlaunch.doctor import libraries, neuron_compiler
-from trainlaunch.doctor.finding import Finding, error, ok, warning
+from trainlaunch.doctor.finding import Diagnostic, error, ok, warning
 from trainlaunch.doctor.pytorch import xla_remedy
 from trainlaunch.doctor.system import System
 from trainlaunch.job.neuron_stack import Stack, installed_stack, is_placeholder
@@ -17,7 +17,7 @@ _STACKS = {"native": "native TorchNeuron", "xla": "PyTorch/XLA"}
 _UNLOADABLE = ("cannot open shared object file", "undefined symbol", "' not found")
 
 
-def check(system: System) -> Iterator[Finding]:
+def check(system: System) -> Iterator[Diagnostic]:
     cores = system.machine.neuron_cores
     version, stack = installed_version("torch-neuronx"), installed_stack()
     names = ("torch-neuronx", "neuronx-cc", "libneuronxla")
@@ -54,7 +54,7 @@ def _requirement(name: str) -> str:
     return f"'{name}>=2'"
 
 
-def _devices(system: System, wanted: bool) -> Finding:
+def _devices(system: System, wanted: bool) -> Diagnostic:
     if system.machine.neuron_cores:
         return ok(f"{system.machine.neuron_cores} NeuronCores")
     tool = system.find("neuron-ls", "opt/aws/neuron/bin")
@@ -70,7 +70,7 @@ def _devices(system: System, wanted: bool) -> Finding:
     return ok("no NeuronCores")
 
 
-def _import(system: System, version: str, stack: Stack) -> Finding:
+def _import(system: System, version: str, stack: Stack) -> Diagnostic:
     problem = system.python("import torch_neuronx").problem
     if not problem:
         return ok(f"torch-neuronx {version} ({_STACKS[stack]})")
@@ -87,7 +87,7 @@ def _import(system: System, version: str, stack: Stack) -> Finding:
     return warning(what, f"It may only lack a device: check again on Trainium. {_ONE_RELEASE}")
 
 
-def _runtime(system: System) -> Iterator[Finding]:
+def _runtime(system: System) -> Iterator[Diagnostic]:
     """The runtime opens its collectives only when the first is run."""
     folder = system.root / "opt/aws/neuron/lib"
     for library in (folder / "libnrt.so.1", folder / "libnccom.so"):

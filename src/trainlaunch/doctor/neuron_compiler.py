@@ -5,7 +5,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 from trainlaunch.doctor import libraries
-from trainlaunch.doctor.finding import Finding, error, ok
+from trainlaunch.doctor.finding import Diagnostic, error, ok
 from trainlaunch.doctor.system import System
 from trainlaunch.source.packages import installed_version, release_of
 
@@ -15,7 +15,7 @@ _BACK_END = "walrus_driver"
 _NEW_ISLPY, _LAST_BEFORE_IT = (2026, 2), (2, 27)
 
 
-def check(system: System, version: str) -> Iterator[Finding]:
+def check(system: System, version: str) -> Iterator[Diagnostic]:
     title = f"neuronx-cc {version}"
     spec = PathFinder.find_spec("neuronxcc")
     folders = map(Path, spec.submodule_search_locations or () if spec else ())
@@ -27,7 +27,7 @@ def check(system: System, version: str) -> Iterator[Finding]:
     yield from findings or [ok(title + loads)]
 
 
-def _islpy(title: str, version: str) -> Iterator[Finding]:
+def _islpy(title: str, version: str) -> Iterator[Diagnostic]:
     islpy = installed_version("islpy")
     if release_of(islpy) >= _NEW_ISLPY and release_of(version) <= _LAST_BEFORE_IT:
         yield error(
@@ -36,7 +36,7 @@ def _islpy(title: str, version: str) -> Iterator[Finding]:
         )
 
 
-def _driver(system: System, title: str) -> Iterator[Finding]:
+def _driver(system: System, title: str) -> Iterator[Diagnostic]:
     program = system.find("neuronx-cc")
     if program and (problem := system.run(program, "--version").problem):
         yield error(
@@ -45,7 +45,7 @@ def _driver(system: System, title: str) -> Iterator[Finding]:
         )
 
 
-def _back_end(system: System, title: str, package: Path, program: Path) -> Iterator[Finding]:
+def _back_end(system: System, title: str, package: Path, program: Path) -> Iterator[Diagnostic]:
     own = sorted({library.parent for library in package.rglob("lib*.so*")})
     cannot = f"{title} cannot compile: its {_BACK_END}"
     if absent := libraries.missing(system, program, own):

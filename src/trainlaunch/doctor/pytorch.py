@@ -5,7 +5,7 @@ import sysconfig
 from collections.abc import Iterator
 
 from trainlaunch.doctor import cuda_compat
-from trainlaunch.doctor.finding import Finding, error, ok, warning
+from trainlaunch.doctor.finding import Diagnostic, error, ok, warning
 from trainlaunch.doctor.system import System
 from trainlaunch.hardware.devices import usable_devices
 from trainlaunch.hardware.gpus import has_nvml, list_gpus
@@ -33,7 +33,7 @@ nccl = dist.is_available() and dist.is_nccl_available()
 _DESCRIBE = "[cuda.get_device_name(), cuda.get_device_capability(), cuda.get_arch_list()]"
 
 
-def check(system: System) -> Iterator[Finding]:
+def check(system: System) -> Iterator[Diagnostic]:
     result = system.python(_IMPORT, "[torch.__version__, backends]", **_ALONE)
     if result.problem:
         yield error(
@@ -51,7 +51,7 @@ def check(system: System) -> Iterator[Finding]:
         )
 
 
-def check_gpus(system: System) -> Iterator[Finding]:
+def check_gpus(system: System) -> Iterator[Diagnostic]:
     found = system.machine.gpus
     gpus = usable_devices("local", system.machine, system.environ).gpus
     if gpus:
@@ -77,7 +77,7 @@ def _nvml_problem(system: System) -> str:
     return ""
 
 
-def _use_gpus(system: System, gpus: int) -> Iterator[Finding]:
+def _use_gpus(system: System, gpus: int) -> Iterator[Diagnostic]:
     result = system.python(_COMPUTE, "[torch.version.cuda, nccl]", **_ALONE)
     if result.problem:
         yield _cannot_compute(system, gpus, result.problem)
@@ -100,7 +100,7 @@ def _use_gpus(system: System, gpus: int) -> Iterator[Finding]:
         )
 
 
-def _cannot_compute(system: System, gpus: int, problem: str) -> Finding:
+def _cannot_compute(system: System, gpus: int, problem: str) -> Diagnostic:
     gpu = system.python("from torch import cuda", _DESCRIBE, **_ALONE)
     if not gpu.problem and (what := missing_kernels(*gpu.answer)):
         return error(what, KERNELS_REMEDY)
@@ -111,7 +111,7 @@ def _cannot_compute(system: System, gpus: int, problem: str) -> Finding:
     )
 
 
-def check_xla(system: System) -> Iterator[Finding]:
+def check_xla(system: System) -> Iterator[Diagnostic]:
     version = installed_version("torch-xla")
     # Neuron's XLA stack imports torch_xla, so its check covers both.
     if not version or installed_stack() == "xla":

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from trainlaunch.doctor.finding import Finding, error, ok, warning
+from trainlaunch.doctor.finding import Diagnostic, error, ok, warning
 from trainlaunch.doctor.system import System
 from trainlaunch.process.signals import handles
 
@@ -18,7 +18,7 @@ _SHELLS = ("sh", "bash", "dash", "ash", "ksh", "zsh", "busybox")
 _REMEDY = 'Use ENTRYPOINT ["trainlaunch"], or end the wrapper with: exec trainlaunch "$@"'
 
 
-def check(system: System) -> Iterator[Finding]:
+def check(system: System) -> Iterator[Diagnostic]:
     try:
         first = psutil.Process(1)
         argv = first.cmdline()

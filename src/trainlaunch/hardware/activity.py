@@ -1,10 +1,9 @@
 """Counters of the work that processes and their threads do, read from outside them."""
 
 import os
-import re
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,41 +16,21 @@ _NO_FILES = ("/proc/", "/sys/")
 Key = TypeVar("Key")
 
 
-@dataclass(frozen=True)
-class Counts:
-    """Of a thread, so far. Or of a process, with its ended threads and children."""
-
-    cpu: float = 0.0
-    # Bytes through calls on files and pipes, and those of them that were written. What `send` and
-    # `recv` move is left out.
-    called: int = 0
-    written: int = 0
-    # To and from disks, in whole pages. A mapped file shows only here.
-    paged: int = 0
-
-
-@dataclass(frozen=True)
-class Thread:
-    pid: int
-    name: str = ""
-    counts: Counts = field(default_factory=Counts)
-    # Seconds that it has waited for a core, and how often it has gone to sleep.
-    queued: float = 0.0
-    sleeps: int = 0
-    in_disk_wait: bool = False
-
-
-@dataclass(frozen=True)
+@dataclass
 class Usage:
-    """Of a process tree. Processes and threads go by their ids."""
+    """Of a process tree so far, with its ended threads and children."""
 
-    processes: Mapping[int, Counts] = field(default_factory=dict)
-    threads: Mapping[int, Thread] = field(default_factory=dict)
-    # By the name that /proc gives each TCP socket: its bytes, and the first process that has it.
-    sockets: Mapping[str, int] = field(default_factory=dict)
-    holders: Mapping[str, int] = field(default_factory=dict)
-    # The place in each open file.
-    offsets: Mapping[str, int] = field(default_factory=dict)
+    time: float
+    cpu: float = 0.0
+    # Bytes written to files and pipes. And to and from disks, where a mapped file shows too.
+    written: int = 0
+    paged: int = 0
+    # By thread: the seconds that it has run, and that it has waited for a core.
+    threads: dict[int, tuple[float, float]] = field(default_factory=dict)
+    # Bytes: read by each thread that was asked for, through each TCP socket, and into each file.
+    reads: dict[int, int] = field(default_factory=dict)
+    sockets: dict[str, int] = field(default_factory=dict)
+    offsets: dict[str, int] = field(default_factory=dict)
     # One of its processes has a GPU or a Neuron device open.
     has_device: bool = False
 
@@ -73,23 +52,29 @@ class Census:
             yield child
             yield from self.below(child)
 
-    def usage(self, pids: Iterable[int], traffic: Mapping[str, int]) -> Usage:
-        """A parent comes before its children, which inherit its sockets."""
-        processes, threads, holders, offsets = {}, dict[int, Thread](), dict[str, int](), {}
-        has_device = False
+    def usage(
+        self, pids: Iterable[int], sockets: Mapping[str, int], readers: Collection[int]
+    ) -> Usage:
+        """The reads of the main threads of `readers` are counted too."""
+        usage = Usage(time.monotonic())
         for pid in pids:
             with suppress(OSError, KeyError):
                 cpu = time.clock_gettime(~pid << 3 | 2)  # As clock_getcpuclockid makes it.
-                processes[pid] = _counts(cpu + self._ended_children_cpu[pid], pid, "io")
-                threads.update(_threads(pid))
+                usage.cpu += cpu + self._ended_children_cpu[pid]
+                for thread in map(int, os.listdir(f"/proc/{pid}/task")):
+                    usage.threads[thread] = scheduling(pid, thread)
+                io = _io(pid, "io")
+                usage.written += io[b"wchar:"]
+                usage.paged += io[b"read_bytes:"] + io[b"write_bytes:"]
+                if pid in readers:
+                    usage.reads[pid] = _io(pid, f"task/{pid}/io")[b"rchar:"]
                 for name, offset in _open_files(pid):
-                    has_device |= name.startswith(_DEVICES)
-                    if name in traffic:
-                        holders.setdefault(name, pid)
+                    usage.has_device |= name.startswith(_DEVICES)
+                    if name in sockets:
+                        usage.sockets[name] = sockets[name]
                     elif offset:
-                        offsets[name] = offset
-        sockets = {name: traffic[name] for name in holders}
-        return Usage(processes, threads, sockets, holders, offsets, has_device)
+                        usage.offsets[name] = offset
+        return usage
 
 
 def growth(before: Mapping[Key, float], now: Mapping[Key, float]) -> float:
@@ -97,23 +82,20 @@ def growth(before: Mapping[Key, float], now: Mapping[Key, float]) -> float:
     return sum(max(0, count - before.get(key, 0)) for key, count in now.items())
 
 
-def _threads(pid: int) -> Iterator[tuple[int, Thread]]:
-    for thread in os.listdir(f"/proc/{pid}/task"):
-        with suppress(OSError, ValueError, KeyError):
-            ran, queued, _ = map(int, _read(pid, f"task/{thread}/schedstat").split())
-            lines = _read(pid, f"task/{thread}/status").decode(errors="replace")
-            status = dict(re.findall(r"(?m)^(Name|State|voluntary)\w*:\t(\S*)", lines))
-            counts = _counts(ran / 1e9, pid, f"task/{thread}/io")
-            sleeps, waits = int(status["voluntary"]), status["State"] == "D"
-            yield int(thread), Thread(pid, status["Name"], counts, queued / 1e9, sleeps, waits)
+def scheduling(pid: int, thread: int) -> tuple[float, float]:
+    """The seconds that a thread has run, and that it has waited for a core. 0 once it has ended."""
+    with suppress(OSError, ValueError):
+        ran, queued, _ = map(int, _read(pid, f"task/{thread}/schedstat").split())
+        return ran / 1e9, queued / 1e9
+    return 0.0, 0.0
 
 
-def _counts(cpu: float, pid: int, name: str) -> Counts:
-    with suppress(OSError, KeyError):
-        io = {key: int(count) for key, count in map(bytes.split, _read(pid, name).splitlines())}
-        written, paged = io[b"wchar:"], io[b"read_bytes:"] + io[b"write_bytes:"]
-        return Counts(cpu, io[b"rchar:"] + written, written, paged)
-    return Counts(cpu)
+def _io(pid: int, name: str) -> Mapping[bytes, int]:
+    """All are 0 where the kernel does not count, or does not tell us."""
+    counts = defaultdict[bytes, int](int)
+    with suppress(OSError):
+        counts.update((key, int(n)) for key, n in map(bytes.split, _read(pid, name).splitlines()))
+    return counts
 
 
 def _open_files(pid: int) -> Iterator[tuple[str, int]]:

@@ -2,7 +2,7 @@
 
 import socket
 import struct
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,10 +14,9 @@ _INET_DIAG_INFO = 2
 # Established, and half closed: FIN_WAIT1, FIN_WAIT2 and CLOSE_WAIT.
 _OPEN = 1 << 1 | 1 << 4 | 1 << 5 | 1 << 8
 # Offsets in inet_diag_msg, and of bytes_acked and bytes_received in tcp_info.
-_PORTS, _INODE, _ATTRIBUTES, _BYTES = 4, 68, 72, 120
+_INODE, _ATTRIBUTES, _BYTES = 68, 72, 120
 # At most, in a packet.
 _HEADERS = 90
-_RDMA = Path("/sys/class/infiniband")
 
 
 @dataclass(frozen=True)
@@ -26,21 +25,15 @@ class Traffic:
 
     # By open TCP socket, as /proc/PID/fd names it.
     sockets: Mapping[str, int] = field(default_factory=dict)
-    # Those of them that are not on an ignored port.
-    heeded: Mapping[str, int] = field(default_factory=dict)
-    # Through the interfaces, less the headers. And through EFA, which passes the kernel by.
+    # Through the interfaces, less the headers.
     total: int = 0
-    rdma: int = 0
 
 
-def read_traffic(ignored_ports: Collection[int] = ()) -> Traffic:
-    sockets, heeded = {}, {}
+def read_traffic() -> Traffic:
+    sockets: dict[str, int] = {}
     with suppress(OSError, struct.error):
-        for name, ports, count in _tcp_sockets():
-            sockets[name] = count
-            if not any(port in ignored_ports for port in ports):
-                heeded[name] = count
-    return Traffic(sockets, heeded, _through_interfaces(), _through_efa())
+        sockets.update(_tcp_sockets())
+    return Traffic(sockets, _through_interfaces())
 
 
 def _through_interfaces() -> int:
@@ -51,14 +44,7 @@ def _through_interfaces() -> int:
     return 0
 
 
-def _through_efa() -> int:
-    with suppress(OSError, ValueError):
-        counters = _RDMA.glob("*/ports/*/hw_counters/[rt]x_bytes")
-        return sum(int(counter.read_text()) for counter in counters)
-    return 0
-
-
-def _tcp_sockets() -> Iterator[tuple[str, tuple[int, ...], int]]:
+def _tcp_sockets() -> Iterator[tuple[str, int]]:
     """As `ss` gets them."""
     for family in (socket.AF_INET, socket.AF_INET6):
         for entry in _diagnose_sockets(family):
@@ -68,7 +54,7 @@ def _tcp_sockets() -> Iterator[tuple[str, tuple[int, ...], int]]:
                 if kind == _INET_DIAG_INFO:
                     (inode,) = struct.unpack_from("I", entry, _INODE)
                     counts = struct.unpack_from("=QQ", entry, offset + 4 + _BYTES)
-                    yield f"socket:[{inode}]", struct.unpack_from("!HH", entry, _PORTS), sum(counts)
+                    yield f"socket:[{inode}]", sum(counts)
                     break
                 offset += max(4, size + 3 & ~3)
 

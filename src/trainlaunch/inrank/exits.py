@@ -2,8 +2,6 @@
 
 Python has no hook for that, and has freed the SystemExit before any exit function runs. Its last
 use of the exception is to read `code`, so that attribute is watched. `os._exit` is wrapped.
-
-It is loaded by path, with the probe: keep it to the standard library.
 """
 
 from __future__ import annotations
@@ -14,9 +12,10 @@ import gc
 import os
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from types import FrameType, TracebackType
 from typing import Any
+
+from .own_faults import contained
 
 _sys_exit, _os_exit = sys.exit, os._exit
 # A forked process has the hooks already, and only replaces the listener.
@@ -39,7 +38,7 @@ def _watch_code() -> None:
 
     def code(error: SystemExit) -> object:
         value = member.__get__(error)
-        with suppress(Exception):
+        with contained:
             # With no frame above this one, the reader is Python itself.
             if caller().f_back is None and value not in (None, 0):
                 if sys.version_info < (3, 12):

@@ -2,8 +2,6 @@
 
 A process has one faulthandler. With ours on, the script's `enable` would not install it, and its
 `disable` would remove the script's own signal handlers. So its first call turns ours off.
-
-It is loaded by path, with the probe: keep it to the standard library.
 """
 
 from __future__ import annotations

@@ -15,11 +15,11 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from typing import Any
 
-_before: dict[str, Callable[[], None]] = {}
+_before: dict[str, Callable[[], object]] = {}
 _after: dict[str, list[Callable[[Any], None]]] = {}
 
 
-def before_import(name: str, act: Callable[[], None]) -> None:
+def before_import(name: str, act: Callable[[], object]) -> None:
     _before[name] = act
     _install()
 

@@ -11,6 +11,8 @@ import marshal
 import os
 import sys
 
+from .own_faults import contained
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
@@ -93,15 +95,13 @@ class ImportLog:
         self._asked: list[str] = []
 
     def find_spec(self, name: str, *_: Any) -> None:
-        try:
+        with contained:  # After a fault, the next attempt imports it by itself.
             if self._owner == (os.getpid(), _thread.get_ident()) and is_import(sys._getframe()):
                 self._note(name, sys._getframe(1))
-        except Exception:
-            pass  # The next attempt then imports it by itself.
 
     def _note(self, name: str, frame: FrameType) -> None:
         package = name.partition(".")[0]
-        if package in sys.stdlib_module_names or package == "trainlaunch":
+        if package in sys.stdlib_module_names or package in ("trainlaunch", "_trainlaunch"):
             return
         importer = frame
         while importer.f_back and importer.f_code.co_name != "<module>":

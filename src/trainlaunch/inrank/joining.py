@@ -13,6 +13,8 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl, urlparse
 
+from .own_faults import contained
+
 if TYPE_CHECKING:
     Tell = Callable[[dict[str, object]], None]
 
@@ -43,7 +45,7 @@ def watch_ranks(c10d: Any, tell: Tell) -> None:
     def rendezvous(url: str, rank: int = -1, world_size: int = -1, **options: Any) -> Any:
         # Libraries borrow this function, for groups beside the default one.
         if sys._getframe(1).f_globals is vars(c10d):
-            with suppress(Exception):
+            with contained:
                 urls[:] = [url]
                 given = dict(parse_qsl(urlparse(url).query))
                 own = rank if rank >= 0 else int(given.get("rank") or os.environ["RANK"])
@@ -55,7 +57,7 @@ def watch_ranks(c10d: Any, tell: Tell) -> None:
 
     def update_default_pg(group: Any) -> None:
         adopt(group)
-        with suppress(Exception):
+        with contained:
             url, urls[0] = urls[0], ""
             if group is not None and group.rank() >= 0:
                 tell(_claim(group.rank(), group.size(), url) | {"stage": "joined"})
@@ -68,7 +70,7 @@ def watch_agents(static: Any, tell: Tell) -> None:
 
     def next_rendezvous(handler: Any) -> Any:
         def claim(stage: str) -> None:
-            with suppress(Exception):
+            with contained:
                 url = f"tcp://{handler.master_addr}:{handler.master_port}"
                 own = {"stage": stage, "launcher": "torchrun", "of_agent": True}
                 tell(_claim(handler.rank, handler.world_size, url) | own)

@@ -1,220 +1,201 @@
-"""Sends a rank's steps to the supervisor, and samples its training thread when that asks.
+"""Sends a rank's steps, with samples of its training thread's stack. `metrics/steps.py` reads them.
 
-Each line is a JSON list: `pace/feed.py` reads them. The training never waits for the supervisor.
+The training never waits for the supervisor: what the link does not take goes with the next step.
 """
 
 from __future__ import annotations
 
-import atexit
-import os
-import select
-import socket
+import gc
 import sys
-import threading
-import time
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+from functools import partial
+from io import FileIO
+from itertools import accumulate, count
+from types import CodeType
 
-# Of `diagnose.training`, from the worst evidence to the best.
-_BASES = ("", "collectives", "batches", "optimizer")
-# Quicker steps are sent in strides of this many seconds, except for a script's first.
-_STRIDE, _SENT_SINGLY = 0.02, 200
+from . import recorder, stacks
+from .link import Link
+from .originals import (
+    CLOCK_MONOTONIC,
+    allocate_lock,
+    clock_gettime_ns,
+    get_ident,
+    get_native_id,
+    now,
+)
+from .own_faults import contained
+
+# What is counted as a step, as in `diagnose.training`.
+UPDATES, BATCHES = "optimizer", "batches"
+# Seconds between samples. To wake a thread takes about 0.1 ms, so these cost most of our time.
+INTERVAL, _WORKERS_INTERVAL = 0.07, 0.2
+_GOLDEN = 0.6180339887
+# Quicker steps are sent together after this many seconds, except for a script's first.
+_SEND_AFTER, _SENT_SINGLY = 0.02, 200
 _IDLE = 1.0
-# While we sample. With Python's 5 ms, a shorter run of bytecode would never be seen.
-_SWITCH_INTERVAL = 0.001
-# The longer a step takes, the less often it is sampled.
-_SAMPLES_IN_A_LONG_STEP = 50
-# Lines, and bytes.
-_MOST_UNSENT, _MOST_AT_ONCE = 20_000, 2**17
+_MOST_SAMPLES, _MOST_FRAMES = 2000, 50_000
+# Python's own 5 ms would hide any shorter run of bytecode from the samples. The short interval
+# holds for this many samples after one that had to wait for the GIL.
+_USUAL_SWITCH, _SHORT_SWITCH, _SHORT_FOR = 0.005, 0.001, 100
+_AUTOGRAD = "/torch/autograd/"
 
 
 class Meter:
-    def __init__(self, connect: Callable[[], Any], load: Callable[[str], Any]) -> None:
-        self._load, self._inspector, self._recorder = load, load("inspector"), load("recorder")
-        self._unsent: deque[str] = deque(maxlen=_MOST_UNSENT)
-        self._rest = b""
-        self._sending, self._in_torch = threading.Lock(), threading.Lock()
-        self._sampler = load("sampler").Sampler(self._unsent.append, self._inspector.frame_of)
-        self._rhythm: Any = None
-        # Steps so far, those of the stride under way, and where that began and stands.
-        self.basis, self._count, self._in_stride = "", 0, 0
-        self._began = self._ended = self._input = 0.0
-        self._collected, self._has_evaluated = 0, False
-        # The supervisor's order: to sample at this interval, until this many steps have ended.
-        self._interval, self._until = _IDLE, 0
-        self._socket: socket.SocketType | None = None
-        with suppress(OSError, RuntimeError):  # The probe says so, if it cannot connect either.
-            self._link = connect()
-            self._socket = socket.SocketType(fileno=self._link.fd)
-            self._socket.setblocking(False)
-            self._peer = self._socket.getpeername()
-            self._start()
+    """The training thread calls `step`, and the probe's own thread calls `sample`."""
 
-    @property
-    def has_stepped(self) -> bool:
-        return self.basis not in ("", "collectives")
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._sending = allocate_lock()
+        self._thread, self._native_id = get_ident(), get_native_id()
+        self._basis, self._count, self._sent = "", 0, 0
+        self._has_updated = False
+        # When the latest step ended and when one was last sent. And how long the last few took.
+        self._ended = self._sent_at = now()
+        self._durations: deque[float] = deque(maxlen=5)
+        # So far: seconds of waiting for input, and steps that have evaluated.
+        self._input, self._evaluations = 0.0, 0
+        self._collector: list[deque[int]] = []
+        self._collected = 0
+        self._samples: deque[tuple[int, int, int, int, stacks.Stack]] = deque(maxlen=_MOST_SAMPLES)
+        self._due, self._turn, self._short_for = 0.0, 0, 0
+        # The frames that the supervisor knows by number. Their code is kept, so that its id is.
+        self._frames: dict[tuple[int, int], tuple[int, CodeType]] = {}
+        self._numbers = count()
 
-    def follow_collectives(self, until: Callable[[], bool]) -> None:
-        if not (self.basis or self._rhythm):
-            self._rhythm = self._load("rhythm").Rhythm(self._recorder, until)
-
-    def step(
-        self,
-        basis: str,
-        end: float,
-        began: float = 0.0,
-        waited: float = 0.0,
-        has_evaluated: bool = False,
-        count: int = 1,
-    ) -> None:
-        """`began` counts for the first step only, and is 0 if unknown. `waited` is for input."""
-        if not self._socket:
-            return
-        if basis != self.basis:
-            if _BASES.index(basis) < _BASES.index(self.basis):
-                return
-            self._begin(basis, began)
-        self._count += count
-        self._in_stride += count
+    def step(self, basis: str, waited: float, has_evaluated: bool) -> None:
+        end = now()
+        self._collector = self._collector or _time_collector()
+        if self._thread != get_ident():
+            self._thread, self._native_id = get_ident(), get_native_id()
+        if basis == UPDATES and not self._has_updated:  # Batches before that were no training.
+            self._has_updated, self._count, self._sent = True, 0, 0
+        if self._count:
+            self._durations.append(end - self._ended)
+        self._basis, self._ended = basis, end
+        self._count += 1
         self._input += waited
-        self._has_evaluated |= has_evaluated
-        self._ended = end
-        if basis != "collectives" and (self._count.bit_count() == 1 or self._sampler.is_astray()):
-            self._sampler.anchor()
-        if end - self._began >= _STRIDE or self._count <= _SENT_SINGLY:
-            self._end_stride()
-            self._send()
+        self._evaluations += has_evaluated
+        if end - self._sent_at >= _SEND_AFTER or self._count <= _SENT_SINGLY:
+            self.flush()
 
-    def _start(self) -> None:
-        os.register_at_fork(after_in_child=self._forsake)
-        # multiprocessing's children run these, and no other exit functions.
-        vars(threading).get("_threading_atexits", []).append(self._flush)
-        atexit.register(self._retire)
-        self._load("probe").start_thread(self._run)
-
-    def _begin(self, basis: str, began: float) -> None:
-        self.basis, self._count, self._in_stride, self._until = basis, 0, 0, 0
-        self._began, self._input, self._collected = began, 0.0, self._sampler.collected()
-        self._rhythm = None if self.has_stepped else self._rhythm
-        self._unsent.append(f'["basis","{basis}",{began}]\n')
-
-    def _end_stride(self) -> None:
-        collected = self._sampler.collected()
-        # In whole microseconds, as floats are slow to print.
-        self._unsent.append(
-            f'["stride",{self._count},{int(self._ended * 1e6)},{int(self._input * 1e6)},'
-            f"{collected - self._collected},{int(self._has_evaluated)}]\n"
-        )
-        self._has_evaluated = False
-        self._began, self._in_stride, self._input, self._collected = self._ended, 0, 0.0, collected
-
-    def _send(self) -> None:
-        link, unsent = self._socket, self._unsent
-        if not (link and self._sending.acquire(blocking=False)):
+    def flush(self, patience: float = 0.0) -> None:
+        if self._sending.locked():
             return
-        try:
-            while unsent and len(self._rest) < _MOST_AT_ONCE:
-                self._rest += unsent.popleft().encode()
-            # It costs less than `is_ours`.
-            if self._rest and link.getpeername() == self._peer:
-                self._rest = self._rest[link.send(self._rest, socket.MSG_NOSIGNAL) :]
-        except (BlockingIOError, ConnectionError):
-            pass  # It is full, or the supervisor has gone.
-        finally:
-            self._sending.release()
+        with self._sending:
+            new: dict[tuple[int, int], tuple[int, CodeType]] = {}
+            taken = (self._samples.popleft() for _ in range(len(self._samples)))
+            samples = [(*facts, self._numbered(stack, new)) for *facts, stack in taken]
+            message: dict[str, object] = {"samples": samples}
+            if new:
+                spelled = new.items()
+                message["frames"] = [
+                    (n, c.co_filename, at, c.co_name) for (_, at), (n, c) in spelled
+                ]
+            steps, self._sent_at = self._count, now()
+            if steps > self._sent:
+                # In whole microseconds, as floats are slow to print.
+                times = int(self._ended * 1e6), int(self._input * 1e6), self._collection()
+                message["steps"] = self._basis, steps, *times, self._evaluations
+            if self._link.send(message, patience):
+                self._frames.update(new)
+                self._sent = steps
 
-    def _flush(self) -> None:
-        if self._socket:
-            with suppress(Exception):
-                self._count_collectives(is_last=True)
-            if self._in_stride:
-                self._end_stride()
-            with suppress(OSError):
-                self._send()
+    def sample(self, *, in_worker: bool) -> float:
+        """Take a sample if one is due, and give the seconds until the next."""
+        time, interval = now(), _WORKERS_INTERVAL if in_worker else INTERVAL
+        if self._due and time >= self._due:
+            stack, late = stacks.read(self._thread), time - self._due
+            # One that comes late stands for those that were missed too.
+            weight = 1 + int(late / interval)
+            place = int(max(0, self._due - self._ended) / INTERVAL)
+            waits = -1 if in_worker else self._waits(stack)
+            self._samples.append((self._count, place, weight, waits, stack))
+            if not in_worker:
+                self._set_switch_interval(is_late=late > _SHORT_SWITCH)
+        if (in_worker or self._count > self._sent) and time - self._sent_at > _IDLE:
+            self.flush()
+        if time >= self._due:
+            self._turn += 1
+            usual = sorted(self._durations or [0.0])[len(self._durations) // 2]
+            in_step = next_sample(time, self._count, self._ended, usual)
+            self._due = in_step or time + interval * (0.5 + self._turn * _GOLDEN % 1)
+        return self._due - now()
 
-    def _retire(self) -> None:
-        """A thread that is inside torch when Python shuts down would abort the process."""
-        self._flush()
-        link, self._socket = self._socket, None
-        if link:
-            self._in_torch.acquire(timeout=1)
-            link.detach()
+    def _waits(self, stack: stacks.Stack) -> int:
+        """Whether it waits for other ranks: 1 or 0, and -1 where the stack tells that."""
+        with contained:
+            # NCCL's calls return at once, and any later line may wait for them.
+            if (pending := recorder.nccl_is_pending()) >= 0:
+                return pending
+            # In a backward pass, the thread sleeps only while DDP waits for the gradients.
+            if stack and _AUTOGRAD in stack[0][0].co_filename:
+                return int(b") S " in thread_status(self._native_id))
+        return -1
 
-    def _forsake(self) -> None:
-        if self._socket:
-            self._socket.detach()
-            self._socket = None
-            if self._link.is_ours():
-                os.close(self._link.fd)
+    def _set_switch_interval(self, *, is_late: bool) -> None:
+        self._short_for = _SHORT_FOR if is_late else max(0, self._short_for - 1)
+        old, new = (_USUAL_SWITCH, _SHORT_SWITCH)[:: 1 if self._short_for else -1]
+        if sys.getswitchinterval() == old:  # Else it is set already, by us or by the script.
+            sys.setswitchinterval(new)
 
-    # The rest runs in our own thread.
-
-    def _run(self) -> None:
-        self._inspector.own_threads.append(threading.get_native_id())
-        orders = select.poll()  # `select` cannot take so high a descriptor.
-        orders.register(self._link.fd, select.POLLIN)
-        with suppress(Exception):
-            while self._socket and self._socket.getpeername() == self._peer:
-                if orders.poll(1000 * (self._rhythm.delay if self._rhythm else _IDLE)):
-                    self._take_orders()
-                    self._sample_as_ordered()
+    def _numbered(
+        self, stack: stacks.Stack, new: dict[tuple[int, int], tuple[int, CodeType]]
+    ) -> list[int]:
+        numbers = []
+        for code, line, _ in stack:
+            key = id(code), line or 0
+            if not (known := self._frames.get(key) or new.get(key)):
+                if len(self._frames) >= _MOST_FRAMES:
                     continue
-                self._count_collectives()
-                if self._in_stride and time.monotonic() - self._ended > _IDLE / 2:
-                    self._end_stride()
-                if self._unsent or self._rest:
-                    self._send()
+                known = new[key] = next(self._numbers), code
+            numbers.append(known[0])
+        return numbers
 
-    def _take_orders(self) -> None:
-        with suppress(BlockingIOError):
-            if self._socket and self._socket.getpeername() == self._peer:
-                # At the link's end there is no last line, which ends this thread.
-                until, interval = self._socket.recv(2**16).splitlines()[-1].split()
-                self._until, self._interval = int(until), float(interval)
+    def _collection(self) -> int:
+        """Microseconds in the garbage collector so far."""
+        began, ended = self._collector
+        # The difference is negative while a collection is under way.
+        self._collected = max(self._collected, (ended[0] - began[0]) // 1000)
+        return self._collected
 
-    def _sample_as_ordered(self) -> None:
-        """Each call in this loop costs the rank several microseconds, as the caches are cold."""
-        theirs = sys.getswitchinterval()
-        sys.setswitchinterval(min(theirs, _SWITCH_INTERVAL))
-        ours, sampler, count = sys.getswitchinterval(), self._sampler, self._count
-        with self._in_torch:
-            uses_nccl = self._recorder.nccl_is_pending() >= 0
-        # Out of phase with the steps.
-        now = time.monotonic()
-        due = now + self._interval * (count * 0.414 % 1)
-        try:
-            while self._socket and count < self._until:
-                time.sleep(due - now)
-                now, pending, interval = time.monotonic(), -1, self._interval
-                if uses_nccl:
-                    with self._in_torch:
-                        pending = self._recorder.nccl_is_pending()
-                sampler.sample(now, pending)
-                if self._rhythm:
-                    self._count_collectives()
-                if now - self._ended > interval * _SAMPLES_IN_A_LONG_STEP:
-                    interval = max(
-                        interval, min(_IDLE, (now - self._ended) / _SAMPLES_IN_A_LONG_STEP)
-                    )
-                    self._send()
-                if count != self._count:
-                    count = self._count
-                    if count + 2 >= self._until:
-                        self._take_orders()
-                due += interval * (1 + max(0, now - due) // interval)
-        finally:
-            if sys.getswitchinterval() == ours:
-                sys.setswitchinterval(theirs)
 
-    def _count_collectives(self, *, is_last: bool = False) -> None:
-        if rhythm := self._rhythm:
-            with self._in_torch:
-                try:
-                    for count, end in rhythm.poll(is_last=is_last):
-                        self.step("collectives", end, count=count)
-                except LookupError:  # It has no recorder, as the probe says.
-                    rhythm.is_over = True
-            if rhythm.is_over:
-                self._rhythm = None
+def next_sample(time: float, step: int, start: float, usual: float) -> float | None:
+    """When to sample next, in or after the step that began at `start`. None if any time will do.
+
+    A step's samples begin at an offset that follows from its number alone. So they cover the parts
+    of a step evenly, and all ranks are sampled at the same moments.
+    """
+    if usual < INTERVAL / 8:
+        return None
+    offset = step * _GOLDEN % 1 * INTERVAL
+    # The next one lies a good way ahead, even if this one came early.
+    offset += max(0, (time + INTERVAL / 8 - start - offset) // INTERVAL + 1) * INTERVAL
+    # A step that has outlasted the usual keeps its samples.
+    while offset >= usual and time < start + usual:
+        step, start = step + 1, start + usual
+        offset = step * _GOLDEN % 1 * INTERVAL
+    return start + offset
+
+
+def thread_status(native_id: int | str) -> bytes:
+    """It is empty for a thread that has ended."""
+    with contained, FileIO(f"/proc/self/task/{native_id}/stat") as status:
+        return status.read(256)
+    return b""
+
+
+def _time_collector() -> list[deque[int]]:
+    """Keep the sum of the times at which collections have begun, and likewise ended.
+
+    Only built-in functions take part. In a callback written in Python a signal's handler may run,
+    and its exception would be lost.
+    """
+    clock = partial(clock_gettime_ns, CLOCK_MONOTONIC)
+    sums = {phase: deque([0], maxlen=1) for phase in ("start", "stop")}
+    ticks = {
+        phase: property(partial(next, map(last.append, accumulate(iter(clock, 0)))))
+        for phase, last in sums.items()
+    }
+    # It is called with the phase and one more argument, which `getattr` takes as a default.
+    gc.callbacks.insert(0, partial(getattr, type("Ticks", (), ticks)()))
+    return list(sums.values())

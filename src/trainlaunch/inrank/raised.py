@@ -1,16 +1,20 @@
 """Describes the exception that ended the script, or that its main thread is handling.
 
-It is loaded by path, with the probe: keep it to the standard library.
+A helper that has raised loads this, so it imports nothing that is written in Python.
 """
 
 from __future__ import annotations
 
 import itertools
+import os
 import sys
-import threading
-import time
-from types import FrameType, TracebackType
-from typing import Any
+
+from .originals import main_thread, wall_time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType, TracebackType
+    from typing import Any
 
 # An exception of our own has more fields of a Crash in this attribute.
 EVIDENCE = "_trainlaunch_evidence"
@@ -21,6 +25,7 @@ _FRAMES = 200
 # Of a longer chain, this many exceptions are kept from each end.
 _CHAIN_END = 4
 _AS_MAIN = "inrank/as_main.py"
+_LIBRARY = os.path.dirname(os.__file__)
 _MAIN_FRAMES = ("<module>", "_run_module_as_main")
 # Attributes that we give to exceptions, whose ids are used again too soon to tell them apart.
 _SURVIVED, _SERIAL = "_trainlaunch_survived", "_trainlaunch_serial"
@@ -28,11 +33,12 @@ _SURVIVED, _SERIAL = "_trainlaunch_survived", "_trainlaunch_serial"
 _serials = itertools.count(1)
 # The time of the latest training step, if there has been one.
 last_step: list[float] = []
+os.register_at_fork(after_in_child=last_step.clear)
 
 
 def note_step() -> None:
     """A script that trains inside an `except` block has survived the exception."""
-    last_step[:] = [time.time()]
+    last_step[:] = [wall_time()]
     error = sys.exc_info()[1]
     while error is not None and _SURVIVED not in vars(error):
         vars(error)[_SURVIVED] = True
@@ -50,10 +56,13 @@ def uncaught() -> BaseException | None:
     return error if outermost and frame.f_code.co_name in _MAIN_FRAMES else None
 
 
-def being_handled() -> BaseException | None:
-    found: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
-    error: BaseException | None = found[1] if isinstance(found, tuple) else found  # Before 3.12.
-    return error
+def describe_unfinished() -> dict[str, object] | None:
+    """From our own thread: the exception that the main thread or its excepthook is handling."""
+    if (error := uncaught()) is not None:
+        return _describe(error, is_live=False, may_call=False)
+    found: Any = sys._current_exceptions().get(main_thread[0])
+    error = found[1] if isinstance(found, tuple) else found  # Before 3.12.
+    return None if error is None else _describe(error, is_live=True, may_call=False)
 
 
 def hook_may_have_exited() -> bool:
@@ -71,22 +80,28 @@ def hook_may_have_exited() -> bool:
     return hook is not sys.__excepthook__ and "__file__" in vars(sys.modules["__main__"])
 
 
-def describe(error: BaseException, *, live: bool = False) -> dict[str, object]:
-    """Give the fields of a `diagnose.tracebacks.Crash`. A `live` one is still being handled."""
+def describe(error: BaseException, *, with_text: bool = True) -> dict[str, object]:
+    """Give the fields of a `diagnose.tracebacks.Crash`. The supervisor can make the text too."""
+    text = _shorten(_format(error), _TRACEBACK) if with_text else ""
+    return {**_describe(error, is_live=False, may_call=True), "text": text}
+
+
+def _describe(error: BaseException, *, is_live: bool, may_call: bool) -> dict[str, object]:
+    """A live one is still being handled. `may_call` allows a `__str__` of the script's to run."""
     chain = [error]
     while (origin := _origin(chain[-1])) is not None and not any(origin is e for e in chain):
         chain.append(origin)
     links = []
     for later, link in zip([None, *chain], chain):  # noqa: B905 (A shell may start Python 3.9.)
         implicit = later is not None and later.__cause__ is None and not _members(later)
-        handler = _handler(link, later) if implicit or (live and later is None) else None
+        handler = _handler(link, later) if implicit or (is_live and later is None) else None
         hidden = implicit and later is not None and later.__suppress_context__
-        links.append({**_describe_link(link), "handler": handler, "hidden": hidden})
+        links.append({**_describe_link(link, may_call), "handler": handler, "hidden": hidden})
     del links[_CHAIN_END:-_CHAIN_END]
     for outer, inner in zip(links, links[1:]):  # noqa: B905, RUF007
         outer["origin"] = inner
     links[0]["serial"] = vars(chain[-1]).setdefault(_SERIAL, next(_serials))
-    return {**links[0], "text": _shorten(_format(error), _TRACEBACK)}
+    return links[0]
 
 
 def _format(error: BaseException) -> str:
@@ -118,10 +133,10 @@ def _handler(error: BaseException, later: BaseException | None) -> dict[str, obj
     return _frame(catcher, lines[-1] if lines else catcher.f_lineno)
 
 
-def _describe_link(error: BaseException) -> dict[str, object]:
+def _describe_link(error: BaseException, may_call: bool) -> dict[str, object]:
     frames = [_frame(frame, line) for frame, line in _walk(error)]
     try:
-        message = str(error)
+        message = str(error) if may_call or _is_plain(error) else _plain_arguments(error)
     except Exception:
         message = "(its message cannot be shown)"
     if isinstance(error, SyntaxError) and error.filename and error.lineno:
@@ -136,6 +151,18 @@ def _describe_link(error: BaseException) -> dict[str, object]:
         "text": "",
         **vars(error).get(EVIDENCE, {}),
     }
+
+
+def _is_plain(error: BaseException) -> bool:
+    """Its message is made without any code of the script's."""
+    module = getattr(type(error).__str__, "__module__", "builtins")
+    file = getattr(sys.modules.get(module), "__file__", None) or _LIBRARY
+    is_installed = module != "__main__" and (file.startswith(_LIBRARY) or "-packages/" in file)
+    return is_installed and all(type(it).__module__ == "builtins" for it in error.args)
+
+
+def _plain_arguments(error: BaseException) -> str:
+    return ", ".join(str(it) for it in error.args if type(it) in (str, int, float))
 
 
 def _walk(error: BaseException | None) -> list[tuple[FrameType, int]]:

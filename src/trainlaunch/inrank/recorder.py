@@ -5,6 +5,7 @@ private to torch, so anything here may raise, and the probe then goes on without
 
 A dump has a status for each group, which is cheap: the numbers of the last call that was enqueued
 and of the last that finished. And it has an entry for each of the last calls, which is slow.
+NCCL's entries are read only to explain a stall or a failure.
 
 Gloo retires an entry when its call has ended, well or not. It records no send and no receive.
 
@@ -25,10 +26,12 @@ from __future__ import annotations
 
 import json
 import os
+import pickle
 import re
 import sys
-import time
 from typing import Any, NamedTuple
+
+from .originals import allocate_lock, get_ident
 
 Release = tuple[int, int]
 # By the group's `pg_id`: the last enqueued and the last finished, or -1.
@@ -62,58 +65,12 @@ _TRANSFER = re.compile(r"(send|recv) \d+(?:->|<-)(\d+)")
 # Calls kept on each side of the oldest unfinished one.
 _WINDOW = 16
 _FRAMES = 100
-# Of the rank's time, for NCCL's entries.
-_READING_SHARE = 0.005
-# A status that looks idle is believed for this long, as that is how it looks during a capture.
-_IDLE_TRUST = 20
 
-
-class _Progress:
-    """Follows one recorder from pulse to pulse."""
-
-    def __init__(self, backend: str) -> None:
-        self.changes = 0
-        self._backend = backend
-        self._finished: dict[str, int] = {}
-        self._changed_at = self._next_reading = 0.0
-        # At the last reading of the entries: the status, and what the entries said.
-        self._read_at: _Status = {}
-        self._was_pending = False
-        # The ids of the retired ones, until the status shows that another has finished.
-        self._retired: set[int] | None = None
-
-    def look(self) -> bool:
-        """Say whether a call is unfinished."""
-        status, now = _status(self._backend), time.monotonic()
-        finished = {group: done for group, (_, done) in status.items() if done > 0}
-        if finished != self._finished:
-            self._finished, self._changed_at, self._retired = finished, now, None
-            self.changes += 1
-        elif self._backend == "gloo":
-            # Its status goes wrong when calls finish out of order.
-            return _lags(status) and any(entry["pending"] for entry in _entries("gloo"))
-        elif status and now >= self._next_reading:
-            may_hide = _release() >= _COUNTS_SENDS and now >= self._changed_at + _IDLE_TRUST
-            if self.is_pending(status) or (may_hide and not _has_captured()):
-                self._read(status, now)
-        return self.is_pending(status)
-
-    def is_pending(self, status: _Status) -> bool:
-        return self._was_pending if status == self._read_at else _lags(status)
-
-    def _read(self, status: _Status, now: float) -> None:
-        began, entries = time.thread_time(), _entries(self._backend)
-        retired = {entry["record_id"] for entry in entries if entry["retired"]}
-        # A send and a collective can have the same number, which hides the second in the status.
-        self.changes += self._retired is not None and not retired <= self._retired
-        self._read_at, self._retired = status, retired
-        self._was_pending = any(entry["pending"] for entry in entries)
-        self._next_reading = now + (time.thread_time() - began) / _READING_SHARE
-
-
-_progress = {backend: _Progress(backend) for backend in _RECORDERS}
-# The `pg_id`s of NCCL's groups whose status mostly counts sends, as far as we have seen.
-_pipelines: set[str] = set()
+# By back end: the last finished call of each group, as of the latest pulse. And how often a pulse
+# has found those changed.
+_finished: dict[str, dict[str, int]] = {}
+_changes = [0]
+_dumping = allocate_lock()
 
 
 def release(version: str) -> Release:
@@ -129,42 +86,30 @@ def size_variables(version: str) -> tuple[str, ...]:
 
 def progress() -> dict[str, object]:
     """`completed` grows when a call has finished. `pending` is the back end of one that has not."""
-    pending = [backend for backend in _readable() if _progress[backend].look()]
-    completed = sum(followed.changes for followed in _progress.values())
-    return {"completed": completed, "pending": "".join(pending[-1:]), **_gaps()}
-
-
-def enqueued() -> int:
-    """The collectives so far, in the group that has had the most."""
-    numbers = (
-        last
-        for backend in _readable()
-        for group, (last, _) in _status(backend).items()
-        if backend != "nccl" or group not in _pipelines
-    )
-    return max(numbers, default=0)
+    pending = ""
+    for backend in _readable():
+        status = _status(backend)
+        finished = {group: done for group, (_, done) in status.items() if done > 0}
+        has_moved = finished != _finished.get(backend, {})
+        _finished[backend] = finished
+        _changes[0] += has_moved
+        # Gloo's status goes wrong when calls finish out of order, and its entries are safe to read.
+        is_sure = has_moved or backend == "nccl"
+        if _lags(status) and (is_sure or any(entry["pending"] for entry in _entries(backend))):
+            pending = backend
+    return {"completed": _changes[0], "pending": pending, **_gaps()}
 
 
 def nccl_is_pending() -> int:
     """1 or 0, and -1 for a rank that does not use NCCL, or whose calls we cannot see."""
-    status = _status("nccl") if "nccl" in _readable() else {}
-    return int(_progress["nccl"].is_pending(status)) if status else -1
+    has_nccl = hasattr(_c10d(), "ProcessGroupNCCL") and "nccl" in _backends()
+    status = _status("nccl") if has_nccl and "nccl" in _readable() else {}
+    return int(_lags(status)) if status else -1
 
 
-def recent_collectives() -> tuple[list[tuple[float, object]], int]:
-    """Of the group that has had the most: the time and the kind of each, and the last's number."""
-    entries = _all_entries()
-    mostly_sends = [e for e in entries if e["is_p2p"] and e["p2p_seq_id"] > e["collective_seq_id"]]
-    _pipelines.update(str(entry["pg_id"]) for entry in mostly_sends)
-    left_out = {entry["process_group"][0] for entry in mostly_sends}
-    entries = [e for e in entries if not e["is_p2p"] and e["process_group"][0] not in left_out]
-    last = max(entries, key=lambda entry: entry["collective_seq_id"], default=None)
-    calls: list[tuple[float, object]] = [
-        (entry["time_created_ns"] / 1e9, (entry["profiling_name"], entry["input_sizes"]))
-        for entry in entries
-        if last and entry["process_group"] == last["process_group"]
-    ]
-    return calls, last["collective_seq_id"] if last else 0
+def collective_times() -> list[float]:
+    """When the latest calls were made. It reads the entries, so it is for a rank that is ending."""
+    return [entry["time_created_ns"] / 1e9 for entry in _all_entries()]
 
 
 def ranks_in(group: object) -> list[int]:
@@ -317,23 +262,27 @@ def _dump(backend: str, *, with_entries: bool) -> Any:
     name = _RECORDERS[backend].dump
     if hasattr(_c10d(), f"{name}_json"):
         return json.loads(getattr(_c10d(), f"{name}_json")(with_entries, False))
-    import pickle
-
     return pickle.loads(getattr(_c10d(), name)(with_entries, False, False))
 
 
 def _dump_with_lines(backend: str) -> Any:
-    import pickle
+    """To name lines, torch looks for `torch._inductor`, and so imports it. From our thread that
+    takes seconds, and can break an import that the script is in the middle of. So for the time of
+    the dump, and for this thread alone, torch imports nothing on demand.
+    """
+    names, thread = vars(sys.modules["torch"]), get_ident()
 
-    # To name lines, torch looks for `torch._inductor`, and so imports it. From this thread that
-    # takes seconds, and can break an import that the script is in the middle of.
-    attributes, absent = vars(sys.modules["torch"]), object()
-    attributes.setdefault("_inductor", absent)
-    try:
-        return pickle.loads(getattr(_c10d(), _RECORDERS[backend].dump)(True, True, False))
-    finally:
-        if attributes["_inductor"] is absent:
-            del attributes["_inductor"]
+    def unless_dumping(name: str) -> Any:
+        if get_ident() == thread:
+            raise AttributeError(name)
+        return on_demand(name)
+
+    with _dumping:
+        on_demand, names["__getattr__"] = names["__getattr__"], unless_dumping
+        try:
+            return pickle.loads(getattr(_c10d(), _RECORDERS[backend].dump)(True, True, False))
+        finally:
+            names["__getattr__"] = on_demand
 
 
 def _gaps() -> dict[str, str]:

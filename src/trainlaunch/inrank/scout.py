@@ -10,10 +10,17 @@ import atexit
 import os
 import sys
 
+from . import import_hook, originals  # noqa: F401 (It must load before the script's patches.)
+from .own_faults import Contained, contained
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
+
+    from .link import Link
+    from .probe import Probe
+    from .steps import Steps
 
 # The script must have it, to pass it on. `trainlaunch.pth` and `sitecustomize` have this name too.
 VARIABLE = "_trainlaunch_probe"
@@ -25,12 +32,15 @@ _IMPORT_LOG = "_TRAINLAUNCH_IMPORT_LOG"
 # Of the children that have failed, this many are remembered, with this much of their commands.
 MOST_CHILDREN, _COMMAND = 16, 500
 _SPAWN = "torch.multiprocessing.spawn"
-_WORKER = "torch.utils.data._utils.worker"
 _WORKER_SIGNALS = "torch.utils.data._utils.signal_handling"
 _C10D = "torch.distributed.distributed_c10d"
 _AGENTS = "torch.distributed.elastic.rendezvous.static_tcp_rendezvous"
 # What the scout is to do, beyond starting the probe.
 CHECK_ORDER, COUNT_STEPS = "o", "s"
+# Seconds that a script waits for the supervisor as it starts, and that other processes wait.
+_WELCOME_PATIENCE, _PATIENCE = 30.0, 2.0
+
+_optional = Contained("failures will be explained in less detail")
 
 
 def variable(slot: int, address: str, duties: str, above: int = 0, seat: str = "") -> str:
@@ -39,13 +49,14 @@ def variable(slot: int, address: str, duties: str, above: int = 0, seat: str = "
     return ",".join((str(slot), address, duties, str(above), seat, SITE))
 
 
-def start(load: Callable[[str], Any], *, has_pth: bool) -> None:
+def start(*, has_pth: bool) -> None:
     hide_site(has_pth=has_pth)
-    Scout(load)
+    Scout()
     if log := os.environ.pop(_IMPORT_LOG, None):
-        load("quick_exit").install(log)
-        seeds = load("seeds").Seeds(load("import_hook").after_import)
-        sys.meta_path.insert(0, load("import_log").ImportLog(log, seeds))
+        from . import import_log, quick_exit, seeds
+
+        quick_exit.install(log)
+        sys.meta_path.insert(0, import_log.ImportLog(log, seeds.Seeds(import_hook.after_import)))
 
 
 def hide_site(*, has_pth: bool) -> None:
@@ -59,19 +70,23 @@ def hide_site(*, has_pth: bool) -> None:
 
 
 class Scout:
-    def __init__(self, load: Callable[[str], Any]) -> None:
+    def __init__(self) -> None:
         slot, self._address, self._duties, above, seat, _ = os.environ[VARIABLE].split(",", 5)
         self._slot = int(slot)
-        self._load = load
-        self._probe: Any = None
-        self._steps: Any = None
+        self._probe: Probe | None = None
+        self._steps: Steps | None = None
+        # This process has tried to start a probe. And its links, which a forked child closes.
+        self._has_woken = self._is_fork_of_script = False
+        self._links: list[Link] = []
         # No Python stands between it and the keeper.
         self._is_first = int(above) in (0, os.getpid())
         self._failed_children: list[tuple[int, int, str]] = []
         self._pass_on()
         self._hook()
         if not self._is_first and _seat() != seat:
-            self._tell(**load("joining").assigned())
+            from . import joining
+
+            self._tell(**joining.assigned())
         elif self._is_first and not _is_tool():
             self._wake()
 
@@ -81,93 +96,100 @@ class Scout:
         )
 
     def _hook(self) -> None:
-        hook, load = self._load("import_hook"), self._load
         if _SENTINELS in os.environ:
-            load("unfinished").install()
+            from . import unfinished
+
+            unfinished.install()
         atexit.register(self._report_uncaught)
         os.register_at_fork(after_in_child=self._forget)
         # Its workers import torch only to unpickle their work.
         if "-c from multiprocessing" not in " ".join(getattr(sys, "orig_argv", ())):
-            hook.before_import("torch", self._wake)
+            import_hook.before_import("torch", self._wake)
+        _after_import("torch", self._hook_torch)
+        _after_import("subprocess", self._watch_children)
+        _after_import("multiprocessing.popen_fork", self._watch_children)
+        _after_import("multiprocessing.process", self._watch_targets)
+        _after_import(_WORKER_SIGNALS, self._watch_workers)
+        _after_import(_C10D, self._watch_ranks)
+        _after_import(_AGENTS, self._watch_agents)
 
-        def after(name: str, act: Callable[[Any], None]) -> None:
-            hook.after_import(name, lambda module: _spare_script(lambda: act(module)))
+    def _wake(self) -> Probe | None:
+        if not self._has_woken:
+            self._has_woken = True
+            with _optional:
+                from . import link, probe
 
-        if COUNT_STEPS in self._duties:
-            hook.after_import("torch", self._count_steps)
+                self._probe = probe.Probe(self._connect(link.SCRIPT, _WELCOME_PATIENCE))
+                self._probe.follow_script(is_first=self._is_first)
+        return self._probe
+
+    def _connect(self, role: str, patience: float) -> Link:
+        from .link import Link
+
+        link = Link(self._address, slot=self._slot, role=role, is_first=self._is_first)
+        self._links.append(link)
+        # Wait for the welcome. Had this process died first, the supervisor could not place it.
+        link.receive(patience)
+        return link
+
+    def _hook_torch(self, torch: Any) -> None:
+        if self._probe:
+            self._probe.tell(has_torch=True)
         if CHECK_ORDER in self._duties:
-            after("torch", lambda torch: load("order_check").install(torch))
-        after("subprocess", self._watch_children)
-        after("multiprocessing.popen_fork", self._watch_children)
-        after("multiprocessing.process", self._watch_targets)
-        after(_WORKER_SIGNALS, self._watch_workers)
-        after(_C10D, lambda module: load("joining").watch_ranks(module, self._claim))
-        after(_AGENTS, lambda module: load("joining").watch_agents(module, self._claim))
+            from . import order_check
 
-    def _wake(self) -> None:
-        if not self._probe:
-            _spare_script(lambda: setattr(self, "_probe", self._new_probe(listens=True)))
+            order_check.install(torch)
+        if COUNT_STEPS in self._duties and not self._steps:
+            with Contained("steps cannot be counted with this torch"):
+                from .steps import Steps
 
-    def _new_probe(self, *, listens: bool) -> Any:
-        return self._load("probe").Probe(
-            self._slot, self._address, self._load, is_first=self._is_first, listens=listens
-        )
+                self._steps = Steps(torch, self._wake)
 
-    def _count_steps(self, torch: Any) -> None:
-        def new_meter() -> Any:
-            return self._load("meter").Meter(lambda: self._connect("steps"), self._load)
+    def _watch_ranks(self, module: Any) -> None:
+        from . import joining
 
-        try:
-            for name in ("meter", "sampler"):  # Now, as what fails in a hook could fail the script.
-                self._load(name)
-            counters = self._load("inspector").batches, self._load("raised").note_step
-            self._steps = self._steps or self._load("steps").Steps(torch, new_meter, *counters)
-        except Exception as error:
-            sys.stderr.write(f"trainlaunch: steps cannot be counted with this torch: {error!r}\n")
+        joining.watch_ranks(module, self._claim)
 
-    def _connect(self, purpose: str, *, blocking: bool = True) -> Any:
-        greeting = f"{self._slot} {purpose} 0"
-        return self._load("probe").Link(self._address, greeting, blocking=blocking)
+    def _watch_agents(self, module: Any) -> None:
+        from . import joining
+
+        joining.watch_agents(module, self._claim)
 
     def _watch_workers(self, module: Any) -> None:
         """A data-loader worker begins by taking over the fatal signals, so our dump comes after."""
         set_handlers = module._set_worker_signal_handlers
 
-        def dump_faults() -> None:
-            link = self._connect("worker-faults", blocking=False)
-            self._load("fault_dump").FaultDump(link.fd)
-
-        def set_handlers_and_dump() -> None:
+        def start_worker() -> None:
             import faulthandler
 
             faulthandler.disable()  # Else it would count as on, though torch replaces its handlers.
             set_handlers()
-            _spare_script(dump_faults)
+            if self._steps:
+                self._steps.stand_by()
+            with _optional:
+                from . import link, probe
 
-        module._set_worker_signal_handlers = set_handlers_and_dump
+                connection = self._connect(link.WORKER, _PATIENCE)
+                probe.Probe(connection, in_worker=True, samples=bool(self._steps))
 
-    def _show_worker(self) -> None:
-        self._steps.stand_by()
-        self._load("probe").show_worker(lambda: self._connect("worker"), self._load("inspector"))
+        module._set_worker_signal_handlers = start_worker
 
     def _forget(self) -> None:
-        if self._probe:
-            self._probe.forsake()
-        self._probe, self._is_first, self._failed_children = None, False, []
-        if self._steps:
-            self._load("raised").last_step.clear()
+        while self._links:
+            self._links.pop().close_in_child()
+        self._is_fork_of_script |= self._probe is not None
+        self._probe, self._failed_children = None, []
+        self._has_woken = self._is_first = False
 
     def _tell(self, **news: object) -> None:
-        self._wake()
-        if self._probe:
-            self._probe.tell(**news)
+        if probe := self._wake():
+            probe.tell(**news)
 
     def _claim(self, claim: dict[str, object]) -> None:
-        if VARIABLE in os.environ:  # It may have given itself a seat, which its helpers inherit.
+        # The script may have set LOCAL_RANK. Record it, so that its children are not new ranks.
+        if VARIABLE in os.environ:
             self._pass_on()
         self._tell(claim=claim)
-        if self._steps and claim.get("stage") == "joined" and not claim.get("of_agent"):
-            self._steps.note_joined()
 
     def _watch_children(self, module: Any) -> None:
         """Only a parent learns how its child has ended. It keeps that in `Popen.returncode`."""
@@ -208,11 +230,21 @@ class Scout:
                 process.run = watched_run
             if own.get("_target") is getattr(sys.modules.get(_SPAWN), "_wrap", self):
                 self._tell(index=own["_args"][1])
-            if self._steps and getattr(own.get("_target"), "__module__", "") == _WORKER:
-                _spare_script(self._show_worker)
+            if self._is_fork_of_script and not _is_torchs(own.get("_target")):
+                with _optional:
+                    self._offer_stack()
             return bootstrap(process, *arguments, **options)
 
         module.BaseProcess._bootstrap = watched_bootstrap
+
+    def _offer_stack(self) -> None:
+        """A script may hang because a worker of its pool does."""
+        import faulthandler
+
+        from . import link
+
+        connection = self._connect(link.FORK, patience=0)
+        faulthandler.register(link.STACK_SIGNAL, connection.fd, all_threads=False)
 
     def _report_target(self, error: BaseException) -> None:
         trace = error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
@@ -228,34 +260,50 @@ class Scout:
             self._probe.note_exit(error, False)
 
     def _report_uncaught(self) -> None:
-        if hasattr(sys, "last_value") and (error := self._load("raised").uncaught()):
-            self._report(error)
+        if hasattr(sys, "last_value"):
+            from . import raised
+
+            if error := raised.uncaught():
+                self._report(error)
 
     def _report(self, error: BaseException) -> None:
         if _SENTINELS in os.environ:
-            self._load("unfinished").note_failure(error)
+            from . import unfinished
+
+            unfinished.note_failure(error)
         if self._probe:
             self._probe.leave(error)
-            return
-        # A helper may lie beside a `select.py` of the user's, which it has never imported.
-        own_path, library = sys.path, os.path.dirname(os.__file__)
-        sys.path = [entry for entry in own_path if str(entry).startswith(library)]
-        try:
-            self._probe = self._new_probe(listens=False)
-            for child in self._failed_children:
-                self._probe.note_child(*child)
-            self._probe.leave(error)
-        except Exception:
-            pass  # Its traceback is in its output.
-        finally:
-            sys.path = own_path
+        elif not self._has_woken:
+            self._has_woken = True
+            with contained:  # Its traceback is in its output too.
+                self._report_as_helper(error)
+
+    def _report_as_helper(self, error: BaseException) -> None:
+        """A script may start thousands that raise, so this loads as little as it can."""
+        from . import link, raised
+
+        connection = self._connect(link.HELPER, _PATIENCE)
+        for pid, status, command in self._failed_children:
+            connection.send({"reaped": pid, "status": status, "command": command})
+        crash = raised.describe(error, with_text="traceback" in sys.modules)
+        answer = {"has_torch": "torch" in sys.modules}
+        failing = not raised.hook_may_have_exited()
+        connection.send({"answer": answer, "crash": crash, "failing": failing})
+        while connection.receive(_PATIENCE) not in (link.RESUME, b""):
+            pass
 
 
-def _spare_script(act: Callable[[], None]) -> None:
-    try:
-        act()
-    except Exception as error:
-        sys.stderr.write(f"trainlaunch: failures will be explained in less detail: {error!r}\n")
+def _after_import(name: str, act: Callable[[Any], None]) -> None:
+    def act_optionally(module: Any) -> None:
+        with _optional:
+            act(module)
+
+    import_hook.after_import(name, act_optionally)
+
+
+def _is_torchs(target: object) -> bool:
+    """torch's data-loader workers and ranks get a probe of their own."""
+    return str(getattr(target, "__module__", "")).startswith("torch.")
 
 
 def _seat() -> str:

@@ -15,10 +15,10 @@ from trainlaunch.job.runner_table import RUNNERS
 HYPERPARAMETER_PREFIX = "sagemaker_trainlaunch_"
 VARIABLE_PREFIX = "TRAINLAUNCH_"
 AUTO = "auto"
-# Seconds after which a stall is explained, and ended under `auto`: before the job has a rhythm, and
-# at least afterwards. Then it takes this many times the longest gap between two steps.
+# Seconds after which a stall is explained, and ended under `auto`: before the 20th step, and at
+# least afterwards. Then it takes this many times the longest gap between two steps.
 _EXPLAIN_AFTER, _SOONEST_EXPLAINED = 300.0, 30.0
-_END_AFTER, _SOONEST_ENDED = 1800.0, 120.0
+_END_AFTER, _SOONEST_ENDED = 1800.0, 300.0
 _GAPS = 5
 _PROGRESS_EVERY = 60.0
 # A name this much like a setting's is a slip of the pen: "runer" is, and "install_dir" is not.
@@ -72,10 +72,10 @@ def _modules_or_auto(value: object) -> tuple[str, ...] | str:
 class Limits:
     """Seconds of a stall."""
 
-    # It is explained after so long with no work. And with no step or the like, for all the work.
+    # It is explained after so long with no rank busy, and after so long though one is.
     explain: float
-    headway: float
-    # It ends the attempt after so long with no work.
+    explain_busy: float
+    # It ends the attempt after so long with no rank busy.
     end: float | None
 
 
@@ -128,6 +128,12 @@ class Settings:
         values.positive_duration,
         "Keep one redraw of a progress bar in this much time, and the last. Unset: keep all.",
     )
+    probe: bool = _setting(
+        True,
+        values.boolean,
+        "`false` loads nothing of ours into the script. Failures are then read from exit codes and "
+        "stderr.",
+    )
     progress: float = _setting(
         _PROGRESS_EVERY,
         _interval_or_switch,
@@ -156,8 +162,9 @@ class Settings:
     hang_timeout: float | str | None = _setting(
         None,
         _time_or_auto,
-        "No work in any rank for this long fails the attempt. `auto` learns the time from the "
-        "job's steps. Unset: explain a stall in the log, and end nothing.",
+        "No progress and no busy rank for this long fails the attempt. `auto` learns the time from "
+        "the job's steps, and is at least 5 minutes. Unset: explain a stall in the log, and end "
+        "nothing.",
     )
     check_order: bool = _setting(
         False, values.boolean, "Fail at the first collective on which ranks disagree."
@@ -207,14 +214,14 @@ class Settings:
     )
 
     def limits(self, longest_gap: float | None = None) -> Limits:
-        """`longest_gap` is that between two steps, once the job has a rhythm."""
+        """`longest_gap` is that between two steps, from the 20th step on."""
         explain, end = _EXPLAIN_AFTER, _END_AFTER
         if longest_gap is not None:
             learned = math.ceil(_GAPS * longest_gap)
             explain, end = max(learned, _SOONEST_EXPLAINED), max(learned, _SOONEST_ENDED)
         given = self.hang_timeout
         end_at = end if isinstance(given, str) else given
-        return Limits(min(explain, end_at or explain), explain, end_at)
+        return Limits(min(explain, end_at or explain), max(explain, _EXPLAIN_AFTER), end_at)
 
 
 DECLARED = {declared.name: declared for declared in fields(Settings)}
@@ -232,7 +239,10 @@ def read_settings(hyperparameters: Mapping[str, object], environ: Mapping[str, s
             if key.startswith(prefix) and key not in foreign:
                 name = _setting_name(key, prefix)
                 found[name] = parse_setting(name, value, f"the {kind} {key}")
-    return Settings(**found)
+    settings = Settings(**found)
+    if settings.check_order and not settings.probe:
+        raise JobError("check_order works inside the script, which probe=false forbids. Unset one.")
+    return settings
 
 
 def variable_warnings(environ: Mapping[str, str]) -> list[str]:

@@ -12,7 +12,7 @@ from trainlaunch.background import all_of, any_of
 from trainlaunch.diagnose import chains
 from trainlaunch.diagnose.evidence import Claim
 from trainlaunch.diagnose.native import complaint_of
-from trainlaunch.inrank.probe import RESUME
+from trainlaunch.inrank.link import FORK, RESUME, WORKER
 from trainlaunch.monitor.probes import ProbeLink
 from trainlaunch.monitor.rank import Descendant, Life, Rank
 from trainlaunch.process import signals
@@ -38,8 +38,8 @@ class Family:
         self.slot = entry.number
         # The Pythons below the entry point that have a probe, or had one. By pid.
         self.descendants: dict[int, Descendant] = {}
-        # What faulthandler has dumped in data-loader workers. By pid.
-        self.worker_faults: dict[int, str] = {}
+        # The workers of data loaders and pools that run, and the last few that have crashed.
+        self._workers: list[ProbeLink] = []
         self.changed = asyncio.Event()
         self.only_launcher_was_left = False
         self._world_size = world_size
@@ -84,6 +84,15 @@ class Family:
         return [member.own_probe for member in self.members if member.own_probe]
 
     @property
+    def workers(self) -> list[ProbeLink]:
+        return [worker for worker in self._workers if not worker.closed.is_set()]
+
+    @property
+    def worker_faults(self) -> dict[int, str]:
+        """What faulthandler has dumped in data-loader workers. By pid."""
+        return {it.process.pid: it.faults.decode(errors="replace") for it in self._workers}
+
+    @property
     def launchers(self) -> list[ProbeLink]:
         """torchrun's agents and the like, while they run."""
         above = {
@@ -114,6 +123,10 @@ class Family:
         return member.number if member else self.entry.number
 
     def admit(self, probe: ProbeLink) -> None:
+        if probe.role in (WORKER, FORK):
+            crashed = [it for it in self._workers if it.closed.is_set() and it.faults]
+            self._workers = [*crashed[-_MOST_HELPERS:], *self.workers, probe]
+            return
         process, own = probe.process, self.entry.process
         # The keeper may not have told us yet whom it has started.
         is_entry = process.pid == own.pid or (
@@ -147,11 +160,6 @@ class Family:
             for rank in (self.entry, *self.nested):
                 if rank.running:
                     rank.advance(Life.DOOMED)
-
-    def note_worker_fault(self, pid: int, dump: str) -> None:
-        self.worker_faults[pid] = dump
-        if len(self.worker_faults) > _MOST_HELPERS:
-            del self.worker_faults[next(iter(self.worker_faults))]
 
     async def settle(self) -> None:
         """Wait for the news of those that have died."""
@@ -205,7 +213,6 @@ class Family:
                 member.note_exit(status)
             await any_of(exited, parent.closed, timeout=_ANSWER_TIMEOUT)
         await any_of(probe.closed, timeout=_ANSWER_TIMEOUT)
-        await probe.dump_ended()
         if member.signal_of_fault:
             member.note_exit(-member.signal_of_fault)
         elif member.state is Life.KILLED:

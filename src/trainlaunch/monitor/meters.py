@@ -1,40 +1,25 @@
-"""The supervisor's end of the meters inside the ranks, and of their data-loader workers."""
+"""The supervisor's end of the meters inside the ranks and their data-loader workers."""
 
 import asyncio
-import json
+import math
 import time
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
 
 from trainlaunch.background import all_of
-from trainlaunch.diagnose.tracebacks import Frame, place
+from trainlaunch.hardware.activity import scheduling
+from trainlaunch.hardware.load import Load
+from trainlaunch.inrank.link import PULSE, WORKER
+from trainlaunch.metrics.cadence import Cadence
+from trainlaunch.metrics.feed import Feed, ReportedStep
+from trainlaunch.metrics.reports import Metrics
+from trainlaunch.metrics.windows import WindowBuilder, host_metrics
+from trainlaunch.monitor.probes import ProbeLink
 from trainlaunch.monitor.source import line_at
-from trainlaunch.pace.cadence import Cadence
-from trainlaunch.pace.feed import Feed, Stride
-from trainlaunch.pace.reports import Pace
-from trainlaunch.pace.spots import is_fetching
-from trainlaunch.pace.tracker import Tracker, host_pace
-from trainlaunch.serial import load
 
 # For the last lines of ranks that have ended. A child of theirs may keep a link open.
 _LAST_LINES = 0.1
-_MOST_WORKERS, _MOST_ENDED = 16, 64
-
-
-@dataclass(eq=False)
-class _Meter:
-    """In one process."""
-
-    rank: Callable[[], int]
-    feed: Feed
-    link: asyncio.StreamWriter
-    tracker: Tracker | None = None
-    closed: asyncio.Event = field(default_factory=asyncio.Event)
-    # The count of steps up to which it has orders to sample.
-    until: int = 0
-    # Where its workers have said that they are, since they were last asked.
-    places: list[str] | None = None
 
 
 class Meters:
@@ -44,96 +29,78 @@ class Meters:
         self.cadence = cadence
         # Each step sets both: for the reports, and for the watch.
         self.stepped, self.resumed = asyncio.Event(), asyncio.Event()
+        # When a script first had torch, and what else the scripts have been seen to do.
+        self.has_torch_since = math.inf
+        self.has_loader = self.is_compiled = False
         self._attempt = attempt
         self._code = code
-        self._meters: dict[int, _Meter] = {}
-        # Those whose processes have ended. A rank's next process goes on with its tracker.
-        self._ended: list[Tracker] = []
-        # With their ancestors.
-        self._workers: dict[asyncio.StreamWriter, list[int]] = {}
+        self._feeds = WeakKeyDictionary[ProbeLink, Feed]()
+        # Of the processes that have made steps. A rank's next process takes an ended one's over.
+        self._builders: dict[ProbeLink, WindowBuilder] = {}
+        # When the last report was made, and how long each process had waited for a core by then.
+        self._queued = WeakKeyDictionary[ProbeLink, tuple[float, float]]()
 
-    def pace(self) -> Pace | None:
-        return host_pace(self._attempt, self._trackers(), time.monotonic())
+    def hear(self, probe: ProbeLink, message: Mapping[str, Any]) -> None:
+        if "has_torch" in message:
+            self.has_torch_since = min(self.has_torch_since, time.monotonic())
+        self.has_loader |= "has_loader" in message
+        self.is_compiled |= "compiled" in message
+        if "samples" not in message:
+            return
+        if probe not in self._feeds:
+            self._feeds[probe] = Feed(self._code, line_at)
+            probe.order(PULSE)  # The probe's thread sleeps until it is asked, and then samples.
+        feed = self._feeds[probe]
+        if probe.role == WORKER:
+            samples = feed.samples(message, in_worker=True)
+            for parent, builder in self._builders.items():
+                if parent.process.pid in probe.ancestors[:2]:  # A fork server may stand between.
+                    builder.add_worker_samples(samples)
+        elif step := feed.step(message):
+            self._note_step(probe, feed, step)
+
+    def note_gpus(self, loads: Sequence[Load]) -> None:
+        """The ranks take the fullest GPUs, in order. Where that can't be, the busiest counts."""
+        live = (builder for probe, builder in self._builders.items() if not probe.closed.is_set())
+        builders = sorted(live, key=lambda builder: builder.rank)
+        if 1 < len(builders) <= len(loads):
+            fullest = sorted(loads, key=lambda load: -(load.used or 0))[: len(builders)]
+            own = [load for load in loads if load in fullest]
+        else:
+            own = [max(loads, key=lambda it: (it.utilization or 0, it.used or 0))] * len(builders)
+        for builder, load in zip(builders, own, strict=False):
+            builder.add_reading(load)
+
+    def report(self) -> Metrics | None:
+        queued = {builder: self._share_queued(probe) for probe, builder in self._builders.items()}
+        return host_metrics(self._attempt, queued, time.monotonic())
 
     def note_stall(self) -> None:
-        for tracker in self._trackers():
-            tracker.is_stalled = True
+        for builder in self._builders.values():
+            builder.is_stalled = True
         self.stepped.set()
 
     async def drain(self) -> None:
-        await all_of(*(meter.closed for meter in self._meters.values()), timeout=_LAST_LINES)
+        await all_of(*(probe.closed for probe in self._builders), timeout=_LAST_LINES)
 
-    async def serve_rank(
-        self,
-        pid: int,
-        rank: Callable[[], int],
-        reader: asyncio.StreamReader,
-        link: asyncio.StreamWriter,
-    ) -> None:
-        meter = self._meters[pid] = _Meter(rank, Feed(self._code, line_at), link)
-        try:
-            async for line in reader:
-                if stride := meter.feed.read(json.loads(line)):
-                    self._note(pid, meter, stride)
-        finally:
-            meter.closed.set()
-            if self._meters.get(pid) is meter:
-                del self._meters[pid]
-            if meter.tracker:
-                self._ended = [*self._ended, meter.tracker][-_MOST_ENDED - len(self._meters) :]
-
-    async def serve_worker(
-        self, ancestors: list[int], reader: asyncio.StreamReader, link: asyncio.StreamWriter
-    ) -> None:
-        self._workers[link] = ancestors
-        try:
-            async for line in reader:
-                frames = load(tuple[Frame, ...], json.loads(line))
-                meter = self._meters.get(self._rank_above(link))
-                if meter and meter.places is not None and is_fetching(frames):
-                    meter.places.append(place(frames, self._code))
-        finally:
-            del self._workers[link]
-
-    def _trackers(self) -> list[Tracker]:
-        live = (meter.tracker for meter in self._meters.values())
-        return [*self._ended, *filter(None, live)]
-
-    def _note(self, pid: int, meter: _Meter, stride: Stride) -> None:
-        feed, rank = meter.feed, meter.rank()
-        if not meter.tracker or meter.tracker.basis != feed.basis:
-            earlier = [it for it in self._ended if (it.rank, it.basis) == (rank, feed.basis)]
-            meter.tracker, meter.until = earlier[-1] if earlier else Tracker(rank, feed.basis), 0
-            self._ended = [it for it in self._ended if it is not meter.tracker]
-        meter.tracker.rank = rank
-        self.cadence.add(rank, stride, is_new_count=not meter.tracker.steps)
-        steps, interval = meter.tracker.add(stride)
+    def _note_step(self, probe: ProbeLink, feed: Feed, step: ReportedStep) -> None:
+        rank, builders = probe.owner.number_of(probe.process.pid), self._builders
+        if probe not in builders or feed.has_restarted:
+            ended = (it for it in builders if it.closed.is_set())
+            alike = [
+                it for it in ended if (builders[it].rank, builders[it].basis) == (rank, feed.basis)
+            ]
+            builders[probe] = builders.pop(alike[-1]) if alike else WindowBuilder(rank, feed.basis)
+        builder = builders[probe]
+        builder.rank, builder.basis = rank, feed.basis
+        builder.add(step)
+        self.cadence.add(rank, builder.steps, step.end)
         self.stepped.set()
         self.resumed.set()
-        # Each order costs the rank a little, so one that reaches far enough is left as it is.
-        is_running_out = meter.until - feed.count <= 2 * stride.steps
-        if steps and is_running_out and feed.count + steps > meter.until:
-            meter.until, feed.interval = feed.count + min(steps, 20 * stride.steps), interval
-            _write(meter.link, f"{meter.until} {interval}\n")
-        if meter.until > feed.count and self._workers:
-            phase = feed.count * 0.618 % 1
-            delay = min(stride.seconds, 12 * interval) * phase
-            asyncio.get_running_loop().call_later(delay, self._ask_workers, pid, meter)
 
-    def _ask_workers(self, pid: int, meter: _Meter) -> None:
-        if meter.tracker and meter.places is not None:
-            meter.tracker.note_workers(meter.places)
-        meter.places = []
-        own = [link for link in self._workers if self._rank_above(link) == pid]
-        for link in own[-_MOST_WORKERS:]:
-            _write(link, "?")
-
-    def _rank_above(self, worker: asyncio.StreamWriter) -> int:
-        return next((pid for pid in self._workers[worker] if pid in self._meters), 0)
-
-
-def _write(link: asyncio.StreamWriter, text: str) -> None:
-    """Nothing piles up for a process that does not read."""
-    with suppress(OSError):
-        if not (link.is_closing() or link.transport.get_write_buffer_size()):
-            link.write(text.encode())
+    def _share_queued(self, probe: ProbeLink) -> float:
+        pid, now = probe.process.pid, time.monotonic()
+        _, queued = (0.0, 0.0) if probe.closed.is_set() else scheduling(pid, pid)
+        then, before = self._queued.get(probe, (-math.inf, queued))
+        self._queued[probe] = now, queued
+        return max(0, queued - before) / (now - then)

@@ -5,23 +5,23 @@ import json
 import logging
 import math
 import os
+import re
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
 
 import psutil
 
 from trainlaunch.background import any_of
-from trainlaunch.diagnose.activity import Insight, Pulse
-from trainlaunch.diagnose.evidence import Claim, Snapshot
-from trainlaunch.diagnose.tracebacks import Crash, Frame, dumped_stack
+from trainlaunch.diagnose.evidence import Claim, Pulse, Snapshot
+from trainlaunch.diagnose.tracebacks import Crash, Frame, dumped_stack, with_text
 from trainlaunch.inrank import scout
-from trainlaunch.inrank.probe import INSIGHT, INSIGHT_WITH_TRAFFIC, PULSE, STACK_SIGNAL
-from trainlaunch.monitor.meters import Meters
+from trainlaunch.inrank.link import MARK, PULSE, RESUME, SCRIPT, STACK_SIGNAL, WORKER
 from trainlaunch.monitor.source import line_at
 from trainlaunch.process import signals
 from trainlaunch.process.keepers import LINE_LIMIT, peer_pid
@@ -36,6 +36,10 @@ _DUMP_QUIET = 0.05
 _DUMP_TIMEOUT = 1.5
 # What a script prints to explain its exit comes within this many seconds before it.
 _JUST_BEFORE = 1.0
+_LINE = re.compile(rb"(\d+)([+ ])(.*)")
+
+# Hears each message, for the steps and samples in it.
+Measure = Callable[["ProbeLink", dict[str, Any]], None]
 
 
 @dataclass(frozen=True)
@@ -69,8 +73,6 @@ class Owner(Protocol):
     def admit(self, probe: "ProbeLink") -> None: ...
     def hear(self, probe: "ProbeLink") -> None: ...
     def note_reaped(self, pid: int, status: int) -> None: ...
-    def note_worker_fault(self, pid: int, dump: str) -> None: ...
-    def probe_of(self, pid: int) -> "ProbeLink | None": ...
     def number_of(self, pid: int) -> int: ...
 
 
@@ -82,9 +84,10 @@ class ProbeLink:
     owner: Owner
     # From its parent up, as they were when it connected.
     ancestors: list[int]
-    # No Python stands above it. And it answers questions, unlike a helper that has only raised.
+    # One of those in `inrank.link`.
+    role: str
+    # No Python stands above it.
     is_first: bool
-    listens: bool
     writes: WriteRate
     began_in_background: bool = False
     opened_at: float = field(default_factory=time.monotonic)
@@ -103,20 +106,23 @@ class ProbeLink:
     # When its exit functions had run, if MPI_Finalize is still to come.
     finalizing_since: float = math.inf
     pulse: Pulse = field(default_factory=Pulse)
-    insight: Insight = field(default_factory=Insight)
     # The latest, and the one from the moment of a crash.
     snapshot: Snapshot = field(default_factory=Snapshot)
     crash_snapshot: Snapshot = field(default_factory=Snapshot)
     stack_when_signalled: tuple[Frame, ...] = ()
+    # What faulthandler has written.
     faults: bytearray = field(default_factory=bytearray)
     link: asyncio.StreamWriter | None = None
     closed: asyncio.Event = field(default_factory=asyncio.Event)
     closed_at: float = math.inf
-    # The script has closed the descriptor to which stacks are dumped.
-    _deaf: bool = False
     _history: dict[str, object] = field(default_factory=dict)
     _answered: dict[bytes, asyncio.Event] = field(default_factory=dict)
     _dumping: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def listens(self) -> bool:
+        """It answers questions."""
+        return self.role in (SCRIPT, WORKER)
 
     @property
     def lineage(self) -> list[int]:
@@ -136,20 +142,20 @@ class ProbeLink:
             # It holds the GIL, which a rank that waits in a collective does not.
             self.pulse = replace(self.pulse, pending="")
 
-    async def stack_by_signal(self, process: psutil.Process) -> tuple[Frame, ...]:
-        """For a process that cannot answer: this one under the GIL, or a fork of it."""
-        if self._deaf or not signals.handles(process, STACK_SIGNAL):
-            return ()
-        start = len(self.faults)
-        self._dumping.clear()
-        signals.send([process], STACK_SIGNAL)
-        if await any_of(self._dumping, timeout=_DUMP_TIMEOUT):
-            await self.dump_ended()
-        return dumped_stack(self.faults[start:].decode(errors="replace"), thread=None)
+    async def stack_by_signal(self) -> tuple[Frame, ...]:
+        """For a process that cannot answer, as it holds the GIL or has no thread of ours.
 
-    async def dump_ended(self) -> None:
-        while await any_of(self._dumping, timeout=_DUMP_QUIET):
+        A signal can cut a native call short, so this is only for those that are about to be ended.
+        """
+        if self.closed.is_set() or not signals.handles(self.process, STACK_SIGNAL):
+            return ()
+        start, patience = len(self.faults), _DUMP_TIMEOUT
+        self._dumping.clear()
+        signals.send([self.process], STACK_SIGNAL)
+        while await any_of(self._dumping, timeout=patience):
             self._dumping.clear()
+            patience = _DUMP_QUIET
+        return dumped_stack(self.faults[start:].decode(errors="replace"), thread=None)
 
     def order(self, order: bytes) -> None:
         if self.link and not self.link.is_closing():
@@ -165,38 +171,42 @@ class ProbeLink:
         await any_of(answered, self.closed, timeout=timeout)
         return answered.is_set()
 
-    async def read_reports(self, reader: asyncio.StreamReader) -> None:
+    async def read(self, reader: asyncio.StreamReader, measure: Measure | None) -> None:
+        parts: dict[bytes, bytes] = {}
         try:
             async for line in reader:
-                self._hear(json.loads(line))
+                dumped, _, rest = line.partition(MARK)
+                if dumped:
+                    self.faults += dumped
+                    del self.faults[:-_FAULT_SIZE]
+                    self._dumping.set()
+                if message := _message(rest, parts):
+                    self._hear(message)
+                    if measure:
+                        measure(self, message)
         finally:
             self.closed_at = time.monotonic()
             self.closed.set()
-
-    async def read_faults(self, reader: asyncio.StreamReader) -> None:
-        while data := await reader.read(_FAULT_SIZE):
-            self.faults += data
-            del self.faults[:-_FAULT_SIZE]
-            self._dumping.set()
-        self._deaf = True
-        await self.ask(PULSE, 0)  # Any question makes the probe look at its descriptors.
 
     def _hear(self, report: dict[str, Any]) -> None:
         answer, question = report.get("answer", {}), str(report.get("question")).encode()
         if question == PULSE:
             self.pulse = load(Pulse, answer)
-        elif question in (INSIGHT, INSIGHT_WITH_TRAFFIC):
-            self.insight = load(Insight, answer)
         elif answer:
             self._history = answer.get("history", self._history)
             snapshot = load(Snapshot, self._history | answer)
-            self.snapshot = replace(snapshot, source="".join(map(line_at, snapshot.stack[-1:])))
+            handling = snapshot.handling and with_text(snapshot.handling, line_at)
+            source = "".join(map(line_at, snapshot.stack[-1:]))
+            self.snapshot = replace(snapshot, handling=handling, source=source)
+        if "fault" in report:
+            _warn_of_fault(str(report["fault"]))
         if "blind" in answer:
             _warn_blind(str(answer["blind"]))
         if "lacks" in answer:
             _warn_lacking(str(answer["lacks"]))
         if "crash" in report:
-            self.crash, self.crash_snapshot = load(Crash, report["crash"]), self.snapshot
+            self.crash = with_text(load(Crash, report["crash"]), line_at)
+            self.crash_snapshot = self.snapshot
         if "exit" in report:
             self._note_exit_call(report)
         if "finalizing" in report:
@@ -225,10 +235,24 @@ class ProbeLink:
             self.exit_call = ExitCall(load(Crash, report["exit"]), status, at, progressed_at)
 
 
+def _message(line: bytes, parts: dict[bytes, bytes]) -> Any:
+    """The message that this line completes, if any. `parts` keeps those that are under way."""
+    if not (found := _LINE.match(line)):
+        return None
+    serial, sign, part = found.groups()
+    parts[serial] = parts.get(serial, b"") + part
+    return None if sign == b"+" else json.loads(parts.pop(serial))
+
+
+@cache
+def _warn_of_fault(error: str) -> None:
+    log.warning("Stacks may be missing, as the probe has failed in a rank (%s).", error)
+
+
 @cache
 def _warn_blind(why: str) -> None:
     log.warning(
-        "Hangs will be explained from stacks alone, and collectives neither compared nor counted: "
+        "Hangs will be explained from stacks alone, and collectives not compared: "
         "no flight recorder (%s).",
         why,
     )
@@ -248,7 +272,7 @@ class ProbeServer:
         self._address = f"{address}/probe"
         # By the engine's number for the keeper.
         self.owners: dict[int, Owner] = {}
-        self.meters: Meters | None = None
+        self.measure: Measure | None = None
 
     async def open(self) -> None:
         await asyncio.start_unix_server(
@@ -271,28 +295,14 @@ class ProbeServer:
 
     async def _serve(self, reader: asyncio.StreamReader, link: asyncio.StreamWriter) -> None:
         with suppress(OSError, ValueError, KeyError, TypeError):
-            if pid := peer_pid(link):
-                process = signals.find(pid)
-                ancestors = signals.ancestors(process) if process else []
-                slot, purpose, is_first = (await reader.readline()).split()
-                owner = self.owners[int(slot)]
-                if purpose == b"steps" and self.meters:
-                    number = partial(owner.number_of, pid)
-                    await self.meters.serve_rank(pid, number, reader, link)
-                elif purpose == b"worker" and self.meters:
-                    await self.meters.serve_worker(ancestors, reader, link)
-                elif process and purpose in (b"reports", b"epitaph"):
-                    listens, first = purpose == b"reports", is_first == b"1"
-                    new = ProbeLink(
-                        process, owner, ancestors, first, listens, WriteRate(process), link=link
-                    )
-                    new.began_in_background = signals.is_background(process)
-                    owner.admit(new)
-                    await new.read_reports(reader)
-                elif purpose == b"worker-faults" and (dump := await reader.read()):
-                    owner.note_worker_fault(pid, dump.decode(errors="replace"))
-                elif purpose == b"faults" and (probe := owner.probe_of(pid)):
-                    # The script waits for this. Had it died first, we could not tell who it was.
-                    link.write(b"\n")
-                    await probe.read_faults(reader)
+            if (pid := peer_pid(link)) and (process := signals.find(pid)):
+                ancestors = signals.ancestors(process)
+                greeting = _message((await reader.readline()).removeprefix(MARK), {})
+                owner, role = self.owners[greeting["slot"]], str(greeting["role"])
+                is_first, writes = bool(greeting["is_first"]), WriteRate(process)
+                probe = ProbeLink(process, owner, ancestors, role, is_first, writes, link=link)
+                probe.began_in_background = signals.is_background(process)
+                owner.admit(probe)
+                probe.order(RESUME)  # The welcome, for which the process waits.
+                await probe.read(reader, self.measure)
         link.close()

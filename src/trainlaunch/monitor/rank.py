@@ -14,7 +14,7 @@ from trainlaunch.diagnose.evidence import Claim
 from trainlaunch.diagnose.failure import exit_code
 from trainlaunch.diagnose.tracebacks import Crash
 from trainlaunch.diagnose.verdict import TERMINATED
-from trainlaunch.inrank.probe import STACK
+from trainlaunch.inrank.link import STACK
 from trainlaunch.monitor.probes import ExitCall, ProbeLink
 from trainlaunch.process import signals
 from trainlaunch.process.keepers import Process

@@ -4,9 +4,8 @@ A process tree is busy when it uses a quarter of a core, moves 50 kB a second th
 network, or has a GPU or a NeuronCore that computes.
 """
 
-import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trainlaunch.background import in_background
 from trainlaunch.hardware.activity import Census, Usage, growth
@@ -39,7 +38,7 @@ class RateSampler:
     def __init__(self, roots: Iterable[int], gauge: Gauge | None = None) -> None:
         self._roots = list(roots)
         self._gauge = gauge
-        self._last: tuple[float, Usage] | None = None
+        self._last: Usage | None = None
 
     async def sample(self) -> Rates | None:
         """The rates since the sample before. The first has none."""
@@ -48,25 +47,26 @@ class RateSampler:
     def _sample(self) -> Rates | None:
         census = Census()
         pids = [pid for root in self._roots for pid in (root, *census.below(root))]
-        now, usage = time.monotonic(), census.usage(pids, read_traffic().sockets)
-        last, self._last = self._last, (now, usage)
-        if not last:
+        usage = census.usage(pids, read_traffic().sockets, readers=self._roots)
+        before, self._last = self._last, usage
+        if not before:
             return None
-        then, before = last
-        # On a crowded host, a thread that waits for a core wants it as much as one that has it.
-        queued = growth(*({n: t.queued for n, t in it.threads.items()} for it in (before, usage)))
-        # A parent's counts take in those of its children as they end, so only the totals compare.
-        cpu, written, paged = (
-            max(0, after - was) for was, after in zip(_totals(before), _totals(usage), strict=True)
-        )
-        # Reads count by how far open files have advanced, as monitors read much from /proc.
-        passed = growth(before.offsets, usage.offsets)
-        moved = max(written, paged, passed) + growth(before.sockets, usage.sockets)
         loads = self._gauge.read() if self._gauge and usage.has_device else None
         computes = any(load.busy for load in loads or ())
-        return Rates((cpu + queued) / (now - then), moved / (now - then), computes)
+        return replace(rates_between(before, usage), device_computes=computes)
 
 
-def _totals(usage: Usage) -> list[float]:
-    counts = usage.processes.values()
-    return [sum(getattr(it, name) for it in counts) for name in ("cpu", "written", "paged")]
+def rates_between(before: Usage, now: Usage) -> Rates:
+    seconds = now.time - before.time
+    # A parent's counts take in those of its children as they end, so only the totals compare.
+    cpu = max(0, now.cpu - before.cpu)
+    for thread, (ran, queued) in now.threads.items():
+        ran_before, queued_before = before.threads.get(thread, (0, 0))
+        # On a crowded host, a thread that would be busy spends most of its time waiting for a core.
+        if ran - ran_before + queued - queued_before >= _CORES * seconds:
+            cpu += queued - queued_before
+    # Monitors read much from /proc. So reads count by how far open files have advanced, and in
+    # full only in a script's main thread.
+    read = max(growth(before.offsets, now.offsets), growth(before.reads, now.reads))
+    moved = max(now.written - before.written, now.paged - before.paged, read)
+    return Rates(cpu / seconds, (moved + growth(before.sockets, now.sockets)) / seconds)

@@ -1,8 +1,10 @@
 """What the report leads with: how fast the job trained, and what slowed it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trainlaunch.diagnose.training import (
+    Finding,
     Straggler,
     Training,
     closing_line,
@@ -12,31 +14,34 @@ from trainlaunch.diagnose.training import (
 from trainlaunch.report.words import counted
 
 _MOST_STRAGGLERS = 4
+_BRIEFS = {"uneven_work": "uneven work", "gpu_idle": "an idle GPU", "gpu_throttled": "a slow GPU"}
 
 
 @dataclass(frozen=True)
-class Finding:
+class Note:
     sentence: str
-    note: str = ""
+    detail: str = ""
 
 
 @dataclass(frozen=True)
 class Answer:
     pace: str
     # What slowed it, in full and in a few words for a heading.
-    findings: tuple[Finding, ...]
+    findings: tuple[Note, ...]
     brief: str
 
 
-def answer(training: Training) -> Answer:
+def answer(training: Training, found: Sequence[Finding] = ()) -> Answer:
     worst = worst_stragglers(training)
-    findings = [Finding(straggler_line(straggler), _when(straggler)) for straggler in worst]
+    findings = [Note(straggler_line(straggler), _when(straggler)) for straggler in worst]
     if rest := len(training.stragglers) - len(worst):
-        findings.append(Finding(f"The record names {counted(rest, 'lesser straggler')} too."))
+        findings.append(Note(f"The record names {counted(rest, 'lesser straggler')} too."))
     briefs = [f"slowed by {culprit(worst[0])}"] if worst else []
     if training.starvation:
-        findings.append(Finding(starvation_line(training.starvation)))
+        findings.append(Note(starvation_line(training.starvation)))
         briefs.append("starved of input")
+    findings += (Note(it.message, f"Found at step {it.step}.") for it in found)
+    briefs += dict.fromkeys(_BRIEFS[it.kind] for it in found if it.kind in _BRIEFS)
     pace = closing_line(training)
     # Without lateness no ranks were compared, so none is cleared.
     if not findings and sum(len(host.ranks) for host in training.lateness) > 1:

@@ -74,7 +74,7 @@ class Overview:
         self.attempts = [_attempt(s) for s in self._phases.values() if s[0].phase.attempt]
         self.leader = next((record for record in records if record.training), records[0])
         self.training = _trained(self.leader.training)
-        self.answer = answer(self.training) if self.training else None
+        self.answer = answer(self.training, self.leader.findings) if self.training else None
 
     @property
     def title(self) -> str:

@@ -22,7 +22,7 @@ def as_text(overview: Overview) -> str:
 
 
 def _training(answer: Answer) -> str:
-    findings = (f"{one.sentence}\n  {one.note}".rstrip() for one in answer.findings)
+    findings = (f"{one.sentence}\n  {one.detail}".rstrip() for one in answer.findings)
     return _section("Training", "\n".join((answer.pace, *findings)))
 
 

@@ -95,7 +95,8 @@ def script_environment(request: Request) -> Environment:
 
 def distributed_environment(request: Request) -> Environment:
     env = script_environment(request)
-    keep_recorder(env, request.job.torch_version)
+    if request.job.settings.probe:
+        keep_recorder(env, request.job.torch_version)
     if len(request.job.peers) > 1 and request.job.devices.efa and not request.job.gathering:
         _efa(env, request.job)
     return env

@@ -14,7 +14,7 @@ def plan(request: Request) -> Plan:
             "processes_per_host has no effect: the process runner starts one process a host. "
             "Set runner=torchrun to start more."
         )
-    if wants_watch(request.job.settings):
+    if request.job.settings.probe and wants_watch(request.job.settings):
         keep_recorder(env, request.job.torch_version)
     return Plan(
         runner="process",

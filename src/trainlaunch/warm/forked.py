@@ -1,6 +1,5 @@
 """Makes a fork of the template into what `python SCRIPT` or `python -m MODULE` would have been."""
 
-import importlib
 import os
 import signal
 import sys
@@ -83,9 +82,7 @@ def has_pth() -> bool:
 
 
 def start_scout() -> None:
-    scout.start(
-        lambda name: importlib.import_module(f"{scout.__package__}.{name}"), has_pth=has_pth()
-    )
+    scout.start(has_pth=has_pth())
 
 
 def is_read_at_import(name: str) -> bool:

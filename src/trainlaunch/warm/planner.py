@@ -9,6 +9,8 @@ def warmed(plan: Plan, request: Request) -> Plan:
     settings = request.job.settings
     if not settings.warm_start:
         return plan
+    if not settings.probe:
+        return _cold(plan, "probe=false loads nothing of ours into the script")
     if request.entry.python_args is None:
         return _cold(plan, plan.abilities.starts_cold or "the entry point is not Python")
     why = plan.abilities.starts_cold

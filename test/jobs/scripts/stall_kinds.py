@@ -3,7 +3,6 @@
 Run by itself, it is the server that they talk to. A line marked `# here` is the one to be named.
 """
 
-import asyncio
 import concurrent.futures
 import contextlib
 import ctypes
@@ -22,18 +21,18 @@ import time
 from pathlib import Path
 from subprocess import PIPE
 
-TCP, UNIX = ("127.0.0.1", 27500), "\0stall-kinds"
-WORKS, HANGS, DOUBTS, TICKERS = {}, {}, {}, {}
+ADDRESS = ("127.0.0.1", 27500)
+WORKS, HANGS, SPINS, TICKERS = {}, {}, {}, {}
+# Bytes in half a second: a few times what makes a rank busy.
+PIECE = 100_000
 
 
 def kind(table):
     return lambda function: table.setdefault(function.__name__, function)
 
 
-def connect(address=TCP):
-    link = socket.socket(socket.AF_UNIX if address == UNIX else socket.AF_INET)
-    link.connect(address)
-    return link
+def connect():
+    return socket.create_connection(ADDRESS)
 
 
 def fetch(link, size):
@@ -42,8 +41,8 @@ def fetch(link, size):
         size -= len(link.recv(size))
 
 
-def fetch_anew(size, address=TCP):
-    with connect(address) as link:
+def fetch_anew(size):
+    with connect() as link:
         fetch(link, size)
 
 
@@ -69,205 +68,77 @@ def scratch():
     return Path(tempfile.mkdtemp())
 
 
-# Transfers that are real by their amount.
+# Work that makes no progress, but keeps a rank busy.
 
 
-def write_4k(seconds):
+def save(seconds):
     with tempfile.TemporaryFile(buffering=0) as file:
-        for _ in beats(seconds, 1):
-            file.write(bytes(4200))
-
-
-def read_4k(seconds):
-    with open(os.path.realpath(os.__file__), "rb", buffering=0) as file:
         for _ in beats(seconds):
-            file.read(2200) or file.seek(0)
+            file.write(bytes(PIECE))
 
 
-def read_whole_files(seconds):
-    for _ in beats(seconds):
-        Path(os.__file__).read_bytes()
-
-
-def fetch_50k(seconds):
-    for _ in beats(seconds):
-        fetch_anew(50_000)
-
-
-def fetch_locally(seconds):
-    with connect(UNIX) as link:
+def read_a_large_file(seconds):
+    with tempfile.TemporaryFile(buffering=0) as file:
+        file.truncate(10**9)
         for _ in beats(seconds):
-            fetch(link, 5000)
+            file.read(PIECE)
 
 
-def send_datagrams(seconds):
-    with socket.socket(type=socket.SOCK_DGRAM) as link:
-        for _ in beats(seconds, 0.1):
-            link.sendto(bytes(1000), TCP)
+def download(seconds):
+    with connect() as link:
+        for _ in beats(seconds):
+            fetch(link, PIECE)
+
+
+def download_small_objects(seconds):
+    for _ in beats(seconds):
+        fetch_anew(PIECE)
 
 
 def hash_blocks(seconds):
-    for _ in beats(seconds, 0.02):
+    for _ in beats(seconds, 0.01):
         hashlib.pbkdf2_hmac("sha256", b"a", b"b", 100_000)
 
 
-def beside_a_sleep(transfer, run):
-    def work(seconds):
-        worker = run(transfer, seconds)
+def beside_a_sleep(work, where):
+    def sleep_and_wait(seconds):
+        worker = start(work, seconds) if where == "thread" else as_child(work.__name__, seconds)
         time.sleep(seconds)
-        worker.join() if run is start else worker.wait()
+        worker.join() if where == "thread" else worker.wait()
 
-    WORKS[f"{transfer.__name__}_in_a_{'thread' if run is start else 'child'}"] = work
-
-
-for transfer in (write_4k, read_4k, read_whole_files, fetch_50k, fetch_locally, send_datagrams):
-    beside_a_sleep(transfer, start)
-beside_a_sleep(hash_blocks, start)
-for transfer in (write_4k, fetch_50k):
-    beside_a_sleep(transfer, lambda function, seconds: as_child(function.__name__, seconds))
-kind(WORKS)(write_4k)
-kind(WORKS)(fetch_50k)
+    WORKS[f"{work.__name__}_in_a_{where}"] = sleep_and_wait
 
 
-# Work that is real because the training thread does it, or waits for it.
+for work in (save, read_a_large_file, download, download_small_objects, hash_blocks):
+    kind(WORKS)(work)
+    beside_a_sleep(work, "thread")
+for work in (save, download, hash_blocks):
+    beside_a_sleep(work, "child")
 
 
-def trickle(seconds, then=lambda: None):
-    with connect(UNIX) as link:
-        for _ in beats(seconds):
-            fetch(link, 20)
-    then()
-
-
-def drop_parts(seconds, folder):
-    for number, _ in enumerate(beats(seconds)):
-        Path(folder, f"part-{number}").write_text("x")
-    Path(folder, "done").touch()
-
-
-kind(WORKS)(trickle)
+@kind(WORKS)
+def read_small_files(seconds):
+    for _ in beats(seconds, 0.1):
+        Path(os.__file__).read_bytes()
 
 
 @kind(WORKS)
 def compute(seconds):
-    for _ in beats(seconds, 0.01):
+    for _ in beats(seconds, 0):
         sum(range(50_000))
 
 
 @kind(WORKS)
-def compile_in_a_child(seconds):
-    as_child("hash_blocks", seconds).wait()
+def await_a_pool(seconds):
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        pool.apply(hash_blocks, [seconds])
 
 
 @kind(WORKS)
-def join_a_trickle(seconds):
-    start(trickle, seconds).join()
-
-
-@kind(WORKS)
-def await_a_future(seconds):
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        pool.submit(trickle, seconds).result()
-
-
-@kind(WORKS)
-def await_a_prefetcher(seconds):
-    class Prefetcher(threading.Thread):
-        def run(self):
-            trickle(seconds)
-            self.batches.put("batch")
-
-    prefetcher = Prefetcher(daemon=True)
-    prefetcher.batches = queue.Queue()
-    prefetcher.start()
-    prefetcher.batches.get()
-
-
-@kind(WORKS)
-def await_an_event(seconds):
-    done = threading.Event()
-    start(trickle, seconds, done.set)
-    done.wait()
-
-
-@kind(WORKS)
-def await_a_shell(seconds):
-    os.system(f"for n in $(seq {int(2 * seconds)}); do sleep 0.5; done")
-
-
-@kind(WORKS)
-def await_a_slow_child(seconds):
-    as_child("trickle", seconds).wait(timeout=999)
-
-
-@kind(WORKS)
-def poll_a_server(seconds):
-    for _ in beats(seconds, 1):
-        fetch_anew(10)
-
-
-@kind(WORKS)
-def poll_for_parts(seconds):
-    done = scratch() / "done"
-    child = as_child("drop_parts", seconds, str(done.parent))
-    while not done.exists():
-        time.sleep(0.2)
-    child.wait()
-
-
-@kind(WORKS)
-def poll_a_thread(seconds):
-    thread = start(trickle, seconds)
+def poll_for_a_download(seconds):
+    thread = start(download, seconds)
     while thread.is_alive():
         time.sleep(0.2)
-
-
-@kind(WORKS)
-def poll_a_process(seconds):
-    child = as_child("trickle", seconds)
-    while child.poll() is None:
-        time.sleep(0.2)
-
-
-@kind(WORKS)
-def await_a_childs_thread(seconds):
-    as_child("join_a_trickle", seconds).wait()
-
-
-@kind(WORKS)
-def await_a_simple_queue(seconds):
-    done = queue.SimpleQueue()
-    start(trickle, seconds, lambda: done.put(1))
-    done.get()
-
-
-@kind(WORKS)
-def await_a_pools_queue(seconds):
-    done = queue.Queue()
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        pool.submit(trickle, seconds, lambda: done.put(1))
-        done.get()
-
-
-@kind(WORKS)
-def await_an_event_loop(seconds):
-    async def read(done):
-        for _ in range(int(2 * seconds)):
-            fetch_anew(10)
-            await asyncio.sleep(0.5)
-        done.set()
-
-    loop, done = asyncio.new_event_loop(), threading.Event()
-    start(loop.run_forever)
-    asyncio.run_coroutine_threadsafe(read(done), loop)
-    done.wait()
-
-
-@kind(WORKS)
-def count_aloud(seconds):
-    for number in range(int(seconds)):
-        print(number)
-        time.sleep(1)
 
 
 # Hangs, which are ended.
@@ -312,7 +183,6 @@ def stuck_thread():
 
 @kind(HANGS)
 def stuck_future():
-    concurrent.futures.ThreadPoolExecutor().submit(trickle, 999)
     concurrent.futures.ThreadPoolExecutor().submit(time.sleep, 999).result()  # here
 
 
@@ -331,24 +201,37 @@ def held_gil():
     all(map(ctypes.PyDLL(None).sleep, [999] * 9))  # here
 
 
-# Hangs that may look like work, and so are named in a warning or ended.
+def poll_a_server(seconds):
+    for _ in beats(seconds, 1):
+        fetch_anew(10)
 
 
-@kind(DOUBTS)
-def spin():
-    any(iter(int, 1))  # here
-
-
-@kind(DOUBTS)
+@kind(HANGS)
 def poll_in_vain():
     while not fetch_anew(10):  # here
         time.sleep(0.3)  # here
 
 
-@kind(DOUBTS)
+@kind(HANGS)
 def stale_lock_file():
     while not os.path.exists("/never"):  # here
         time.sleep(0.1)  # here
+
+
+@kind(HANGS)
+def wait_aloud():
+    while True:
+        print("Waiting for the data.", flush=True)  # here
+        time.sleep(1)  # here
+
+
+# Hangs that keep a rank busy, and so are named in a warning but not ended.
+
+
+@kind(SPINS)
+def spin():
+    while True:  # here
+        sum(range(1000))  # here
 
 
 # Ticking, which goes on for ever.
@@ -413,10 +296,6 @@ class Sizes(socketserver.StreamRequestHandler):
 
 
 if __name__ == "__main__":
-    servers = (
-        socketserver.ThreadingTCPServer(TCP, Sizes),
-        socketserver.ThreadingUnixStreamServer(UNIX, Sizes),
-    )
+    server = socketserver.ThreadingTCPServer(ADDRESS, Sizes)
     if not os.fork():  # It is listening by the time that its shell goes on.
-        start(servers[0].serve_forever)
-        servers[1].serve_forever()
+        server.serve_forever()

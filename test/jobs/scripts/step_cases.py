@@ -13,7 +13,7 @@ from collections import Counter
 import torch
 from torch.utils.data import DataLoader
 
-from trainlaunch.inrank import raised, steps
+from trainlaunch.inrank import steps
 
 CASES = {}
 X = torch.ones(2, 4)
@@ -21,11 +21,12 @@ graphs = []
 # Signals that are to come in the middle of the next hook.
 signals = []
 clock = types.SimpleNamespace(ahead=0)
-steps.time = types.SimpleNamespace(monotonic=lambda: time.monotonic() + clock.ahead)
+steps.now = lambda: time.monotonic() + clock.ahead
 
 
-def case(count, basis="optimizer"):
-    return lambda train: CASES.update({train.__name__: (train, {basis: count} if count else {})})
+def case(count, basis="optimizer", **others):
+    expected = ({basis: count} if count else {}) | others
+    return lambda train: CASES.update({train.__name__: (train, expected)})
 
 
 def compiled(function, **options):
@@ -193,7 +194,8 @@ def overflow(net):
         scaler.update()
 
 
-@case(12)
+# A compiled optimizer runs no hook, so only its batches can be counted.
+@case(0)
 def compiled_step(net):
     step = compiled(torch.optim.Adam(net.parameters()).step)
     for _ in range(12):
@@ -201,7 +203,7 @@ def compiled_step(net):
         step()
 
 
-@case(12)
+@case(0)
 def compiled_whole(net):
     optimizer = sgd(net.parameters())
     train = compiled(lambda: update(net, optimizer) or net(X) * 2)
@@ -209,7 +211,7 @@ def compiled_whole(net):
         train()
 
 
-@case(12)
+@case(0)
 def compiled_to_one_graph(net):
     optimizer = Sign(net.parameters())
     step = compiled(lambda: optimizer.step() or net.bias * 2, fullgraph=True)
@@ -218,7 +220,7 @@ def compiled_to_one_graph(net):
         step()
 
 
-@case(12)
+@case(0)
 def compiled_adversaries(net):
     optimizers = torch.optim.Adam([net.weight]), torch.optim.Adam([net.bias])
     step = compiled(lambda: (optimizers[0].step(), optimizers[1].step()))
@@ -227,10 +229,19 @@ def compiled_adversaries(net):
         step()
 
 
-@case(20)
+@case(12, "batches")
+def compiled_step_with_a_loader(net):
+    step = compiled(torch.optim.Adam(net.parameters()).step)
+    for _ in DataLoader([X] * 12):
+        update(net)
+        step()
+
+
+@case(4, batches=16)
 def compiled_later(net):
     optimizer = sgd(net.parameters())
-    for step in [optimizer.step] * 4 + [compiled(optimizer.step)] * 16:
+    updates = [optimizer.step] * 4 + [compiled(optimizer.step)] * 16
+    for _, step in zip(DataLoader([X] * 20), updates, strict=True):
         update(net)
         step()
 
@@ -245,18 +256,20 @@ def compiled_with_its_loader(net):
 
 
 @case(2)
-def compiled_and_told_to_exit(net):
-    optimizer = Sign(net.parameters())
-    step = compiled(lambda: optimizer.step(), fullgraph=True)
-    signal.signal(signal.SIGUSR1, torch.compiler.disable(lambda *_: sys.exit(3)))
-    update(net)
-    step()
+def interrupted_by_a_handler_that_raises(net):
+    def time_out(*_):
+        raise TimeoutError
+
+    optimizer = sgd(net.parameters())
+    signal.signal(signal.SIGUSR1, time_out)
     signals.append(signal.SIGUSR1)
     try:
-        step()
+        update(net, optimizer)
         raise_signals()
-    except SystemExit as error:
-        return error.code
+    except TimeoutError:
+        optimizer.zero_grad()
+        update(net, optimizer)
+        return "caught"
 
 
 @case(0)
@@ -309,26 +322,32 @@ def a_loader_that_raises(net):
         return [f.name for f in frames if sys.version_info >= (3, 11) or f.name != "timed"]
 
 
-class Meter:
+class Probe:
     def __init__(self):
-        self.counted, self.waited, self.has_stepped, self.basis = Counter(), 0, False, ""
+        self.meter, self.counted, self.waited, self.news = self, Counter(), 0, {}
 
-    def step(self, basis, end, began=0, waited=0, has_evaluated=False):
+    def step(self, basis, waited, has_evaluated):
         self.counted[basis] += 1
         self.waited += waited
-        self.has_stepped = True
         raise_signals()
 
+    def tell(self, **news):
+        self.news |= news
 
-hooks = steps.Steps(torch, Meter, [0], raised.note_step) if sys.argv[1:] else None
+    def note_batch(self):
+        pass
+
+
+hooks = steps.Steps(torch, lambda: probe) if sys.argv[1:] else None
 results = {}
 for name, (train, expected) in CASES.items():
     torch.manual_seed(0)
     net = torch.nn.Linear(4, 4)
     graphs.clear()
+    probe = Probe()
     results[name] = {"expected": expected, "result": train(net), "graphs": list(graphs)}
     results[name] |= {"weights": net.weight.tolist(), "random": torch.rand(1).item()}
     if hooks:
-        results[name] |= {"counted": hooks.meter.counted, "waited": hooks.meter.waited}
+        results[name] |= {"counted": probe.counted, "waited": probe.waited, "news": probe.news}
         hooks._forget()
 print(json.dumps(results))

@@ -2,46 +2,44 @@
 `trainlaunch.pth`. It starts the scout, takes itself off the path, and hands over to the image's own
 `sitecustomize`.
 
-A shell entry point may start any Python 3, so this file keeps to old syntax.
+A shell entry point may start any Python, so this file keeps to the oldest syntax.
 """
 
 import os
 import sys
-from _frozen_importlib_external import SourceFileLoader
+
+# The parent folder is imported under this name, as that Python may not have trainlaunch itself.
+_PACKAGE = "_trainlaunch"
+_OLDEST = (3, 9)
 
 
-def _start() -> None:
+def _start():  # type: () -> None
     here = os.path.dirname(__file__)
     # With the slash, it is the entry of `trainlaunch.pth`.
     has_pth = here + "/" in sys.path
     sys.path[:] = [entry for entry in sys.path if entry not in (here, here + "/")]
+    if tuple(sys.version_info[:2]) < _OLDEST:
+        return
     # A file of the runner's, which fits a library to the job.
-    adapter = os.environ.pop("_TRAINLAUNCH_ADAPTER", None)
-
-    def load(name: str) -> object:
-        return _load(os.path.join(os.path.dirname(here), name + ".py"))
-
+    adapter = os.environ.pop("_TRAINLAUNCH_ADAPTER", "")
+    package = sys.modules[_PACKAGE] = type(sys)(_PACKAGE)
+    package.__path__ = [os.path.dirname(here)]
     if adapter:
-        _load(adapter).attach(load("import_hook").after_import)  # type: ignore[attr-defined]
+        package.__path__.append(os.path.dirname(adapter))
+        name = os.path.basename(adapter)[: -len(".py")]
+        __import__(_PACKAGE, fromlist=[name, "import_hook"])
+        getattr(package, name).attach(package.import_hook.after_import)
     if "_trainlaunch_probe" in os.environ:
-        load("scout").start(load, has_pth=has_pth)  # type: ignore[attr-defined]
-
-
-def _load(path: str) -> object:
-    name = "_trainlaunch_" + os.path.basename(path)[: -len(".py")]
-    if name not in sys.modules:
-        module = type(sys)(name)
-        module.__file__ = path
-        SourceFileLoader(name, path).exec_module(module)
-        sys.modules[name] = module
-    return sys.modules[name]
+        __import__(_PACKAGE, fromlist=["scout"]).scout.start(has_pth=has_pth)
 
 
 try:
     _start()
 except Exception as error:
-    sys.stderr.write(f"trainlaunch: failures will be explained in less detail: {error!r}\n")
+    sys.stderr.write("trainlaunch: failures will be explained in less detail: ")
+    sys.stderr.write(repr(error) + "\n")
 
-del sys.modules["sitecustomize"]
+# Python 2 would empty this module as soon as nothing refers to it.
+_this = sys.modules.pop("sitecustomize")
 # Where there is no other, `site` expects the ImportError.
 __import__("sitecustomize")

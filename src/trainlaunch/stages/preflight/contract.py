@@ -7,7 +7,7 @@ import sys
 from dataclasses import dataclass
 from typing import NoReturn
 
-from trainlaunch.diagnose.tracebacks import Finding
+from trainlaunch.diagnose.tracebacks import Blame
 from trainlaunch.inrank.raised import EVIDENCE
 from trainlaunch.serial import dump, load
 
@@ -43,7 +43,7 @@ class Fault(Exception):
 
     def __init__(self, what: str, advice: str, host: str, rank: int | None = None) -> None:
         super().__init__(" ".join(what.split()))
-        self.finding = Finding(advice, host, rank, self.with_output)
+        self.finding = Blame(advice, host, rank, self.with_output)
         setattr(self, EVIDENCE, {"finding": dump(self.finding)})
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from trainlaunch.diagnose.training import UPDATES, Seconds, Stretch
-from trainlaunch.pace.reports import Pace
+from trainlaunch.metrics.reports import Totals
 
 _MOST_MARKS = 400
 # A hang is found within this time of its timeout. What lies before that was still work.
@@ -28,9 +28,8 @@ class _Mark:
 class Attempt:
     number: int
     launched: float
-    # By host: its latest report, and when that came.
-    paces: dict[str, Pace] = field(default_factory=dict)
-    heard: dict[str, float] = field(default_factory=dict)
+    # By host: its latest totals, and when those came.
+    reports: dict[str, tuple[Totals, float]] = field(default_factory=dict)
     # When it was cut short, and when the leader's own ranks had all ended.
     halted: float | None = None
     ended: float | None = None
@@ -41,27 +40,20 @@ class Attempt:
     latest: _Mark | None = None
     marks: list[_Mark] = field(default_factory=list)
 
-    def add_up(self, slow_ranks: set[tuple[str, int]]) -> None:
-        """The long steps that `slow_ranks` have caused are no pauses."""
-        paces = {h: p for h, p in self.paces.items() if p.totals.basis == UPDATES} or self.paces
-        host = max(paces, key=lambda name: paces[name].totals.steps)
-        totals = paces[host].totals
-        delayed = (
-            rank.delayed
-            for name, number in slow_ranks
-            for rank in (paces[name].ranks if name in paces else ())
-            if rank.rank == number
-        )
-        excused = max(pace.totals.explained for pace in paces.values())
-        excused += max([*delayed, *(pace.totals.varied for pace in paces.values())])
-        pauses = max(0, totals.excess - excused)
+    def hear(self, host: str, totals: Totals, now: float) -> None:
+        self.reports[host] = totals, now
+
+    def add_up(self) -> None:
+        reports = list(self.reports.values())
+        reports = [report for report in reports if report[0].basis == UPDATES] or reports
+        totals, heard = max(reports, key=lambda report: report[0].steps)
+        pauses = max(0, totals.excess - max(it.explained for it, _ in reports))
         # The job loses as much as the rank that waits the longest. Some hosts' reports are older.
-        waited = totals.span * max(it.totals.input / (it.totals.span or 1) for it in paces.values())
+        waited = totals.span * max(it.input / (it.span or 1) for it, _ in reports)
         waited = min(waited, totals.span - pauses - totals.stalled)
         if totals.basis != self.basis:
             self.basis, self.marks = totals.basis, []
-        self.is_stalled = totals.is_stalled
-        time = self.heard[host] - totals.quiet
+        self.is_stalled, time = totals.is_stalled, heard - totals.quiet
         self.latest = _Mark(time, totals.steps, totals.span, waited, pauses, totals.stalled)
 
 
@@ -76,12 +68,16 @@ class Accounts:
         return sum(attempt.latest.steps for attempt in self.attempts if attempt.latest)
 
     def begin_attempt(self, number: int, now: float) -> None:
+        self.add_up()
         for earlier in self.attempts[-1:]:
-            earlier.paces, earlier.heard = {}, {}
+            earlier.reports = {}
         self.attempts.append(Attempt(number, now))
 
-    def mark(self) -> None:
-        """Keep the latest totals for the chart. The longer the job, the fewer are kept."""
+    def add_up(self) -> None:
+        """Keep the latest totals for the chart too. The longer the job, the fewer are kept."""
+        if not (self.attempts and self.attempts[-1].reports):
+            return
+        self.attempts[-1].add_up()
         marks, latest = self.attempts[-1].marks, self.attempts[-1].latest
         if latest and (not marks or _is_apart(marks[-1], latest, self._spacing)):
             marks.append(latest)

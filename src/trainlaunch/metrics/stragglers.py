@@ -1,0 +1,186 @@
+"""Finds the rank that keeps the others waiting, and with what.
+
+A rank is named when it alone has held the others up by 5% for at least 20 s, so that mending it
+would speed the job up. In a synchronous job all ranks have the same step time, and the slow one
+works for more of it than any other. No two clocks are compared.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from statistics import fmean, median_low, stdev
+
+from trainlaunch.diagnose.training import COMPUTE, GC, INPUT, IO, UNKNOWN, Starvation, Straggler
+from trainlaunch.metrics.history import (
+    History,
+    Profile,
+    Round,
+    is_lasting,
+    profile_of,
+    waiting_together,
+)
+
+NOTICEABLE = 0.05
+# Its time is cut into up to this many parts. The mean of those is this many times its own error.
+_PARTS, _FEWEST_PARTS, _ERRORS = 10, 4, 5.0
+# The share of the lateness that a cause must explain, and a line.
+_OF_CAUSE, _OF_PLACE = 0.4, 0.25
+# The share of the time in which the other rank waits for a core too, on a host with too few.
+_CROWDED = 0.02
+# All ranks starve when each waits for input for this share of at least this many seconds and steps.
+_STARVED, _STARVED_FOR = 0.2, (5.0, 5)
+
+
+def find_straggler(history: History) -> Straggler | None:
+    recent = {rank: profile for rank, profile in history.recent.items() if profile.samples}
+    if len(recent) < 2 or not history.is_long_enough:
+        return None
+    group, rival = _suspects(recent, history.hosts)
+    # A host is as late as the quickest of its ranks.
+    slow, other = recent[group[-1]], recent[rival]
+    late = _lateness(slow, other)
+    if late < NOTICEABLE * (slow.step - late):
+        return None
+    # Over all the time that it has lasted, its size is better known, and does not fade at its end.
+    if not (rounds := _lasting(history, group[-1], rival, late)):
+        return None
+    overall, others = profile_of(group[-1], rounds), profile_of(rival, rounds)
+    size = _lateness(overall, others)
+    if (slowdown := round(size / (overall.step - size or size), 3)) < NOTICEABLE:
+        return None
+    # Where the work is uneven, the others would go on waiting for each other without this rank.
+    together = waiting_together(recent.values())
+    if together is not None and (slow.waiting - together) * slow.step > late and not slow.gpu:
+        return None
+    named = Straggler(group[0], history.hosts[group[0]], UNKNOWN, "", slowdown)
+    named = _explain(named, recent[group[0]], other, late)
+    # With prefetching, equally slow loaders let one rank take the whole wait for input.
+    peers = (profile for rank, profile in recent.items() if rank not in group)
+    if named.cause == INPUT and any(profile.loader_is_saturated for profile in peers):
+        return None
+    return replace(named, ranks=tuple(sorted(group)) if group[1:] else ())
+
+
+def has_recovered(rank: int, history: History) -> bool:
+    recent = history.recent
+    others = [profile for other, profile in recent.items() if other != rank and profile.samples]
+    if rank not in recent or not others:
+        return False
+    typical = sorted(others, key=lambda profile: profile.work)[(len(others) - 1) // 2]
+    return recent[rank].work - typical.work < NOTICEABLE / 2 * typical.step
+
+
+def find_starvation(history: History) -> Starvation | None:
+    profiles = list(history.recent.values())
+    if not is_lasting(history.lengths, *_STARVED_FOR):
+        return None
+    worst = max(profiles, key=lambda profile: profile.share("input"))
+    starved = (it.share("input") >= _STARVED or it.loader_is_saturated for it in profiles)
+    if worst.share("input") < _STARVED or not all(starved):
+        return None
+    place, _ = _worst_place(worst.worker_lines or worst.lines, {}, INPUT)
+    return Starvation(round(worst.share("input"), 3), place, bool(worst.worker_lines))
+
+
+def shares_of_work(latest: Round) -> dict[int, float]:
+    """How much longer than a typical rank each works, as a share of a step."""
+    profiles = {rank: it for rank, windows in latest.items() if (it := Profile(windows)).samples}
+    if len(profiles) < 2:
+        return {}
+    typical = median_low(profile.work for profile in profiles.values())
+    return {rank: (it.work - typical) / (typical or it.step) for rank, it in profiles.items()}
+
+
+def _suspects(recent: Mapping[int, Profile], hosts: Mapping[int, str]) -> tuple[list[int], int]:
+    """The rank that works the most, or all of its host's. And the slowest of the others."""
+    order = sorted(recent, key=lambda rank: -recent[rank].work)
+    own = [rank for rank in order if hosts[rank] == hosts[order[0]]]
+    elsewhere = [rank for rank in order if hosts[rank] != hosts[order[0]]]
+    choices = [(order[:1], order[1]), *((own, rival) for rival in elsewhere[:1])]
+    return max(choices, key=lambda it: recent[it[0][-1]].work - recent[it[1]].work)
+
+
+def _lateness(slow: Profile, other: Profile) -> float:
+    """The seconds in each step for which one rank keeps the other waiting."""
+    late = slow.work - other.work
+    if slow.pace - other.pace > late / 2:  # The other does not wait, but runs ahead.
+        return 0.0
+    if other.share("queued") > _CROWDED:  # Then it is chance which of them gets a core.
+        late -= max(0, slow.per_step("queued") - other.per_step("queued"))
+    # A slow CPU delays nothing while its GPU still has work.
+    return min(late, (1 - slow.gpu.busy) * slow.step) if slow.gpu else late
+
+
+def _lasting(history: History, rank: int, rival: int, late: float) -> list[Round]:
+    """The rounds in which it was late, if those are long enough, and steadier than chance is.
+
+    A short, sharp delay raises a mean too. So this first finds when the lateness began and ended.
+    """
+    rounds, lengths = list(history.rounds), list(history.lengths)
+    gains = []
+    for one, (_, steps) in zip(rounds, lengths, strict=True):
+        slow, other = profile_of(rank, [one]), profile_of(rival, [one])
+        is_sampled = slow.samples and other.samples
+        gains.append((slow.work - other.work - late / 2) * steps if is_sampled else 0.0)
+    span = _best_span(gains)
+    rounds = rounds[span]
+    count = min(_PARTS, len(rounds))
+    if count < _FEWEST_PARTS or not is_lasting(lengths[span]):
+        return []
+    parts = (
+        rounds[n * len(rounds) // count : (n + 1) * len(rounds) // count] for n in range(count)
+    )
+    lates = [profile_of(rank, part).work - profile_of(rival, part).work for part in parts]
+    return rounds if fmean(lates) >= _ERRORS * stdev(lates) / math.sqrt(count) else []
+
+
+def _best_span(gains: Sequence[float]) -> slice:
+    """The run of items with the greatest sum."""
+    best, best_sum, start, running = slice(0, 0), 0.0, 0, 0.0
+    for index, gain in enumerate(gains):
+        if running <= 0:
+            start, running = index, 0.0
+        running += gain
+        if running > best_sum:
+            best, best_sum = slice(start, index + 1), running
+    return best
+
+
+def _explain(named: Straggler, slow: Profile, other: Profile, late: float) -> Straggler:
+    def in_io(profile: Profile) -> float:
+        return sum(seconds for line, seconds in profile.lines.items() if line.startswith(f"{IO} "))
+
+    more = {
+        INPUT: slow.per_step("input") - other.per_step("input"),
+        GC: slow.per_step("collection") - other.per_step("collection"),
+        IO: in_io(slow) - in_io(other),
+    }
+    more[COMPUTE] = slow.work - other.work - sum(more.values())
+    cause = max(more, key=more.__getitem__)
+    if more[cause] < _OF_CAUSE * late:
+        return named
+    in_worker = cause == INPUT and bool(slow.worker_lines)
+    lines = (slow.worker_lines, other.worker_lines) if in_worker else (slow.lines, other.lines)
+    place, seconds = _worst_place(*lines, cause if cause in (INPUT, IO) else "")
+    is_placed = bool(place) and seconds >= _OF_PLACE * late
+    return replace(
+        named,
+        cause=cause,
+        place=place if is_placed else "",
+        in_worker=in_worker and is_placed,
+        # Behind several workers, a slow one holds up only its own batches.
+        now_and_then=slow.per_step("spikes") > late / 2 and not in_worker,
+    )
+
+
+def _worst_place(
+    lines: Mapping[str, float], others: Mapping[str, float], kind: str
+) -> tuple[str, float]:
+    """Where a rank spends the most beyond another, and how much. The kind may be any."""
+    more = {
+        line.partition(" ")[2]: seconds - others.get(line, 0)
+        for line, seconds in lines.items()
+        if line.startswith(kind)
+    }
+    more.pop("", None)
+    return max(more.items(), key=lambda it: it[1], default=("", 0.0))
