@@ -17,7 +17,7 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
-from harness import paces
+from harness import generated
 
 from trainlaunch.agent.journal import Journal
 from trainlaunch.agent.progress import Progress
@@ -26,27 +26,31 @@ from trainlaunch.coordinator.terms import Terms
 from trainlaunch.coordinator.transport.channel import Channel, Venue
 from trainlaunch.job.secrets import Redactor
 from trainlaunch.job.settings import Settings
-from trainlaunch.pace.overseer import report_interval
+from trainlaunch.metrics.aggregator import report_interval
 from trainlaunch.runners.plan import TRAINING
 
 HOSTS = tuple(f"algo-{number + 1}" for number in range(1000))
-RANKS, SLOW_HOST, ROUNDS = 8, 617, 2
+RANKS, SLOW_HOST, ROUNDS = 8, 617, 5
+STEP = 0.2
 INTERVAL = report_interval(len(HOSTS))
 
 
 def generate():
     """For each round, the reports of a host with a slow rank and of two without."""
-    job = paces.Job(0, hosts=3, ranks=RANKS).launch()
+    job = generated.Job(0, hosts=3, ranks=RANKS, step=STEP).launch()
+    job.report = lambda *_: None
+    for rank in job.ranks:
+        rank.gpu = generated.gpu(0.7)
     for _ in range(ROUNDS + 1):
-        job.train(60, lambda _, rank: {"input": 0.3 * paces.STEP * (rank == 3)})
-        yield [job.pace(host) for host in job.hosts]
+        job.train(round(INTERVAL / STEP), lambda _, rank: {"input": 0.3 * STEP * (rank == 3)})
+        yield [job.metrics(host) for host in job.hosts]
 
 
-def renumbered(pace, host):
-    def moved(items):
-        return tuple(replace(item, rank=host * RANKS + item.rank % RANKS) for item in items)
-
-    return replace(pace, ranks=moved(pace.ranks), profiles=moved(pace.profiles))
+def renumbered(metrics, host):
+    """Only the job's first ranks send the moments of their samples."""
+    paired = {} if host == 0 else {"moments": (), "waiting_moments": ()}
+    windows = (replace(it, rank=host * RANKS + it.rank % RANKS, **paired) for it in metrics.windows)
+    return replace(metrics, windows=tuple(windows))
 
 
 async def follow(venue, rounds):
@@ -72,7 +76,9 @@ async def lead(venue, folder):
         instance_type="",
         warnings=(),
         settings=Settings(),
-        paths=SimpleNamespace(output_data=folder),
+        age=0.0,
+        machine=SimpleNamespace(gpus=0),
+        paths=SimpleNamespace(kept=folder, make_folder=lambda path: path.mkdir(exist_ok=True)),
     )
     progress = Progress(job, print, Journal(job, Redactor()), Redactor())
     heard = []
@@ -84,7 +90,7 @@ async def lead(venue, folder):
 
     await Channel(Terms(HOSTS[0], HOSTS, Settings()), post).listen(venue)
     progress.start()
-    progress.begin_launch(SimpleNamespace(stage=TRAINING, cwd=folder), 1)
+    progress.begin_launch(SimpleNamespace(stage=TRAINING, code_folder=str(folder)), 1)
     await asyncio.sleep(INTERVAL + 5)
     start, cpu, before = time.monotonic(), time.process_time(), len(heard)
     await asyncio.sleep(ROUNDS * INTERVAL)

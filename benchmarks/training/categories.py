@@ -16,7 +16,7 @@ FAILURES = (("crash", "hang"), (), ("hang",), ("crash",))
 def _attempts(seed):
     draw = random.Random(f"categories {seed}")
     base = replace(
-        scenarios.clean(seed),
+        scenarios.plain(seed),
         loading=draw.choice([0.002, draw.uniform(0.01, 0.08)]),
         saving=draw.uniform(0.1, 1),
         setting_up=draw.uniform(0, 3),

@@ -42,7 +42,7 @@ class Jobs(ExitStack):
         self.folder = Path(tempfile.mkdtemp(prefix="trainlaunch-"))
         self.cluster = self.enter_context(closing(Cluster(self.folder)))
 
-    def prepare(self, scenarios, script=SCRIPT, hosts=HOSTS, **settings):
+    def prepare(self, scenarios, script=SCRIPT, hosts=HOSTS, command=None, **settings):
         job = self.cluster.prepare(
             script,
             files={"scenarios.json": json.dumps([asdict(scenario) for scenario in scenarios])},
@@ -50,6 +50,7 @@ class Jobs(ExitStack):
             runner="torchrun",
             settings={"max_restarts": len(scenarios) - 1, "preload": "none", **settings},
             env={"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "eth0"},
+            **({"command": command} if command else {}),
         )
         if settings.get("warm_start"):
             write_files(job.root, {"site/sitecustomize.py": PRELOAD})
@@ -62,12 +63,13 @@ class Jobs(ExitStack):
         return job
 
 
-def run_together(jobs):
+def run_together(jobs, when_ready=lambda: None):
     """No job takes a step while another still imports torch."""
     for job in jobs:
         job.start()
     for job in jobs:
         job.wait_for_marks("ready", len(job.hosts))
+    when_ready()
     for job in jobs:
         job.mark("go")
     for job in jobs:

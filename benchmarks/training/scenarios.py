@@ -1,7 +1,7 @@
 """What each seed does to one run of train.py."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 HOSTS = 3
 # Each kind of slowdown, and its right cause.
@@ -15,14 +15,19 @@ CAUSES = {
 }
 NOW_AND_THEN = "now and then"
 KINDS = (*CAUSES, NOW_AND_THEN)
-# More than the target of 50, so that a late answer can be told from none.
-SLOW_STEPS = 65
+# More than the target of 30 s, so that a late answer can be told from none.
+SLOW_SECONDS, CLEAN_SECONDS = 33, 30
+STEP = 0.05
+# Beside jitter, evaluation and checkpoints, a clean run may have one of these.
+TRAPS = ("", "blip", "busy cores", "slow loaders", "slow loaders on busy cores")
 
 
 @dataclass(frozen=True)
 class Scenario:
     seed: int
-    steps: int
+    # It ends after these steps, or soon after these seconds from the onset.
+    steps: int = 10_000
+    seconds: float = 1e9
     # The standard deviation of a rank's work in a step, as a share of it.
     jitter: float = 0.03
     workers: int = 0
@@ -33,6 +38,8 @@ class Scenario:
     size: float = 0.0
     onset: int = 0
     period: int = 1
+    # The steps for which that lasts.
+    length: int = 10_000
     # Garbage collection or I/O comes after the update, and not before the backward pass.
     after_update: bool = False
 
@@ -43,7 +50,9 @@ class Scenario:
     all_evaluate: bool = False
     barrier_after_pause: bool = False
 
-    # In seconds.
+    trap: str = ""
+    # In seconds. The first is CPU time, for each batch.
+    computing: float = 0.0
     loading: float = 0.002
     saving: float = 0.0
     setting_up: float = 0.0
@@ -56,11 +65,11 @@ class Scenario:
         return NOW_AND_THEN if self.period > 1 else self.fault
 
     def __str__(self):
-        if not self.fault:
+        if self.trap or not self.fault:
             who = "all" if self.all_evaluate else "rank 0"
             return (
                 f"seed {self.seed} (jitter of {self.jitter:.1%}, evaluation on {who} each "
-                f"{self.evaluate_every} steps, a checkpoint each {self.save_every})"
+                f"{self.evaluate_every} steps, a checkpoint each {self.save_every}, {self.trap})"
             )
         often = f", 1 step in {self.period}" * (self.period > 1)
         return (
@@ -74,11 +83,11 @@ def slowdown(seed):
     # In turn, so that a few seeds cover all kinds.
     fault, period = KINDS[seed % len(KINDS)], 1
     if fault == NOW_AND_THEN:
-        fault, period = draw.choice(["input", "sleep", "busy", "gc", "io"]), draw.randint(3, 8)
+        fault, period = draw.choice(["input", "gc"]), draw.randint(3, 8)
     onset = draw.choice([0, draw.randint(20, 70)])
     return Scenario(
         seed,
-        steps=onset + SLOW_STEPS,
+        seconds=SLOW_SECONDS,
         jitter=draw.uniform(0.01, 0.04),
         workers=int(fault == "worker" or (fault != "input" and draw.random() < 0.25)),
         fault=fault,
@@ -90,11 +99,10 @@ def slowdown(seed):
     )
 
 
-def clean(seed):
+def plain(seed):
     draw = random.Random(f"clean {seed}")
     return Scenario(
         seed,
-        steps=80,
         jitter=draw.uniform(0.01, 0.05),
         workers=int(draw.random() < 0.25),
         evaluate_every=draw.randint(15, 40),
@@ -104,3 +112,19 @@ def clean(seed):
         barrier_after_pause=draw.random() < 0.5,
         saving=draw.uniform(0.02, 0.3),
     )
+
+
+def clean(seed):
+    draw, trap = random.Random(f"trap {seed}"), TRAPS[seed % len(TRAPS)]
+    scenario = replace(plain(seed), seconds=CLEAN_SECONDS, trap=trap)
+    if trap == "blip":
+        fault, length = draw.choice(["input", "sleep", "busy", "io"]), draw.choice([5, 20, 60])
+        blip = {"rank": draw.randrange(HOSTS), "size": draw.uniform(0.3, 1.9), "length": length}
+        return replace(scenario, fault=fault, onset=draw.randint(20, 70), **blip)
+    if trap.startswith("slow loaders"):
+        # With pauses the workers would catch up.
+        scenario = replace(scenario, evaluate_every=0, save_every=0, workers=draw.randint(1, 2))
+        scenario = replace(scenario, loading=scenario.workers * STEP * draw.uniform(1.4, 2.5))
+    if trap.endswith("busy cores"):
+        return replace(scenario, computing=draw.uniform(0.001, 0.01) * max(1, scenario.workers))
+    return scenario

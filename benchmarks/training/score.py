@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from training.jobs import SCRIPT
 from training.scenarios import CAUSES, KINDS
 
-TARGET_STEPS = 50
-COLUMNS = ("Right rank", f"Within {TARGET_STEPS} steps", "Right cause", "Right line")
+TARGET_SECONDS = 30
+COLUMNS = ("Right rank", f"Within {TARGET_SECONDS} s", "Right cause", "Right line")
 
 
 @dataclass(frozen=True)
@@ -16,8 +16,9 @@ class Naming:
     rank: int
     cause: str
     place: str
-    # Of the scenario's own steps.
+    # Of the scenario's own steps. And the seconds since its onset.
     step: int
+    seconds: float = 0.0
 
     def __str__(self):
         return f"rank {self.rank} at step {self.step} ({self.cause}, {self.place or 'no line'})"
@@ -36,7 +37,7 @@ def _judge(scenario, namings):
     first = namings[0]
     return (
         True,
-        first.step - scenario.onset <= TARGET_STEPS,
+        first.seconds <= TARGET_SECONDS,
         first.cause == CAUSES[scenario.fault],
         _is_to_blame(first.place, scenario.fault),
     )
@@ -45,8 +46,9 @@ def _judge(scenario, namings):
 def _row(title, results):
     answers = [_judge(*result) for result in results]
     shares = [f"{statistics.mean(column):.1%}" for column in zip(*answers, strict=True)]
-    steps = [named[0].step - s.onset for s, named in results if _judge(s, named)[0]]
-    delay = f"{statistics.median(steps):.0f} and {max(steps)}" if steps else ""
+    shares.append(f"{statistics.mean(map(all, answers)):.1%}")
+    seconds = [named[0].seconds for s, named in results if _judge(s, named)[0]]
+    delay = f"{statistics.median(seconds):.0f} and {max(seconds):.0f}" if seconds else ""
     wrong = sum(bool(named) and not _judge(s, named)[0] for s, named in results)
     print(f"| {title} | {len(results)} | {' | '.join(shares)} | {wrong} | {delay} |")
 
@@ -66,7 +68,14 @@ def print_slowdowns(results, columns_to_meet=None):
         "From the first step": lambda s: s.onset == 0,
         "In rank 0": lambda s: s.rank == 0,
     }
-    titles = ("Slowdowns", "Runs", *COLUMNS, "Falsely named", "Steps to name, median and most")
+    titles = (
+        "Slowdowns",
+        "Runs",
+        *COLUMNS,
+        "All",
+        "Falsely named",
+        "Seconds to name, median and most",
+    )
     print(f"| {' | '.join(titles)} |\n{'|---' * len(titles)}|")
     for title, belongs in groups.items():
         if chosen := [result for result in results if belongs(result[0])]:

@@ -41,7 +41,7 @@ def evaluate(seconds):
 def save_to_slow_storage(seconds):
     class SlowFile:
         def write(self, data):
-            kinds.trickle(seconds if len(data) > 1000 else 0)
+            kinds.save(seconds if len(data) > 1000 else 0)
             return len(data)
 
         def flush(self):
@@ -52,7 +52,7 @@ def save_to_slow_storage(seconds):
 
 @kinds.kind(kinds.WORKS)
 def load_from_slow_storage(seconds):
-    list(DataLoader(Shard([lambda: kinds.trickle(seconds)]), num_workers=2))
+    list(DataLoader(Shard([lambda: kinds.download(seconds)]), num_workers=2))
 
 
 @kinds.kind(kinds.HANGS)
@@ -78,7 +78,7 @@ if dist.get_rank() == S.rank:
     if S.kind in kinds.WORKS:
         kinds.WORKS[S.kind](S.seconds)
     else:
-        {**kinds.HANGS, **kinds.DOUBTS}[S.kind]()
+        {**kinds.HANGS, **kinds.SPINS}[S.kind]()
 train(2)
 marks.mark(f"finished-{ATTEMPT}")
 dist.barrier()

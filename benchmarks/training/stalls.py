@@ -34,10 +34,11 @@ def _scenario(seed, kinds, fewest_tickers):
     return Scenario(seed, dice.choice(kinds), dice.randrange(HOSTS), steps, tickers, seconds)
 
 
-def _run(kinds, fewest_tickers, options):
+def _run(kinds, fewest_tickers, options, command=None):
     """Each scenario is an attempt of a warm job. Give it with that job's log of the attempt."""
-    todo = [_scenario(options.seed + n, kinds, fewest_tickers) for n in range(options.runs or 200)]
+    todo = [_scenario(options.seed + n, kinds, fewest_tickers) for n in range(options.runs or 100)]
     settings = {"hang_timeout": TIMEOUT, "stop_grace": 0, "linger": 0, "warm_start": True}
+    settings["command"] = command
     with Jobs() as jobs:
         shares = filter(None, (todo[n :: options.jobs] for n in range(options.jobs)))
         started = {
@@ -55,7 +56,7 @@ def _run(kinds, fewest_tickers, options):
 def healthy(options):
     tally, warned = Counter(), Counter()
     for scenario, log, has_finished in _run([*stalls.WORKS, *WORKS * 3], 0, options):
-        outcome = "warned of" if "No visible progress" in log else "left alone"
+        outcome = "warned of" if re.search("No (visible )?progress", log) else "left alone"
         tally[outcome if has_finished else "ENDED"] += 1
         warned[scenario.kind] += outcome == "warned of"
         if not has_finished:
@@ -65,7 +66,8 @@ def healthy(options):
 
 def hangs(options):
     tally = Counter()
-    for scenario, log, _ in _run([*stalls.HANGS, *stalls.DOUBTS, HANG], 1, options):
+    # A rank that spins would be explained only after 5 minutes.
+    for scenario, log, _ in _run([*stalls.HANGS, *stalls.SPINS, HANG], 1, options, stalls.SOONER):
         source = SCRIPT if scenario.kind == HANG else stalls.PATH
         places = [
             it.replace(SCRIPT.name, "train.py") for it in stalls.places(scenario.kind, source)
@@ -74,8 +76,8 @@ def hangs(options):
         found = re.findall(rf"No (visible )?progress for .*\n +{who}, (\S+ in \w+)", log)
         how = {"warned of" if visible else "ended" for visible, at in found if at in places}
         outcome = min(how, default="MISSED")
-        tally["may be work" if scenario.kind in stalls.DOUBTS else "plain", outcome] += 1
-        if outcome == "MISSED" or (outcome != "ended" and scenario.kind not in stalls.DOUBTS):
+        tally["spinning" if scenario.kind in stalls.SPINS else "plain", outcome] += 1
+        if outcome == "MISSED" or (outcome != "ended" and scenario.kind not in stalls.SPINS):
             print(scenario, log, sep="\n")
     for (group, outcome), count in sorted(tally.items()):
         print(f"Hangs, {group}: {count} {outcome}")

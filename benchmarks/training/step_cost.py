@@ -39,7 +39,7 @@ def _pair(turn):
             jobs.cluster.prepare(
                 SCRIPT, hosts=2, runner="torchrun", settings=settings, env={"OMP_NUM_THREADS": "1"}
             )
-            for settings in ({"progress": False}, {})
+            for settings in ({"probe": False}, {})
         )
         run_together([on, off] if turn % 2 else [off, on])
         assert record(on)["training"]["steps"] == STEPS, on.logs()
@@ -48,9 +48,7 @@ def _pair(turn):
 
 def measure(options):
     runs = [_pair(turn) for turn in range(options.runs or 5)]
-    print(
-        f"| CPU time a step | `progress=false` | Default | Cost, of a {1000 * STEP:.0f} ms step |"
-    )
+    print(f"| CPU time a step | `probe=false` | Default | Cost, of a {1000 * STEP:.0f} ms step |")
     print("|---|---|---|---|")
     for title, pairs in zip(PARTS, zip(*runs, strict=True), strict=True):
         off, on = (1e6 * statistics.median(side) for side in zip(*pairs, strict=True))

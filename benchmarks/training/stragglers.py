@@ -1,7 +1,11 @@
 """Whom trainlaunch names in seeded slowdowns, and in clean runs."""
 
 import math
-import statistics
+import re
+import subprocess
+import sys
+from collections import Counter
+from contextlib import contextmanager
 
 import psutil
 
@@ -10,58 +14,75 @@ from training.jobs import Jobs, record, run_together, truth
 
 # The record keeps this many stragglers. A job has fewer scenarios, as one may be named twice.
 KEPT, ATTEMPTS = 32, 25
+# The script's own priority, so that these take the cores from it.
+HOG = "import os\nos.nice(-10)\nwhile True: pass"
+WARNINGS = {
+    "a stall": r"No (visible )?progress",
+    "uneven work": "their work is uneven",
+    "input": "All ranks wait for input",
+}
 
 
 def _namings(job, attempts):
     training, before = record(job)["training"], 0
-    taken = sum(scenario.steps for scenario in attempts)
-    if training["steps"] != taken:
+    noted = [truth(job, attempt)[0] for attempt in range(len(attempts))]
+    if training["steps"] != (taken := sum(len(it["ends"]) for it in noted)):
         print(f"Doubtful: a job took {taken} steps, and its record has {training['steps']}.")
     if len(training["stragglers"]) >= KEPT:
         print("Doubtful: a record is full, and may have dropped stragglers.")
-    for scenario in attempts:
-        named = [
-            score.Naming(s["rank"], s["cause"], s["place"], s["named_at"] - before)
-            for s in sorted(training["stragglers"], key=lambda s: s["named_at"])
-            if before < s["named_at"] <= before + scenario.steps
-        ]
+    for scenario, own in zip(attempts, noted, strict=True):
+        ends, named = [own["began"], *own["ends"]], []
+        for it in sorted(training["stragglers"], key=lambda it: it["named_at"]):
+            if 0 < (step := it["named_at"] - before) < len(ends):
+                seconds = ends[step] - ends[scenario.onset]
+                named.append(score.Naming(it["rank"], it["cause"], it["place"], step, seconds))
         yield scenario, named
-        before += scenario.steps
+        before += len(own["ends"])
 
 
-def _paces(job, attempts):
-    for attempt, scenario in enumerate(attempts):
-        noted = truth(job, attempt)[0]
-        seconds = (noted["ended"] - noted["began"] - noted["pauses"]) / scenario.steps
-        yield seconds / (1 + scenario.size * (1 - scenario.onset / scenario.steps))
+@contextmanager
+def _busy_cores():
+    hogs = [subprocess.Popen([sys.executable, "-c", HOG]) for _ in range(psutil.cpu_count())]
+    try:
+        yield
+    finally:
+        for hog in hogs:
+            hog.kill(), hog.wait()
 
 
-def _run(make, options):
-    """Each scenario is an attempt of a warm job, as a cold start costs more than its steps."""
-    todo = [make(options.seed + n) for n in range(options.runs or 200)]
-    width = min(options.jobs, len(todo))
+def _run(todo, width, *, is_crowded=False):
+    """Each scenario is an attempt of a warm job, as a cold start costs as much as its steps.
+
+    Give the namings, and how many jobs were warned of each thing.
+    """
+    width = min(width, len(todo)) or 1
     count = width * math.ceil(len(todo) / ATTEMPTS / width)
-    shares = [todo[n::count] for n in range(count)]
-    results, paces = [], []
-    psutil.cpu_percent()
+    shares, results, warned = [todo[n::count] for n in range(count)], [], Counter()
     for first in range(0, count, width):
         with Jobs() as jobs:
             wave = {jobs.prepare(s, warm_start=True): s for s in shares[first : first + width]}
-            run_together(wave)
+            run_together(wave, lambda: is_crowded and jobs.enter_context(_busy_cores()))
             for job, attempts in wave.items():
-                paces += _paces(job, attempts)
                 results += _namings(job, attempts)
+                warned.update(it for it, words in WARNINGS.items() if re.search(words, job[0].log))
     # A crowded machine makes stragglers of its own.
-    print(
-        f"Without its slowdown a step took {1000 * statistics.median(paces):.1f} ms, and "
-        f"{1000 * max(paces):.1f} in the worst run. CPU use was {psutil.cpu_percent():.0f}%."
-    )
-    return sorted(results, key=lambda result: result[0].seed)
+    print(f"CPU use was {psutil.cpu_percent():.0f}%. Of {count} jobs, warned of: {dict(warned)}")
+    return results
+
+
+def _scenarios(make, options):
+    psutil.cpu_percent()
+    return [make(options.seed + n) for n in range(options.runs or 100)]
 
 
 def slowdowns(options):
-    score.print_slowdowns(_run(scenarios.slowdown, options))
+    results = _run(_scenarios(scenarios.slowdown, options), options.jobs)
+    score.print_slowdowns(sorted(results, key=lambda result: result[0].seed))
 
 
 def clean(options):
-    score.print_clean(_run(scenarios.clean, options))
+    todo = _scenarios(scenarios.clean, options)
+    crowded = [scenario for scenario in todo if scenario.trap.endswith("busy cores")]
+    results = _run([scenario for scenario in todo if scenario not in crowded], options.jobs)
+    results += _run(crowded, options.jobs, is_crowded=True)
+    score.print_clean(sorted(results, key=lambda result: result[0].seed))

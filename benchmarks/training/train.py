@@ -29,9 +29,10 @@ SCENARIOS = json.loads(Path(__file__).with_name("scenarios.json").read_text())
 S = SimpleNamespace(**SCENARIOS[ATTEMPT])
 FAULT = S.fault if S.rank == RANK else ""
 DELAY = S.size * S.period * STEP
+END = min(S.steps, S.onset + S.length)
 
 draw = random.Random(f"{S.seed} {RANK}")
-slow_steps = {start + draw.randrange(S.period) for start in range(S.onset, S.steps, S.period)}
+slow_steps = {start + draw.randrange(S.period) for start in range(S.onset, END, S.period)}
 # When the rank will want each batch. A slow worker is late for that, or prefetching would hide it.
 wanted = multiprocessing.RawArray("d", S.steps + 1)
 
@@ -49,6 +50,9 @@ class Samples(Dataset):
 
     def __getitem__(self, index):
         step = index if self.training else None
+        end = time.thread_time() + S.computing
+        while time.thread_time() < end:
+            pass
         time.sleep(S.loading + delay("input", step))  # slow: input
         if step and delay("worker", step):
             while not wanted[step]:
@@ -131,8 +135,17 @@ def pause(done):
         dist.barrier()
 
 
+def is_over(step, seconds):
+    """The ranks agree on it now and then."""
+    over = torch.tensor(int(seconds > S.seconds))
+    if step % 20 == 19 and S.seconds < 1e9:
+        dist.all_reduce(over)
+        return bool(over)
+    return False
+
+
 def train():
-    waited, paused, works = 0, 0, [STEP]
+    waited, paused, works, ends = 0, 0, [STEP], []
     began = asked = time.monotonic()
     for step, batch in enumerate(DataLoader(Samples(S.steps, True), num_workers=S.workers)):
         got = time.monotonic()
@@ -141,11 +154,14 @@ def train():
         ended = time.monotonic()
         waited += got - asked
         works.append(ended - got)
+        ends.append(ended)
+        if is_over(step, ended - (began if step < S.onset or not S.onset else ends[S.onset - 1])):
+            break
         if step + 1 < S.steps:
             pause(step + 1)
         asked = time.monotonic()
         paused += asked - ended
-    return {"began": began, "ended": ended, "input": waited, "pauses": paused}
+    return {"began": began, "ended": ended, "ends": ends, "input": waited, "pauses": paused}
 
 
 def fail(*_):

@@ -53,8 +53,8 @@ def test_every_stall_is_explained_and_not_only_the_first(cluster):
         wait_for("harmless")
         deadline = time.monotonic() + 2
         while time.monotonic() < deadline:
-            print("training")
-            time.sleep(0.05)
+            total = sum(range(1000))
+            os.sched_yield()
         wait_for("real")
     """
     quick = "import trainlaunch.job.settings as it, trainlaunch.cli as cli; it._EXPLAIN_AFTER = 2"

@@ -4,6 +4,7 @@ import sys
 import textwrap
 
 import pytest
+from harness import stalls
 from harness.cases import in_full
 from harness.cluster import ANY_ENGINE
 from harness.gpus import COMPUTING, IDLE, MIG, WAITING, StandInGpus
@@ -199,9 +200,9 @@ def test_work_of_any_kind_is_no_hang(cluster):
         def compute():
             sum(range(100_000))
         def write():
-            marks.mark("note"), time.sleep(0.3)
+            marks.mark("note", "x" * 60_000), time.sleep(0.3)
         def download():
-            near.send(b"x"), far.recv(1), time.sleep(0.3)
+            near.sendall(bytes(30_000)), far.recv(30_000, socket.MSG_WAITALL), time.sleep(0.3)
         def delegate():
             spin = f"import time\\nwhile time.monotonic() < {end}: 0"
             subprocess.run([sys.executable, "-c", spin])
@@ -235,26 +236,28 @@ def test_ranks_that_spin_in_mpi_get_a_warning_and_no_kill(cluster):
             signal.pause()
         MPI.COMM_WORLD.Barrier()
     """
-    job = cluster.start(script, runner="mpi", hosts=2, settings={"hang_timeout": 2})
-    job[0].wait_for_log("The job runs on: a rank spins")
+    job = cluster.start(
+        script, runner="mpi", hosts=2, settings={"hang_timeout": 2}, command=stalls.SOONER
+    )
+    job[0].wait_for_log("The job runs on, as a rank is busy")
     assert "Rank 1 on algo-2 (running)\n    train.py:5 in <module>" in job[0].log
     job[1].signal(10)
     job.expect(0)
 
 
 @pytest.mark.parametrize(
-    ("gpu", "code", "warns"),
-    [(IDLE, 1, False), (COMPUTING, 0, False), (WAITING, 0, True), (MIG, 0, True)],
+    ("gpu", "code"),
+    [(IDLE, 1), (COMPUTING, 0), (WAITING, 0), (MIG, 0)],
     ids=["idle", "computing", "waiting", "mig"],
 )
-def test_a_gpu_that_works_or_cannot_be_read_ends_nothing(cluster, tmp_path, gpu, code, warns):
+def test_a_gpu_that_works_or_cannot_be_read_ends_nothing(cluster, tmp_path, gpu, code):
     gpus = StandInGpus(tmp_path / "driver", gpu)
     script = "import marks, signal\nsignal.signal(10, print)\nmarks.mark('up')\nsignal.pause()"
     job = cluster.start(script, env=gpus.environ, settings={"hang_timeout": 1}).wait_for_marks("up")
     if not code:
-        wait_until(lambda: gpus.readings > 11, job.logs)
+        wait_until(lambda: gpus.readings > 16, job.logs)
         job.signal(10)
-        assert ("No visible progress" in job[0].log) == warns
+        assert "progress" not in job[0].log
         assert job[0].log.count("load cannot be read") == (gpu == MIG)
     job.expect(code)
 

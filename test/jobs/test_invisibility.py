@@ -1,5 +1,6 @@
 """A script cannot notice the probe: the cases that one once did, and `scripts/invisibility`."""
 
+import ast
 import os
 import re
 import shutil
@@ -11,6 +12,8 @@ import pytest
 from harness import invisibility, needs, wait_until
 from harness.cases import in_full
 from harness.invisibility import OPENINGS, PARTS, PLAIN, Script, disagreements, report
+
+from trainlaunch.inrank import scout
 
 # They share one job, as each import of torch takes seconds. Those that may hang it come last.
 KNOWN_CASES = Script(
@@ -139,6 +142,12 @@ def run_helper(cluster, python, helper):
     return cluster.run(script, files={"helper.py": helper}).expect(0).marks("runs")[0]
 
 
+def test_what_any_python_loads_has_the_oldest_syntax():
+    ast.parse(Path(scout.SITE, "sitecustomize.py").read_text(), feature_version=(3, 4))
+    assert "->" not in re.sub("#.*", "", Path(scout.SITE, "sitecustomize.py").read_text())
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("helper", ["import subprocess", "raise KeyError('shard')"])
 def test_a_helper_in_an_old_python_prints_nothing_of_ours(cluster, helper):
     ours, plain = run_helper(cluster, [python_3_7()], helper)

@@ -1,7 +1,6 @@
 """A hang is no progress and no rank busy, whatever ticks beside it."""
 
 import re
-import sys
 import textwrap
 
 import pytest
@@ -12,11 +11,6 @@ from harness.waiting import wait_until
 
 TIMEOUT = 2
 TICKING = "import stall_kinds\nfor tick in stall_kinds.TICKERS.values():\n    tick()\n"
-# The limits of 30 s and 5 minutes come sooner.
-SOONER = (
-    "from trainlaunch import cli; from trainlaunch.job import settings as s; "
-    "s._SOONEST_EXPLAINED, s._EXPLAIN_AFTER, s._SOONEST_ENDED = 2, 6, 6; cli.main()"
-)
 STEPPING = """\
 import backend, marks, signal, stall_kinds, time, torch, torch.distributed as dist
 dist.init_process_group(backend.NAME)
@@ -40,7 +34,7 @@ def start_each(cluster, scripts):
 
 
 def start_stepping(cluster, body, **options):
-    options["command"] = [sys.executable, "-c", SOONER, "train"]
+    options["command"] = stalls.SOONER
     options["files"] = {stalls.PATH.name: stalls.PATH.read_bytes()}
     return cluster.start(STEPPING + textwrap.dedent(body), **options)
 
@@ -87,7 +81,7 @@ def test_looking_into_a_stalled_rank_changes_nothing_for_it(cluster):
         assert stand_still(Told())() is None
         assert (threads, set(sys.modules), gc.isenabled()) == (set(), modules, False)
     """
-    job = cluster.start(script, command=[sys.executable, "-c", SOONER, "train"])
+    job = cluster.start(script, command=stalls.SOONER)
     job[0].wait_for_log("Rank 0 was handling Told: at ease")
     job.mark("explained")
     job.expect(0)

@@ -71,6 +71,11 @@ def test_what_input_and_collections_cost_now_and_then_is_no_pause(cause, categor
     assert_time(job.end(), **expected)
 
 
+def test_long_steps_are_no_pauses_if_they_are_common():
+    job = Job(0, jitter=0).launch().train(300, lambda step, _: {"forward": 0.3 * (step % 5 < 2)})
+    assert job.end().training.seconds.pauses < 0.03 * job.now
+
+
 def test_a_stall_that_passes_and_work_before_a_hang():
     job = Job(0, jitter=0).launch().train(50)
     for rank in job.ranks:

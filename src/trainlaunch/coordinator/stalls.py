@@ -26,17 +26,20 @@ class Stalls:
     levels: Mapping[str, Stall] = field(default_factory=dict)
     # By host. None unless an inquiry is under way.
     answers: Mapping[str, Evidence] | None = None
-    # How much has been said of the present stall.
+    # The level that the hosts have kept since it was explained.
     explained: Stall = Stall.MOVING
+    # The last level and stacks that were told since there was progress.
+    told: tuple[Stall, str] | None = None
 
     def hear(
         self, host: str, report: Stalled | Evidence, hosts: int, settings: Settings
     ) -> Iterator[Inquiry | StallFound | StallOver | Trouble]:
-        if self.explained and report.level == Stall.MOVING and report.seconds:
-            self.explained = Stall.MOVING  # The next stall is news again.
+        if self.told and report.level == Stall.MOVING and report.seconds:
+            self.told = None
             yield StallOver(report.step, report.seconds)
         levels = {**self.levels, host: report.level}
         self.levels = {name: level for name, level in levels.items() if level}
+        self.explained = min(self.explained, self._least(hosts))
         if self.answers is None:
             level = self._least(hosts)
             is_final = level == Stall.STUCK and bool(settings.hang_timeout)
@@ -68,5 +71,6 @@ class Stalls:
             return
         if len(answers) == 1 and any(it.claim and it.claim.size > len(states) for it in states):
             cause = replace(cause, advice=_ONLY_ONE_HOST.format(cause.host))
-        self.explained = level
-        yield StallFound(step, level, with_cleanup(cause, states, inferred=True).cleaned(str))
+        told, self.explained, self.told = self.told, level, (level, cause.detail)
+        if told != self.told:  # Else a rank has only been busy for a while in between.
+            yield StallFound(step, level, with_cleanup(cause, states, inferred=True).cleaned(str))

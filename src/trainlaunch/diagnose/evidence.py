@@ -59,6 +59,7 @@ class Pulse:
     # The back end of an unfinished collective.
     pending: str = ""
     batches: int = 0
+    stack: tuple[Frame, ...] = ()
     position: int = 0
 
 

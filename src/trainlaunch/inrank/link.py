@@ -24,8 +24,8 @@ MARK = b"\x1e"
 # What a process is. One that may train and a data-loader worker answer questions. Another fork by
 # multiprocessing can only be made to dump its stack, and a helper has only raised.
 SCRIPT, WORKER, FORK, HELPER = "script", "worker", "fork", "helper"
-# The one question, at four depths: counters; stacks and the exception that is being handled; those
-# and the recorder's entries; and the entries with their lines.
+# The one question, at four depths: the stack and the counters; the exception that is being handled
+# too, in a rank that is being ended; the recorder's entries too; and those with their lines.
 PULSE, STACK, HISTORY, HISTORY_WITH_LINES = b"p", b"s", b"h", b"l"
 # Orders, which get no answer: to wait when a child has failed, and to go on.
 HOLD, RESUME = b"w", b"r"

@@ -144,7 +144,7 @@ class Probe:
         return bool(order)
 
     def _answer(self, question: bytes) -> dict[str, object]:
-        answer: dict[str, object] = {"position": stacks.position()}
+        answer: dict[str, object] = stacks.main()
         if question == PULSE:
             answer["batches"] = self._batches
         else:
@@ -154,7 +154,7 @@ class Probe:
                 group = stacks.argument("/distributed_c10d.py", "group")
                 answer["called_with"] = recorder.ranks_in(group)
             with contained:
-                answer["handling"] = raised.describe_unfinished()
+                answer["handling"] = raised.describe_unfinished(numbered=question == STACK)
         try:
             if question == PULSE:
                 answer |= recorder.progress()

@@ -27,22 +27,31 @@ _CHAIN_END = 4
 _AS_MAIN = "inrank/as_main.py"
 _LIBRARY = os.path.dirname(os.__file__)
 _MAIN_FRAMES = ("<module>", "_run_module_as_main")
-# Attributes that we give to exceptions, whose ids are used again too soon to tell them apart.
-_SURVIVED, _SERIAL = "_trainlaunch_survived", "_trainlaunch_serial"
+# An attribute that we give to an exception in a rank that is being ended. Ids are used again too
+# soon to tell a retry's exception from the one before.
+_SERIAL = "_trainlaunch_serial"
 
 _serials = itertools.count(1)
 # The time of the latest training step, if there has been one.
 last_step: list[float] = []
+# The exceptions that were being handled then. To hold them would keep their tensors alive.
+_survived: set[tuple[int, ...]] = set()
 os.register_at_fork(after_in_child=last_step.clear)
 
 
 def note_step() -> None:
     """A script that trains inside an `except` block has survived the exception."""
     last_step[:] = [wall_time()]
+    _survived.clear()
     error = sys.exc_info()[1]
-    while error is not None and _SURVIVED not in vars(error):
-        vars(error)[_SURVIVED] = True
+    while error is not None and _identity(error) not in _survived:
+        _survived.add(_identity(error))
         error = error.__context__
+
+
+def _identity(error: BaseException) -> tuple[int, ...]:
+    places = ((id(frame.f_code), line) for frame, line in _walk(error)[-1:])
+    return id(error), id(type(error)), *next(places, ())
 
 
 def uncaught() -> BaseException | None:
@@ -56,13 +65,17 @@ def uncaught() -> BaseException | None:
     return error if outermost and frame.f_code.co_name in _MAIN_FRAMES else None
 
 
-def describe_unfinished() -> dict[str, object] | None:
+def describe_unfinished(*, numbered: bool) -> dict[str, object] | None:
     """From our own thread: the exception that the main thread or its excepthook is handling."""
-    if (error := uncaught()) is not None:
-        return _describe(error, is_live=False, may_call=False)
-    found: Any = sys._current_exceptions().get(main_thread[0])
-    error = found[1] if isinstance(found, tuple) else found  # Before 3.12.
-    return None if error is None else _describe(error, is_live=True, may_call=False)
+    error = uncaught()
+    if is_live := error is None:
+        found: Any = sys._current_exceptions().get(main_thread[0])
+        error = found[1] if isinstance(found, tuple) else found  # Before 3.12.
+    if error is None:
+        return None
+    if numbered:
+        vars(_chain(error)[-1]).setdefault(_SERIAL, next(_serials))
+    return _describe(error, is_live=is_live, may_call=False)
 
 
 def hook_may_have_exited() -> bool:
@@ -88,10 +101,7 @@ def describe(error: BaseException, *, with_text: bool = True) -> dict[str, objec
 
 def _describe(error: BaseException, *, is_live: bool, may_call: bool) -> dict[str, object]:
     """A live one is still being handled. `may_call` allows a `__str__` of the script's to run."""
-    chain = [error]
-    while (origin := _origin(chain[-1])) is not None and not any(origin is e for e in chain):
-        chain.append(origin)
-    links = []
+    chain, links = _chain(error), []
     for later, link in zip([None, *chain], chain):  # noqa: B905 (A shell may start Python 3.9.)
         implicit = later is not None and later.__cause__ is None and not _members(later)
         handler = _handler(link, later) if implicit or (is_live and later is None) else None
@@ -100,8 +110,15 @@ def _describe(error: BaseException, *, is_live: bool, may_call: bool) -> dict[st
     del links[_CHAIN_END:-_CHAIN_END]
     for outer, inner in zip(links, links[1:]):  # noqa: B905, RUF007
         outer["origin"] = inner
-    links[0]["serial"] = vars(chain[-1]).setdefault(_SERIAL, next(_serials))
+    links[0]["serial"] = vars(chain[-1]).get(_SERIAL, -1)
     return links[0]
+
+
+def _chain(error: BaseException) -> list[BaseException]:
+    chain = [error]
+    while (origin := _origin(chain[-1])) is not None and not any(origin is e for e in chain):
+        chain.append(origin)
+    return chain
 
 
 def _format(error: BaseException) -> str:
@@ -145,7 +162,7 @@ def _describe_link(error: BaseException, may_call: bool) -> dict[str, object]:
     return {
         "kind": type(error).__name__,
         "module": str(type(error).__module__),
-        "survived": _SURVIVED in vars(error),
+        "survived": _identity(error) in _survived,
         "message": _shorten(message, _MESSAGE),
         "frames": frames[-_FRAMES:],
         "text": "",

@@ -32,13 +32,15 @@ def read(thread: int) -> Stack:
     return list(map(_PLACE, _frames(thread)))
 
 
-def position() -> int:
-    """Changes whenever the main thread has moved."""
-    return hash(tuple((id(code), instruction) for code, _, instruction in read(main_thread[0])))
+def main() -> dict[str, object]:
+    """The main thread's stack, and a number that changes whenever that thread has moved."""
+    stack = read(main_thread[0])
+    position = hash(tuple((id(code), instruction) for code, _, instruction in stack))
+    return {"stack": _described(stack), "position": position}
 
 
 def snapshot() -> dict[str, object]:
-    """The fields of a `diagnose.evidence.Snapshot` that come from stacks."""
+    """The other fields of a `diagnose.evidence.Snapshot` that come from stacks."""
     stack = read(main_thread[0])
     handler: Any = signal.getsignal(signal.SIGTERM)
     handler = handler.func if type(handler) is partial else handler
@@ -46,7 +48,6 @@ def snapshot() -> dict[str, object]:
         getattr(handler, "__code__", None) if type(handler) in (FunctionType, MethodType) else None
     )
     return {
-        "stack": _described(stack),
         "threads": [_described(read(thread)) for thread in _awaited_threads(stack)],
         "handler_file": code.co_filename if code else "",
         "catches_sigint": signal.getsignal(signal.SIGINT) is not signal.default_int_handler,

@@ -14,6 +14,7 @@ _KEPT = 60.0, 30, 4
 _MOST_REPORTS = 3
 # A data loader whose workers fetch for this share of the time can give no more.
 _SATURATED = 0.8
+_FEWEST_MOMENTS = 50
 
 # By rank: its windows, from the time in which every host has reported once.
 Round = dict[int, list[Window]]
@@ -156,6 +157,6 @@ def waiting_together(profiles: Iterable[Profile]) -> float | None:
     if len(paired) < 2:
         return None
     common = set.intersection(*(profile.moments(waiting=False) for profile in paired))
-    if 2 * len(common) < paired[0].samples:
+    if len(common) < _FEWEST_MOMENTS:
         return None
     return len(common.intersection(*(it.moments(waiting=True) for it in paired))) / len(common)

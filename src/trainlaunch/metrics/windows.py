@@ -1,8 +1,8 @@
 """Adds up one rank's steps, as totals and as windows, and tells its pauses from its other steps.
 
-A step is a pause if it takes over 3 times the median. So is a step that is a quarter longer than
-the median if it has evaluated, or if fewer than one step in seven comes near it. What the rank's
-own input and garbage collection add does not make a pause.
+A step is a pause if it takes over 3 times the median, unless a third of all steps come near it.
+So is a step that is a quarter longer than the median if it has evaluated, or if fewer than one step
+in seven comes near it. What the rank's own input and garbage collection add does not make a pause.
 """
 
 from collections import Counter, deque
@@ -16,7 +16,7 @@ from trainlaunch.metrics.feed import ReportedStep, Sample
 from trainlaunch.metrics.reports import PAIRED_RANKS, GpuLoad, Metrics, Totals, Window
 from trainlaunch.metrics.samples import WAIT
 
-_FAR_LONGER, _LONGER, _RARE = 3.0, 1.25, 1 / 7
+_FAR_LONGER, _LONGER, _RARE, _COMMON = 3.0, 1.25, 1 / 7, 1 / 3
 # A step is compared with this many before it, and with a few after it that have ended already.
 _BEFORE, _AFTER = 42, 4
 # This many long steps in a row are a new pace.
@@ -139,8 +139,9 @@ class WindowBuilder:
         step, count = timed.step, timed.step.count
         paces = sorted([*self._paces, timed.pace, *(it.pace for it in later)])
         usual = median_low(paces) * count
-        common = usual if step.has_evaluated else paces[int((len(paces) - 1) * (1 - _RARE))] * count
-        limit = min(_FAR_LONGER * usual, _LONGER * common)
+        rare, common = (paces[int((len(paces) - 1) * (1 - it))] * count for it in (_RARE, _COMMON))
+        limit = min(max(_FAR_LONGER * usual, _LONGER * common), _LONGER * rare)
+        limit = _LONGER * usual if step.has_evaluated else limit
         excess = timed.seconds - usual if timed.seconds > limit else 0.0
         more_input = max(0, step.input - median_low(self._inputs or [0.0]) * count)
         explained = min(excess, more_input + step.collection)

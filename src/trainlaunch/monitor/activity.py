@@ -1,20 +1,17 @@
 """Tells whether any of this host's ranks is busy, while the job makes no progress."""
 
-import asyncio
 from collections import deque
 from collections.abc import Sequence
 
 from trainlaunch.background import in_background
-from trainlaunch.diagnose.evidence import awaited_function, synchronizes
+from trainlaunch.diagnose.evidence import Pulse, awaited_function, synchronizes
 from trainlaunch.hardware.activity import Census, Usage, growth
 from trainlaunch.hardware.load import Load
 from trainlaunch.hardware.network import Traffic, read_traffic
-from trainlaunch.inrank.link import STACK
 from trainlaunch.monitor.family import Family
 from trainlaunch.monitor.rank import Rank
+from trainlaunch.monitor.source import line_at
 from trainlaunch.process.busy import Rates, rates_between
-
-ANSWER_TIMEOUT = 0.25
 
 
 class Activity:
@@ -33,7 +30,7 @@ class Activity:
     async def is_busy(self, span: float) -> bool:
         """On average over the last `span` seconds, which evens out the bursts of monitors."""
         ranks = [rank for family in self._families for rank in family.ranks if rank.running]
-        waits = dict(zip(ranks, await asyncio.gather(*map(self._waits, ranks)), strict=True))
+        waits = {rank: self._waits(rank) for rank in ranks}
         self.waiters = sum(waits.values())
         census, traffic = await in_background(lambda: (Census(), read_traffic()))
         shares = {r: s for f in self._families for r, s in _shares(f, census).items() if r in waits}
@@ -53,18 +50,16 @@ class Activity:
         busy = [load for load in loads if load.busy]
         return len(busy) > self.waiters or any(load.moves_memory for load in busy)
 
-    async def _waits(self, rank: Rank) -> bool:
-        """It stands in a collective, where it stood at the last look."""
-        probe, before = rank.main_probe, self._positions.pop(rank, None)
-        if not (probe and await probe.ask(STACK, ANSWER_TIMEOUT)):
+    def _waits(self, rank: Rank) -> bool:
+        """By its latest pulse it stands in a collective, where it stood at the last look."""
+        pulse = rank.main_probe.pulse if rank.main_probe else Pulse()
+        before, self._positions[rank] = self._positions.get(rank), pulse.position
+        if not pulse.stack or pulse.position != before:
             return False
-        snapshot, pending = probe.snapshot, probe.pulse.pending
-        self._positions[rank] = snapshot.position
         # Under NCCL, any line that needs the GPU may wait for a collective that was issued earlier.
-        is_held_up = pending == "nccl" or (
-            pending and synchronizes(snapshot.stack, snapshot.source)
-        )
-        return snapshot.position == before and bool(is_held_up or awaited_function(snapshot.stack))
+        if pulse.pending == "nccl" or awaited_function(pulse.stack):
+            return True
+        return bool(pulse.pending) and synchronizes(pulse.stack, line_at(pulse.stack[-1]))
 
     def _note(self, usages: dict[Rank, Usage], traffic: Traffic, waits: dict[Rank, bool]) -> None:
         before, self._usages = self._usages, usages

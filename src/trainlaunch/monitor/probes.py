@@ -140,7 +140,7 @@ class ProbeLink:
     async def take_pulse(self, timeout: float) -> None:
         if not await self.ask(PULSE, timeout):
             # It holds the GIL, which a rank that waits in a collective does not.
-            self.pulse = replace(self.pulse, pending="")
+            self.pulse = replace(self.pulse, pending="", stack=())
 
     async def stack_by_signal(self) -> tuple[Frame, ...]:
         """For a process that cannot answer, as it holds the GIL or has no thread of ours.

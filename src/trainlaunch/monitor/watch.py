@@ -15,7 +15,7 @@ from trainlaunch.hardware.load import Gauge
 from trainlaunch.job.job import Job
 from trainlaunch.job.secrets import Redactor
 from trainlaunch.job.settings import Limits
-from trainlaunch.monitor.activity import ANSWER_TIMEOUT, Activity
+from trainlaunch.monitor.activity import Activity
 from trainlaunch.monitor.family import Family
 from trainlaunch.monitor.meters import Meters
 from trainlaunch.monitor.probes import ProbeLink
@@ -25,6 +25,7 @@ from trainlaunch.runners.plan import Plan
 
 log = logging.getLogger("trainlaunch")
 
+_ANSWER_TIMEOUT = 0.25
 # Seconds between looks, at most: where a job may be ended, and elsewhere.
 _CLOSE_LOOKS, _RARE_LOOKS = 1.5, 10.0
 # Whether a rank is busy is judged over this many seconds, at most.
@@ -116,7 +117,7 @@ class Watch:
     async def _take_pulses(self) -> bool:
         """Say whether a collective has finished or a batch has come."""
         probes = [it for family in self._families for it in family.probes if not it.closed.is_set()]
-        await asyncio.gather(*(probe.take_pulse(ANSWER_TIMEOUT) for probe in probes))
+        await asyncio.gather(*(probe.take_pulse(_ANSWER_TIMEOUT) for probe in probes))
         before, self._pulses = self._pulses, {probe: probe.pulse for probe in probes}
         pairs = [(before.get(probe, Pulse()), pulse) for probe, pulse in self._pulses.items()]
         if has_completed := any(now.completed > was.completed for was, now in pairs):
