@@ -33,7 +33,7 @@ _STARVED, _STARVED_FOR = 0.2, (5.0, 5)
 
 def find_straggler(history: History) -> Straggler | None:
     recent = {rank: profile for rank, profile in history.recent.items() if profile.samples}
-    if len(recent) < 2 or not history.is_long_enough:
+    if len(recent) < 2:
         return None
     group, rival = _suspects(recent, history.hosts)
     # A host is as late as the quickest of its ranks.
@@ -116,12 +116,12 @@ def _lasting(history: History, rank: int, rival: int, late: float) -> list[Round
 
     A short, sharp delay raises a mean too. So this first finds when the lateness began and ended.
     """
-    rounds, lengths = list(history.rounds), list(history.lengths)
-    gains = []
-    for one, (_, steps) in zip(rounds, lengths, strict=True):
+    rounds, gains, lengths = list(history.rounds), [], []
+    for one in rounds:
         slow, other = profile_of(rank, [one]), profile_of(rival, [one])
         is_sampled = slow.samples and other.samples
-        gains.append((slow.work - other.work - late / 2) * steps if is_sampled else 0.0)
+        gains.append((slow.work - other.work - late / 2) * slow.steps if is_sampled else 0.0)
+        lengths.append((slow.seconds, slow.steps))
     span = _best_span(gains)
     rounds = rounds[span]
     count = min(_PARTS, len(rounds))
