@@ -1,7 +1,7 @@
 """The probe's one thread, in which none of the script's code may run.
 
 A garbage collection runs in whichever thread has just allocated, and the script's finalizers with
-it. So collections are put off for as long as this thread is awake, by a threshold that is never
+it. So collections are put off for as long as this thread is awake, by thresholds that are never
 reached. `gc.disable` would be simpler, but scripts save and restore that switch.
 """
 
@@ -20,11 +20,11 @@ from operator import getitem
 from .originals import allocate_lock, get_ident, get_native_id, start_new_thread
 
 FOR_EVER = 1e9
-_NEVER = 2**31 - 1
+_NEVER = (2**31 - 1,) * 3
 _START_PATIENCE = _STOP_PATIENCE = 5.0
 _ppoll = ctypes.CDLL(None).ppoll
-# The script's own threshold, as the arguments that restore it.
-_threshold = [gc.get_threshold()[:1]]
+# The script's own thresholds, in a list of one.
+_thresholds = [gc.get_threshold()]
 
 
 class OwnThread:
@@ -43,21 +43,24 @@ class OwnThread:
         self._listed = _Listed(name="trainlaunch-probe", daemon=True)
         self._starting.acquire()
         # Only native calls lie between two turns, and none of them allocates an object that the
-        # collector counts. So no collection can start before the last has switched them off.
+        # collector counts. So no collection can start before the last has put them off.
         self._turns = zip(  # noqa: B905 (A shell may start Python 3.9.)
-            starmap(gc.set_threshold, map(getitem, repeat(_threshold), repeat(0))),
+            starmap(gc.set_threshold, map(getitem, repeat(_thresholds), repeat(0))),
             starmap(_ppoll, repeat((self._watched, 1, self._timeout, None))),
             iter(gc.isenabled, None),
             iter(gc.disable, 0),
+            iter(gc.get_threshold, None),
+            starmap(gc.set_threshold, repeat(_NEVER)),
         )
         # The thread inherits this mask, so no signal ever lands in it.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
-            _put_off_collections()
+            _note_thresholds(gc.get_threshold())
+            gc.set_threshold(*_NEVER)
             # A `threading.Thread` would be a greenlet under gevent, and run the script's profiler.
             ident = start_new_thread(self._run, ())
         except BaseException:
-            _restore_threshold()
+            _restore_thresholds()
             raise
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -76,19 +79,19 @@ class OwnThread:
     def _run(self) -> None:
         vars(self._listed)["_native_id"] = get_native_id()
         self._starting.release()
-        for _, is_readable, was_enabled, _ in self._turns:
-            _put_off_collections()
+        for _, is_readable, was_enabled, _, thresholds, _ in self._turns:
             if was_enabled:
                 gc.enable()
+            _note_thresholds(thresholds)
             with self._working:
                 delay = self._work(is_readable > 0) if self.is_running else None
-            _note_threshold()
+            _note_thresholds(gc.get_threshold())
             if delay is None:
                 break
             self._set_delay(delay)
         self.is_running = False
         vars(threading)["_active"].pop(get_ident(), None)
-        _restore_threshold()
+        _restore_thresholds()
 
     def _set_delay(self, seconds: float) -> None:
         self._timeout[0], self._timeout[1] = divmod(int(max(0, seconds) * 1e9), 10**9)
@@ -109,19 +112,16 @@ def _active_count() -> int:
     return sum(not isinstance(thread, _Listed) for thread in threading.enumerate())
 
 
-def _put_off_collections() -> None:
-    _note_threshold()
-    gc.set_threshold(_NEVER)
+def _note_thresholds(found: tuple[int, int, int]) -> None:
+    """The script may set some or all of them at any time."""
+    pairs = zip(found, _thresholds[0])  # noqa: B905
+    first, second, third = (own if value in _NEVER else value for value, own in pairs)
+    _thresholds[0] = first, second, third
 
 
-def _note_threshold() -> None:
-    if (threshold := gc.get_threshold()[:1]) != (_NEVER,):
-        _threshold[0] = threshold
+def _restore_thresholds() -> None:
+    _note_thresholds(gc.get_threshold())
+    gc.set_threshold(*_thresholds[0])
 
 
-def _restore_threshold() -> None:
-    _note_threshold()
-    gc.set_threshold(*_threshold[0])
-
-
-os.register_at_fork(after_in_child=_restore_threshold)
+os.register_at_fork(after_in_child=_restore_thresholds)

@@ -47,10 +47,8 @@ class Meters:
         self.is_compiled |= "compiled" in message
         if "samples" not in message:
             return
-        if probe not in self._feeds:
-            self._feeds[probe] = Feed(self._code, line_at)
-            probe.order(PULSE)  # The probe's thread sleeps until it is asked, and then samples.
-        feed = self._feeds[probe]
+        if not (feed := self._feeds.get(probe)):
+            feed = self._feeds[probe] = Feed(self._code, line_at)
         if probe.role == WORKER:
             samples = feed.samples(message, in_worker=True)
             for parent, builder in self._builders.items():
@@ -91,6 +89,7 @@ class Meters:
                 it for it in ended if (builders[it].rank, builders[it].basis) == (rank, feed.basis)
             ]
             builders[probe] = builders.pop(alike[-1]) if alike else WindowBuilder(rank, feed.basis)
+            probe.order(PULSE)  # The probe's thread sleeps until it is asked, and then samples.
         builder = builders[probe]
         builder.rank, builder.basis = rank, feed.basis
         builder.add(step)

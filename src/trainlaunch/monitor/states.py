@@ -1,6 +1,7 @@
 """Says where a rank stands: its stack, its workers' lines and its last collectives."""
 
 import asyncio
+import re
 import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -19,6 +20,8 @@ from trainlaunch.process import signals
 
 _ANSWER_TIMEOUT = 1.0
 _MOST_WORKERS = 4
+# A native call has no frame, so only its line shows it.
+_RUNS_A_CHILD = re.compile(r"\b(system|waitpid|popen)\(")
 _LOADER, _POOLS = "torch/utils/data/", ("/multiprocessing/", "/concurrent/futures/")
 
 
@@ -37,8 +40,8 @@ class Questioning:
         probe, snapshot, crash = rank.main_probe, Snapshot(), None
         if probe and rank.running and not rank.crashed.is_set():
             base, snapshot = await self._question(base, family, probe)
-            # A script that has only started another says less than that one.
-            while not (probe.claim or snapshot.has_stepped) and (child := _child(family, probe)):
+            # A script that only waits for another says less than that one.
+            while not probe.claim and _runs_a_child(snapshot) and (child := _child(family, probe)):
                 probe = child
                 base, snapshot = await self._question(base, family, probe)
         # It may have ended while it was being asked.
@@ -93,6 +96,11 @@ class Questioning:
         if worker.role == WORKER:
             return fetching(stack)
         return user_frames(list(dropwhile(lambda frame: frame.function != "_bootstrap", stack)))
+
+
+def _runs_a_child(snapshot: Snapshot) -> bool:
+    in_library = any(frame.file.endswith("/subprocess.py") for frame in snapshot.stack[-3:])
+    return in_library or bool(_RUNS_A_CHILD.search(snapshot.source))
 
 
 def _child(family: Family, parent: ProbeLink) -> ProbeLink | None:
