@@ -96,7 +96,7 @@ def test_progress_is_seen_and_an_idle_rank_is_not_pending(seed):
         pulses = job.pulse()
         now = [(rank.retired, p["completed"]) for rank, p in zip(job.ranks, pulses, strict=True)]
         for rank, pulse, old, new in zip(job.ranks, pulses, before, now, strict=True):
-            assert rank.recorder.nccl_is_pending() in (-1, bool(pulse["pending"]))
+            assert rank.recorder.nccl_is_pending() == bool(pulse["pending"])
             seen, true = (
                 (bool(pulse["pending"]), new[1] > old[1]),
                 (bool(rank.watched), new[0] > old[0]),

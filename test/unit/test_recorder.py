@@ -71,6 +71,7 @@ def test_only_counters_are_read_until_a_stall_is_to_be_explained():
     for _ in range(100):
         assert [pulse["pending"] for pulse in job.pulse()] == ["nccl", ""]
         assert [rank.recorder.nccl_is_pending() for rank in job.ranks] == [1, 0]
+    assert all(rank.recorder.follows_nccl() for rank in job.ranks)
     assert [rank.entry_dumps for rank in job.ranks] == [0, 0]
 
 

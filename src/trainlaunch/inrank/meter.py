@@ -1,4 +1,4 @@
-"""Sends a rank's steps, with samples of its training thread's stack. `metrics/steps.py` reads them.
+"""Sends a rank's steps, with samples of its training thread's stack. `metrics/feed.py` reads them.
 
 The training never waits for the supervisor: what the link does not take goes with the next step.
 """
@@ -37,6 +37,8 @@ _MOST_SAMPLES, _MOST_FRAMES = 2000, 50_000
 # Python's own 5 ms would hide any shorter run of bytecode from the samples. The short interval
 # holds for this many samples after one that had to wait for the GIL.
 _USUAL_SWITCH, _SHORT_SWITCH, _SHORT_FOR = 0.005, 0.001, 100
+# To find the back end out costs as much as a sample, so it is done once in this many.
+_RECHECK = 64
 _AUTOGRAD = "/torch/autograd/"
 
 
@@ -48,7 +50,7 @@ class Meter:
         self._sending = allocate_lock()
         self._thread, self._native_id = get_ident(), get_native_id()
         self._basis, self._count, self._sent = "", 0, 0
-        self._has_updated = False
+        self._has_updated = self._follows_nccl = self._has_shortened = False
         # When the latest step ended and when one was last sent. And how long the last few took.
         self._ended = self._sent_at = now()
         self._durations: deque[float] = deque(maxlen=5)
@@ -124,9 +126,11 @@ class Meter:
     def _waits(self, stack: stacks.Stack) -> int:
         """Whether it waits for other ranks: 1 or 0, and -1 where the stack tells that."""
         with contained:
+            if self._turn % _RECHECK == 1:
+                self._follows_nccl = recorder.follows_nccl()
             # NCCL's calls return at once, and any later line may wait for them.
-            if (pending := recorder.nccl_is_pending()) >= 0:
-                return pending
+            if self._follows_nccl:
+                return int(recorder.nccl_is_pending())
             # In a backward pass, the thread sleeps only while DDP waits for the gradients.
             if stack and _AUTOGRAD in stack[0][0].co_filename:
                 return int(b") S " in thread_status(self._native_id))
@@ -134,9 +138,13 @@ class Meter:
 
     def _set_switch_interval(self, *, is_late: bool) -> None:
         self._short_for = _SHORT_FOR if is_late else max(0, self._short_for - 1)
-        old, new = (_USUAL_SWITCH, _SHORT_SWITCH)[:: 1 if self._short_for else -1]
-        if sys.getswitchinterval() == old:  # Else it is set already, by us or by the script.
-            sys.setswitchinterval(new)
+        if self._short_for and sys.getswitchinterval() == _USUAL_SWITCH:
+            self._has_shortened = True
+            sys.setswitchinterval(_SHORT_SWITCH)
+        elif self._has_shortened and not self._short_for:
+            self._has_shortened = False
+            if sys.getswitchinterval() == _SHORT_SWITCH:  # Else the script has set its own since.
+                sys.setswitchinterval(_USUAL_SWITCH)
 
     def _numbered(
         self, stack: stacks.Stack, new: dict[tuple[int, int], tuple[int, CodeType]]

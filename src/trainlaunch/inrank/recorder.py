@@ -100,11 +100,13 @@ def progress() -> dict[str, object]:
     return {"completed": _changes[0], "pending": pending, **_gaps()}
 
 
-def nccl_is_pending() -> int:
-    """1 or 0, and -1 for a rank that does not use NCCL, or whose calls we cannot see."""
-    has_nccl = hasattr(_c10d(), "ProcessGroupNCCL") and "nccl" in _backends()
-    status = _status("nccl") if has_nccl and "nccl" in _readable() else {}
-    return int(_lags(status)) if status else -1
+def follows_nccl() -> bool:
+    """The rank uses NCCL, and we can see its calls."""
+    return "nccl" in _backends() and "nccl" in _readable() and bool(_status("nccl"))
+
+
+def nccl_is_pending() -> bool:
+    return _lags(_status("nccl"))
 
 
 def collective_times() -> list[float]:
