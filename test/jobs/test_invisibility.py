@@ -92,6 +92,11 @@ def test_gevent_does_not_wait_for_our_thread(tmp_path, opening):
     assert outcome.code == 0, outcome.log
 
 
+def test_gevent_may_patch_from_a_module_that_is_being_imported(cluster):
+    patches = "from gevent import monkey\nmonkey.patch_all()"
+    cluster.run("import patches", files={"patches.py": patches}).expect(0)
+
+
 @pytest.mark.parametrize(
     ("constant", "steps"),
     [("_EXPLAIN_AFTER", 0), in_full("_SOONEST_EXPLAINED", 25)],

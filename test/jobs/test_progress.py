@@ -269,7 +269,7 @@ def test_input_that_a_busy_gpu_hides_is_not_held_against_the_job(cluster, tmp_pa
 @pytest.mark.parametrize(
     ("update", "words"),
     [
-        ("weight.data -= 1", "No steps have been counted, as the script has neither"),
+        ("weight.data -= 1", "No steps have been counted, as the script has so far neither"),
         in_full("step()", "Steps are not counted, as the optimizer is compiled"),
     ],
 )

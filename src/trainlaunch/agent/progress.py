@@ -53,7 +53,8 @@ class Progress:
         self._reporting: asyncio.Task[None] | None = None
         self._cadence = Cadence()
         self._tasks: list[asyncio.Task[None]] = []
-        self._has_said_uncounted = self._is_over = False
+        self._said: set[str] = set()
+        self._is_over = False
 
     def start(self) -> None:
         if not self._is_on:
@@ -163,12 +164,14 @@ class Progress:
 
     def _say_if_uncounted(self, after: float) -> None:
         meters = self._meters
-        if not meters or meters.has_loader or self._has_said_uncounted:
+        if not meters or meters.has_loader:
             return
         has_had_time = time.monotonic() - meters.has_torch_since >= after
-        if meters.is_compiled or (has_had_time and not self._cadence.latest):
-            self._has_said_uncounted = True
-            log.info("%s", uncounted_line(is_compiled=meters.is_compiled))
+        line = uncounted_line(is_compiled=meters.is_compiled)
+        is_uncounted = meters.is_compiled or (has_had_time and not self._cadence.latest)
+        if is_uncounted and line not in self._said:
+            self._said.add(line)
+            log.info("%s", line)
 
     async def _keep_record(self) -> None:
         while True:

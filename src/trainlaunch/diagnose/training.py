@@ -178,8 +178,8 @@ def uncounted_line(*, is_compiled: bool) -> str:
     if is_compiled:
         return "Steps are not counted, as the optimizer is compiled and no DataLoader is used."
     return (
-        "No steps have been counted, as the script has neither stepped a torch.optim optimizer "
-        "nor read from a DataLoader."
+        "No steps have been counted, as the script has so far neither stepped a torch.optim "
+        "optimizer nor read from a DataLoader."
     )
 
 

@@ -17,7 +17,8 @@ from collections.abc import Callable
 from itertools import repeat, starmap
 from operator import getitem
 
-from .originals import allocate_lock, get_ident, get_native_id, start_new_thread
+from .import_hook import after_import
+from .originals import allocate_lock, get_native_id, start_new_thread
 
 FOR_EVER = 1e9
 _NEVER = (2**31 - 1,) * 3
@@ -67,6 +68,8 @@ class OwnThread:
         vars(self._listed)["_ident"] = ident
         vars(threading)["_active"][ident] = self._listed
         vars(threading)["active_count"] = _active_count
+        # gevent converts the locks that are held, as for an import, only if one thread is listed.
+        after_import("gevent.monkey", self._unlist)
         # faulthandler can crash on a thread that is running, so it must rest before the script.
         self._starting.acquire(timeout=_START_PATIENCE)
 
@@ -90,8 +93,13 @@ class OwnThread:
                 break
             self._set_delay(delay)
         self.is_running = False
-        vars(threading)["_active"].pop(get_ident(), None)
+        self._unlist()
         _restore_thresholds()
+
+    def _unlist(self, _: object = None) -> None:
+        listed = vars(threading)["_active"]
+        if listed.get(self._listed.ident) is self._listed:
+            del listed[self._listed.ident]
 
     def _set_delay(self, seconds: float) -> None:
         self._timeout[0], self._timeout[1] = divmod(int(max(0, seconds) * 1e9), 10**9)
