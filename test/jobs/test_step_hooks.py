@@ -31,4 +31,5 @@ def test_one_step_is_one_update_and_the_script_cannot_tell():
     # Its data set moves a stand-in clock by a second for each sample.
     assert waits["evaluation_is_no_input"] == pytest.approx(12, abs=0.5)
     assert waits["evaluation_of_any_shape_is_no_input"] == pytest.approx(12, abs=0.5)
+    assert waits["the_end_of_a_pass_is_input"] == pytest.approx(5, abs=0.5)
     assert waits["prefetching_is_no_input"] == 0

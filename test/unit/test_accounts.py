@@ -71,6 +71,15 @@ def test_what_input_and_collections_cost_now_and_then_is_no_pause(cause, categor
     assert_time(job.end(), **expected)
 
 
+@pytest.mark.parametrize(("hosts", "ranks", "who"), [(2, 1, 0), (2, 1, 1), (1, 2, 0), (1, 2, 1)])
+def test_a_frequent_evaluation_on_one_rank_is_a_pause_of_the_job(hosts, ranks, who):
+    def evaluate(step, rank):
+        return {"evaluate": 0.08} if rank == who and step % 5 == 4 else {}
+
+    job = Job(0, hosts, ranks, jitter=0).launch().train(200, evaluate)
+    assert_time(job.end(), steps=200 * WHOLE_STEP, pauses=40 * 0.08)
+
+
 def test_long_steps_are_no_pauses_if_they_are_common():
     job = Job(0, jitter=0).launch().train(300, lambda step, _: {"forward": 0.3 * (step % 5 < 2)})
     assert job.end().training.seconds.pauses < 0.03 * job.now

@@ -166,3 +166,16 @@ def test_the_first_difference_is_named_and_the_minority_blamed():
     assert cause.headline.startswith(
         "Ranks disagree on collective #2: rank 0 called all_reduce(half"
     )
+
+
+def test_of_two_ranks_outside_any_collective_neither_is_blamed():
+    places = ("train.py:9 in download", "train.py:27 in wait_for_file")
+    states = [RankState(n, "algo-1", place=at, stack=(at,)) for n, at in enumerate(places)]
+    cause = explain_hang(states, "Stuck")
+    assert cause.rank is None
+    assert cause.headline.endswith(f"rank 0 is at {places[0]}, and rank 1 is at {places[1]}.")
+
+
+def test_without_any_probe_no_rank_is_blamed_for_a_hang():
+    cause = explain_hang([RankState(n, "algo-1", "unknown") for n in range(2)], "Stuck")
+    assert (cause.rank, cause.headline) == (None, "Stuck, and no rank is busy.")

@@ -2,6 +2,7 @@
 
 import random
 import re
+from dataclasses import replace
 
 import pytest
 from harness.generated import Job, gpu
@@ -63,6 +64,15 @@ def test_an_idle_gpu_is_found_with_the_lines_that_keep_it_waiting():
     )
     assert "train.py:13" not in line
     assert (found(job)["gpu_idle"].rank, found(job)["gpu_idle"].host) == (0, "algo-1")
+
+
+def test_a_gpu_that_holds_nothing_is_not_used():
+    job = Job(0, hosts=1, step=STEP).launch()
+    job.ranks[0].gpu = replace(gpu(0.0), used=0)
+    (line,) = job.train(120).said
+    assert (
+        line == "The GPU of rank 0 on algo-1 is not used at all, so the script trains on the CPU."
+    )
 
 
 def test_input_that_a_busy_gpu_hides_costs_nothing():

@@ -5,6 +5,7 @@ import sys
 
 SCRIPT = """
 import gc, os, threading, time
+from gc import get_threshold
 from trainlaunch.inrank import own_thread, stacks
 
 threads, turns, kept = set(), [], []
@@ -27,9 +28,9 @@ gc.set_threshold(100, 2, 2)
 thread = own_thread.OwnThread(os.pipe()[0], work, 0)
 while len(turns) < 2000:
     step()
-    assert gc.isenabled()
+    assert gc.isenabled() and gc.get_threshold()[0] == 100
 thread.stop()
-while threading.enumerate()[1:] or gc.get_threshold()[0] != 100:
+while threading.enumerate()[1:] or get_threshold()[0] != 100:
     time.sleep(0.001)
 assert threads == {threading.get_ident()}
 """

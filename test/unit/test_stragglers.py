@@ -6,6 +6,8 @@ import re
 import pytest
 from harness.generated import PLACES, STEP, Job, gpu
 
+from trainlaunch.metrics.stragglers import _worst_place
+
 
 def slow(rank, cause, share, onset=0, every=1, until=10**9, step=STEP):
     def extra(number, own):
@@ -80,6 +82,12 @@ def test_the_sentence():
         "it waits for input, at data.py:41 in decode.",
         line,
     )
+
+
+def test_all_that_a_rank_does_at_one_line_counts_for_that_line():
+    lines = {"compute train.py:8": 0.06, "sync train.py:8": 0.01, "compute train.py:9": 0.02}
+    others = {"compute train.py:8": 0.02, "sync train.py:8": 0.01, "compute train.py:9": 0.01}
+    assert _worst_place(lines, others, "") == ("train.py:8", pytest.approx(0.04))
 
 
 def test_a_whole_slow_host_is_one_straggler():

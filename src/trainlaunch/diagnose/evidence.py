@@ -24,6 +24,10 @@ _WAITING_FUNCTIONS = {
 # Where a collective that was issued earlier, or by autograd, holds the CPU up.
 _SYNCHRONIZING_FUNCTIONS = ("synchronize", "replay", "backward", "_engine_run_backward")
 _SYNCHRONIZING_CALL = re.compile(r"\.(item|cpu|tolist|wait)\(\)")
+# A native call has no frame, so only its line tells what it is. The capitals are mpi4py's.
+_WAITING_CALL = re.compile(
+    r"\.(wait|wait_tensor[.\w]*|I?([Aa]llreduce|[Aa]llgatherv?|[Bb]cast|[Bb]arrier)|Wait\w*|Recv)\("
+)
 _EAGER_SET_UP = ".eager_connect_single_device("
 _ORDER_CHECK = "inrank/order_check.py"
 _DIRECTIONS = {"send": "to", "recv": "from"}
@@ -218,7 +222,7 @@ def rank_state(
     # Any call that NCCL has finished, or that Gloo has not, says that it is busy with other things.
     is_first = not snapshot.blind and all(call.is_nccl == call.pending for call in calls)
     waits = bool(awaited_function(frames))
-    own = user_frames(frames)
+    own, source = user_frames(frames), "" if crash else snapshot.source
     shown = [*own[-_STACK:], *([frames[-1]] if frames and frames[-1:] != tuple(own[-1:]) else [])]
     return replace(
         base,
@@ -231,7 +235,7 @@ def rank_state(
         refused=_refused(crash.refusal, here) if crash and crash.refusal else None,
         handling=handling,
         peers=snapshot.peers,
-        held_up=waits or synchronizes(frames, "" if crash else snapshot.source),
+        held_up=waits or synchronizes(frames, source) or calls_a_wait(frames, source),
         uses_nccl=uses_nccl,
         connects=is_eager or (uses_nccl and waits and is_first),
     )
@@ -270,6 +274,13 @@ def synchronizes(frames: Sequence[Frame], source: str) -> bool:
     if in_torch and frames[-1].function in _SYNCHRONIZING_FUNCTIONS:
         return True
     return bool(_SYNCHRONIZING_CALL.search(source))
+
+
+def calls_a_wait(frames: Sequence[Frame], source: str) -> bool:
+    """Its line waits for other ranks. `threading` and `subprocess` wait for other things."""
+    file = frames[-1].file if frames else ""
+    is_standard = "/lib/python3" in file and "-packages/" not in file
+    return not is_standard and bool(_WAITING_CALL.search(source.partition("#")[0]))
 
 
 def _qualified(recorded: Recorded, stack: Sequence[Frame]) -> Recorded:

@@ -25,6 +25,7 @@ _SECURITY_GROUP = (
     "the hosts. For EFA, a security group must allow it both from and to itself."
 )
 _NCCL_DEBUG = "NCCL_DEBUG=INFO shows how far NCCL gets."
+_NO_PROBE = "Without the probe, it is not known where the ranks stand."
 _STUCK_DEVICE = "A GPU or a link has probably failed."
 
 
@@ -33,6 +34,8 @@ def explain_hang(states: Sequence[RankState], lead: str) -> Cause:
     if cause := _find_culprit(states, lead):
         return cause
     running = [state for state in states if state.state != "exited"] or list(states)
+    if all(state.state == "unknown" for state in running) and len(states) > 1:
+        return _blame_nobody(f"{lead}, and no rank is busy.", states, _NO_PROBE)
     waits = Waits(states)
     if len(states) == 1 and (lone := states[0]).place and not awaited(lone):
         return _blame(lone, f"{lead}: rank {lone.rank} is at {lone.place}.", states)
@@ -45,10 +48,14 @@ def explain_hang(states: Sequence[RankState], lead: str) -> Cause:
         finding = "no rank is in a collective that torch records"
         suspects = [state for state in running if not state.held_up] or running
         advice = _unrecorded([state for state in running if state.held_up])
-    # Ranks that spin in MPI look alike, so the one with the rarest stack is the best lead.
+    # Ranks that wait for one other look alike, so the one with the rarest stack is the best lead.
     alike = Counter(state.stack for state in suspects)
     first = {state.stack: state for state in reversed(suspects)}
-    odd = min(first.values(), key=lambda state: (alike[state.stack], -state.rank))
+    odd, *others = sorted(first.values(), key=lambda state: (alike[state.stack], -state.rank))
+    if not wait and others and others[0].place and alike[others[0].stack] == alike[odd.stack]:
+        places = ", and ".join(f"rank {it.rank} is at {it.place}" for it in (others[0], odd))
+        if odd.place:  # Either may be waiting for the other, as for a file.
+            return _blame_nobody(f"{lead}: {finding}: {places}.", states, advice)
     return _blame(odd, f"{lead}: {finding}.", states, advice)
 
 
@@ -189,6 +196,10 @@ def _blame(
     advice = " ".join(filter(None, (advice, _condition(culprit))))
     detail = grouped_stacks(states)
     return Cause(headline, culprit.host, culprit.rank, culprit.place, advice, detail, retry=True)
+
+
+def _blame_nobody(headline: str, states: Sequence[RankState], advice: str) -> Cause:
+    return Cause(headline, states[0].host, None, "", advice, grouped_stacks(states), retry=True)
 
 
 def _who_waits(wait: Wait) -> str:

@@ -213,7 +213,8 @@ def starvation_line(starvation: Starvation) -> str:
     return (
         f"All ranks wait for input, for {starvation.share:.0%} of the steps' time"
         f"{_where(starvation.place, starvation.in_worker)}. More data-loader workers, less work "
-        "for each sample or faster storage would help."
+        "for each sample or faster storage would help, or persistent_workers=True if epochs are "
+        "short."
     )
 
 

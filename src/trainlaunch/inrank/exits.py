@@ -47,7 +47,9 @@ def _watch_code() -> None:
         return value
 
     forget_lookups = ctypes.pythonapi.PyType_Modified
-    gc.get_referents(vars(SystemExit))[0]["code"] = property(code, member.__set__)
+    gc.get_referents(vars(SystemExit))[0]["code"] = property(
+        code, member.__set__, member.__delete__
+    )
     forget_lookups(ctypes.py_object(SystemExit))
 
 

@@ -24,8 +24,9 @@ FOR_EVER = 1e9
 _NEVER = (2**31 - 1,) * 3
 _START_PATIENCE = _STOP_PATIENCE = 5.0
 _ppoll = ctypes.CDLL(None).ppoll
+_get_threshold = gc.get_threshold
 # The script's own thresholds, in a list of one.
-_thresholds = [gc.get_threshold()]
+_thresholds = [_get_threshold()]
 
 
 class OwnThread:
@@ -50,13 +51,13 @@ class OwnThread:
             starmap(_ppoll, repeat((self._watched, 1, self._timeout, None))),
             iter(gc.isenabled, None),
             iter(gc.disable, 0),
-            iter(gc.get_threshold, None),
+            iter(_get_threshold, None),
             starmap(gc.set_threshold, repeat(_NEVER)),
         )
         # The thread inherits this mask, so no signal ever lands in it.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
-            _note_thresholds(gc.get_threshold())
+            _note_thresholds(_get_threshold())
             gc.set_threshold(*_NEVER)
             # A `threading.Thread` would be a greenlet under gevent, and run the script's profiler.
             ident = start_new_thread(self._run, ())
@@ -68,6 +69,7 @@ class OwnThread:
         vars(self._listed)["_ident"] = ident
         vars(threading)["_active"][ident] = self._listed
         vars(threading)["active_count"] = _active_count
+        vars(gc)["get_threshold"] = _scripts_thresholds
         # gevent converts the locks that are held, as for an import, only if one thread is listed.
         after_import("gevent.monkey", self._unlist)
         # faulthandler can crash on a thread that is running, so it must rest before the script.
@@ -88,7 +90,7 @@ class OwnThread:
             _note_thresholds(thresholds)
             with self._working:
                 delay = self._work(is_readable > 0) if self.is_running else None
-            _note_thresholds(gc.get_threshold())
+            _note_thresholds(_get_threshold())
             if delay is None:
                 break
             self._set_delay(delay)
@@ -127,9 +129,14 @@ def _note_thresholds(found: tuple[int, int, int]) -> None:
     _thresholds[0] = first, second, third
 
 
+def _scripts_thresholds() -> tuple[int, int, int]:
+    """A script may read them while our thread works, and set others from what it finds."""
+    _note_thresholds(_get_threshold())
+    return _thresholds[0]
+
+
 def _restore_thresholds() -> None:
-    _note_thresholds(gc.get_threshold())
-    gc.set_threshold(*_thresholds[0])
+    gc.set_threshold(*_scripts_thresholds())
 
 
 os.register_at_fork(after_in_child=_restore_thresholds)

@@ -53,6 +53,8 @@ class Steps:
         # Seconds of waiting by pass, the latest last: in this step, and in the one before.
         self._waits: dict[object, float] = {}
         self._waits_before: dict[object, float] = {}
+        # For the call that found no more batches.
+        self._last_wait = 0.0
 
     def _guarded(self, note: _Note) -> tuple[_Note, _Note]:
         """A fault of ours ends the counting. The second is for calls below a compiled function,
@@ -148,6 +150,9 @@ class Steps:
             except BaseException as error:
                 # The script's traceback is the same as without us.
                 error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+                # The end of a pass that it trains on, where the workers are shut down.
+                if getattr(owner, _PASS, self) in self._waits_before:
+                    self._last_wait += now() - start
                 raise
             (untraced if self._is_dynamo_on() else plainly)(owner, result, start)
             return result
@@ -183,7 +188,8 @@ class Steps:
         before, waits = self._waits_before, self._waits
         self._waits_before, self._waits = waits or before, {}
         own = [waits[key] for key in waits if key in before] or list(waits.values())[-1:]
-        return sum(own), len(own) < len(waits)
+        last, self._last_wait = self._last_wait, 0.0
+        return sum(own) + last, len(own) < len(waits)
 
     def _has_optimizer(self) -> bool:
         """torch hooks a class's `step` when the first of its kind is made."""

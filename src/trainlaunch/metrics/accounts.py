@@ -47,7 +47,8 @@ class Attempt:
         reports = list(self.reports.values())
         reports = [report for report in reports if report[0].basis == UPDATES] or reports
         totals, heard = max(reports, key=lambda report: report[0].steps)
-        pauses = max(0, totals.excess - max(it.explained for it, _ in reports))
+        pauses = max(it.excess for it, _ in reports) - max(it.explained for it, _ in reports)
+        pauses = min(max(0, pauses), totals.span - totals.stalled)
         # The job loses as much as the rank that waits the longest. Some hosts' reports are older.
         waited = totals.span * max(it.input / (it.span or 1) for it, _ in reports)
         waited = min(waited, totals.span - pauses - totals.stalled)

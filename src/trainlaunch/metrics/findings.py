@@ -19,6 +19,8 @@ _NCCL_BLUR = 0.1
 # A GPU is slowed down for this share of its readings, and its clock is then this share lower.
 _MOSTLY, _SLOWER = 0.5, 0.1
 _FEWEST_READINGS = 10
+# Bytes. A process that uses a GPU at all takes more.
+_CONTEXT = 64 << 20
 _SLOWDOWNS = {
     "heat": "it is too hot. Have its cooling checked, or use another instance",
     "hardware": "its hardware holds it back, as after a power fault. Use another instance",
@@ -57,11 +59,12 @@ def _gpu_idle(history: History) -> _Found:
         rank = min(busy, key=busy.__getitem__)
         others = sorted(busy.keys() - {rank})
         likewise = f" The same holds for {name_ranks(others, most=4)}." if others else ""
-        yield (
-            rank,
-            f"The GPU of rank {rank} on {history.hosts[rank]} is idle for {1 - busy[rank]:.0%} of "
-            f"each step.{_where_it_stands(history.recent[rank])}{likewise}",
-        )
+        whose, profile = f"The GPU of rank {rank} on {history.hosts[rank]}", history.recent[rank]
+        if profile.gpu and not profile.gpu.busy and profile.gpu.used < _CONTEXT:
+            yield rank, f"{whose} is not used at all, so the script trains on the CPU.{likewise}"
+        else:
+            idle = f"is idle for {1 - busy[rank]:.0%} of each step"
+            yield rank, f"{whose} {idle}.{_where_it_stands(profile)}{likewise}"
 
 
 def _where_it_stands(profile: Profile) -> str:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from itertools import dropwhile
 
-from trainlaunch.diagnose.evidence import synchronizes
+from trainlaunch.diagnose.evidence import calls_a_wait, synchronizes
 from trainlaunch.diagnose.tracebacks import Frame, place, user_frames
 from trainlaunch.diagnose.training import COMPUTE, INPUT, IO
 
@@ -20,10 +20,6 @@ _WAITS_IN = (
     "/inrank/order_check.py",
 )
 _PASSES_ON = ("/torch/_ops.py", "/torch/futures/__init__.py")
-# A native call has no frame, so only its line tells what it is. The capitals are mpi4py's.
-_WAITING_CALL = re.compile(
-    r"\.(wait|wait_tensor[.\w]*|I?([Aa]llreduce|[Aa]llgatherv?|[Bb]cast|[Bb]arrier)|Wait\w*|Recv)\("
-)
 _IO_CALL = re.compile(
     r"\b(open|p?read(lines?|into|_text|_bytes)?|p?write(lines|_text|_bytes)?|flush|f?sync|fdatasync"
     r"|recv(_into)?|send(all)?|print|listdir|scandir|stat|rename|unlink|remove)\("
@@ -43,9 +39,7 @@ def kind_of(stack: Sequence[Frame], source: Callable[[Frame], str]) -> str:
     if not leaf:
         return COMPUTE
     line = source(leaf).partition("#")[0]
-    # `threading` and `subprocess` wait too, though not for ranks.
-    is_standard = "/lib/python3" in leaf.file and "-packages/" not in leaf.file
-    if leaf.file.endswith(_WAITS_IN) or (_WAITING_CALL.search(line) and not is_standard):
+    if leaf.file.endswith(_WAITS_IN) or calls_a_wait([leaf], line):
         return WAIT
     own = user_frames(stack)
     libraries = stack[stack.index(own[-1]) + 1 :] if own else stack[-1:]

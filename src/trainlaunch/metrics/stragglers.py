@@ -6,6 +6,7 @@ works for more of it than any other. No two clocks are compared.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean, median_low, stdev
@@ -177,10 +178,10 @@ def _worst_place(
     lines: Mapping[str, float], others: Mapping[str, float], kind: str
 ) -> tuple[str, float]:
     """Where a rank spends the most beyond another, and how much. The kind may be any."""
-    more = {
-        line.partition(" ")[2]: seconds - others.get(line, 0)
-        for line, seconds in lines.items()
-        if line.startswith(kind)
-    }
+    more = defaultdict[str, float](float)
+    for sign, of_rank in ((1, lines), (-1, others)):
+        for line, seconds in of_rank.items():
+            more[line.partition(" ")[2]] += sign * seconds * line.startswith(kind)
     more.pop("", None)
-    return max(more.items(), key=lambda it: it[1], default=("", 0.0))
+    place, seconds = max(more.items(), key=lambda it: it[1], default=("", 0.0))
+    return (place, seconds) if seconds > 0 else ("", 0.0)

@@ -185,6 +185,8 @@ def host_metrics(attempt: int, queued: dict[WindowBuilder, float], now: float) -
     totals = replace(
         max(all_totals, key=lambda it: it.steps),
         input=max(it.input for it in all_totals),
+        # Only the rank that evaluates may know that a step was a pause.
+        excess=max(it.excess for it in all_totals),
         explained=max(it.explained for it in all_totals),
     )
     return Metrics(

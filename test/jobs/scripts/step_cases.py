@@ -302,6 +302,19 @@ def evaluation_is_no_input(net):
                 net(batch)
 
 
+@case(4)
+def the_end_of_a_pass_is_input(net):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            yield from (X, X)
+            clock.ahead += 5
+
+    optimizer = sgd(net.parameters())
+    for _ in range(2):
+        for _ in DataLoader(Stream()):
+            update(net, optimizer)
+
+
 @case(3)
 def prefetching_is_no_input(net):
     optimizer = sgd(net.parameters())
