@@ -70,9 +70,10 @@ def test_a_blip_names_nobody(step, steps, share):
     assert Job(0, step=step).launch().train(round(40 + steps + 30 / step + 20), blip).said == []
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_chance_names_nobody_among_a_few_long_steps(seed):
-    assert named(Job(seed, hosts=2, jitter=0.1, step=2).launch().train(60)) == []
+def test_chance_names_nobody_in_an_hour_and_a_real_straggler_is_still_named_then():
+    job = Job(7, hosts=2, jitter=0.1, step=2).launch().train(1500)
+    assert named(job) == []
+    assert named(job.train(50, slow(1, "compute", 0.25, step=2))) == [(1, "compute")]
 
 
 def test_the_sentence():

@@ -8,8 +8,8 @@ from trainlaunch.metrics.reports import GpuLoad, Window
 
 # Nothing is said that has not held for this many seconds and steps.
 SECONDS, STEPS = 20.0, 15
-# What is kept, at the least: seconds, steps and rounds.
-_KEPT = 60.0, 30, 4
+# This many seconds and steps are kept, but no more windows than this, unless in too few rounds.
+_KEPT, _MOST_WINDOWS, _FEWEST_ROUNDS = (120.0, 100), 50_000, 8
 # A round does not wait for a silent host any longer than this many reports of another.
 _MOST_REPORTS = 3
 # A data loader whose workers fetch for this share of the time can give no more.
@@ -91,6 +91,8 @@ class History:
 
     def __init__(self) -> None:
         self.rounds: deque[Round] = deque()
+        # Of all rounds so far.
+        self.count = 0
         # By rank.
         self.hosts: dict[int, str] = {}
         # Of each rank, in the last 20 s or as many as there have been.
@@ -126,8 +128,11 @@ class History:
             return False
         self.rounds.append(closed)
         self.lengths.append((typical.seconds, typical.steps))
-        seconds, steps, rounds = _KEPT
-        while len(self.rounds) > rounds and is_lasting(list(self.lengths)[1:], seconds, steps):
+        self.count += 1
+        while len(self.rounds) > _FEWEST_ROUNDS and (
+            is_lasting(list(self.lengths)[1:], *_KEPT)
+            or len(self.rounds) * len(self.hosts) > _MOST_WINDOWS
+        ):
             del self.rounds[0], self.lengths[0]
         lengths, count = list(self.lengths), 1
         while count < len(lengths) and not is_lasting(lengths[-count:]):

@@ -9,6 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from statistics import fmean, median_low, stdev
 
 from trainlaunch.diagnose.training import COMPUTE, GC, INPUT, IO, UNKNOWN, Starvation, Straggler
@@ -22,8 +23,10 @@ from trainlaunch.metrics.history import (
 )
 
 NOTICEABLE = 0.05
-# Its time is cut into up to this many parts. The mean of those is this many times its own error.
-_PARTS, _FEWEST_PARTS, _ERRORS = 10, 4, 5.0
+# It must be steady from round to round. Or, as rare delays are, from one such part to the next.
+_FEWEST_ROUNDS, _PARTS = 4, 10
+# In standard errors, which chance reaches once in 2,000 tries.
+_FIRST_BAR = 3.3
 # The share of the lateness that a cause must explain, and a line.
 _OF_CAUSE, _OF_PLACE = 0.4, 0.25
 # The share of the time in which the other rank waits for a core too, on a host with too few.
@@ -125,14 +128,26 @@ def _lasting(history: History, rank: int, rival: int, late: float) -> list[Round
         lengths.append((slow.seconds, slow.steps))
     span = _best_span(gains)
     rounds = rounds[span]
-    count = min(_PARTS, len(rounds))
-    if count < _FEWEST_PARTS or not is_lasting(lengths[span]):
+    if len(rounds) < _FEWEST_ROUNDS or not is_lasting(lengths[span]):
         return []
-    parts = (
-        rounds[n * len(rounds) // count : (n + 1) * len(rounds) // count] for n in range(count)
-    )
-    lates = [profile_of(rank, part).work - profile_of(rival, part).work for part in parts]
-    return rounds if fmean(lates) >= _ERRORS * stdev(lates) / math.sqrt(count) else []
+    for count in (len(rounds), min(_PARTS, len(rounds))):
+        edges = pairwise(n * len(rounds) // count for n in range(count + 1))
+        parts = [rounds[start:end] for start, end in edges]
+        lates = [profile_of(rank, part).work - profile_of(rival, part).work for part in parts]
+        if _is_beyond_chance(lates, tries=history.count / len(rounds)):
+            return rounds
+    return []
+
+
+def _is_beyond_chance(values: Sequence[float], tries: float) -> bool:
+    """Student's t-test. The longer a job has run, the more tries chance has had, so its bar rises.
+
+    That keeps a job of any length about as unlikely to name a rank by chance as a short one.
+    """
+    squared, freedom = _FIRST_BAR**2 + 4 * math.log(tries), len(values) - 1
+    # This turns a bar for the normal distribution into nearly that of Student's.
+    bar = math.sqrt(freedom * math.expm1(squared / (freedom - 0.5)))
+    return fmean(values) >= bar * stdev(values) / math.sqrt(len(values))
 
 
 def _best_span(gains: Sequence[float]) -> slice:
