@@ -12,7 +12,7 @@ import pytest
 from trainlaunch.hardware import activity
 from trainlaunch.hardware.load import Load
 from trainlaunch.process import writing
-from trainlaunch.process.busy import RateSampler
+from trainlaunch.process.busy import RateSampler, busiest_thread
 
 LOOP = """\
 import os, socket, sys, time
@@ -64,6 +64,16 @@ def is_busy(folder, work, gauge=None):
 )
 def test_what_is_busy(tmp_path, work, busy):
     assert is_busy(tmp_path, work) == busy
+
+
+@pytest.mark.parametrize(
+    ("threads", "cores"),
+    [([(0.1, 0.3)] * 8, 0.1), ([(0.1, 0.1), (0.2, 0.8)], 1.0), ([(0.5, 0.0)], 0.5)],
+    ids=["threads that want the GIL", "a crowded host", "a thread that computes"],
+)
+def test_the_busiest_thread(threads, cores):
+    later = activity.Usage(1.0, threads=dict(enumerate(threads)))
+    assert busiest_thread(activity.Usage(0.0), later) == cores
 
 
 @pytest.mark.parametrize("has_it_open", [True, False])

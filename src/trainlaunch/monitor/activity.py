@@ -11,7 +11,7 @@ from trainlaunch.hardware.network import Traffic, read_traffic
 from trainlaunch.monitor.family import Family
 from trainlaunch.monitor.rank import Rank
 from trainlaunch.monitor.source import line_at
-from trainlaunch.process.busy import Rates, rates_between
+from trainlaunch.process.busy import Rates, busiest_thread, rates_between
 
 
 class Activity:
@@ -70,6 +70,9 @@ class Activity:
         for rank in usages.keys() & before.keys():
             time, seconds = usages[rank].time, usages[rank].time - before[rank].time
             own = rates_between(before[rank], usages[rank])
+            # While native code holds the GIL, each thread that wants it keeps waking up.
+            if (probe := rank.main_probe) and probe.is_silent:
+                own = Rates(busiest_thread(before[rank], usages[rank]), own.bytes)
             # A rank may spin as it waits. If data moves, its collective is only slow.
             if waits[rank]:
                 rates[rank] = Rates(0.0, own.bytes)

@@ -106,6 +106,8 @@ class ProbeLink:
     # When its exit functions had run, if MPI_Finalize is still to come.
     finalizing_since: float = math.inf
     pulse: Pulse = field(default_factory=Pulse)
+    # Its script runs, and the last pulse got no answer.
+    is_silent: bool = False
     # The latest, and the one from the moment of a crash.
     snapshot: Snapshot = field(default_factory=Snapshot)
     crash_snapshot: Snapshot = field(default_factory=Snapshot)
@@ -138,7 +140,9 @@ class ProbeLink:
         return bool(self.claim and self.claim.stage != "assigned")
 
     async def take_pulse(self, timeout: float) -> None:
-        if not await self.ask(PULSE, timeout):
+        has_answered = await self.ask(PULSE, timeout)
+        self.is_silent = not (has_answered or self.leaving or self.closed.is_set())
+        if not has_answered:
             # It holds the GIL, which a rank that waits in a collective does not.
             self.pulse = replace(self.pulse, pending="", stack=())
 

@@ -56,6 +56,16 @@ class RateSampler:
         return replace(rates_between(before, usage), device_computes=computes)
 
 
+def busiest_thread(before: Usage, now: Usage) -> float:
+    """Its share of a core. The wait for one counts only if it has hardly slept."""
+    seconds, shares = now.time - before.time, [0.0]
+    for thread, times in now.threads.items():
+        earlier = before.threads.get(thread, (0, 0))
+        ran, queued = ((a - b) / seconds for a, b in zip(times, earlier, strict=True))
+        shares.append(ran + queued if ran + queued >= 1 - _CORES else ran)
+    return max(shares)
+
+
 def rates_between(before: Usage, now: Usage) -> Rates:
     seconds = now.time - before.time
     # A parent's counts take in those of its children as they end, so only the totals compare.
