@@ -67,7 +67,7 @@ def healthy(options):
 def hangs(options):
     tally = Counter()
     # A rank that spins would be explained only after 5 minutes.
-    for scenario, log, _ in _run([*stalls.HANGS, *stalls.SPINS, HANG], 1, options, stalls.SOONER):
+    for scenario, log, _ in _run([*stalls.HANGS, *stalls.SPINS, HANG], 1, options, stalls.sooner()):
         source = SCRIPT if scenario.kind == HANG else stalls.PATH
         places = [
             it.replace(SCRIPT.name, "train.py") for it in stalls.places(scenario.kind, source)

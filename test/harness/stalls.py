@@ -12,14 +12,13 @@ WORKS, HANGS, SPINS, TICKERS = (
     sorted(table)
     for table in map(runpy.run_path(str(PATH)).get, ["WORKS", "HANGS", "SPINS", "TICKERS"])
 )
-# A supervisor whose limits of 30 s and 5 minutes come sooner.
-SOONER = [
-    sys.executable,
-    "-c",
-    "from trainlaunch import cli; from trainlaunch.job import settings as s; "
-    "s._SOONEST_EXPLAINED, s._EXPLAIN_AFTER, s._SOONEST_ENDED = 2, 6, 6; cli.main()",
-    "train",
-]
+
+
+def sooner(busy=6):
+    """A supervisor whose limits of 30 s and 5 minutes come sooner. `busy` is for a busy rank."""
+    limits = "s._SOONEST_EXPLAINED, s._EXPLAIN_AFTER, s._SOONEST_ENDED, s._EXPLAIN_BUSY_AFTER"
+    imports = "from trainlaunch import cli; from trainlaunch.job import settings as s"
+    return [sys.executable, "-c", f"{imports}; {limits} = 2, 6, 6, {busy}; cli.main()", "train"]
 
 
 def with_server(job):

@@ -147,8 +147,10 @@ def start_on_gpus(cluster, **left_behind):
     """
     gpus = StandInGpus(cluster.root / "driver", IDLE, IDLE)
     gpus.set(0, used=500)
-    job = cluster.start(script(body), env=gpus.environ, settings={"max_restarts": 1})
-    # One reading counts the GPUs, and the next notes the memory in use.
+    job = cluster.start(
+        script(body), env=gpus.environ, settings={"max_restarts": 1, "progress": False}
+    )
+    # One reading counts the GPUs, and the next notes the memory in use. Progress would add more.
     wait_until(lambda: gpus.readings >= 2, job.logs)
     gpus.set(1, **left_behind)
     job.mark("go")

@@ -33,8 +33,8 @@ def start_each(cluster, scripts):
     }
 
 
-def start_stepping(cluster, body, **options):
-    options["command"] = stalls.SOONER
+def start_stepping(cluster, body, busy=300, **options):
+    options["command"] = stalls.sooner(busy)
     options["files"] = {stalls.PATH.name: stalls.PATH.read_bytes()}
     return cluster.start(STEPPING + textwrap.dedent(body), **options)
 
@@ -81,7 +81,7 @@ def test_looking_into_a_stalled_rank_changes_nothing_for_it(cluster):
         assert stand_still(Told())() is None
         assert (threads, set(sys.modules), gc.isenabled()) == (set(), modules, False)
     """
-    job = cluster.start(script, command=stalls.SOONER)
+    job = cluster.start(script, command=stalls.sooner())
     job[0].wait_for_log("Rank 0 was handling Told: at ease")
     job.mark("explained")
     job.expect(0)
@@ -118,7 +118,7 @@ def test_with_no_setting_each_stall_is_explained_and_so_is_its_end(cluster):
         train(25)
         marks.await_marks("end")
     """
-    job = start_stepping(cluster, body, hosts=2, runner=ANY_ENGINE)
+    job = start_stepping(cluster, body, busy=6, hosts=2, runner=ANY_ENGINE)
     job[0].wait_for_log(
         "No progress for 2 s: rank 1 did not arrive, and rank 0 waits in all_reduce"
     )
@@ -126,12 +126,17 @@ def test_with_no_setting_each_stall_is_explained_and_so_is_its_end(cluster):
     job[0].wait_for_log("The job has recovered: progress has resumed after")
     job[0].wait_for_log(" in spin\n")
     job[1].signal(10)
-    wait_until(lambda: job[0].log.count("has recovered") == 2, job.logs)
+
+    def since_first_stall(host):
+        """On a crowded machine, the imports before it may be explained too."""
+        return host.log[host.log.index("No progress for 2 s: rank 1") :]
+
+    wait_until(lambda: since_first_stall(job[0]).count("has recovered") == 2, job.logs)
     job.mark("end")
     for host in job.expect(0).hosts:
         assert "rank 1 on algo-2, train.py:12 in wait_for_data" in host.log
         assert re.search(r"No visible progress for \d+ s.*\n.* in spin\n", host.log)
-        assert host.log.count("rank 1 did not arrive") == 2
+        assert since_first_stall(host).count("rank 1 did not arrive") == 2
 
 
 @pytest.mark.any_backend
@@ -147,7 +152,7 @@ def test_auto_explains_a_hang_and_later_ends_it(cluster):
     )
     host = job.expect(1)[0]
     assert "as hang_timeout has not ended it" in host.log
-    assert "No visible progress" not in host.log, "an evaluation was taken for a stall"
+    assert host.log.count("warning: No ") == 1, "an evaluation was taken for a stall"
     assert "rank 1 did not arrive" in host.reason
     assert f"rank 1 on algo-1, {stalls.places('sleep')[0]}" in host.reason
 

@@ -19,6 +19,8 @@ AUTO = "auto"
 # least afterwards. Then it takes this many times the longest gap between two steps.
 _EXPLAIN_AFTER, _SOONEST_EXPLAINED = 300.0, 30.0
 _END_AFTER, _SOONEST_ENDED = 1800.0, 300.0
+# The least, while a rank is busy.
+_EXPLAIN_BUSY_AFTER = 300.0
 _GAPS = 5
 _PROGRESS_EVERY = 60.0
 # A name this much like a setting's is a slip of the pen: "runer" is, and "install_dir" is not.
@@ -221,7 +223,7 @@ class Settings:
             explain, end = max(learned, _SOONEST_EXPLAINED), max(learned, _SOONEST_ENDED)
         given = self.hang_timeout
         end_at = end if isinstance(given, str) else given
-        return Limits(min(explain, end_at or explain), max(explain, _EXPLAIN_AFTER), end_at)
+        return Limits(min(explain, end_at or explain), max(explain, _EXPLAIN_BUSY_AFTER), end_at)
 
 
 DECLARED = {declared.name: declared for declared in fields(Settings)}
