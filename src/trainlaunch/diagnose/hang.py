@@ -52,10 +52,11 @@ def explain_hang(states: Sequence[RankState], lead: str) -> Cause:
     alike = Counter(state.stack for state in suspects)
     first = {state.stack: state for state in reversed(suspects)}
     odd, *others = sorted(first.values(), key=lambda state: (alike[state.stack], -state.rank))
-    if not wait and others and others[0].place and alike[others[0].stack] == alike[odd.stack]:
+    is_tie = bool(others) and alike[others[0].stack] == alike[odd.stack]
+    # Either may be waiting for the other, as for a file.
+    if is_tie and not wait and odd.place and others[0].place:
         places = ", and ".join(f"rank {it.rank} is at {it.place}" for it in (others[0], odd))
-        if odd.place:  # Either may be waiting for the other, as for a file.
-            return _blame_nobody(f"{lead}: {finding}: {places}.", states, advice)
+        return _blame_nobody(f"{lead}: {finding}: {places}.", states, advice)
     return _blame(odd, f"{lead}: {finding}.", states, advice)
 
 

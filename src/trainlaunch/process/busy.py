@@ -4,7 +4,7 @@ A process tree is busy when it uses a quarter of a core, moves 50 kB a second th
 network, or has a GPU or a NeuronCore that computes.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from trainlaunch.background import in_background
@@ -58,25 +58,28 @@ class RateSampler:
 
 def busiest_thread(before: Usage, now: Usage) -> float:
     """Its share of a core. The wait for one counts only if it has hardly slept."""
-    seconds, shares = now.time - before.time, [0.0]
-    for thread, times in now.threads.items():
-        earlier = before.threads.get(thread, (0, 0))
-        ran, queued = ((a - b) / seconds for a, b in zip(times, earlier, strict=True))
-        shares.append(ran + queued if ran + queued >= 1 - _CORES else ran)
-    return max(shares)
+    shares = _thread_shares(before, now)
+    return max(
+        (ran + queued if ran + queued >= 1 - _CORES else ran for ran, queued in shares), default=0.0
+    )
 
 
 def rates_between(before: Usage, now: Usage) -> Rates:
     seconds = now.time - before.time
     # A parent's counts take in those of its children as they end, so only the totals compare.
-    cpu = max(0, now.cpu - before.cpu)
-    for thread, (ran, queued) in now.threads.items():
-        ran_before, queued_before = before.threads.get(thread, (0, 0))
-        # On a crowded host, a thread that would be busy spends most of its time waiting for a core.
-        if ran - ran_before + queued - queued_before >= _CORES * seconds:
-            cpu += queued - queued_before
+    cores = max(0, now.cpu - before.cpu) / seconds
+    # On a crowded host, a thread that would be busy spends most of its time waiting for a core.
+    cores += sum(queued for ran, queued in _thread_shares(before, now) if ran + queued >= _CORES)
     # Monitors read much from /proc. So reads count by how far open files have advanced, and in
     # full only in a script's main thread.
     read = max(growth(before.offsets, now.offsets), growth(before.reads, now.reads))
     moved = max(now.written - before.written, now.paged - before.paged, read)
-    return Rates(cpu / seconds, (moved + growth(before.sockets, now.sockets)) / seconds)
+    return Rates(cores, (moved + growth(before.sockets, now.sockets)) / seconds)
+
+
+def _thread_shares(before: Usage, now: Usage) -> Iterator[tuple[float, float]]:
+    """For each thread, the shares of the time in which it ran and in which it waited for a core."""
+    seconds = now.time - before.time
+    for thread, (ran, queued) in now.threads.items():
+        ran_before, queued_before = before.threads.get(thread, (0, 0))
+        yield (ran - ran_before) / seconds, (queued - queued_before) / seconds
