@@ -178,4 +178,4 @@ def test_of_two_ranks_outside_any_collective_neither_is_blamed():
 
 def test_without_any_probe_no_rank_is_blamed_for_a_hang():
     cause = explain_hang([RankState(n, "algo-1", "unknown") for n in range(2)], "Stuck")
-    assert (cause.rank, cause.headline) == (None, "Stuck, and no rank is busy.")
+    assert (cause.rank, cause.headline) == (None, "Stuck.")

@@ -4,6 +4,9 @@ import random
 
 import pytest
 
+from trainlaunch.coordinator.messages import Evidence, Stalled
+from trainlaunch.coordinator.stalls import Stalls
+from trainlaunch.diagnose.evidence import RankState
 from trainlaunch.diagnose.stall import Stall, StallTimer
 from trainlaunch.errors import JobError
 from trainlaunch.hardware.load import Load
@@ -110,3 +113,16 @@ def test_nothing_is_ended_within_the_timeout_of_progress_or_of_a_busy_rank(seed)
     ends = [now for now, level, _ in news(Limits(30, 300, 50), busy, progress) if level == 3]
     assert ends
     assert all(now - max(it for it in {0, *busy, *progress} if it <= now) == 50 for now in ends)
+
+
+def test_a_host_may_change_its_level_while_another_has_yet_to_answer():
+    stalls, settings = Stalls(), Settings(hang_timeout=600.0)
+    reports = [
+        ("algo-1", Stalled(1, Stall.BUSY, 300)),
+        ("algo-2", Stalled(1, Stall.STUCK, 600)),
+        ("algo-1", Evidence(1, Stall.BUSY, (RankState(0, "algo-1"),), 300)),
+        ("algo-1", Stalled(1, Stall.STILL, 30)),
+        ("algo-2", Evidence(1, Stall.STUCK, (RankState(1, "algo-2"),), 600)),
+    ]
+    orders = [order for report in reports for order in stalls.hear(*report, 2, settings)]
+    assert orders[-1].cause.headline.startswith("No progress for 300 s")

@@ -64,7 +64,7 @@ class Stalls:
             return
         what = "visible progress" if level == Stall.BUSY else "progress"
         # Each host learns its limits from its own ranks' steps.
-        seconds = min(answer.seconds for answer in answers if answer.level == level)
+        _, seconds = min((answer.level, answer.seconds) for answer in answers)
         cause = explain_hang(states, f"No {what} for {seconds:g} s")
         if level == Stall.STUCK and settings.hang_timeout:
             yield Trouble(step, replace(cause, hung=True).cleaned(str))

@@ -35,7 +35,7 @@ def explain_hang(states: Sequence[RankState], lead: str) -> Cause:
         return cause
     running = [state for state in states if state.state != "exited"] or list(states)
     if all(state.state == "unknown" for state in running) and len(states) > 1:
-        return _blame_nobody(f"{lead}, and no rank is busy.", states, _NO_PROBE)
+        return _blame_nobody(f"{lead}.", states, _NO_PROBE)
     waits = Waits(states)
     if len(states) == 1 and (lone := states[0]).place and not awaited(lone):
         return _blame(lone, f"{lead}: rank {lone.rank} is at {lone.place}.", states)
