@@ -17,10 +17,13 @@ from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
-import marks
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset
+
+# isort: split
+# After torch, so that the ranks are forked.
+import marks
 
 # With loading and torch's own work, the sleep in the forward pass makes about one STEP.
 STEP, FORWARD = 0.05, 0.043

@@ -52,7 +52,8 @@ def make_plans(request: Request) -> tuple[Plan, ...]:
         plans.append(warmed(watched(training, job), request))
     given = {f"sagemaker_{key}": value for key, value in job.platform.items()}
     for plan in plans:
-        check_fits(plan.script, plan.environment(job.environ), {**job.hyperparameters, **given})
+        script = (*plan.script, *job.settings.restart_args)
+        check_fits(script, plan.environment(job.environ), {**job.hyperparameters, **given})
     return tuple(plans)
 
 

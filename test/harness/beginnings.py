@@ -1,7 +1,8 @@
-"""Composes the top of a script from imports, and from what scripts do before them."""
+"""Composes the top of a script: its opening imports, and then more imports among other deeds."""
 
 import random
 import textwrap
+from dataclasses import dataclass
 
 # Third parties' modules. Each has a `seen` that the script prints.
 LIBRARIES = {
@@ -79,6 +80,55 @@ LIBRARIES = {
         import own
         seen = own.__name__
     """,
+    "base.py": """
+        def scale():
+            return 1
+        seen = None
+    """,
+    "binder.py": """
+        from base import scale
+        seen = scale()
+    """,
+    "patcher.py": """
+        import base
+        base.scale, seen = lambda: 3, base.scale()
+    """,
+    "seeder.py": """
+        import random
+        random.seed(7)
+        seen = random.random()
+    """,
+    "locker.py": """
+        import multiprocessing
+        lock, seen = multiprocessing.Lock(), None
+    """,
+    "ticker.py": """
+        import threading
+        thread = threading.Thread(target=int)
+        seen = thread.start(), thread.join()
+    """,
+}
+TORCH_LIBRARIES = {
+    "torch_seeder.py": """
+        import torch
+        torch.manual_seed(3)
+        seen = torch.rand(1).item()
+    """,
+    "torch_setter.py": """
+        import torch
+        seen = torch.get_default_dtype(), torch.get_num_threads()
+        torch.set_default_dtype(torch.float64)
+        torch.use_deterministic_algorithms(True)
+    """,
+    "torch_patcher.py": """
+        import torch
+        torch.ones, seen = torch.zeros, torch.ones(1).item()
+    """,
+    "before_torch.py": """
+        import os, sys
+        seen = "torch" in sys.modules
+        os.environ["OMP_NUM_THREADS"] = "1"
+    """,
 }
 # The user's, beside the script.
 OWN = {
@@ -86,6 +136,12 @@ OWN = {
         import os
         print("own is loading")
         os.environ["THIRD"] = "own's, in attempt " + os.environ["TORCHELASTIC_RESTART_COUNT"]
+    """,
+    "only_imports.py": "import writer\nfrom binder import seen",
+    "patches.py": """
+        import base
+        base.scale = lambda: 5
+        from binder import seen
     """,
     "vendored/reader.py": "seen = 'the vendored reader'",
 }
@@ -109,15 +165,18 @@ SETTINGS = {
         configure(f'given {attempt}')
     """,
 }
-# Nothing in the source shows this.
-UNSEEN = {"unseen": 'exec(\'os.environ["FIRST"] = f"unseen {attempt}"\')'}
 DEEDS = {
     "print": "print('before an import')",
     "append": "open(os.environ['SM_MODEL_DIR'] + '/ran', 'ab', buffering=0).write(b'once, ')",
     "atexit": "atexit.register(print, 'the script is leaving')",
     "basicConfig": "logging.basicConfig(format='the script: %(message)s')",
     "filter": "warnings.simplefilter('ignore')",
-    "seed": "getattr(random, 'se' + 'ed')(1); seeded = True",
+    "seed": "random.seed(1); seeded = True",
+    "patch": "import base; base.scale = lambda: 2",
+    "start method": """
+        import multiprocessing
+        print(multiprocessing.get_start_method(allow_none=True))
+    """,
     "dictConfig": "logging.config.dictConfig({'version': 1})",
     "level": "logging.getLogger('plot').setLevel(logging.INFO)",
     "blocked": "sys.modules.setdefault('dice', None)",
@@ -131,46 +190,70 @@ DEEDS = {
         sys.stdout = Tee()
     """,
 }
-THREADS = {
+TORCH_DEEDS = {
     "threads": "os.environ['OMP_NUM_THREADS'] = '1'",
     "threads by attempt": "os.environ['OMP_NUM_THREADS'] = str(2 - attempt)",
+    "torch's seed": "import torch; torch.manual_seed(attempt)",
 }
 IMPORTS = {
     "plot": "import plot\nprint(plot.use())\n"
-    f"{UNSEEN['unseen']}\nfrom plot import pyplot\nprint(pyplot.seen)\n"
+    "from plot import pyplot\nprint(pyplot.seen)\n"
     "print(logging.getLogger('plot').level, logging.getLogger('plot').disabled)",
     "dice": "if sys.modules.get('dice', True):\n    import dice",
 }
-_HEAD = """\
+_HEAD = """
 import atexit, logging.config, os, random, signal, sys, time, warnings
 attempt, seeded = int(os.environ["TORCHELASTIC_RESTART_COUNT"]), False
+print({name: getattr(sys.modules[name], "seen", "") for name in $modules if name in sys.modules})
+"""
+_TORCH_STATE = """
+import torch
+print(torch.get_num_threads(), torch.ones(1), torch.are_deterministic_algorithms_enabled())
+print(torch.initial_seed() < 4 and torch.rand(1).item())
 """
 # The first attempt ends here, when it is told to.
 _TAIL = """
 logging.getLogger("script").warning("a record")
-print([os.environ.get(name) for name in ("FIRST", "SECOND", "THIRD")], seeded and random.random())
-print(signal.getsignal(signal.SIGUSR2), [m for m in ("reader", "talker") if m in sys.modules])
+print([os.environ.get(name) for name in ("FIRST", "SECOND", "THIRD")])
+print((seeded or "seeder" in sys.modules) and random.random(), signal.getsignal(signal.SIGUSR2))
 while not attempt:
     os._exit(9) if os.path.exists(os.environ["CRASH"]) else time.sleep(0.02)
 """
 
 
+@dataclass(frozen=True)
+class Beginning:
+    parts: tuple[str, ...]
+    # Its first line is a comment, for plain Python to get the preloads there.
+    text: str
+    preload: tuple[str, ...]
+
+
 def beginning(seed, *, with_torch):
-    """The names of its parts, and its text."""
     draw = random.Random(f"beginning {seed}")
-    modules = sorted({name.removesuffix(".py").partition("/")[0] for name in LIBRARIES})
-    parts = []
-    for module in draw.sample(modules, 5):
-        tables = draw.choices([SETTINGS, DEEDS, UNSEEN], (5, 4, 1), k=draw.randrange(3))
-        for name, text in (draw.choice(list(table.items())) for table in tables):
+    files = LIBRARIES | (TORCH_LIBRARIES if with_torch else {})
+    modules = sorted({name.removesuffix(".py").partition("/")[0] for name in files})
+    likely = [name for name in modules if "torch" in name] * 2 + modules
+    # A warning would name the line that imports `talker`, and a preload has none.
+    preload = draw.sample([name for name in likely if name != "talker"], draw.choice((0, 0, 0, 2)))
+    opening = draw.sample([*likely, "own", "only_imports", "patches"], draw.randrange(7))
+    if with_torch and draw.random() < 0.7:
+        opening.insert(draw.choice((0, 0, draw.randint(0, len(opening)))), "torch")
+    forms = [
+        f"from {name} import seen" if name in ("lazy", "binder") else f"import {name}"
+        for name in opening
+    ]
+    parts = [(f"opening {name}", form) for name, form in zip(opening, forms, strict=True)]
+    parts.append(("head", _HEAD.replace("$modules", repr([m for m in modules if m != "lazy"]))))
+    for module in draw.sample(likely, 4):
+        tables = [SETTINGS, DEEDS, TORCH_DEEDS if with_torch else DEEDS]
+        for table in draw.choices(tables, (3, 5, 2), k=draw.randrange(3)):
+            name, text = draw.choice(list(table.items()))
             parts.append((name, text.replace("$name", draw.choice(("FIRST", "SECOND", "THIRD")))))
         text = IMPORTS.get(module, f"import {module}\nprint({module}.seen)")
         if when := draw.choices(("", "attempt", "not attempt"), (8, 1, 1))[0]:
             text = f"if {when}:\n{textwrap.indent(text, '    ')}"
         parts.append((f"{module} if {when}" if when else module, text))
-    if with_torch:
-        at = draw.randrange(len(parts))
-        torch = ("torch", "import torch\nprint(torch.get_num_threads())")
-        parts[at:at] = [*draw.sample(list(THREADS.items()), draw.randrange(2)), torch]
     text = "\n".join(textwrap.dedent(text).strip() for _, text in parts)
-    return tuple(name for name, _ in parts), _HEAD + text + _TAIL
+    names = (*(f"preload {name}" for name in preload), *(name for name, _ in parts))
+    return Beginning(names, f"#\n{text}{_TORCH_STATE * with_torch}{_TAIL}", tuple(preload))

@@ -394,7 +394,8 @@ class Cluster:
         self.jobs.append(job)
         settings = {**self.settings, **(settings or {})}
         if self.warm and runner == "torchrun":
-            settings.setdefault("warm_start", True)
+            # Most scripts import `marks` before torch, and would start cold.
+            settings = {"warm_start": True, "preload": "torch", **settings}
         given = {
             **({"sagemaker_program": program} if program else {}),
             **SWITCHES[runner],

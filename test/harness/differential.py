@@ -2,7 +2,8 @@
 
 Exit code, files and output must agree, but for what DELIBERATE lists. A script may also wait for a
 SIGINT, which goes to plain Python or to our supervisor. In the modes of RESTARTED, a script gets a
-beginning, crashes after it, and is run again: by a ready rank, or by a new Python.
+beginning, crashes after it, and is run again: by a ready rank, or by a new Python. Under torchrun,
+its first attempt is forked if it begins with torch.
 """
 
 import argparse
@@ -24,14 +25,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from harness import sandbox
-from harness.beginnings import LIBRARIES, OWN, beginning
+from harness.beginnings import LIBRARIES, OWN, TORCH_LIBRARIES, beginning
 from harness.cluster import ENVIRONMENT, Cluster, write_files
 from harness.waiting import PATIENCE, wait_until
 
 MODES = {
     "process": {"runner": "process", "settings": {"warm_start": False}},
     "torchrun": {"runner": "torchrun", "ranks": 2, "settings": {"warm_start": False}},
-    "warm": {"runner": "torchrun", "ranks": 2, "settings": {"warm_start": True}},
+    "warm": {
+        "runner": "torchrun",
+        "ranks": 2,
+        "settings": {"warm_start": True, "preload": "torch"},
+    },
 }
 RESTARTED = {"ready": "process", "ready-torchrun": "torchrun"}
 
@@ -326,6 +331,7 @@ SLOW = 2.5
 class Script:
     parts: tuple[str, ...]
     text: str
+    preload: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, seed):
@@ -381,8 +387,8 @@ class Script:
         return any(part in INTERRUPTED for part in self.parts)
 
     def begun(self, seed, mode):
-        parts, text = beginning(seed, with_torch=RESTARTED[mode] == "torchrun")
-        return Script((*parts, *self.parts), text + self.text)
+        top = beginning(seed, with_torch=RESTARTED[mode] == "torchrun")
+        return Script((*top.parts, *self.parts), top.text + self.text, top.preload)
 
     def __str__(self):
         return ", ".join(self.parts)
@@ -520,12 +526,13 @@ def under_us(script, folder, mode):
 
 
 def _with_libraries(folder):
-    write_files(folder / "site-packages", LIBRARIES)
+    write_files(folder / "site-packages", LIBRARIES | TORCH_LIBRARIES)
     return {"PYTHONPATH": str(folder / "site-packages"), "CRASH": str(folder / "crash")}
 
 
 def twice_under_python(script, folder):
-    write_files(code := folder / "code", {"train.py": script.text, **OWN})
+    preloads = "".join(f"import {name}; " for name in script.preload)
+    write_files(code := folder / "code", {"train.py": preloads + script.text, **OWN})
     (model := folder / "model").mkdir()
     env = {**ENVIRONMENT, **_with_libraries(folder), "PYTHONUNBUFFERED": "1"}
     Path(env["CRASH"]).touch()
@@ -541,7 +548,8 @@ def twice_under_python(script, folder):
 
 
 def restarted_by_us(script, folder, mode):
-    env, settings = _with_libraries(folder), {"warm_start": True, "max_restarts": 1}
+    env = _with_libraries(folder)
+    settings = {"warm_start": True, "max_restarts": 1, "preload": list(script.preload) or "auto"}
     with closing(Cluster(folder)) as cluster:
         job = cluster.start(
             script.text, runner=RESTARTED[mode], files=OWN, settings=settings, env=env
@@ -552,6 +560,7 @@ def restarted_by_us(script, folder, mode):
     stderr = host.stderr
     if (host.base / "output/failure").exists():
         stderr = stderr.replace(f"trainlaunch: error: {host.failure.rstrip()}\n".encode(), b"")
+    assert "Dropped" not in host.log, host.log
     stderr = re.sub(rb"(?m)^trainlaunch: Job .*\n(  .*\n)*", b"", stderr)
     stderr = re.sub(rb"(?m)^trainlaunch: warning: .*\n(  .*\n)*  Restarting.*\n", b"", stderr)
     return Outcome.of(host.code, host.stdout, stderr, host.base / "model", "/opt/ml/code")

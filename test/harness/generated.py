@@ -150,7 +150,7 @@ class Job:
         for host in hosts or self.hosts:
             if metrics := self.metrics(host):
                 said = self.aggregator.hear(host, metrics, self.now)
-                self.lines += [(self.now, line) for line in said]
+                self.lines += [(self.now, line) for _, line in said]
 
     def end(self, hung=None):
         if hung is not None:

@@ -56,7 +56,7 @@ def test_the_preflight_warm_start_and_a_restart(prepare):
         marks.await_marks("go")
         int(f"shard {attempt}")
     """
-    settings = {"preflight": True, "warm_start": True, "max_restarts": 1}
+    settings = {"preflight": True, "warm_start": True, "preload": "torch", "max_restarts": 1}
     job = prepare(script, runner="torchrun", settings=settings).start()
     job[0].wait_for_log("ranks are ready")
     below = job[0].processes()[0].children()

@@ -6,19 +6,19 @@ from pathlib import Path
 
 import pytest
 from harness import cgroup
+from harness.cases import in_full
 from harness.cluster import write_files
 from harness.waiting import wait_until
 
 READY = "The next attempt's ranks are ready"
-# Each notes whether it was loaded before the script began, which then sets this.
+# Each notes whether it was loaded before its attempt began.
 LIBRARY = """
     import os, sys
-    is_ahead = not hasattr(sys, "script_has_begun")
     rank, attempt = os.environ.get("RANK"), os.environ["TORCHELASTIC_RESTART_COUNT"]
+    is_ahead = open("/proc/self/oom_score_adj").read() == "1000\\n"
 """
 BEGIN = """
     import os, sys, marks
-    sys.script_has_begun = True
     attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
 """
 END = """
@@ -31,8 +31,10 @@ END = """
 
 
 def prepare(cluster, script, libraries, settings=None, **options):
+    """The script's first line has its opening imports."""
+    opening, _, rest = script.lstrip("\n").partition("\n")
     settings = {"warm_start": True, "max_restarts": 1, **(settings or {})}
-    job = cluster.prepare(BEGIN + script + END, settings=settings, **options)
+    job = cluster.prepare(opening + BEGIN + rest + END, settings=settings, **options)
     modules = {f"{name}.py": LIBRARY + text for name, text in libraries.items()}
     write_files(job.root / "site-packages", modules)
     for host in job.hosts:
@@ -60,15 +62,15 @@ def score(process):
     return int(Path(f"/proc/{process.pid}/oom_score_adj").read_text())
 
 
-def left_out(host):
-    return dict(re.findall(r"Ready ranks leave (\S+) out: (.*)\.\n", host.log))
+def stops(host):
+    return re.findall(r"Ready ranks stop before `import (\S+)`: (.*)\.\n", host.log)
 
 
 @pytest.mark.any_backend
 def test_each_rank_of_each_restart_is_ready_under_its_own_variables(cluster):
     script = """
-    os.environ["RUN_ID"] = str(os.getpid())
-    import framework, backend, torch, torch.distributed as dist
+    import framework
+    import backend, torch, torch.distributed as dist
     dist.init_process_group(backend.NAME)
     total = backend.ones(1)
     dist.all_reduce(total)
@@ -88,7 +90,7 @@ def test_each_rank_of_each_restart_is_ready_under_its_own_variables(cluster):
         assert job.marks(f"ahead{attempt}")[1] == ["framework"] * (attempt > 0)
     assert job[0].log.count(READY) == 2
     assert re.search(f"{READY}, with framework imported. They take [0-9.]+ [MG]iB", job[0].log)
-    assert not left_out(job[0])
+    assert not stops(job[0])
 
 
 @pytest.mark.full
@@ -107,74 +109,87 @@ def test_on_trainium_the_engine_is_ready_too(cluster):
     assert job.marks("ahead1") == {0: ["torch_neuronx"], 1: ["torch_neuronx"]}
 
 
-def test_what_cannot_be_loaded_ahead_is_left_out_with_one_line(cluster):
-    only_ahead = "    if is_ahead:\n        "
-    libraries = {
-        "raises": only_ahead + "raise RuntimeError('not now')",
-        "dies": only_ahead + "os.abort()",
-        "threaded": "    import threading, time\n"
-        "    threading.Thread(target=time.sleep, args=[99], daemon=True).start()",
-        "forks": "    import subprocess\n    child = subprocess.Popen(['sleep', '0'])",
-        "plugin": "    import mine",
-        "needs_threaded": "    import threaded, dependency",
-        "dependency": "",
-        "computed": "    os.environ.get('RUN_ID')",
-        "fine": "    os.environ.get('CACHE')",
-    }
-    script = """
-    import raises, dies, threaded, forks, plugin, needs_threaded
-    os.environ["RUN_ID"] = str(os.getpid())
-    os.environ["CACHE"] = os.path.join(os.environ["SM_MODEL_DIR"], "cache")
-    import computed, fine
-    """
-    mine = {"mine.py": "import os\nprint('mine in', os.environ['TORCHELASTIC_RESTART_COUNT'])"}
-    job = restart(prepare(cluster, script, libraries, files=mine).start()).expect(0)
-    assert job.marks("ahead1") == {0: ["dependency", "fine"]}
-    assert left_out(job[0]) == {
-        "raises": "its import raises RuntimeError: not now",
-        "dies": "its import ends the process",
-        "threaded": "it starts a thread",
-        "forks": "it starts a process",
-        "plugin": "it imports mine, which is the job's own code",
-        "computed": "it depends on RUN_ID, which the script may set differently next time",
-    }
-    assert job[0].stdout == b"mine in 0\nmine in 1\n"
-
-
-@pytest.mark.full
-def test_neither_a_device_nor_the_running_group_is_touched(cluster):
-    libraries = {
-        "on_gpu": "    import torch\n    is_ahead and torch._C._cuda_init()",
-        "neuron": "    device = open('/dev/neuron0')",
-        "joins": "    import torch.distributed as dist\n    dist.init_process_group('gloo')",
-        "late": "",
-    }
-    job = prepare(cluster, "    import neuron, on_gpu, joins, late", libraries, runner="torchrun")
+@pytest.mark.parametrize(
+    ("library", "why"),
+    [
+        ("if is_ahead: raise RuntimeError('not now')", "it raises RuntimeError: not now"),
+        ("is_ahead and os.abort()", "it ends the process"),
+        ("import mine", "it imports mine, which is the job's own code"),
+        ("device = open('/dev/neuron0')", "it opens /dev/neuron0"),
+        in_full("import torch; is_ahead and torch._C._cuda_init()", "it starts CUDA"),
+        in_full(
+            "import torch.distributed as dist; dist.init_process_group('gloo')",
+            "it joins the process group",
+        ),
+    ],
+)
+def test_they_stop_before_an_import_that_must_not_be_done_ahead(cluster, library, why):
+    libraries = {"early": "    print('early', attempt)", "odd": f"    {library}", "late": ""}
+    mine = {"mine.py": "import os\nprint('mine', os.environ['TORCHELASTIC_RESTART_COUNT'])"}
+    runner = "torchrun" if "torch" in library else "process"
+    job = prepare(cluster, "    import early, odd, late", libraries, files=mine, runner=runner)
     job[0].setup += [
         f"mkdir {job.root}/dev; cp -a /dev/null /dev/urandom {job.root}/dev",
         f"mkdir {job.root}/dev/shm; touch {job.root}/dev/neuron0; mount --bind {job.root}/dev /dev",
     ]
     restart(job.start()).expect(0)
-    assert job.marks("ahead1") == {0: []}
-    assert left_out(job[0]) == {
-        "neuron": "it opens /dev/neuron0",
-        "on_gpu": "it starts CUDA",
-        "joins": "it joins the process group",
-        "late": "it is imported after torch has been set up, and may read that",
-    }
+    assert job.marks("ahead1") == {0: ["early"]}
+    assert stops(job[0]) == [("odd", why)]
+    lines = "early {0}\n" + "mine {0}\n" * ("mine" in library)
+    assert job[0].stdout.decode() == lines.format(0) + lines.format(1)
 
 
-def test_preload_names_the_modules(cluster):
-    libraries = {"named": "", "other": "    import inner", "inner": "", "spare": ""}
-    settings = {"preload": "named, inner spare,missing,marks"}
-    job = prepare(cluster, "    import other, named", libraries, settings).start()
-    restart(job).expect(0)
-    assert "ready, with inner, named, torch, spare imported" in job[0].log
-    assert job.marks("ahead1") == {0: ["inner", "named"]}
-    assert left_out(job[0]) == {
-        "missing": "it is not installed",
-        "marks": "it is the job's own code",
-    }
+def test_a_patch_between_two_imports_takes_effect_in_every_attempt(cluster):
+    script = """
+    import liba
+    liba.scale = lambda: 2
+    import libb
+    print(libb.scale())
+    """
+    libraries = {"liba": "    def scale(): return 1", "libb": "    from liba import scale"}
+    job = restart(prepare(cluster, script, libraries).start()).expect(0)
+    assert (job[0].stdout, job.marks("ahead1")) == (b"2\n2\n", {0: ["liba"]})
+
+
+def test_what_a_late_library_does_as_it_is_imported_comes_at_its_place(cluster):
+    script = """
+    import torch
+    import multiprocessing
+    multiprocessing.set_start_method("spawn")
+    torch.manual_seed(1)
+    print(torch.rand(1).item())
+    import library
+    print(torch.rand(1).item(), multiprocessing.get_start_method())
+    """
+    library = "    import multiprocessing, torch\n    multiprocessing.Lock(), torch.manual_seed(0)"
+    job = prepare(cluster, script, {"library": library}, runner="torchrun")
+    out = restart(job.start()).expect(0)[0].stdout.decode()
+    assert re.fullmatch(r"(0\.7576\d+\n0\.4962\d+ spawn\n){2}", out)
+
+
+def test_the_suggested_preload_is_imported_ahead(cluster):
+    libraries = {"early": "", "slow": "    import time\n    time.sleep(1.5)", "quick": ""}
+    script = "    import early\n    import quick, slow"
+    first = restart(prepare(cluster, script, libraries).start()).expect(0)
+    assert first.marks("ahead1") == {0: ["early"]}
+    assert re.findall(r"preload=(\S+)", first[0].log) == ["early,slow"]
+    second = prepare(cluster, script, libraries, {"preload": "early,slow"})
+    assert restart(second.start()).expect(0).marks("ahead1") == {0: ["early", "slow"]}
+    assert "preload=" not in second[0].log
+
+
+def test_a_ready_rank_has_the_restart_args(cluster):
+    library = "    print(sys.argv[1:])"
+    job = prepare(cluster, "    import library", {"library": library}, {"restart_args": "--resume"})
+    assert restart(job.start()).expect(0)[0].stdout == b"[]\n['--resume']\n"
+
+
+def test_a_script_that_is_edited_meanwhile_is_run_as_it_is_now(cluster):
+    job = prepare(cluster, "    import old", {"old": "    print('old')", "new": "    print('new')"})
+    job.start()[0].wait_for_log(READY)
+    script = job[0].base / "code/train.py"
+    script.write_text(script.read_text().replace("import old", "import new"))
+    assert restart(job).expect(0)[0].stdout == b"old\nnew\n"
 
 
 def test_a_package_that_is_installed_meanwhile_is_seen(cluster):
@@ -185,19 +200,6 @@ def test_a_package_that_is_installed_meanwhile_is_seen(cluster):
     (job.root / "site-packages/extra.py").touch()
     restart(job).expect(0)
     assert (job.marks("extra0"), job.marks("extra1")) == ({0: False}, {0: True})
-
-
-def test_a_change_that_comes_too_late_for_native_code_is_told_and_then_foreseen(cluster):
-    script = """
-    exec("if attempt: os.environ['OPENBLAS_NUM_THREADS'] = str(attempt)")
-    import library
-    print("once")
-    """
-    job = prepare(cluster, script, {"library": "    import numpy"}, {"max_restarts": 2}).start()
-    restart(restart(job), 1).expect(0)
-    assert job[0].log.count("has now changed OPENBLAS_NUM_THREADS as it did not before") == 1
-    assert job.marks("ahead2") == {0: []}
-    assert job[0].stdout == b"once\n" * 3
 
 
 def test_a_ready_rank_that_dies_or_sticks_fails_nothing(cluster):
@@ -216,34 +218,12 @@ def test_a_ready_rank_that_dies_or_sticks_fails_nothing(cluster):
         assert job.expect(0).marks("ahead1") == {0: []}
 
 
-def test_threads_that_import_at_once_load_nothing_twice(cluster):
-    libraries = {f"part{n}": "    sys.loads = getattr(sys, 'loads', 0) + 1" for n in range(40)}
-    libraries["whole"] = f"    import {', '.join(libraries)}"
-    script = """
-    from concurrent.futures import ThreadPoolExecutor
-    sys.setswitchinterval(1e-6)
-    names = [*(f"part{n}" for n in range(40)), "whole"] if attempt else []
-    modules = list(ThreadPoolExecutor(41).map(__import__, names))
-    import whole
-    assert modules == [sys.modules[name] for name in names]
-    marks.mark(f"loads{attempt}", sys.loads)
-    """
-    job = restart(prepare(cluster, script, libraries).start()).expect(0)
-    assert (job.marks("loads1"), len(job.marks("ahead1")[0])) == ({0: 40}, 41)
-
-
-def test_only_a_seed_that_comes_first_keeps_a_module_from_drawing_ahead(cluster):
-    libraries = dict.fromkeys(("early", "late"), "    import random\n    random.random()")
-    script = "    import early, random\n    random.seed(1)\n    import late"
-    job = restart(prepare(cluster, script, libraries).start()).expect(0)
-    assert job.marks("ahead1") == {0: ["early"]}
-
-
 def test_a_stop_ends_them_unused(cluster):
-    job = prepare(cluster, "    import library\n    print('ran')", {"library": ""}).start()
+    library = "    print('loaded')"
+    job = prepare(cluster, "    import library\n    print('ran')", {"library": library}).start()
     job[0].wait_for_log(READY)
     job.signal()
-    assert job.expect(128 + signal.SIGTERM)[0].stdout == b"ran\n"
+    assert job.expect(128 + signal.SIGTERM)[0].stdout == b"loaded\nran\n"
 
 
 GROW = """
@@ -312,7 +292,7 @@ def test_the_kernel_kills_them_first_and_no_rank_is_blamed_for_it(cluster):
     ids=["an unclosed file", "a finalizer"],
 )
 def test_a_failed_rank_still_finalizes_what_a_library_holds(cluster, library, left):
-    script = "    if not attempt:\n        import library\n        raise ValueError"
+    script = "    import os\n    if not attempt:\n        import library\n        raise ValueError"
     job = prepare(cluster, script, {"library": f"    {library}"})
     job[0].env["LEFT"] = str(path := job.root / "left")
     job.start().expect(0)
@@ -321,6 +301,7 @@ def test_a_failed_rank_still_finalizes_what_a_library_holds(cluster, library, le
 
 def test_a_failed_rank_still_flushes_a_stream_of_its_own(cluster):
     script = """
+    import os
     class Log:
         stream = open(1, "w", closefd=False)
     Log.stream.write("last words")

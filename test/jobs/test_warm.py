@@ -2,21 +2,21 @@
 
 import pytest
 from harness.cases import in_full
+from harness.cluster import write_files
 
 WARM = {"runner": "torchrun", "settings": {"warm_start": True}}
 FORKED = "b'warm.fork_server' in open('/proc/self/cmdline', 'rb').read()"
 OBSERVER = f"""
     import atexit, os, random, signal, sys, threading
-    import marks
-    loaded = "torch" in sys.modules
     import numpy, torch
     from torch.utils.data import DataLoader
+    import marks
     marks.mark("forked", {FORKED})
     marks.mark("random", [random.random(), numpy.random.rand(), torch.rand(1).item()])
     own = ("HOME", "TORCHELASTIC_ERROR_FILE", "SM_FRAMEWORK_PARAMS", "SM_TRAINING_ENV")
     os.environ["_trainlaunch_probe"] = "each job has its own"
     marks.mark("seen", {{
-        "loaded": loaded,
+        "main": sys.modules["__mp_main__"] is sys.modules["__main__"],
         "env": {{name: value for name, value in os.environ.items() if name not in own}},
         "names": [__name__, __file__, __package__, sorted(globals()), sys.argv, sys.path],
         "cwd": os.getcwd(),
@@ -54,7 +54,7 @@ def test_a_forked_rank_matches_a_fresh_one(cluster, settings):
 @pytest.mark.any_backend
 def test_tracebacks_causes_and_restarts(cluster):
     script = f"""
-        import backend, os, marks, torch.distributed as dist
+        import os, torch.distributed as dist, backend, marks
         assert {FORKED}
         dist.init_process_group(backend.NAME)
         dist.barrier()
@@ -70,40 +70,52 @@ def test_tracebacks_causes_and_restarts(cluster):
     assert f'call last):\n[rank3]:   File "{job[1].seen_base}/code/train.py", line 6' in job[1].log
 
 
-def test_a_variable_that_torch_reads_at_import_starts_the_rank_cold(cluster):
-    script = f"""
-        import os, marks
-        if marks.RANK:
-            os.environ["OMP_NUM_THREADS"] = "2"
-        from torch.nn import Linear
-        import torch
-        marks.mark("seen", [{FORKED}, torch.get_num_threads()])
-    """
-    job = cluster.run(script, ranks=2, **WARM).expect(0)
-    assert job.marks("seen") == {0: [True, 1], 1: [False, 2]}
-    assert "Rank 1 starts cold: torch reads OMP_NUM_THREADS" in job[0].log
+THREADS = "import os\nprint('once')\nos.environ['OMP_NUM_THREADS'] = '1'"
 
 
-def test_a_variable_that_the_source_shows_runs_no_line_twice(cluster):
+@pytest.mark.parametrize(
+    ("top", "preload", "forked", "out"),
+    [
+        (THREADS, "auto", False, "once\n1\n"),
+        ("import library", "auto", False, "once\n1\n"),
+        in_full("import own", "auto", False, "once\n1\n"),
+        in_full("", "library", False, "once\n1\n"),
+        in_full("import json, numpy, only_imports, library", "auto", True, "once\n2\n"),
+        (THREADS, "torch", True, "once\n2\n"),
+    ],
+    ids=["a line", "a library", "a module", "a preload", "torch first", "torch preloaded"],
+)
+def test_a_rank_is_forked_only_if_torch_comes_first(cluster, top, preload, forked, out):
+    script = f"{top}\nimport torch\nprint(torch.get_num_threads())\nassert ({FORKED}) == {forked}"
+    files = {"own.py": THREADS, "only_imports.py": "import torch.nn"}
+    settings = {"warm_start": True, "preload": preload}
+    job = cluster.prepare(script, files=files, runner="torchrun", settings=settings)
+    write_files(job.root / "site-packages", {"library.py": THREADS})
+    job[0].env |= {"PYTHONPATH": str(job.root / "site-packages"), "OMP_NUM_THREADS": "2"}
+    assert job.start().expect(0)[0].stdout.decode() == out
+    assert job[0].log.count("Starting cold: the script runs other code before") == (not forked)
+
+
+@pytest.mark.parametrize("settings", [{}, {"module": "train"}], ids=["script", "module"])
+def test_preloads_come_first_in_a_cold_rank_too(cluster, settings):
     script = """
-        import os, threads
-        print("once")
-        import torch
-        print(torch.get_num_threads())
+        import sys
+        print(sys.argv[1:], sys.path[0], __name__, __file__)
+        import subprocess
+        subprocess.run([sys.executable, "-c", "pass"])
     """
-    setup = "import os\nos.environ['OMP_NUM_THREADS'] = '1'"
-    job = cluster.run(script, files={"threads.py": setup}, **WARM).expect(0)
-    assert job[0].stdout == b"once\n1\n"
+    options = {"files": {"first.py": "print('first')"}, "hyperparameters": {"lr": 1}}
+    plain, preloaded = (
+        cluster.run(script, settings=settings | more, **options).expect(0)[0].stdout
+        for more in ({}, {"preload": "first"})
+    )
+    assert preloaded == b"first\n" + plain
 
 
-def test_what_lightning_sets_before_torch_keeps_the_rank_warm(cluster):
-    script = f"""
-        import os
-        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-        import torch
-        assert {FORKED}
-    """
-    cluster.run(script, **WARM).expect(0)
+def test_a_preload_that_is_missing_is_named(cluster):
+    host = cluster.run("pass", settings={"preload": "lighting", "max_restarts": 1}).expect(1)[0]
+    assert "'lighting' (for lighting, which the preload setting names)" in host.reason
+    assert "(attempt 1 of 2)" in host.reason
 
 
 def test_a_shell_entry_point_starts_cold(cluster):

@@ -1,6 +1,7 @@
 """The log's view of the coordinator's orders, and the words of the outcome."""
 
 import logging
+from dataclasses import replace
 
 from trainlaunch.coordinator.course import MEET, Step
 from trainlaunch.coordinator.messages import Begin, StallFound, StallOver, Stop, Unite, Unmet
@@ -15,6 +16,7 @@ from trainlaunch.coordinator.orders import (
     StayedApart,
 )
 from trainlaunch.diagnose.reason import one_line, reason, stall_warning, summary
+from trainlaunch.diagnose.restarts import with_leading_cause
 from trainlaunch.diagnose.stages import in_stage
 from trainlaunch.diagnose.verdict import Verdict
 from trainlaunch.diagnose.wording import duration, name_hosts
@@ -69,7 +71,11 @@ def conclusion(finish: Finish, max_restarts: int) -> tuple[Verdict, str]:
     verdict, step = finish.verdict, finish.step
     if step.outline and step.is_before_training:
         verdict = in_stage(verdict, step.outline.stage)
-    return verdict, reason(verdict, _attempt(step, max_restarts), finish.failed_attempts)
+    attempts = (*finish.failed_attempts, verdict)
+    if verdict.cause and finish.failed_attempts:
+        number, verdict = with_leading_cause(attempts)
+        step = replace(step, attempt=number)
+    return verdict, reason(verdict, _attempt(step, max_restarts), attempts)
 
 
 def _name_stage(step: Step) -> None:

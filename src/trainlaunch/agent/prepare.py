@@ -71,6 +71,8 @@ class Preparation:
 
 def _entry(job: Job, code: Path) -> Entry:
     if job.command and not job.settings.module:
-        arguments = job.arguments or job.settings.neuron_precompile_args
+        arguments = (
+            job.arguments or job.settings.neuron_precompile_args or job.settings.restart_args
+        )
         return shell_entry(job.command, has_arguments=bool(arguments))
     return find_entry(code, job.program, job.settings.module, heeds_setup=not job.replaces_drivers)

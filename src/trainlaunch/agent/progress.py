@@ -13,6 +13,7 @@ from typing import Any
 from trainlaunch.agent.journal import Journal
 from trainlaunch.agent.resources import Resources
 from trainlaunch.coordinator.messages import Halt
+from trainlaunch.diagnose.cause import StepRange
 from trainlaunch.diagnose.record import Record
 from trainlaunch.diagnose.training import (
     Training,
@@ -23,7 +24,7 @@ from trainlaunch.diagnose.training import (
 )
 from trainlaunch.job.job import Job
 from trainlaunch.job.secrets import Redactor
-from trainlaunch.metrics.aggregator import Aggregator, report_interval
+from trainlaunch.metrics.aggregator import Aggregator, LogLine, report_interval
 from trainlaunch.metrics.cadence import Cadence
 from trainlaunch.metrics.reports import Metrics
 from trainlaunch.monitor.meters import Meters
@@ -84,14 +85,17 @@ class Progress:
         if self._meters:
             self._meters.note_stall()
 
-    async def end_launch(self) -> None:
+    async def end_launch(self) -> StepRange | None:
+        """Give the steps of this host's ranks, if they were counted."""
         reporting, self._reporting = self._reporting, None
-        if reporting and self._meters:
-            reporting.cancel()
-            await self._meters.drain()
-            self._report(self._meters)
-            if self._aggregator:
-                self._aggregator.note_end(self._journal.now())
+        if not (reporting and self._meters):
+            return None
+        reporting.cancel()
+        await self._meters.drain()
+        self._report(self._meters)
+        if self._aggregator and not self._is_over:
+            self._say(self._aggregator.note_end(self._journal.now()))
+        return self._meters.step_range
 
     def hear(self, host: str, metrics: Metrics) -> None:
         if not self._aggregator or self._is_over:
@@ -102,10 +106,7 @@ class Progress:
             self._is_over = True
             _give_up(error)
             return
-        for line in lines:
-            log.warning("%s", line)
-        if lines:
-            self._journal.write()
+        self._say(lines)
 
     def close(self, *, has_succeeded: bool) -> None:
         """Log the summary."""
@@ -115,6 +116,12 @@ class Progress:
             log.info("%s", closing_line(training))
         elif self._aggregator and has_succeeded:
             self._say_if_uncounted(_SET_UP)
+
+    def _say(self, lines: list[LogLine]) -> None:
+        for level, line in lines:
+            log.log(level, "%s", line)
+        if lines:
+            self._journal.write()
 
     def _with_figures(self, record: Record, now: float) -> Record:
         record = replace(record, memory=self._resources.memory(), gpus=self._resources.gpus())

@@ -6,7 +6,7 @@ import psutil
 
 from trainlaunch.agent.head_start import HeadStart
 from trainlaunch.hardware.memory import oom_kills
-from trainlaunch.inrank import import_log
+from trainlaunch.inrank import as_main, quick_exit
 from trainlaunch.job.job import Job
 from trainlaunch.monitor.family import Family
 from trainlaunch.monitor.meters import Meters
@@ -97,11 +97,14 @@ class Starter:
         self._probes.measure = self.meters.hear if self.meters else None
         self._probes.owners[number] = family
         prefix = f"[{job.host} rank {number}] " if job.settings.log_prefix else ""
+        restart = (*plan.script_of(number), *job.settings.restart_args)
         if not (self._ready and self._ready.go(number, env)):
-            await self._keepers.run(process, plan.script_of(number), env, plan.cwd, prefix=prefix)
+            script = restart if attempt > 1 else plan.script_of(number)
+            command = script if process.is_fork else as_main.cold_command(script, env)
+            await self._keepers.run(process, command, env, plan.cwd, prefix=prefix)
         if self._ready and attempt <= job.settings.max_restarts:
             next_env = self._environment(plan, number, process.keeper_env, attempt + 1)
-            self._ready.expect(number, Seat(plan.script_of(number), next_env, prefix))
+            self._ready.expect(family.entry, Seat(restart, next_env, prefix))
 
     def _environment(
         self, plan: Plan, number: int, from_engine: Mapping[str, str], attempt: int
@@ -112,7 +115,7 @@ class Starter:
             env["TORCHELASTIC_RESTART_COUNT"] = str(attempt - 1)
             env["TORCHELASTIC_MAX_RESTARTS"] = str(job.settings.max_restarts)
         if self._ready:
-            env[import_log.VARIABLE] = str(self._ready.log_of(number))
+            env[quick_exit.VARIABLE] = str(self._ready.failure_mark)
         if not job.settings.probe:
             return env
         return env | self._probes.variables(

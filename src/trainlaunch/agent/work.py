@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from trainlaunch.agent.banner import announce
@@ -157,9 +158,10 @@ class Work:
                 self._job, plan, self._starter, self._stopping, self._halting, reporter
             )
             try:
-                return await self.launch.run(step.attempt)
+                done = await self.launch.run(step.attempt)
             finally:
-                await self._progress.end_launch()
+                step_range = await self._progress.end_launch()
+            return replace(done, step_range=step_range)
         elif step.task == LINGER:
             assert self.launch
             assert self._site

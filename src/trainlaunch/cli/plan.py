@@ -54,7 +54,13 @@ def main(options: argparse.Namespace) -> int:
                 *unmet_prerequisites(plan, environ),
             )
             launches.append((job, replace(plan, warnings=warnings)))
-    for source in (environ, job.hyperparameters, job.platform, job.settings.args):
+    for source in (
+        environ,
+        job.hyperparameters,
+        job.platform,
+        job.settings.args,
+        job.settings.restart_args,
+    ):
         redact.learn(source)
     if options.json:
         data = [_data(job, plan, redact) for job, plan in launches]

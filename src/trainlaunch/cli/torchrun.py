@@ -45,6 +45,7 @@ async def _run(
     if scout.VARIABLE in environ:
         _hand_over(arguments, "it runs below another trainlaunch, which supervises it", console)
     settings = read_settings({}, environ)
+    redact.learn(settings.restart_args)
     screen = with_terminal(Placement(), hosts=1)
     console.terminals, console.window = screen.terminals, screen.window
     keepers = Keepers(keepers_address(), console)

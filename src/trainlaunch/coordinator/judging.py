@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import reduce
+from operator import or_
 
 from trainlaunch.coordinator.messages import Done
 from trainlaunch.diagnose.cause import Cause, RankExit
@@ -33,7 +35,9 @@ def judge_step(
             cause = with_cleanup(cause, states, inferred=cause.hung or cause is inferred)
             verdict = replace(verdict, cause=cause)
     killed = [process for report in reports for process in report.killed]
-    return replace(verdict, killed=tuple(killed[:_MOST_KILLED]))
+    ranges = [report.step_range for report in reports if report.step_range]
+    step_range = reduce(or_, ranges) if ranges else None
+    return replace(verdict, killed=tuple(killed[:_MOST_KILLED]), step_range=step_range)
 
 
 def _fuller(heard: Cause, final: Cause) -> Cause:

@@ -23,6 +23,7 @@ from trainlaunch.coordinator.orders import SetTimer
 from trainlaunch.coordinator.stalls import Stalls
 from trainlaunch.coordinator.terms import Terms
 from trainlaunch.diagnose.cause import Cause
+from trainlaunch.diagnose.restarts import given_up
 from trainlaunch.diagnose.verdict import Verdict, first_cause, judge_stop
 
 # A rank that has just left its group gets this long to show why, before it is sent SIGTERM. One
@@ -62,6 +63,8 @@ class Leader:
     # Of the latest launch. And the first loss of a host, or failure to clear up after a launch.
     verdict: Verdict = field(default_factory=Verdict)
     setback: Cause | None = None
+    # Of the attempts that were followed by a restart.
+    failures: tuple[Verdict, ...] = ()
 
     def copy(self) -> "Leader":
         twin = copy(self)
@@ -168,7 +171,8 @@ class Leader:
         if following := step.next_in_attempt():
             return following
         if self._may_restart():
-            return step.next_attempt()
+            self.failures += (self.verdict,)
+            return given_up(self.failures) or step.next_attempt()
         goes_on = self.verdict.completed and not step.is_training
         following = step.next_launch(self.course) if goes_on else None
         if following and self.stop:

@@ -6,7 +6,7 @@ A message that belongs to a step has its number, and counts for nothing in any o
 from dataclasses import dataclass, field
 
 from trainlaunch.coordinator.course import Course, Step
-from trainlaunch.diagnose.cause import Cause, RankExit
+from trainlaunch.diagnose.cause import Cause, RankExit, StepRange
 from trainlaunch.diagnose.evidence import Claim, RankState
 from trainlaunch.diagnose.stall import Stall
 from trainlaunch.diagnose.verdict import Verdict
@@ -41,6 +41,7 @@ class Done:
     # What it killed. And after a stop, whether its model or checkpoint folder has changed.
     killed: tuple[str, ...] = ()
     wrote: bool = False
+    step_range: StepRange | None = None
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Why a job failed, and how its ranks ended."""
+"""Why a job failed, how its ranks ended, and how far they had come."""
 
 import re
 from collections.abc import Callable
@@ -92,6 +92,36 @@ class RankExit:
     had_handler: bool = False
     # It gave up waiting for a peer.
     timed_out: bool = False
+
+
+@dataclass(frozen=True)
+class StepRange:
+    """The steps of one attempt."""
+
+    steps: int = 0
+    # By the optimizer's own count, where it has one: the steps that it began from, and came to.
+    first_step: int | None = None
+    last_step: int | None = None
+    # Where it has none: a rank has written to a file since its first step.
+    has_written: bool = False
+    # Since the launch.
+    seconds: float = 0.0
+
+    @property
+    def end(self) -> int:
+        """Unlike `last_step`, this does not fall when a script goes on with a new optimizer."""
+        return (self.first_step or 0) + self.steps
+
+    def __or__(self, other: "StepRange") -> "StepRange":
+        """Of two ranks, or of two hosts."""
+        both = (self, other)
+        return StepRange(
+            max(it.steps for it in both),
+            min((it.first_step for it in both if it.first_step is not None), default=None),
+            max((it.last_step for it in both if it.last_step is not None), default=None),
+            any(it.has_written for it in both),
+            max(it.seconds for it in both),
+        )
 
 
 def _redact_around_frames(text: str, redact: Callable[[str], str]) -> str:

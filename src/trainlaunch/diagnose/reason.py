@@ -25,8 +25,8 @@ def summary(verdict: Verdict, attempt: str = "") -> str:
     return "\n".join((cause.headline, *(_indent(note) for note in notes if note)))
 
 
-def reason(verdict: Verdict, attempt: str = "", earlier: Sequence[Verdict] = ()) -> str:
-    causes = [past.cause for past in (*earlier, verdict) if past.cause] if earlier else []
+def reason(verdict: Verdict, attempt: str = "", attempts: Sequence[Verdict] = ()) -> str:
+    causes = [one.cause for one in attempts if one.cause] if len(attempts) > 1 else []
     history = "\n".join(
         f"Attempt {number}: {one_line(cause)}" for number, cause in enumerate(causes, start=1)
     )

@@ -34,10 +34,17 @@ class Seconds:
     stalled: float = 0.0
     restart: float = 0.0
     finish: float = 0.0
+    # Steps that a later attempt did again, with their input.
+    lost: float = 0.0
 
     @property
     def total(self) -> float:
         return sum(vars(self).values())
+
+    @property
+    def stepping(self) -> float:
+        """In steps with their input, whether they were kept or lost."""
+        return self.steps + self.input + self.lost
 
     def shares(self) -> dict[str, float]:
         return {name: seconds / (self.total or 1) for name, seconds in asdict(self).items()}
@@ -96,6 +103,14 @@ class Lateness:
 
 
 @dataclass(frozen=True)
+class AttemptSteps:
+    # The number of steps that the attempt began from, or None if that is not known.
+    first_step: int | None = None
+    # Those of its steps that a later attempt did again.
+    lost_steps: int = 0
+
+
+@dataclass(frozen=True)
 class Training:
     # Of all attempts, so a step that is repeated after a restart counts twice.
     steps: int = 0
@@ -105,11 +120,12 @@ class Training:
     starvation: Starvation | None = None
     stretches: tuple[Stretch, ...] = ()
     lateness: tuple[Lateness, ...] = ()
+    attempts: tuple[AttemptSteps, ...] = ()
 
     @property
     def step_time(self) -> float:
         """With input, and without pauses."""
-        return (self.seconds.steps + self.seconds.input) / (self.steps or 1)
+        return self.seconds.stepping / (self.steps or 1)
 
 
 @dataclass(frozen=True)
@@ -152,7 +168,7 @@ def progress_line(training: Training, earlier: Training) -> str:
         earlier = Training()
     now, before = training.seconds, earlier.seconds
     steps, waited = training.steps - earlier.steps, max(0, now.input - before.input)
-    stepping = now.steps - before.steps + waited
+    stepping = now.stepping - before.stepping
     lately = f"and none in the last {now.total - before.total:.0f} s"
     if steps > 0 and stepping > 0:
         share = min(1, waited / stepping)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from trainlaunch.diagnose.cause import NO_RANK, Cause, RankExit
+from trainlaunch.diagnose.cause import NO_RANK, Cause, RankExit, StepRange
 from trainlaunch.diagnose.wording import name_ranks
 
 TERMINATED = 128 + signal.SIGTERM
@@ -27,6 +27,8 @@ class Verdict:
     aftermath: str = ""
     # The processes that we killed, each with the files that it had open for writing.
     killed: tuple[str, ...] = ()
+    # Of a launch whose steps were counted.
+    step_range: StepRange | None = None
 
     @property
     def completed(self) -> bool:

@@ -1,4 +1,7 @@
-"""Does what `python SCRIPT` or `python -m MODULE` would, in a Python that is already running."""
+"""Does what `python SCRIPT` or `python -m MODULE` would, in a Python that is already running.
+
+As a program it takes the same arguments, and first imports the modules that `preload` names.
+"""
 
 import builtins
 import ctypes
@@ -6,12 +9,33 @@ import os
 import runpy
 import signal
 import sys
+from collections.abc import Callable, Mapping, Sequence
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
 from typing import NoReturn
 
+# The modules that the `preload` setting names, and the file that their imports seem to stand in.
+PRELOAD_VARIABLE, PRELOAD_FILE = "_TRAINLAUNCH_PRELOAD", "<the preload setting>"
 # Python would clear our caller's own `__main__` once nothing refers to it.
 _replaced: list[ModuleType] = []
+
+
+def preloads(env: Mapping[str, str]) -> list[str]:
+    return env.get(PRELOAD_VARIABLE, "").split()
+
+
+def cold_command(argv: Sequence[str], env: Mapping[str, str]) -> list[str]:
+    """A new Python that runs `argv`, with its preloads."""
+    return [argv[0], __file__, *argv[1:]] if preloads(env) else list(argv)
+
+
+def module_of(argv: Sequence[str]) -> str | None:
+    return argv[2] if argv[1] == "-m" else None
+
+
+def take_command(argv: list[str]) -> None:
+    sys.orig_argv = argv
+    sys.argv = ["-m", *argv[3:]] if module_of(argv) else argv[1:]
 
 
 def script_folder(module: str | None, script: str) -> str:
@@ -19,22 +43,34 @@ def script_folder(module: str | None, script: str) -> str:
     return os.getcwd() if module else os.path.dirname(os.path.realpath(script))
 
 
-def run_as_main(module: str | None, script: str) -> NoReturn:
-    """Run `module`, or else `script`, and raise the SystemExit that Python would end with."""
+def run_as_main(module: str | None, script: str, first: Callable[[], object] = bool) -> NoReturn:
+    """Run `module`, or else `script`, and raise the SystemExit that Python would end with.
+
+    `first` is called when `__main__` is the script's, and before the script is read.
+    """
     _replaced.append(sys.modules["__main__"])
     # Only `sys.modules` may hold the module, for its objects to go as they would in a new Python.
     sys.modules["__main__"] = ModuleType("__main__")
-    names = vars(sys.modules["__main__"])
+    if "__mp_main__" in sys.modules:  # multiprocessing's other name for it.
+        sys.modules["__mp_main__"] = sys.modules["__main__"]
+    names, path = vars(sys.modules["__main__"]), os.path.join(os.getcwd(), script)
+    loader = SourceFileLoader("__main__", path)
+    # For a module, runpy corrects these. Libraries take a `__main__` with no file for a notebook.
+    names.update(__file__=path, __cached__=None, __loader__=loader)
     names.update(__builtins__=builtins, __annotations__={})
     code = 0
     try:
+        first()
+        for name in os.environ.pop(PRELOAD_VARIABLE, "").split():
+            try:
+                exec(compile(f"import {name}", PRELOAD_FILE, "exec"), {"__name__": "__main__"})
+            except ImportError as error:
+                error.msg = f"{error.msg} (for {name}, which the preload setting names)"
+                raise
         if module:
             sys.modules.pop(module, None)  # Else runpy warns that torchrun is already loaded.
             runpy._run_module_as_main(module)  # type: ignore[attr-defined]
         else:
-            path = os.path.join(os.getcwd(), script)
-            loader = SourceFileLoader("__main__", path)
-            names.update(__file__=path, __cached__=None, __loader__=loader)
             exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), names)
     except SystemExit:
         raise
@@ -67,3 +103,11 @@ def _call_excepthook() -> None:
 
 def _below_our_frame(error: BaseException) -> BaseException:
     return error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
+
+
+if __name__ == "__main__":
+    command = [sys.executable, *sys.argv[1:]]
+    take_command(command)
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path[0] = script_folder(module_of(command), command[1])
+    run_as_main(module_of(command), command[1])

@@ -27,6 +27,8 @@ SCRIPT, WORKER, FORK, HELPER = "script", "worker", "fork", "helper"
 # The one question, at four depths: the stack and the counters; the exception that is being handled
 # too, in a rank that is being ended; the recorder's entries too; and those with their lines.
 PULSE, STACK, HISTORY, HISTORY_WITH_LINES = b"p", b"s", b"h", b"l"
+# A cheaper question: which modules the main thread is running.
+IMPORTS = b"i"
 # Orders, which get no answer: to wait when a child has failed, and to go on.
 HOLD, RESUME = b"w", b"r"
 # Makes faulthandler dump the main thread's stack, even while the GIL is held.

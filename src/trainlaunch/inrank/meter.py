@@ -24,6 +24,7 @@ from .originals import (
     now,
 )
 from .own_faults import contained
+from .step_number import StepNumber
 
 # What is counted as a step, as in `diagnose.training`.
 UPDATES, BATCHES = "optimizer", "batches"
@@ -50,6 +51,7 @@ class Meter:
         self._sending = allocate_lock()
         self._thread, self._native_id = get_ident(), get_native_id()
         self._basis, self._count, self._sent = "", 0, 0
+        self._number: StepNumber | None = None
         self._has_updated = self._follows_nccl = self._has_shortened = False
         # When the latest step ended and when one was last sent. And how long the last few took.
         self._ended = self._sent_at = now()
@@ -64,8 +66,8 @@ class Meter:
         self._frames: dict[tuple[int, int], tuple[int, CodeType]] = {}
         self._numbers = count()
 
-    def step(self, basis: str, waited: float, has_evaluated: bool) -> None:
-        end = now()
+    def step(self, basis: str, waited: float, has_evaluated: bool, number: StepNumber) -> None:
+        end, self._number = now(), number
         self._collector = self._collector or _time_collector()
         if self._thread != get_ident():
             self._thread, self._native_id = get_ident(), get_native_id()
@@ -98,6 +100,8 @@ class Meter:
                 # In whole microseconds, as floats are slow to print.
                 times = int(self._ended * 1e6), int(self._input * 1e6), self._collection()
                 message["steps"] = self._basis, steps, *times, self._evaluations
+            if self._number:
+                message["range"] = self._number.report(is_last=patience > 0)
             if self._link.send(message, patience):
                 self._frames.update(new)
                 self._sent = steps

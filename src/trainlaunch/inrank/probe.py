@@ -15,7 +15,7 @@ import threading
 
 from . import exits, raised, recorder, stacks
 from .fault_dump import FaultDump
-from .link import HISTORY_WITH_LINES, HOLD, PULSE, RESUME, STACK, STACK_SIGNAL, Link
+from .link import HISTORY_WITH_LINES, HOLD, IMPORTS, PULSE, RESUME, STACK, STACK_SIGNAL, Link
 from .meter import Meter, thread_status
 from .originals import now, sleep, wall_time
 from .own_faults import contained
@@ -139,6 +139,9 @@ class Probe:
     def _obey(self, order: bytes) -> bool:
         if order in (HOLD, RESUME):
             self._is_held = order == HOLD
+        elif order == IMPORTS:
+            has_stepped = bool(raised.last_step)
+            self.tell(question=order.decode(), modules=stacks.modules(), has_stepped=has_stepped)
         elif order:
             self.tell(question=order.decode(), answer=self._answer(order))
         return bool(order)

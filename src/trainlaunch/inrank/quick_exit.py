@@ -17,14 +17,14 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-# The supervisor makes a file of this suffix beside the import log, while a failed attempt ends.
-FAILED = ".failed"
+# It names a file that the supervisor makes while a failed attempt ends. `scout` has this name too.
+VARIABLE = "_TRAINLAUNCH_FAILED"
 # Their finalizers only give back what the kernel takes back anyway, or redraw a bar.
 _HARMLESS = {"torch", "tqdm", "socket", "builtins", "_io", "io", "multiprocessing", "subprocess"}
 _Generator: Any = type(_ for _ in ())
 
 
-def install(import_log: str) -> None:
+def install(failure_mark: str) -> None:
     pid = os.getpid()
 
     def at_collection(phase: str, _: object) -> None:
@@ -36,9 +36,7 @@ def install(import_log: str) -> None:
             pass
 
     def at_exit() -> None:
-        if os.getpid() == pid and (
-            hasattr(sys, "last_value") or os.path.exists(import_log + FAILED)
-        ):
+        if os.getpid() == pid and (hasattr(sys, "last_value") or os.path.exists(failure_mark)):
             gc.callbacks.append(at_collection)
 
     atexit.register(at_exit)

@@ -273,6 +273,8 @@ def _dump_with_lines(backend: str) -> Any:
     the dump, and for this thread alone, torch imports nothing on demand.
     """
     names, thread = vars(sys.modules["torch"]), get_ident()
+    if "__getattr__" not in names:  # The script is still importing torch.
+        return _dump(backend, with_entries=True)
 
     def unless_dumping(name: str) -> Any:
         if get_ident() == thread:

@@ -27,8 +27,8 @@ VARIABLE = "_trainlaunch_probe"
 SITE = os.path.join(os.path.dirname(__file__), "site")
 # Set where hosts share checkpoints. `unfinished` has this name too.
 _SENTINELS = "_trainlaunch_sentinels"
-# Set where ranks are made ready for a restart. `import_log` has this name too.
-_IMPORT_LOG = "_TRAINLAUNCH_IMPORT_LOG"
+# Set where ranks are made ready for a restart. `quick_exit` has this name too.
+_FAILURE_MARK = "_TRAINLAUNCH_FAILED"
 # Of the children that have failed, this many are remembered, with this much of their commands.
 MOST_CHILDREN, _COMMAND = 16, 500
 _SPAWN = "torch.multiprocessing.spawn"
@@ -52,11 +52,10 @@ def variable(slot: int, address: str, duties: str, above: int = 0, seat: str = "
 def start(*, has_pth: bool) -> None:
     hide_site(has_pth=has_pth)
     Scout()
-    if log := os.environ.pop(_IMPORT_LOG, None):
-        from . import import_log, quick_exit, seeds
+    if failure_mark := os.environ.pop(_FAILURE_MARK, None):
+        from . import quick_exit
 
-        quick_exit.install(log)
-        sys.meta_path.insert(0, import_log.ImportLog(log, seeds.Seeds(import_hook.after_import)))
+        quick_exit.install(failure_mark)
 
 
 def hide_site(*, has_pth: bool) -> None:

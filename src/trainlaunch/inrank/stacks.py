@@ -39,6 +39,12 @@ def main() -> dict[str, object]:
     return {"stack": _described(stack), "position": position}
 
 
+def modules() -> list[tuple[str, int]]:
+    """The file and line of each module that the main thread is running, from the script inwards."""
+    running = (it for it in reversed(read(main_thread[0])) if it[0].co_name == "<module>")
+    return [(code.co_filename, line or 0) for code, line, _ in running]
+
+
 def snapshot() -> dict[str, object]:
     """The other fields of a `diagnose.evidence.Snapshot` that come from stacks."""
     stack = read(main_thread[0])

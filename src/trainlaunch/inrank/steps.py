@@ -1,6 +1,7 @@
 """Hooks torch, to count a rank's steps and to time its waits for batches.
 
-It touches no tensor and no device. Under torch.compile's tracing, the hooks add nothing to a graph.
+It touches no tensor but the optimizer's step number. Under torch.compile's tracing, the hooks add
+nothing to a graph.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from .meter import BATCHES, UPDATES
 from .originals import get_ident, now
 from .own_faults import Contained
 from .probe import Probe
+from .step_number import StepNumber
 
 # An attribute of each loader's iterator, which stands for one pass. Ids would be used again.
 _PASS = "_trainlaunch_pass"
@@ -47,6 +49,7 @@ class Steps:
         # torch.compile has taken the optimizer's step over, so its hooks no longer run.
         self._is_compiled = False
         self._thread = get_ident()
+        self._number = StepNumber(self._torch)
         # The first parameter of each optimizer in the latest step, in order. And in the one before.
         self._updated: dict[int, None] = {}
         self._updated_before: dict[int, None] = {}
@@ -100,8 +103,9 @@ class Steps:
         hooks.register_optimizer_step_pre_hook(Hook(*self._guarded(self._note_beginning)))
         hooks.register_optimizer_step_post_hook(Hook(*self._guarded(self._note_update)))
 
-    def _note_beginning(self, _: object) -> None:
+    def _note_beginning(self, optimizer: Any) -> None:
         self._has_begun = True
+        self._number.before_update(optimizer, _first_parameter(optimizer))
 
     def _note_update(self, optimizer: Any) -> None:
         """A step begins when a parameter is updated again, however many optimizers take part."""
@@ -112,12 +116,16 @@ class Steps:
         self._is_compiled, self._optimizer_exists = False, True
         if updated and key not in updated:
             updated[key] = None
+            self._number.after_update(optimizer, key)
             return
         if self._updated_before and key not in self._updated_before and key != next(iter(updated)):
             # It is a new model's second step. The first looked like a part of the old model's last.
+            self._number.begin_step()
             self._step(UPDATES)
         self._updated_before, self._updated = updated, {key: None}
         self._thread = get_ident()
+        self._number.begin_step()
+        self._number.after_update(optimizer, key)
         self._step(UPDATES)
 
     def _note_compiled(self) -> None:
@@ -131,7 +139,7 @@ class Steps:
         self._has_stepped = True
         raised.note_step()
         if probe := self._probe():
-            probe.meter.step(basis, *self._take_input())
+            probe.meter.step(basis, *self._take_input(), self._number)
 
     def _hook_loaders(self) -> None:
         module = self._torch.utils.data.dataloader

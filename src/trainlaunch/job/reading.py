@@ -38,6 +38,12 @@ def read_job(paths: Paths, redact: Redactor) -> Job:
         from trainlaunch.job.shell_words import as_by_images_toolkit
 
         job = as_by_images_toolkit(job)
-    for source in (job.hyperparameters, job.platform, job.arguments, job.command):
+    for source in (
+        job.hyperparameters,
+        job.platform,
+        job.arguments,
+        job.command,
+        job.settings.restart_args,
+    ):
         redact.learn(source)
     return job

@@ -176,6 +176,11 @@ class Settings:
         values.whole_number(0),
         "Restarts of the whole job after a crash or a hang, inside the running containers.",
     )
+    restart_args: tuple[str, ...] = _setting(
+        (),
+        values.arguments,
+        "Arguments appended at a restart only, such as `--resume`, in the forms of `args`.",
+    )
     share_checkpoints: bool = _setting(
         True,
         values.boolean,
@@ -211,9 +216,14 @@ class Settings:
     preload: tuple[str, ...] | str = _setting(
         cast("tuple[str, ...] | str", AUTO),
         _modules_or_auto,
-        "The modules that ready ranks import ahead of a restart: a list of names, `none` for torch "
-        "alone, or `auto` for those that the script has imported.",
+        "A list of modules to import as if the script began with them, on every attempt, so that "
+        "ready ranks have them. `auto` adds none to the script's opening imports, and `none` keeps "
+        "no ranks ready.",
     )
+
+    @property
+    def preloads(self) -> tuple[str, ...]:
+        return () if isinstance(self.preload, str) else self.preload
 
     def limits(self, longest_gap: float | None = None) -> Limits:
         """`longest_gap` is that between two steps, from the 20th step on."""

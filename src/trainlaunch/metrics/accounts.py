@@ -2,8 +2,11 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import reduce
 from itertools import pairwise
+from operator import or_
 
+from trainlaunch.diagnose.cause import StepRange
 from trainlaunch.diagnose.training import UPDATES, Seconds, Stretch
 from trainlaunch.metrics.reports import Totals
 
@@ -23,6 +26,10 @@ class _Mark:
     pauses: float = 0.0
     stalled: float = 0.0
 
+    @property
+    def stepping(self) -> float:
+        return self.span - self.pauses - self.stalled
+
 
 @dataclass
 class Attempt:
@@ -39,6 +46,17 @@ class Attempt:
     basis: str = UPDATES
     latest: _Mark | None = None
     marks: list[_Mark] = field(default_factory=list)
+    # By host. And how many of its steps a later attempt has done again.
+    ranges: dict[str, StepRange] = field(default_factory=dict)
+    lost_steps: int = 0
+
+    @property
+    def step_range(self) -> StepRange:
+        return reduce(or_, self.ranges.values(), StepRange())
+
+    @property
+    def lost_share(self) -> float:
+        return self.lost_steps / self.latest.steps if self.latest else 0.0
 
     def hear(self, host: str, totals: Totals, now: float) -> None:
         self.reports[host] = totals, now
@@ -71,8 +89,22 @@ class Accounts:
     def begin_attempt(self, number: int, now: float) -> None:
         self.add_up()
         for earlier in self.attempts[-1:]:
-            earlier.reports = {}
+            earlier.reports, earlier.ranges = {}, {"": earlier.step_range}
         self.attempts.append(Attempt(number, now))
+
+    def resume_at(self, step: int) -> tuple[int, float]:
+        """The last attempt began from `step`. Give the steps and seconds that this has lost."""
+        steps, seconds = 0, 0.0
+        for attempt in reversed(self.attempts[:-1]):
+            if not (mark := attempt.latest):
+                continue
+            beyond = (attempt.step_range.last_step or 0) - step
+            more = max(0, min(beyond, mark.steps) - attempt.lost_steps)
+            attempt.lost_steps += more
+            steps, seconds = steps + more, seconds + mark.stepping * more / mark.steps
+            if step >= (attempt.step_range.first_step or 0) or beyond < mark.steps:
+                break
+        return steps, seconds
 
     def add_up(self) -> None:
         """Keep the latest totals for the chart too. The longer the job, the fewer are kept."""
@@ -106,8 +138,10 @@ class Accounts:
             doing = "startup" if attempt is self.attempts[0] else "restart"
             if mark := attempt.latest:
                 book(doing, mark.time - mark.span)
-                for category in ("input", "pauses", "stalled"):
-                    book(category, cursor + getattr(mark, category))
+                book("lost", cursor + mark.stepping * attempt.lost_share)
+                book("input", cursor + mark.input * (1 - attempt.lost_share))
+                book("pauses", cursor + mark.pauses)
+                book("stalled", cursor + mark.stalled)
                 book("steps", mark.time)
                 doing = "pauses"
             over = attempt.halted or attempt.ended or now

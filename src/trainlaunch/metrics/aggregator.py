@@ -3,9 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from logging import INFO, WARNING
 
 from trainlaunch.diagnose.training import (
     UPDATES,
+    AttemptSteps,
     Finding,
     Lateness,
     Starvation,
@@ -15,10 +17,12 @@ from trainlaunch.diagnose.training import (
     starvation_line,
     straggler_line,
 )
+from trainlaunch.inrank.step_number import SETTLED_AFTER
 from trainlaunch.metrics.accounts import Accounts
 from trainlaunch.metrics.findings import new_findings
 from trainlaunch.metrics.history import SECONDS, History
 from trainlaunch.metrics.reports import GpuLoad, Metrics
+from trainlaunch.metrics.resuming import Resumption, resumption_line, saving_advice, unequal_line
 from trainlaunch.metrics.stragglers import (
     find_starvation,
     find_straggler,
@@ -32,6 +36,9 @@ _SHORTEST_INTERVAL, _FOR_EACH_HOST = 1.0, 0.04
 _MOST = 32
 # Another size is this many times the old one, and this much more.
 _TIMES, _MORE = 1.5, 0.1
+
+# A level of logging's, and the text.
+LogLine = tuple[int, str]
 
 
 def report_interval(hosts: int) -> float:
@@ -50,6 +57,10 @@ class Aggregator:
         self._standing: tuple[Straggler, float] | None = None
         self._starvation: Starvation | None = None
         self._said_starved = 0.0
+        # Of this attempt: the different steps that its ranks began from, and its trainer.
+        self._first_steps: set[int] = set()
+        self._trainer = ""
+        self._has_advised = False
         # By host and rank: the steps that it was compared in, and its lateness summed over them.
         self._lateness = defaultdict[str, dict[int, tuple[int, float]]](dict)
 
@@ -60,30 +71,35 @@ class Aggregator:
 
     def begin_attempt(self, number: int, now: float) -> None:
         self._accounts.begin_attempt(number, now)
-        self._history, self._standing = History(), None
+        self._history, self._standing, self._first_steps = History(), None, set()
 
     def note_halt(self, now: float, *, hung_for: float | None = None) -> None:
         attempt = self._accounts.attempts[-1]
         attempt.halted = attempt.halted or now
         attempt.hung_for = attempt.hung_for or hung_for or 0.0
 
-    def note_end(self, now: float) -> None:
-        self._accounts.attempts[-1].ended = now
+    def note_end(self, now: float) -> list[LogLine]:
+        attempt = self._accounts.attempts[-1]
+        attempt.ended = now
+        return list(self._tell_resumption()) if attempt.step_range.steps else []
 
-    def hear(self, host: str, metrics: Metrics, now: float) -> list[str]:
-        """Give the lines for the log."""
+    def hear(self, host: str, metrics: Metrics, now: float) -> list[LogLine]:
         attempts = self._accounts.attempts
         if not attempts or metrics.attempt != attempts[-1].number:
             return []
         attempts[-1].hear(host, metrics.totals, now)
+        attempts[-1].ranges[host], self._trainer = metrics.step_range, metrics.trainer
+        lines = list(self._tell_resumption()) if metrics.step_range.steps >= SETTLED_AFTER else []
+        were_equal = len(self._first_steps) < 2
+        self._first_steps.update(metrics.first_steps)
+        if were_equal and len(self._first_steps) > 1 and len(attempts) > 1:
+            lines.append((WARNING, unequal_line(metrics.attempt, self._first_steps)))
         if not self._history.add(host, metrics.windows):
-            return []
+            return lines
         self._accounts.add_up()
         self._note_lateness()
-        new = tuple(new_findings(self._history, self.findings, self._accounts.steps))
-        new = new[: _MOST - len(self.findings)]
-        self.findings += new
-        return [*self._follow_straggler(now), *self._follow_starvation(), *(f.message for f in new)]
+        found = (*self._follow_straggler(now), *self._follow_starvation(), *self._new_findings())
+        return lines + [(WARNING, line) for line in found]
 
     def training(self, now: float) -> Training:
         accounts = self._accounts
@@ -101,7 +117,42 @@ class Aggregator:
             self._starvation,
             accounts.stretches(),
             tuple(lateness),
+            tuple(
+                AttemptSteps(it.step_range.first_step, it.lost_steps) for it in accounts.attempts
+            ),
         )
+
+    def _new_findings(self) -> list[str]:
+        new = tuple(new_findings(self._history, self.findings, self._accounts.steps))
+        new = new[: _MOST - len(self.findings)]
+        self.findings += new
+        return [finding.message for finding in new]
+
+    def _tell_resumption(self) -> Iterator[LogLine]:
+        """Once for each restart."""
+        accounts, history = self._accounts, self._history
+        if history.resumption or len(accounts.attempts) < 2:
+            return
+        *earlier, attempt = accounts.attempts
+        first = attempt.step_range.first_step
+        steps, seconds = (0, 0.0) if first is None else accounts.resume_at(first)
+        history.resumption = resumed = Resumption(
+            attempt.number, first, steps, seconds, self._trainer
+        )
+        if resumed.has_started_over:
+            yield from ((WARNING, it) for it in self._new_findings() or [resumption_line(resumed)])
+            return
+        yield INFO, resumption_line(resumed)
+        marks = [(it.latest, it.lost_share) for it in earlier if it.latest]
+        advice = saving_advice(
+            lost=sum(mark.stepping * share for mark, share in marks),
+            stepping=sum(mark.stepping for mark, _ in marks),
+            steps=sum(mark.steps for mark, _ in marks),
+            failures=len(marks),
+        )
+        if steps and advice and not self._has_advised:
+            self._has_advised = True
+            yield INFO, advice
 
     def _note_lateness(self) -> None:
         history = self._history

@@ -9,6 +9,7 @@ from trainlaunch.diagnose.training import Finding
 from trainlaunch.diagnose.wording import name_ranks
 from trainlaunch.metrics.history import History, Profile, profile_of, waiting_together
 from trainlaunch.metrics.reports import PAIRED_RANKS
+from trainlaunch.metrics.resuming import started_over_message
 from trainlaunch.metrics.samples import SYNC
 from trainlaunch.metrics.stragglers import find_starvation
 
@@ -28,6 +29,11 @@ _SLOWDOWNS = {
 
 # A rank, if the finding is about one, and the message.
 _Found = Iterator[tuple[int | None, str]]
+
+
+def _started_over(history: History) -> _Found:
+    if history.resumption and history.resumption.has_started_over:
+        yield None, started_over_message(history.resumption)
 
 
 def _uneven_work(history: History) -> _Found:
@@ -102,9 +108,12 @@ class Rule:
     find: Callable[[History], _Found]
     # It is said once for each rank, and not only once in a job.
     for_each_rank: bool = False
+    # It needs no windows.
+    at_once: bool = False
 
 
 RULES = {
+    "started_over": Rule(_started_over, at_once=True),
     "uneven_work": Rule(_uneven_work),
     "gpu_idle": Rule(_gpu_idle),
     "gpu_throttled": Rule(_gpu_throttled, for_each_rank=True),
@@ -112,7 +121,9 @@ RULES = {
 
 
 def new_findings(history: History, earlier: tuple[Finding, ...], step: int) -> Iterator[Finding]:
-    for kind, rule in RULES.items() if history.is_long_enough else ():
+    for kind, rule in RULES.items():
+        if not (rule.at_once or history.is_long_enough):
+            continue
         said = {finding.rank for finding in earlier if finding.kind == kind}
         for rank, message in rule.find(history) if rule.for_each_rank or not said else ():
             if rank not in said:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from trainlaunch.metrics.reports import GpuLoad, Window
+from trainlaunch.metrics.resuming import Resumption
 
 # Nothing is said that has not held for this many seconds and steps.
 SECONDS, STEPS = 20.0, 15
@@ -90,6 +91,8 @@ class History:
     """Of one attempt."""
 
     def __init__(self) -> None:
+        # How the attempt began, once that is known. The first attempt has none.
+        self.resumption: Resumption | None = None
         self.rounds: deque[Round] = deque()
         # Of all rounds so far.
         self.count = 0

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from trainlaunch.diagnose.cause import StepRange
+
 # The moments of samples are compared among this many ranks, which bounds the leader's work.
 PAIRED_RANKS = 8
 
@@ -75,3 +77,8 @@ class Metrics:
     attempt: int
     totals: Totals
     windows: tuple[Window, ...] = ()
+    step_range: StepRange = field(default_factory=StepRange)
+    # The different steps that its ranks began from, as far as that is final.
+    first_steps: tuple[int, ...] = ()
+    # The library whose loop makes the steps, if it is one that `metrics.resuming` knows.
+    trainer: str = ""

@@ -4,13 +4,18 @@ import asyncio
 import math
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import reduce
+from operator import or_
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from trainlaunch.background import all_of
+from trainlaunch.diagnose.cause import StepRange
 from trainlaunch.hardware.activity import scheduling
 from trainlaunch.hardware.load import Load
 from trainlaunch.inrank.link import PULSE, WORKER
+from trainlaunch.inrank.step_number import SETTLED_AFTER
 from trainlaunch.metrics.cadence import Cadence
 from trainlaunch.metrics.feed import Feed, ReportedStep
 from trainlaunch.metrics.reports import Metrics
@@ -39,6 +44,15 @@ class Meters:
         self._builders: dict[ProbeLink, WindowBuilder] = {}
         # When the last report was made, and how long each process had waited for a core by then.
         self._queued = WeakKeyDictionary[ProbeLink, tuple[float, float]]()
+        self._launched = time.monotonic()
+        # By rank. And the library whose loop makes the steps, if the probe knows it.
+        self._ranges: dict[int, StepRange] = {}
+        self._trainer = ""
+
+    @property
+    def step_range(self) -> StepRange:
+        seconds = round(time.monotonic() - self._launched, 3)
+        return reduce(or_, self._ranges.values(), StepRange(seconds=seconds))
 
     def hear(self, probe: ProbeLink, message: Mapping[str, Any]) -> None:
         if "has_torch" in message:
@@ -51,11 +65,13 @@ class Meters:
             feed = self._feeds[probe] = Feed(self._code, line_at)
         if probe.role == WORKER:
             samples = feed.samples(message, in_worker=True)
-            for parent, builder in self._builders.items():
+            for parent, parents_builder in self._builders.items():
                 if parent.process.pid in probe.ancestors[:2]:  # A fork server may stand between.
-                    builder.add_worker_samples(samples)
+                    parents_builder.add_worker_samples(samples)
         elif step := feed.step(message):
             self._note_step(probe, feed, step)
+        if "range" in message and (builder := self._builders.get(probe)):
+            self._note_range(builder, *message["range"])
 
     def note_gpus(self, loads: Sequence[Load]) -> None:
         """The ranks take the fullest GPUs, in order. Where that can't be, the busiest counts."""
@@ -71,7 +87,13 @@ class Meters:
 
     def report(self) -> Metrics | None:
         queued = {builder: self._share_queued(probe) for probe, builder in self._builders.items()}
-        return host_metrics(self._attempt, queued, time.monotonic())
+        if not (metrics := host_metrics(self._attempt, queued, time.monotonic())):
+            return None
+        settled = (it for it in self._ranges.values() if it.steps >= SETTLED_AFTER)
+        first_steps = tuple({it.first_step for it in settled if it.first_step is not None})
+        return replace(
+            metrics, step_range=self.step_range, first_steps=first_steps, trainer=self._trainer
+        )
 
     def note_stall(self) -> None:
         for builder in self._builders.values():
@@ -96,6 +118,15 @@ class Meters:
         self.cadence.add(rank, builder.steps, step.end)
         self.stepped.set()
         self.resumed.set()
+
+    def _note_range(
+        self, builder: WindowBuilder, first: int | None, last: int | None, wrote: bool, trainer: str
+    ) -> None:
+        earlier = self._ranges.get(builder.rank)
+        if earlier and earlier.steps > SETTLED_AFTER:  # This may be the rank's second process.
+            first, wrote = earlier.first_step, wrote or earlier.has_written
+        self._ranges[builder.rank] = StepRange(builder.steps, first, last, wrote)
+        self._trainer = trainer
 
     def _share_queued(self, probe: ProbeLink) -> float:
         pid, now = probe.process.pid, time.monotonic()

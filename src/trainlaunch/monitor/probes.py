@@ -17,10 +17,11 @@ from typing import Any, Protocol
 
 import psutil
 
+from trainlaunch import start
 from trainlaunch.background import any_of
 from trainlaunch.diagnose.evidence import Claim, Pulse, Snapshot
 from trainlaunch.diagnose.tracebacks import Crash, Frame, dumped_stack, with_text
-from trainlaunch.inrank import scout
+from trainlaunch.inrank import as_main, scout
 from trainlaunch.inrank.link import MARK, PULSE, RESUME, SCRIPT, STACK_SIGNAL, WORKER
 from trainlaunch.monitor.source import line_at
 from trainlaunch.process import signals
@@ -37,6 +38,8 @@ _DUMP_TIMEOUT = 1.5
 # What a script prints to explain its exit comes within this many seconds before it.
 _JUST_BEFORE = 1.0
 _LINE = re.compile(rb"(\d+)([+ ])(.*)")
+# Our own programs, which stand below a warm rank's script.
+_STARTERS = (start.__file__, as_main.__file__)
 
 # Hears each message, for the steps and samples in it.
 Measure = Callable[["ProbeLink", dict[str, Any]], None]
@@ -106,6 +109,9 @@ class ProbeLink:
     # When its exit functions had run, if MPI_Finalize is still to come.
     finalizing_since: float = math.inf
     pulse: Pulse = field(default_factory=Pulse)
+    # The latest answer to IMPORTS.
+    modules: tuple[tuple[str, int], ...] = ()
+    has_stepped: bool = False
     # Its script runs, and the last pulse got no answer.
     is_silent: bool = False
     # The latest, and the one from the moment of a crash.
@@ -153,13 +159,13 @@ class ProbeLink:
         """
         if self.closed.is_set() or not signals.handles(self.process, STACK_SIGNAL):
             return ()
-        start, patience = len(self.faults), _DUMP_TIMEOUT
+        before, patience = len(self.faults), _DUMP_TIMEOUT
         self._dumping.clear()
         signals.send([self.process], STACK_SIGNAL)
         while await any_of(self._dumping, timeout=patience):
             self._dumping.clear()
             patience = _DUMP_QUIET
-        return dumped_stack(self.faults[start:].decode(errors="replace"), thread=None)
+        return dumped_stack(self.faults[before:].decode(errors="replace"), thread=None)
 
     def order(self, order: bytes) -> None:
         if self.link and not self.link.is_closing():
@@ -202,6 +208,10 @@ class ProbeLink:
             handling = snapshot.handling and with_text(snapshot.handling, line_at)
             source = "".join(map(line_at, snapshot.stack[-1:]))
             self.snapshot = replace(snapshot, handling=handling, source=source)
+        if "modules" in report:
+            running = ((str(file), int(line)) for file, line in report["modules"])
+            self.modules = tuple(place for place in running if not place[0].endswith(_STARTERS))
+            self.has_stepped = bool(report["has_stepped"])
         if "fault" in report:
             _warn_of_fault(str(report["fault"]))
         if "blind" in answer:

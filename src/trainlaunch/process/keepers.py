@@ -48,6 +48,10 @@ class Process:
     finalizing: list[psutil.Process] = field(default_factory=list)
     # It waits for a launch that is yet to come, and outlasts the present one.
     is_standby: bool = False
+    # The keeper is the fork server's, and forks where another would start a program.
+    is_fork: bool = False
+    # Its output is held back, and is dropped if it is released like that.
+    is_held: bool = False
     # Stdout, then stderr.
     relays: list[Relay] = field(default_factory=list)
     # For each of those: the file that its output goes to instead of our log, if any.
@@ -62,6 +66,8 @@ class Process:
 
     def release(self, spared: Sequence[psutil.Process] = ()) -> None:
         """Let the keeper go. It kills whatever else is left below it."""
+        for relay in self.relays:
+            relay.let_go(is_wanted=False)
         with suppress(OSError, RuntimeError):  # It may have been let go already.
             if spared and self.pid:
                 self.link.write(b" ".join(b"%d" % it.pid for it in spared if it.is_running()))
@@ -175,6 +181,8 @@ class Keepers:
     ) -> None:
         streams, process.relays = self._console.connect(prefix, ours=ours)
         process.divert()
+        for relay in process.relays if process.is_held else ():
+            relay.hold()
         with suppress(OSError), process.link.get_extra_info("socket").dup() as link:
             socket.send_fds(link, [b" "], [0, *streams])
             command = {"argv": list(argv), "env": dict(env), "cwd": str(cwd)}
@@ -262,6 +270,7 @@ class Keepers:
 
     def _receive(self, process: Process) -> None:
         if WARM_VARIABLE in process.keeper_env:
+            process.is_fork = True
             self.spares.put_nowait(process)
             return
         self.processes.append(process)

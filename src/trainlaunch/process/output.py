@@ -136,6 +136,8 @@ class Relay:
         self._sink = sink
         self._diverted_to: str | None = None
         self._is_terminal = os.isatty(pipe)
+        self._flowing, self._is_wanted = threading.Event(), True
+        self._flowing.set()
         self._tail = bytearray()
         # When each of the latest reads was, and the bytes that had come by then.
         self._arrivals: deque[tuple[float, int]] = deque(maxlen=_TAIL // 64)
@@ -153,6 +155,16 @@ class Relay:
     def divert(self, path: str | None) -> None:
         """From now on, copy to the end of this file instead."""
         self._diverted_to = path
+
+    def hold(self) -> None:
+        """Pass nothing on until `let_go`. The writer blocks once the pipe is full."""
+        self._flowing.clear()
+
+    def let_go(self, *, is_wanted: bool) -> None:
+        """End a hold. What is not wanted is dropped, with all that follows it."""
+        if not self._flowing.is_set():
+            self._is_wanted = is_wanted
+            self._flowing.set()
 
     def tail(self, since: float = -math.inf) -> str:
         """The end of the output, as far as it has come since a time."""
@@ -241,6 +253,8 @@ class Relay:
     def _copy(self, chunks: Iterator[bytes], sink: Sink, prefix: bytes) -> None:
         file = None
         for data in filter(None, chunks):
+            if not (self._flowing.wait() and self._is_wanted):
+                continue
             if self._diverted_to and not file:  # It is opened here, as its disk may be stalled.
                 with suppress(OSError):
                     file = Sink(os.open(self._diverted_to, os.O_WRONLY | os.O_APPEND))

@@ -14,7 +14,12 @@ from trainlaunch.diagnose.training import (
 from trainlaunch.report.words import counted
 
 _MOST_STRAGGLERS = 4
-_BRIEFS = {"uneven_work": "uneven work", "gpu_idle": "an idle GPU", "gpu_throttled": "a slow GPU"}
+_BRIEFS = {
+    "started_over": "started over",
+    "uneven_work": "uneven work",
+    "gpu_idle": "an idle GPU",
+    "gpu_throttled": "a slow GPU",
+}
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ def as_given(plan: Plan, job: Job, gathering: Gathering) -> Plan:
     # The engine gives the ranks these two.
     env = {name: v for name, v in plan.env.items() if name not in ("MASTER_ADDR", "MASTER_PORT")}
     commands = gathering.commands
-    if job.settings.warm_start and entry_of(gathering).python_args:
+    if (job.settings.warm_start or job.settings.preloads) and entry_of(gathering).python_args:
         commands = tuple((sys.executable, *command[2:]) for command in commands)
         env["PYTHONUNBUFFERED"] = Variable("1", "in place of -u, which a warm rank cannot be given")
     address = gathering.master_addr

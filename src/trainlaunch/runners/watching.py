@@ -18,8 +18,10 @@ def needing_one_world(settings: Settings) -> list[str]:
 
 def watched(plan: Plan, job: Job) -> Plan:
     shares_fate, warnings = plan.abilities.shares_fate, plan.warnings
+    if job.settings.restart_args and not job.settings.max_restarts:
+        warnings += ("restart_args has no effect, as max_restarts is 0.",)
     if not (shares_fate or wants_watch(job.settings)):
-        return plan
+        return replace(plan, warnings=warnings)
     if not shares_fate and len(job.peers) > 1 and (names := needing_one_world(job.settings)):
         warnings += (
             f"Under the {plan.runner} runner, {' and '.join(names)} will take effect only once the "

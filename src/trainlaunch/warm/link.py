@@ -10,8 +10,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from trainlaunch.inrank.import_log import is_ours
-
 ADDRESS_VARIABLE = "_TRAINLAUNCH_STANDBY"
 # Told to an engine as it goes.
 ATTEMPT_VARIABLE = "_TRAINLAUNCH_ATTEMPT"
@@ -19,6 +17,12 @@ _OOM_SCORE = Path("/proc/self/oom_score_adj")
 # After a slice of work, it rests for this many times as long as it had to wait for a core.
 _SLICE, _REST, _LONGEST_REST = 0.01, 10, 1.0
 _HEARTBEAT = 1.0
+
+
+def is_ours(variable: str) -> bool:
+    """A standby gets these only as it goes. The engine names a new error file for each attempt."""
+    ours = ("_TRAINLAUNCH_", "_trainlaunch_", "TORCHELASTIC_ERROR_FILE")
+    return variable.startswith(ours)
 
 
 class Link:
@@ -47,7 +51,7 @@ class Link:
             self.tell(**news)
         os._exit(0)
 
-    def is_claimed(self, within: float = 0) -> bool:
+    def is_claimed(self, within: float | None = 0) -> bool:
         return bool(self._unread or select.select([self._socket], [], [], within)[0])
 
     def find_spec(self, *_: object) -> None:
@@ -61,10 +65,7 @@ class Link:
                 self.tell()
             waited = now - self._since - (worked - self._worked)
             self.is_claimed(within=max(0, min(_REST * waited, _LONGEST_REST)))
-            self.restart_clock()
-
-    def restart_clock(self) -> None:
-        self._since, self._worked = time.monotonic(), time.thread_time()
+            self._since, self._worked = time.monotonic(), time.thread_time()
 
     def wait_for_go(self) -> None:
         self._receive()

@@ -2,8 +2,7 @@
 
 import json
 import os
-import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
 from urllib.parse import unquote, urlparse
@@ -14,9 +13,11 @@ _INSTALLED = (".dist-info", ".egg-info", ".egg-link", ".pth", ".py", ".so")
 class Ownership:
     """Third parties' code is what has been installed, and what else on the path is `named`."""
 
-    def __init__(self, job_folders: list[str], named: list[str]) -> None:
+    def __init__(
+        self, job_folders: Sequence[str], named: Sequence[str], path: Sequence[str]
+    ) -> None:
         own = [os.path.realpath(folder) for folder in job_folders]
-        path = [os.path.realpath(entry) for entry in sys.path]
+        path = [os.path.realpath(entry) for entry in path]
         outside = [entry for entry in path if not _is_in(entry, own)]
         packages = {name.partition(".")[0] for name in named}
         self._libraries = [

@@ -15,18 +15,22 @@ import psutil
 
 from trainlaunch.background import in_background
 from trainlaunch.hardware.memory import oom_kills, read_room
-from trainlaunch.inrank import import_log, quick_exit, scout
+from trainlaunch.inrank import as_main, quick_exit, scout
 from trainlaunch.job.job import Job
 from trainlaunch.job.text import readable_size
+from trainlaunch.monitor.rank import Rank
 from trainlaunch.process.keepers import Keepers, Process
 from trainlaunch.runners.plan import Plan
 from trainlaunch.warm.engine import EarlyEngine
+from trainlaunch.warm.late_imports import ImportSamples, preload_advice
+from trainlaunch.warm.link import is_ours
 from trainlaunch.warm.standby import Standby
 
 log = logging.getLogger("trainlaunch")
 
-# They start when the running ranks have imported nothing for this long.
-_QUIET = 2.0
+# They start when the first running rank has imported nothing for this long. The advice on
+# `preload` waits for longer, as it is given only once.
+_QUIET, _QUIET_FOR_ADVICE = 2.0, 15.0
 # The share of the memory that must stay available for them to start, and for them to be kept.
 _AMPLE, _SHORT = 1 / 4, 1 / 8
 _MEMORY_INTERVAL = 0.5
@@ -59,47 +63,48 @@ class ReadyRanks:
     ) -> None:
         # Those that the kernel has killed for memory. Its count must not be held against a rank.
         self.oom_victims = 0
+        self.failure_mark = scratch / "failed"
         self._job = job
         self._plan = plan
         self._keepers = keepers
         self._engine = engine
-        self._scratch = scratch
+        self._job_folders = [plan.code_folder, str(job.paths.base)]
         # For the attempt after the one that runs. And, as that begins, what was foreseen for it.
         self._seats: dict[int, Seat] = {}
         self._foreseen: dict[int, Seat] = {}
         self._standbys: dict[int, Standby] = {}
-        # Modules that have been tried in vain, and those that were not worth a try.
-        self._left_out: set[str] = set()
-        self._skipped: set[str] = set()
+        # The import statements that must not be done ahead.
+        self._stops_before: set[str] = set()
+        self._may_advise = job.host == job.peers[0]
+        self._quiet = asyncio.Event()
         self._cost = _GUESS
         self._turns = asyncio.Semaphore(max(1, len(os.sched_getaffinity(0)) // 2))
-        self._task: asyncio.Task[None] | None = None
-
-    def log_of(self, rank: int) -> Path:
-        return self._scratch / f"imports-{rank}"
+        self._tasks: list[asyncio.Task[None]] = []
 
     def note_failure(self) -> None:
-        for rank in self._seats:
-            with suppress(OSError):
-                self._failure_mark(rank).touch()
+        with suppress(OSError):
+            self.failure_mark.touch()
 
-    def expect(self, rank: int, seat: Seat) -> None:
+    def expect(self, rank: Rank, seat: Seat) -> None:
         """A rank has been started, and may be started once more."""
-        self._seats[rank] = seat
+        if not self._seats:
+            self._quiet = asyncio.Event()
+            self._tasks.append(asyncio.create_task(self._follow_imports(rank, seat)))
+        self._seats[rank.number] = seat
         if len(self._seats) == self._plan.local_ranks:
-            self._task = asyncio.create_task(self._keep_ready())
+            self._tasks.append(asyncio.create_task(self._keep_ready()))
 
     async def hurry(self) -> None:
         """The attempt is over. Those that there are finish the import that they are at."""
-        if task := self._task:
-            self._task = None
+        tasks, self._tasks = self._tasks, []
+        for task in tasks:
             task.cancel()
-            await asyncio.wait([task])
+        if tasks:
+            await asyncio.wait(tasks)
             for standby in self._standbys.values():
                 standby.claim()
-        for rank in self._seats:
-            with suppress(OSError):
-                self._failure_mark(rank).unlink()
+        with suppress(OSError):
+            self.failure_mark.unlink()
         self._foreseen |= self._seats
         self._seats = {}
 
@@ -109,8 +114,7 @@ class ReadyRanks:
         if not (standby := self._standbys.get(rank)):
             return None
         # A fork of the template is further on than one that has not come to torch.
-        is_done = standby.idle.is_set() and "torch" not in self._skipped
-        is_ahead = standby.news.get("has_torch") or is_done or not self._plan.warm
+        is_ahead = standby.news.get("has_torch") or standby.idle.is_set() or not self._plan.warm
         fits = seat and _foreseeable(seat.env) == _foreseeable(env)
         if is_ahead and fits and await standby.wait_for(standby.claimed, _STUCK_AT_RESTART):
             return standby.process
@@ -121,12 +125,29 @@ class ReadyRanks:
         standby = self._standbys.pop(rank, None)
         return bool(standby and standby.go(env))
 
-    def _failure_mark(self, rank: int) -> Path:
-        return self.log_of(rank).with_suffix(quick_exit.FAILED)
+    async def _follow_imports(self, rank: Rank, seat: Seat) -> None:
+        samples = ImportSamples(rank)
+
+        def advise() -> None:
+            advice = preload_advice(samples.seconds, seat.script, seat.env, self._job_folders)
+            # A longer list would not help ranks that cannot get through the present one.
+            if advice and not self._stops_before:
+                log.info("%s", advice)
+
+        try:
+            await samples.follow(_QUIET)
+            self._quiet.set()
+            if self._may_advise:
+                await samples.follow(_QUIET_FOR_ADVICE)
+        finally:
+            if self._may_advise:
+                await in_background(advise)
+            self._may_advise = False
 
     async def _keep_ready(self) -> None:
         pause = _PAUSE
-        await self._await_quiet()
+        # Sooner, they would take cores and memory from the start of the attempt that runs.
+        await self._quiet.wait()
         while True:
             kills = oom_kills()
             try:
@@ -146,20 +167,8 @@ class ReadyRanks:
             await asyncio.sleep(pause)
             pause *= 2
 
-    async def _await_quiet(self) -> None:
-        """Sooner, they would take cores and memory from the start of the attempt that runs."""
-
-        def last_imports() -> list[int]:
-            logs = map(self.log_of, self._seats)
-            return [path.stat().st_mtime_ns for path in logs if path.exists()]
-
-        seen = None
-        with suppress(OSError):
-            while seen != (seen := last_imports()):
-                await asyncio.sleep(_QUIET)
-
     async def _hold_all(self) -> None:
-        """The first goes alone. It shows what each costs, and what must be left out."""
+        """The first goes alone. It shows what each costs, and where they must stop."""
         ready = {rank: asyncio.Event() for rank in self._seats}
         first, *others = ready
         tasks: list[asyncio.Task[None]] = []
@@ -204,12 +213,12 @@ class ReadyRanks:
     async def _hold(self, rank: int, ready: asyncio.Event) -> None:
         while True:
             async with self._turns:
-                self._standbys[rank] = standby = Standby(self._keepers, self._hear)
+                self._standbys[rank] = standby = Standby(self._keepers)
                 await self._start(standby, self._seats[rank])
                 is_ready = await standby.wait_for(standby.idle, _STUCK)
             if is_ready:
                 ready.set()
-                await standby.wait_for_end(_STUCK)
+                await standby.wait_for_end()
             assert standby.process
             status = standby.process.status
             if status == -signal.SIGKILL or standby.process.keeper_gone.is_set():
@@ -219,51 +228,43 @@ class ReadyRanks:
 
     async def _start(self, standby: Standby, seat: Seat) -> None:
         job, plan = self._job, self._plan
-        chosen = job.settings.preload
         order = {
             "is_spare": True,
             "env": seat.env,
-            "preload": None if isinstance(chosen, str) else ["torch", *chosen],
-            "left_out": list(self._left_out),
-            "job_folders": [str(plan.cwd), str(job.paths.base)],
+            "stops_before": list(self._stops_before),
+            "job_folders": self._job_folders,
         }
         # It starts as the template does: with no probe, and without the code on its path.
-        ours = ("PYTHONPATH", scout.VARIABLE, import_log.VARIABLE)
+        ours = ("PYTHONPATH", scout.VARIABLE, quick_exit.VARIABLE, as_main.PRELOAD_VARIABLE)
         env = {name: value for name, value in seat.env.items() if name not in ours}
         if "PYTHONPATH" in job.environ:
             env["PYTHONPATH"] = job.environ["PYTHONPATH"]
         await standby.start("warm.ready_rank", seat.script, env, plan.cwd, order, seat.prefix)
 
-    def _hear(self, news: dict[str, Any]) -> None:
-        if "skipped" in news:
-            self._skipped.add(news["skipped"])
-            _tell_left_out(news["skipped"], news["why"])
-
     def _learn_from(self, news: dict[str, Any], status: int | None) -> None:
         if "unfit" in news:
             raise ValueError(news["unfit"])
-        if "outdated" in news:
-            return
-        if not (name := news.get("left_out") or news.get("importing")):
+        if not (statement := news.get("importing")):
             raise _Dropped("one has ended")
-        why = "its import does not end" if status is None else "its import ends the process"
-        self._left_out.add(name)
-        _tell_left_out(name, news.get("why", why))
+        why = news.get("why", "it does not end" if status is None else "it ends the process")
+        if statement not in self._stops_before:
+            self._stops_before.add(statement)
+            reason = why.partition("\n")[0][:300].rstrip(".")
+            log.info("Ready ranks stop before `%s`: %s.", statement[:100], reason)
 
     async def _announce(self) -> None:
         standbys = list(self._standbys.values())
         size = await in_background(lambda: sum(map(_memory, standbys)))
         names = (name for standby in standbys for name in standby.news.get("idle", ()))
-        packages = list(dict.fromkeys(name.partition(".")[0] for name in names))
         log.info(
             "The next attempt's ranks are ready, with %s imported. They take %s.",
-            ", ".join(packages) or "nothing",
+            ", ".join(dict.fromkeys(names)) or "nothing",
             readable_size(size),
         )
 
 
 def _foreseeable(env: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in env.items() if not import_log.is_ours(name)}
+    return {name: value for name, value in env.items() if not is_ours(name)}
 
 
 def _memory(standby: Standby) -> int:
@@ -271,16 +272,6 @@ def _memory(standby: Standby) -> int:
         if standby.process and standby.process.handle:
             return int(standby.process.handle.memory_full_info().pss)
     return _GUESS
-
-
-_reasons: set[str] = {""}
-
-
-def _tell_left_out(name: str, why: str) -> None:
-    """Once for each reason. What only imports a module that is left out has none."""
-    if why not in _reasons:
-        _reasons.add(why)
-        log.info("Ready ranks leave %s out: %s.", name, why.partition("\n")[0][:300].rstrip("."))
 
 
 @cache

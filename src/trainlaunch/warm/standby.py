@@ -50,7 +50,7 @@ class Standby:
             self._serve, f"\0{address}", limit=LINE_LIMIT
         )
         self.process = process = await keepers.new_keeper(argv[0])
-        process.is_standby = True
+        process.is_standby, process.is_held = True, not is_engine
         env = {**env, ADDRESS_VARIABLE: address}
         if is_engine:
             env[keeper.ADDRESS_VARIABLE] = keepers.address
@@ -77,12 +77,8 @@ class Standby:
             await any_of(event, *self._ends, timeout=left)
         return self.is_alive and event.is_set()
 
-    async def wait_for_end(self, patience: float) -> None:
-        """Or for a silence of that length in the middle of an import."""
-        while self.is_alive:
-            await self.wait_for(asyncio.Event(), patience)
-            if self.news.get("importing"):
-                return
+    async def wait_for_end(self) -> None:
+        await any_of(*self._ends)
 
     def claim(self) -> None:
         self._send({})
@@ -90,6 +86,8 @@ class Standby:
     def go(self, env: Mapping[str, str]) -> Process:
         assert self.process
         self.process.is_standby = False
+        for relay in self.process.relays:
+            relay.let_go(is_wanted=True)
         self._send({"env": dict(env)})
         return self.process
 

@@ -13,6 +13,7 @@ _MEANINGS = {
     "stalled": "no progress",
     "restart": "between attempts",
     "finish": "after the last step",
+    "lost": "steps that were done again",
 }
 
 
