@@ -214,6 +214,7 @@ def test_restarts_end_with_the_weights_of_an_undisturbed_run(cluster, script, un
     assert (crash["headline"], hang["hung"], end) == (CRASH, True, None)
     # Starting afresh would give the same weights.
     assert steps_of_last_attempt(job, script) == {STEPS - 8}
+    assert [attempt["first_step"] for attempt in record["training"]["attempts"]] == [0, 4, 8]
     assert torch.equal(final_weights(job, script), undisturbed)
 
 
@@ -226,7 +227,7 @@ def test_ready_ranks_end_with_the_weights_of_an_undisturbed_run(cluster, script,
     job.mark("crash")
     for host in job.expect(0).hosts:
         assert "with nothing imported" not in host.log
-        assert "ahead of the restart" not in host.log
+        assert "Ready ranks stop before" not in host.log
     assert steps_of_last_attempt(job, script) == {STEPS - 4}
     assert torch.equal(final_weights(job, script), undisturbed)
 

@@ -3,7 +3,9 @@
 import random
 import statistics
 from collections import deque
+from dataclasses import replace
 
+from trainlaunch.diagnose.cause import StepRange
 from trainlaunch.hardware.load import Load
 from trainlaunch.inrank.meter import INTERVAL, next_sample
 from trainlaunch.metrics.aggregator import Aggregator
@@ -110,8 +112,10 @@ class Job:
         # With the time at which each was said.
         self.lines = []
 
-    def launch(self):
+    def launch(self, first_step=None):
+        """`first_step` is what the optimizer's state says."""
         hosts, ranks = self.shape
+        self.first_step, self._steps_before = first_step, self.steps
         self.attempt += 1
         self.aggregator.begin_attempt(self.attempt, self.now)
         clocks = [self.seeded.uniform(1, 1e6) for _ in range(hosts)]
@@ -144,7 +148,10 @@ class Job:
     def metrics(self, host):
         ranks = self.hosts[host]
         queued = {rank.builder: rank.queued for rank in ranks}
-        return host_metrics(self.attempt, queued, ranks[0].clock + self.now)
+        metrics = host_metrics(self.attempt, queued, ranks[0].clock + self.now)
+        first, steps = self.first_step, self.steps - self._steps_before
+        step_range = StepRange(steps, first, None if first is None else first + steps)
+        return metrics and replace(metrics, step_range=step_range)
 
     def report(self, *hosts):
         for host in hosts or self.hosts:
@@ -156,7 +163,7 @@ class Job:
         if hung is not None:
             self.aggregator.note_halt(self.now, hung_for=30 * hung)
         self.report()
-        self.aggregator.note_end(self.now)
+        self.lines += [(self.now, line) for _, line in self.aggregator.note_end(self.now)]
         return self
 
     @property

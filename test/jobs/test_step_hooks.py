@@ -1,6 +1,7 @@
 """The hooks in real torch, with a list in place of the supervisor. One Python runs every case."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -22,6 +23,12 @@ def test_one_step_is_one_update_and_the_script_cannot_tell():
     counts = {name: case.pop("counted") for name, case in hooked.items()}
     waits = {name: case.pop("waited") for name, case in hooked.items()}
     news = {name: case.pop("news") for name, case in hooked.items()}
+    ranges = {name: case.pop("range") for name, case in hooked.items()}
+    # Such a case is named for the step that it begins from, and the one that it comes to.
+    named = {name: re.match(r"from_(\d+)_to_(\d+)", name) for name in hooked}
+    expected = {name: list(map(int, found.groups())) for name, found in named.items() if found}
+    assert {name: ranges[name] for name in expected} == expected != {}
+    assert ranges["sgd_has_no_number"] == [None, None]
     assert counts == {name: case["expected"] for name, case in hooked.items()}
     assert all(news[name] for name in hooked if "compiled" in name and not counts[name])
     # The weights, the compiled graphs and the tracebacks.

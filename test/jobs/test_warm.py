@@ -53,9 +53,9 @@ def test_a_forked_rank_matches_a_fresh_one(cluster, settings):
 
 @pytest.mark.any_backend
 def test_tracebacks_causes_and_restarts(cluster):
-    script = f"""
+    script = """
         import os, torch.distributed as dist, backend, marks
-        assert {FORKED}
+        assert b"trainlaunch.warm." in open("/proc/self/cmdline", "rb").read()
         dist.init_process_group(backend.NAME)
         dist.barrier()
         if marks.RANK == 3 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":

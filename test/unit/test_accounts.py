@@ -54,6 +54,52 @@ def test_every_second_has_one_category_across_attempts():
     )  # fmt: skip
 
 
+def attempts(*ranges):
+    job = Job(0, jitter=0)
+    for first, steps in ranges:
+        job.launch(first).train(steps, lambda *_: {"input": 0.01}).end(hung=False)
+    return job
+
+
+def test_steps_that_are_done_again_are_lost_time_and_no_training():
+    job, step = attempts((0, 70), (40, 60)), WHOLE_STEP + 0.01
+    assert_time(job, steps=100 * WHOLE_STEP, input=1, lost=30 * step)
+    assert dump(job.training.attempts) == [
+        {"first_step": 0, "lost_steps": 30},
+        {"first_step": 40, "lost_steps": 0},
+    ]
+    assert job.training.step_time == pytest.approx(step, rel=0.01)
+    assert job.said == [
+        "Attempt 2 resumed at step 40. 30 steps (1.8 s) were lost.",
+        "With a failure in every 4.3 s of training, the job should save every 4 steps (0.2 s), if "
+        "a save takes a small part of that.",
+    ]
+    assert "23% lost" in closing_line(job.training)
+    assert "spent 64% of its time training" in progress_line(job.training, Training())
+
+
+@pytest.mark.parametrize(
+    ("ranges", "lost", "last_line"),
+    [
+        ([(0, 100), (99, 5)], [1, 0], "Attempt 2 resumed at step 99. 1 step (0.1 s) was lost."),
+        ([(0, 100), (100, 1)], [0, 0], "Attempt 2 resumed at step 100. No steps were lost."),
+        ([(0, 100), (None, 0), (98, 5)], [2, 0, 0], "Attempt 3 resumed at step 98. 2 steps"),
+        ([(0, 100), (98, 2), (96, 5)], [4, 2, 0], "Attempt 3 resumed at step 96. 4 steps"),
+        ([(0, 50), (48, 10), (0, 5)], [50, 10, 0], "Attempt 3 started over. 58 steps"),
+        ([(0, 9), (0, 9), (0, 5)], [9, 9, 0], "Attempt 3 started over. 9 steps"),
+        ([(500, 20), (0, 5)], [20, 0], "Attempt 2 started over. 20 steps"),
+        ([(None, 0), (0, 5)], [0, 0], "Attempt 2 resumed at step 0. No steps were lost."),
+        ([(None, 50), (None, 5)], [0, 0], "It is not known whether attempt 2 resumed"),
+    ],
+)
+def test_what_each_restart_has_lost(ranges, lost, last_line):
+    job = attempts(*ranges)
+    assert [attempt.lost_steps for attempt in job.training.attempts] == lost
+    assert job.said[-1].startswith(last_line)
+    kinds = [finding.kind for finding in job.aggregator.findings]
+    assert kinds == ["started_over"] * ("started over" in last_line)
+
+
 def test_a_lasting_change_of_pace_is_soon_no_pause():
     job = Job(0, jitter=0).launch().train(90, lambda step, _: {"forward": 0.1 * (30 <= step < 60)})
     seconds = job.end().training.seconds

@@ -335,12 +335,83 @@ def a_loader_that_raises(net):
         return [f.name for f in frames if sys.version_info >= (3, 11) or f.name != "timed"]
 
 
+def saved_at(step, optimizer):
+    """As if from a checkpoint of that step."""
+    parameters = optimizer.param_groups[0]["params"]
+    moments = [
+        {"exp_avg": torch.ones_like(p), "exp_avg_sq": torch.ones_like(p)} for p in parameters
+    ]
+    state = {n: {"step": torch.tensor(float(step)), **it} for n, it in enumerate(moments)}
+    return optimizer.state_dict() | {"state": state}
+
+
+def resumed(step, parameters):
+    optimizer = torch.optim.AdamW(parameters)
+    optimizer.load_state_dict(saved_at(step, optimizer))
+    return optimizer
+
+
+def train_for(steps, net, *optimizers):
+    for _ in range(steps):
+        update(net, *optimizers)
+
+
+@case(5)
+def from_0_to_5_afresh(net):
+    train_for(5, net, torch.optim.Adam(net.parameters()))
+
+
+@case(1)
+def from_400_to_401_resumed(net):
+    train_for(1, net, resumed(400, net.parameters()))
+
+
+@case(5)
+def sgd_has_no_number(net):
+    train_for(5, net, sgd(net.parameters()))
+
+
+@case(6)
+def from_400_to_405_by_distributed_checkpointing(net):
+    from torch.distributed.checkpoint import state_dict
+
+    optimizer = torch.optim.AdamW(net.parameters())
+    loaded = state_dict.get_optimizer_state_dict(net, optimizer)  # It makes a step of its own.
+    loaded["state"] = {k: v | {"step": torch.tensor(400.0)} for k, v in loaded["state"].items()}
+    state_dict.set_optimizer_state_dict(net, optimizer, loaded)
+    train_for(5, net, optimizer)
+
+
+@case(5)
+def from_400_to_405_beside_an_optimizer_with_no_number(net):
+    train_for(5, net, sgd([net.weight]), resumed(400, [net.bias]))
+
+
+@case(8)
+def from_400_to_3_with_a_new_optimizer(net):
+    train_for(5, net, resumed(400, net.parameters()))
+    train_for(3, net, torch.optim.Adam(net.parameters()))
+
+
+@case(4)
+def from_70_to_74_with_a_number_for_each_group(net):
+    class Fused(Sign):
+        def step(self):
+            self.param_groups[0]["step"] += 1
+
+    optimizer = Fused(net.parameters())
+    optimizer.param_groups[0]["step"] = 70
+    train_for(4, net, optimizer)
+
+
 class Probe:
     def __init__(self):
         self.meter, self.counted, self.waited, self.news = self, Counter(), 0, {}
+        self.number = None
 
-    def step(self, basis, waited, has_evaluated):
+    def step(self, basis, waited, has_evaluated, number):
         self.counted[basis] += 1
+        self.number = number
         self.waited += waited
         raise_signals()
 
@@ -362,5 +433,6 @@ for name, (train, expected) in CASES.items():
     results[name] |= {"weights": net.weight.tolist(), "random": torch.rand(1).item()}
     if hooks:
         results[name] |= {"counted": probe.counted, "waited": probe.waited, "news": probe.news}
+        results[name] |= {"range": probe.number and probe.number.report(is_last=True)[:2]}
         hooks._forget()
 print(json.dumps(results))
