@@ -232,6 +232,43 @@ def test_ready_ranks_end_with_the_weights_of_an_undisturbed_run(cluster, script,
     assert torch.equal(final_weights(job, script), undisturbed)
 
 
+STARTING_OVER = {
+    "resume_from_checkpoint": """
+        from transformers import Trainer, TrainingArguments
+        class Net(torch.nn.Linear):
+            def forward(self, x):
+                return {"loss": loss(super().forward(x))}
+        arguments = TrainingArguments("/tmp/out", max_steps=6, use_cpu=True)
+        Trainer(Net(2, 2), arguments, train_dataset=[{"x": torch.ones(2)}]).train()
+    """,
+    "ckpt_path": """
+        import lightning
+        class Net(lightning.LightningModule, torch.nn.Linear):
+            def training_step(self, x):
+                return loss(torch.nn.Linear.forward(self, x))
+            def configure_optimizers(self):
+                return torch.optim.Adam(self.parameters())
+        lightning.Trainer(max_steps=6, logger=False).fit(Net(2, 2), [torch.ones(2)])
+    """,
+}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("option", STARTING_OVER)
+def test_a_trainer_that_starts_over_is_told_its_own_option(cluster, option):
+    script = """
+        import os, torch
+        calls = []
+        def loss(output):
+            calls.append(None)
+            assert len(calls) < 5 or os.environ["TORCHELASTIC_RESTART_COUNT"] == "1"
+            return output.sum()
+    """
+    log = cluster.run(script + STARTING_OVER[option], settings={"max_restarts": 1}).expect(0)[0].log
+    (warning,) = (line for line in log.splitlines() if "Attempt 2 started over. 4 steps" in line)
+    assert [name for name in STARTING_OVER if name in warning] == [option]
+
+
 def test_a_stop_goes_past_accelerate_launch_with_one_process(cluster):
     script = """
         import marks, signal, sys, time

@@ -531,7 +531,8 @@ def _with_libraries(folder):
 
 
 def twice_under_python(script, folder):
-    preloads = "".join(f"import {name}; " for name in script.preload)
+    # A process that the script spawns does not get the preloads.
+    preloads = f"if __name__ == '__main__': import {', '.join(('os', *script.preload))}  "
     write_files(code := folder / "code", {"train.py": preloads + script.text, **OWN})
     (model := folder / "model").mkdir()
     env = {**ENVIRONMENT, **_with_libraries(folder), "PYTHONUNBUFFERED": "1"}
@@ -561,6 +562,7 @@ def restarted_by_us(script, folder, mode):
     if (host.base / "output/failure").exists():
         stderr = stderr.replace(f"trainlaunch: error: {host.failure.rstrip()}\n".encode(), b"")
     assert "Dropped" not in host.log, host.log
+    stderr = re.sub(rb"(?m)^trainlaunch: The job .*\n(  .*\n)*\nAttempt 1: .*\n", b"", stderr)
     stderr = re.sub(rb"(?m)^trainlaunch: Job .*\n(  .*\n)*", b"", stderr)
     stderr = re.sub(rb"(?m)^trainlaunch: warning: .*\n(  .*\n)*  Restarting.*\n", b"", stderr)
     return Outcome.of(host.code, host.stdout, stderr, host.base / "model", "/opt/ml/code")

@@ -22,14 +22,14 @@ SEEDS = {
 # The other modes import torch, which costs many times what the script does.
 IN_ALL_MODES = (84919, 1636, 15716)
 BEGINNINGS = {
-    (2642, "ready"): "unseen",
-    (98, "ready"): "level",
-    (119, "ready"): "vendored",
-    (27, "ready"): "seed",
-    (33, "ready"): "filter",
-    (1383, "ready"): "literal",
-    (34, "ready-torchrun"): "threads by attempt",
-    (64, "ready-torchrun"): "threads",
+    (219, "ready"): "patch",
+    (85, "ready"): "opening patcher",
+    (5, "ready"): "opening talker",
+    (11, "ready"): "opening patches",
+    (0, "ready"): "opening locker",
+    (458, "ready"): "preload seeder",
+    (14, "ready-torchrun"): "opening torch_seeder",
+    (17, "ready-torchrun"): "opening before_torch",
 }
 
 
