@@ -243,12 +243,15 @@ STARTING_OVER = {
     """,
     "ckpt_path": """
         import lightning
-        class Net(lightning.LightningModule, torch.nn.Linear):
+        class Net(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layer = torch.nn.Linear(2, 2)
             def training_step(self, x):
-                return loss(torch.nn.Linear.forward(self, x))
+                return loss(self.layer(x))
             def configure_optimizers(self):
                 return torch.optim.Adam(self.parameters())
-        lightning.Trainer(max_steps=6, logger=False).fit(Net(2, 2), [torch.ones(2)])
+        lightning.Trainer(max_steps=6, logger=False).fit(Net(), [torch.ones(2)])
     """,
 }
 

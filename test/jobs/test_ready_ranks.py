@@ -116,7 +116,7 @@ def test_on_trainium_the_engine_is_ready_too(cluster):
         ("is_ahead and os.abort()", "it ends the process"),
         ("import mine", "it imports mine, which is the job's own code"),
         ("device = open('/dev/neuron0')", "it opens /dev/neuron0"),
-        in_full("import torch; is_ahead and torch._C._cuda_init()", "it starts CUDA"),
+        in_full("import torch; is_ahead and torch.ones(1).cuda()", "it starts CUDA"),
         in_full(
             "import torch.distributed as dist; dist.init_process_group('gloo')",
             "it joins the process group",

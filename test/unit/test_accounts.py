@@ -74,7 +74,7 @@ def test_steps_that_are_done_again_are_lost_time_and_no_training():
         "With a failure in every 4.3 s of training, the job should save every 4 steps (0.2 s), if "
         "a save takes a small part of that.",
     ]
-    assert "23% lost" in closing_line(job.training)
+    assert re.search("23% lost.* Restarts lost 30 of those steps.$", closing_line(job.training))
     assert "spent 64% of its time training" in progress_line(job.training, Training())
 
 

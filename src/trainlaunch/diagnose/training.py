@@ -202,10 +202,11 @@ def uncounted_line(*, is_compiled: bool) -> str:
 def closing_line(training: Training) -> str:
     shares = sorted(training.seconds.shares().items(), key=lambda item: -item[1])
     parts = ", ".join(f"{share:.0%} {name}" for name, share in shares if share >= 0.005)
+    lost = sum(attempt.lost_steps for attempt in training.attempts)
     return (
         f"Trained {_count(training)} in all{_BASES.get(training.basis, '')}, at "
         f"{_pace(training.step_time)}. The job's {duration(training.seconds.total)} were {parts}."
-    )
+    ) + (f" Restarts lost {lost} of those steps." if lost else "")
 
 
 def straggler_line(straggler: Straggler) -> str:

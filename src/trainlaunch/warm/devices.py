@@ -32,22 +32,31 @@ class DeviceGuard(ExitStack):
     def _guard(self, torch: Any) -> None:
         if self._is_over:
             return
-        self._replace(torch._C, "_cuda_init", lambda: self._refuse("it starts CUDA"))
+        # Parts of torch have imported the first by its name, and those still go through the second.
+        for module, name in ((torch.cuda, "_lazy_init"), (torch._C, "_cuda_init")):
+            self._replace(module, name, lambda: self._refuse("it starts CUDA"))
         if c10d := sys.modules.get("torch.distributed.distributed_c10d"):
-            why = "it joins the process group"
-            self._replace(c10d, "rendezvous", lambda *_, **__: self._refuse(why))
+            self._replace(c10d, "rendezvous", lambda: self._refuse("it joins the process group"))
         # `is_available()` then asks NVML, as nvidia-smi does, and leaves CUDA alone.
         self._replace(torch.cuda, "_nvml_based_avail", lambda: True)
         before = _open_devices()
         torch.cuda.device_count()
         self._allowed = _open_devices() - before
 
-    def _replace(self, module: Any, name: str, stand_in: Callable[..., object]) -> None:
-        if name in vars(module):
-            self.callback(setattr, module, name, getattr(module, name))
-        else:
-            self.callback(delattr, module, name)
-        setattr(module, name, stand_in)
+    def _replace(self, module: Any, name: str, answer: Callable[[], object]) -> None:
+        """A library may have kept or wrapped the stand-in, so afterwards it passes its calls on."""
+
+        def stand_in(*arguments: object, **options: object) -> object:
+            return own(*arguments, **options) if self._is_over else answer()
+
+        def restore() -> None:
+            if getattr(module, name) is stand_in:
+                setattr(module, name, own)
+
+        own: Any = getattr(module, name, None)
+        if own:
+            setattr(module, name, stand_in)
+            self.callback(restore)
 
 
 def _open_devices() -> set[str]:

@@ -61,6 +61,8 @@ def preload_advice(
 
     The first of the job's folders is the rank's working directory.
     """
+    if sum(seconds.values()) < _MUCH:
+        return None
     cwd, preload = job_folders[0], as_main.preloads(env)
     named = [os.path.join(cwd, entry) for entry in env.get("PYTHONPATH", "").split(os.pathsep)]
     path = [*code_folders(argv, env, cwd), *named, *sys.path]

@@ -129,10 +129,11 @@ class ReadyRanks:
         samples = ImportSamples(rank)
 
         def advise() -> None:
-            advice = preload_advice(samples.seconds, seat.script, seat.env, self._job_folders)
-            # A longer list would not help ranks that cannot get through the present one.
-            if advice and not self._stops_before:
-                log.info("%s", advice)
+            with suppress(OSError, ValueError):
+                advice = preload_advice(samples.seconds, seat.script, seat.env, self._job_folders)
+                # A longer list would not help ranks that cannot get through the present one.
+                if advice and not self._stops_before:
+                    log.info("%s", advice)
 
         try:
             await samples.follow(_QUIET)
@@ -141,7 +142,7 @@ class ReadyRanks:
                 await samples.follow(_QUIET_FOR_ADVICE)
         finally:
             if self._may_advise:
-                await in_background(advise)
+                await asyncio.wait([in_background(advise)], timeout=_QUIET)
             self._may_advise = False
 
     async def _keep_ready(self) -> None:

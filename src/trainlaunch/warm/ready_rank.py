@@ -78,11 +78,15 @@ class ReadyRank:
         return list(opening_imports(argv, cwd, self._preload, path, lambda _, it: is_users(it)))
 
     def _import(self, one: Import) -> None:
+        module = as_main.module_of(self._link.order["argv"])
+        is_script = bool(module) and one.importer in (module, f"{module}.__main__")
+        if is_script:  # Python names the module's file once it has imported its packages.
+            sys.argv[0] = sys.modules["__main__"].__file__ = one.file
         # It stands on its own line of its own file, so that a warning points there.
         source = "\n" * (one.line - 1) + one.statement
         code = compile(source, one.file, "exec", dont_inherit=True)
         try:
-            exec(code, {"__name__": one.importer})
+            exec(code, {"__name__": "__main__" if is_script else one.importer})
         except BaseException as error:
             self._refuse(f"it raises {type(error).__name__}: {error}")
 
