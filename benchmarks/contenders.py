@@ -6,8 +6,9 @@ from harness import dropin
 
 # Environments that scripts/bench has made, by name.
 VENVS = {"incumbent": Path(".venvs/incumbent").absolute()}
+# `marks` comes last, as it ends the opening imports and spares later ones their collections.
 ALL_REDUCE = """
-    import os, time, marks, torch, torch.distributed as dist
+    import os, time, torch, torch.distributed as dist, marks
     dist.init_process_group("gloo")
     dist.all_reduce(torch.ones(1))
     marks.mark("reduced" + os.environ["TORCHELASTIC_RESTART_COUNT"], time.monotonic())

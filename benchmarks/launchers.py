@@ -11,6 +11,7 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
+import public
 import realistic
 from contenders import ALL_REDUCE, VENVS, prepare
 from harness import Cluster, dropin, sandbox
@@ -275,7 +276,7 @@ BENCHMARKS = {
         {name: partial(realistic.disturbance, preload=name) for name in ("none", "auto")},
     ),
     "goodput": (
-        ["Time in steps, Trainer on 2 x 1, a crash a minute for 10 minutes, %"],
+        ["Time in steps, Trainer on 2 x 1, a crash a minute for 10 minutes, %", "Time lost, %"],
         each(realistic.goodput, "torchrun", "warm"),
     ),
     "memory": (
@@ -327,8 +328,10 @@ TRAINING = {
     "hangs": stalls.hangs,
     "traceml": traceml.measure,
 }
+# A first run of each of these decides its contenders.
+PUBLIC = {"nanogpt": public.NANOGPT, "trl": public.TRL}
 RUNS = 5
-ON_REQUEST = ("traceml", "goodput")
+ON_REQUEST = ("traceml", "goodput", *PUBLIC)
 
 
 def run(titles, contenders):
@@ -352,7 +355,7 @@ def absolute(path):
 
 
 if __name__ == "__main__":
-    names = [*BENCHMARKS, *TRAINING]
+    names = [*BENCHMARKS, *TRAINING, *PUBLIC]
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="BENCHMARK", help=", ".join(names))
     parser.add_argument("--runs", type=int, help=f"or scenarios; {RUNS} for most benchmarks")
@@ -360,6 +363,9 @@ if __name__ == "__main__":
     parser.add_argument("--jobs", type=int, default=3, help="scenarios that run side by side")
     parser.add_argument("--incumbent", type=absolute, default=VENVS["incumbent"])
     parser.add_argument("--traceml", type=absolute, default=".venvs/traceml")
+    parser.add_argument("--public", type=absolute, default=".venvs/public")
+    parser.add_argument("--ft-launcher", type=absolute, default=".venvs/ft-launcher")
+    parser.add_argument("--nanogpt", type=absolute, default=os.getenv("NANOGPT", ".venvs/nanoGPT"))
     OPTIONS = parser.parse_args()
     VENVS["incumbent"] = OPTIONS.incumbent
     sandbox.enter()
@@ -367,5 +373,7 @@ if __name__ == "__main__":
     for name in OPTIONS.names or [name for name in names if name not in ON_REQUEST]:
         if name in TRAINING:
             TRAINING[name](OPTIONS)
+        elif name in PUBLIC:
+            public.compare(PUBLIC[name], run, OPTIONS)
         else:
             run(*BENCHMARKS[name])

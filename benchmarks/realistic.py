@@ -10,7 +10,6 @@ from contenders import ALL_REDUCE, VENVS, prepare
 
 HERE = Path(__file__).absolute().parent
 WHEELS = Path(".venvs/wheels").absolute()
-# Without `marks` first, which would spare the imports their garbage collections.
 IMPORTS = """
     import lightning
     from transformers import Trainer
@@ -94,4 +93,5 @@ def goodput(cluster, who):
     lines = [line.split() for line in (job.shared / "steps").read_text().splitlines()]
     crashes = len(list(job.shared.glob("crash-*")))
     assert crashes == DURATION // CRASH_EVERY, job.logs()
-    return 100 * sum({step: float(seconds) for step, seconds in lines}.values()) / DURATION
+    useful = 100 * sum({step: float(seconds) for step, seconds in lines}.values()) / DURATION
+    return useful, 100 - useful
