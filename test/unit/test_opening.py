@@ -106,7 +106,7 @@ def test_the_advice_lists_the_opening_packages_and_then_the_costly_late_modules(
             seconds, ["python", "train.py"], {"PYTHONPATH": str(site)}, [str(code)]
         )
 
-    assert advice(0.3) is None
+    assert advice(0.2) is None
     assert advice(2).startswith("The script spent 4.0 s on imports after its opening ones")
     assert advice(2).endswith(" preload=a,b,big,big.part")
 

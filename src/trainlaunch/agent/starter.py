@@ -1,10 +1,12 @@
 """Starts the engine and the ranks of a launch, cold or warm, and ends all that they started."""
 
+import asyncio
 from collections.abc import Mapping
 
 import psutil
 
 from trainlaunch.agent.head_start import HeadStart
+from trainlaunch.diagnose.cause import Cause
 from trainlaunch.hardware.memory import oom_kills
 from trainlaunch.inrank import as_main, quick_exit
 from trainlaunch.job.job import Job
@@ -29,6 +31,9 @@ class Starter:
         self._keepers = head_start.keepers
         self._probes = ProbeServer(self._keepers.address)
         self._ready: ReadyRanks | None = None
+        # The plan of the present launch if it may be restarted, and the start of its next engine.
+        self._restartable: Plan | None = None
+        self._next_engine: asyncio.Task[None] | None = None
         # Those that were there before the launch, and outlast it. None between launches.
         self._others: set[Process] | None = None
 
@@ -41,8 +46,12 @@ class Starter:
     async def end(self) -> None:
         """Kill all that was started since `begin`."""
         keepers, others = self._keepers, self._others
+        self._restartable = None
         if self._ready:
             await self._ready.hurry()
+        if self._next_engine:  # If it fails, the launch tries again and says why.
+            await asyncio.gather(self._next_engine, return_exceptions=True)
+            self._next_engine = None
         if others is not None:
             await keepers.end(list(self._in_use() - others))
             self._others = None
@@ -56,9 +65,12 @@ class Starter:
     def release(self, process: Process) -> None:
         process.release(self._keepers.spared)
 
-    def note_failure(self) -> None:
+    def note_failure(self, cause: Cause) -> None:
+        plan, self._restartable = self._restartable, None
         if self._ready:
             self._ready.note_failure()
+        elif plan and cause.retry:  # torchrun's import then overlaps with the end of the ranks.
+            self._next_engine = asyncio.create_task(self._head_start.engine.start(plan))
 
     def oom_kills(self) -> int | None:
         """The kernel's count, less the ready ranks in it."""
@@ -102,6 +114,8 @@ class Starter:
             script = restart if attempt > 1 else plan.script_of(number)
             command = script if process.is_fork else as_main.cold_command(script, env)
             await self._keepers.run(process, command, env, plan.cwd, prefix=prefix)
+        if plan.watched and attempt <= job.settings.max_restarts:
+            self._restartable = plan
         if self._ready and attempt <= job.settings.max_restarts:
             next_env = self._environment(plan, number, process.keeper_env, attempt + 1)
             self._ready.expect(family.entry, Seat(restart, next_env, prefix))

@@ -110,7 +110,7 @@ class Work:
             self._halting.cause = order.cause
             self._halting.begun.set()
             if order.cause:
-                self._starter.note_failure()
+                self._starter.note_failure(order.cause)
         elif self._task:
             self._task.cancel()
             self._preparation.cancel()

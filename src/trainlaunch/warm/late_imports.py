@@ -20,7 +20,7 @@ _INTERVAL = 0.05
 # Seconds. A script that makes no steps is sampled until it has imported nothing for this long.
 _LONG_QUIET = 120.0
 # Seconds of late imports that are worth a line in the log, and a place in its list.
-_MUCH, _COSTLY = 1.0, 0.1
+_MUCH, _COSTLY = 0.5, 0.1
 
 # The file and line of each module that a thread is running, from the script inwards.
 _Modules = tuple[tuple[str, int], ...]
