@@ -9,7 +9,7 @@ from harness.cluster import ANY_ENGINE
 from harness.waiting import wait_until
 
 PRELUDE = """
-    import os, shutil, signal, sys, marks
+    import os, shutil, signal, sys, threading, time, marks
     from pathlib import Path
     os.chdir("/opt/ml/checkpoints")
     attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
@@ -62,76 +62,154 @@ def test_all_hosts_resume_from_the_same_files_at_every_restart(cluster):
     assert "Got 3 checkpoint file(s) from algo-1, algo-3" in job[1].log
 
 
-def test_files_that_were_cut_short_are_left_out(cluster):
-    script = """
-    def fail_to_save():
-        with open("raised", "w") as file:
-            file.write("half")
-            raise ValueError
-
-    if not attempt:
-        file = open(f"open-{marks.RANK}", "w")
-        print("half", file=file, flush=True)
-        if marks.RANK == 1:
-            import multiprocessing
-            child = multiprocessing.get_context("fork").Process(target=fail_to_save)
-            child.start()
-            child.join()
-        save(f"whole-{marks.RANK}", "all")
-        crash_on(1)
-    """
-    job = prepare(cluster, script, stop_grace=2).start().expect(0)
-    assert {rank: sorted(files) for rank, files in job.marks("saw1").items()} == {
-        0: ["open-0", "whole-0", "whole-1"],
-        1: ["open-1", "raised", "whole-0", "whole-1"],
-    }
-    assert "when their process died: open-0, open-1, raised." in job[0].log
-
-
-def test_copies_that_do_not_fit_are_warned_of_and_the_job_restarts(cluster):
+def test_a_link_to_the_latest_checkpoint_leads_there_on_every_host(cluster):
     script = """
     if not attempt:
         if marks.RANK == 0:
-            save("small", "x")
-            save("large", "x" * 200_000)
+            save("step-8/model", "8")
+            os.symlink("step-8", "latest")
+            os.symlink(os.path.abspath("step-8"), "absolute")
+            os.symlink("/opt/ml/input", "input")
+        crash_on(1)
+    marks.mark("resumed", [Path(link, "model").read_text() for link in ("latest", "absolute")])
+    """
+    job = prepare(cluster, script).start().expect(0)
+    assert job.marks("resumed") == {0: ["8", "8"], 1: ["8", "8"]}
+    assert "their targets are not copied: input." in job[1].log
+
+
+def test_a_script_that_picks_by_time_picks_the_same_checkpoint_on_every_host(cluster):
+    script = """
+    if not attempt:
+        for step, (rank, name) in enumerate([(1, "c"), (0, "b"), (1, "d"), (0, "a")]):
+            if marks.RANK == rank:
+                save(f"{name}/model", name)
+                time.sleep(0.02)
+                marks.mark(f"step{step}")
+            marks.await_marks(f"step{step}")
+        save("log", str(marks.RANK))
+        crash_on(1)
+    keys = os.path.getmtime, os.path.getctime
+    orders = [sorted(Path().glob(pattern), key=key) for pattern in ("?", "?/model") for key in keys]
+    marks.mark("orders", ["".join(path.parts[0] for path in order) for order in orders])
+    """
+    job = prepare(cluster, script).start().expect(0)
+    assert job.marks("orders") == {0: ["cbda"] * 4, 1: ["cbda"] * 4}
+    assert [files["log"] for _, files in sorted(job.marks("saw1").items())] == ["0", "1"]
+    assert "each keeps its own, though they differ: log." in job[0].log
+
+
+def test_a_save_from_a_thread_is_shared_though_workers_fork_meanwhile(cluster):
+    script = """
+    def save_and_rename(opened, forked):
+        with open("draft", "w") as file:
+            opened.set()
+            forked.wait()
+            file.write("weights")
+        os.rename("draft", "step-8")
+
+    if not attempt:
+        if marks.RANK == 0:
+            events = opened, forked = threading.Event(), threading.Event()
+            saving = threading.Thread(target=save_and_rename, args=events)
+            saving.start()
+            opened.wait()
+            if not os.fork():
+                marks.forever()
+            forked.set()
+            saving.join()
+            half = open("step-9", "w")
+            print("wei", end="", file=half, flush=True)
+        crash_on(0)
+    """
+    job = prepare(cluster, script, stop_grace=2).start().expect(0)
+    files = {"step-8": "weights", "step-9": "wei"}
+    assert job.marks("saw1") == {0: files, 1: files}
+
+
+def slow_copy(cluster, size):
+    """A job whose second host is in the middle of sending `last` to the leader."""
+    script = f"""
+    if not attempt:
+        if marks.RANK == 1:
+            save("last", "x" * {size})
+            save("last.sagemaker-uploading", "")
         crash_on(0)
     """
     job = prepare(cluster, script)
-    job[1].setup.append("mount -t tmpfs -o size=64k tmpfs /opt/ml/checkpoints")
-    job.start().expect(0)
-    assert job.marks("saw1")[1] == {}
-    for host in job.hosts:
-        assert "may resume from different points. The copies do not fit on algo-2" in host.log
-    assert sorted(os.listdir(job[0].base / "checkpoints")) == ["large", "small"]
+    limit = "qdisc add dev eth0 root tbf rate 8mbit burst 32k latency 20ms"
+    job[1].namespace.run("tc", *limit.split())
+    folder = job[0].base / "checkpoints"
+    (folder / "last").write_text("from S3")
+    job.start().wait_for_marks("saved0", 2)
+    wait_until(lambda: any(map(is_half_copied, folder.glob("*.sagemaker-ignore"))), job.logs)
+    return job
 
 
-@pytest.mark.parametrize("ending", ["stop", "lost host"])
-def test_an_end_in_mid_copy_leaves_no_part_of_a_file(cluster, ending):
+def is_half_copied(path):
+    with suppress(FileNotFoundError):
+        return path.stat().st_size > 0
+
+
+def test_a_marker_may_vanish_in_mid_copy(cluster):
+    job = slow_copy(cluster, 2_500_000)
+    (job[1].base / "checkpoints/last.sagemaker-uploading").unlink()
+    files = {"last": "x" * 2_500_000}
+    assert job.expect(0).marks("saw1") == {0: files, 1: files}
+
+
+def assert_not_restarted(job, host, why):
+    reason = host.failure
+    assert "SIGKILL" in reason.partition("\n")[0], reason
+    assert "(attempt 1 of 3)" in reason
+    assert why in reason[:1024]
+    assert "Restarting" not in host.log
+    assert "Attempt 2" not in host.log
+    assert job.marks("saw1") == {}
+
+
+@pytest.mark.parametrize(("limit", "lack"), [("size=64k", "is free"), ("nr_inodes=3", "inodes")])
+def test_if_the_copies_do_not_fit_the_job_fails_with_its_first_cause(cluster, limit, lack):
     script = """
-    if marks.RANK == 1:
-        save("last", "x" * 30_000_000)
+    if marks.RANK == 0:
+        for name in "abcd":
+            save(name, "x" * 50_000)
     crash_on(0)
     """
-    job = prepare(cluster, script)
+    job = prepare(cluster, script, hosts=3)
+    job[1].setup.append(f"mount -t tmpfs -o {limit} tmpfs /opt/ml/checkpoints")
+    job.start().expect(137)
+    why = "could not share their checkpoints. The copies do not fit on algo-2"
+    for host in job.hosts:
+        assert_not_restarted(job, host, why)
+        assert lack in host.failure
+        assert "share_checkpoints=false" in host.failure
+    assert sorted(os.listdir(job[0].base / "checkpoints")) == list("abcd")
+    assert os.listdir(job[2].base / "checkpoints") == []
+
+
+@pytest.mark.parametrize("ending", ["stop", "lost host", "broken link"])
+def test_an_end_in_mid_copy_leaves_no_part_of_a_file(cluster, ending):
+    job = slow_copy(cluster, 30_000_000)
     leader, sender = job.hosts
-    limit = "qdisc add dev eth0 root tbf rate 8mbit burst 32k latency 20ms"
-    sender.namespace.run("tc", *limit.split())
-    (leader.base / "checkpoints/last").write_text("from S3")
-    supervisor = job.start().wait_for_marks("saved0", 2)[0].processes()[0]
-    wait_until(lambda: any("checkpoints/#" in f for f in open_files(supervisor)), job.logs)
     if ending == "stop":
         sender.signal()
         job.expect(143)
-    else:
+    elif ending == "lost host":
         sender.signal(signal.SIGKILL)
-        assert leader.wait().reason.startswith("Lost the host algo-2")
+        assert_not_restarted(job, leader.wait(), "Lost the host algo-2")
+    else:
+        break_side_link(sender)
+        job.expect(137)
+        for host in job.hosts:
+            assert_not_restarted(job, host, "has broken")
     folder = leader.base / "checkpoints"
     assert {file.name: file.read_text() for file in folder.iterdir()} == {"last": "from S3"}
     assert job.marks("saw1") == {}
 
 
-def open_files(process):
-    """Also those without a name, which psutil leaves out."""
-    for link in os.scandir(f"/proc/{process.pid}/fd"):
-        with suppress(OSError):
-            yield os.readlink(link)
+def break_side_link(sender):
+    """Reset the connection that has data waiting to be sent, and leave the control link alone."""
+    lines = sender.namespace.run("ss", "-Htn", capture_output=True).stdout.splitlines()
+    _, _, _, local, _ = max(map(str.split, lines), key=lambda columns: int(columns[2]))
+    sender.namespace.run("ss", "-K", "src", local, capture_output=True)

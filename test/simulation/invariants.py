@@ -1,7 +1,9 @@
 """What must hold after every run. Each check yields what it finds wrong."""
 
+from itertools import pairwise
+
 from simulation.host import STALLS
-from trainlaunch.coordinator.course import LAUNCH, MEET
+from trainlaunch.coordinator.course import LAUNCH, MEET, SHARE
 from trainlaunch.coordinator.uniting import HOLD
 
 
@@ -47,6 +49,15 @@ def no_restart_after_a_stop(world):
         for began in host.begun:
             if began.step.task in (MEET, LAUNCH) and began.after_stop:
                 yield f"{host.name} began {began.step} after a stop"
+
+
+def no_restart_without_the_checkpoints(world):
+    task, _ = world.scenario.failing_task or ("", 0)
+    for host in world.hosts:
+        for before, step in pairwise(began.step for began in host.begun):
+            restarts = step.task == MEET and step.attempt > 1 and step.outline.shares_checkpoints
+            if restarts and (before.task != SHARE or task == SHARE):
+                yield f"{host.name} began {step} without the others' checkpoints"
 
 
 def no_success_unless_every_rank_succeeded(world):
@@ -170,6 +181,7 @@ CHECKS = (
     linked_hosts_give_one_verdict,
     no_host_restarts_alone,
     no_restart_after_a_stop,
+    no_restart_without_the_checkpoints,
     no_success_unless_every_rank_succeeded,
     a_lone_mishap_is_blamed_on_its_host,
     an_undisturbed_job_does_what_its_script_says,

@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass, replace
 
-from trainlaunch.coordinator.course import Outline
+from trainlaunch.coordinator.course import END_ATTEMPT, SHARE, Outline
 from trainlaunch.job.settings import Settings
 
 HOST_TIMEOUT = 8.0
@@ -83,9 +83,15 @@ class Scenario:
         )
         course = (
             *(stage for stage in stages if dice.random() < 0.15),
-            Outline("train", restartable=shares_fate or hosts == 1, before=ssh),
+            Outline(
+                "train",
+                restartable=shares_fate or hosts == 1,
+                before=ssh,
+                shares_checkpoints=seed % 2 == 1,
+            ),
         )
         tasks = ("join", "prepare", *(task for outline in course for task in outline.tasks))
+        tasks += (END_ATTEMPT, SHARE) * course[-1].shares_checkpoints
 
         def any_host():
             return 0 if dice.random() < 0.3 else dice.randrange(hosts)

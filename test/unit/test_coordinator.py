@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from trainlaunch.coordinator import orders
-from trainlaunch.coordinator.course import END_ENGINE, LAUNCH, LINGER, MEET, PREPARE, Outline
+from trainlaunch.coordinator.course import END_ENGINE, LAUNCH, LINGER, MEET, PREPARE, SHARE, Outline
 from trainlaunch.coordinator.events import (
     CannotListen,
     Ending,
@@ -125,6 +125,24 @@ def test_the_leader_gets_all_facts_and_the_others_only_its_own():
         job.done(host, facts={"key": host})
     assert job.orders("a", Begin)[-1].facts == {host: {"key": host} for host in "abc"}
     assert job.orders("c", Begin)[-1].facts == {"a": {"key": "a"}}
+
+
+@pytest.mark.parametrize("fits", [True, False])
+def test_a_restart_begins_only_once_the_checkpoints_are_shared(fits):
+    job = Job(max_restarts=1).run_to(LAUNCH, (replace(TRAIN, shares_checkpoints=True),))
+    job.report("b", Trouble, CRASH)
+    job.run_to(SHARE)
+    if not fits:
+        job.report("a", Trouble, Cause("The link has broken.", "a", is_secondary=True))
+        job.report("c", Trouble, Cause("No room.", "c", advice="Make some."))
+    job.done()
+    for host in "abc":
+        assert len(job.orders(host, orders.Restarting)) == fits
+        assert job.states[host].step.attempt == 1 + fits
+        if not fits:
+            verdict = job.verdict(host)
+            assert (verdict.cause, verdict.exit_code) == (CRASH, 42)
+            assert verdict.aftermath.endswith("share their checkpoints. No room. Make some.")
 
 
 def test_a_late_message_does_not_halt_the_next_attempt():

@@ -2,106 +2,45 @@
 
 import hashlib
 import os
-import random
 import shutil
-import socket
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+import time
+import tracemalloc
+from dataclasses import replace
 
 import pytest
+from harness.disks import Disk, SeparateDisks, tick
 
-from trainlaunch.checkpoints import intake, link
-from trainlaunch.checkpoints.exchange import Exchange
-from trainlaunch.checkpoints.folder import OURS, CannotShare, Folder
-from trainlaunch.checkpoints.ledger import Entry, Kind, Ledger, Why
-from trainlaunch.checkpoints.link import Digest, File, Link, Next, Offer, Role, Want
-
-
-class Host:
-    def __init__(self, name, root, at_start):
-        self.name, self.root, self.folder = name, root, Folder(root)
-        self.unfinished, self.touched = set(), set()
-        for file, text in at_start.items():
-            self.write(file, text)
-        self.touched.clear()
-        self.ledger = Ledger(name, self.folder.scan(tidy=True))
-
-    def write(self, name, text, mtime=None):
-        path = self.root / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text)
-        self.touched.add(name)
-        if mtime:
-            os.utime(path, ns=(mtime, mtime))
-        return path
-
-    def end_attempt(self, attempt):
-        self.ledger.take_stock(self.folder.scan(), attempt, self.unfinished, self.touched)
-        self.unfinished, self.touched = set(), set()
-
-    @property
-    def files(self):
-        found = (path for path in self.root.rglob("*") if path.is_file())
-        return {str(path.relative_to(self.root)): path.read_text() for path in found}
+from trainlaunch.agent.checkpoint_exchange import Digest, Named, Proceed
+from trainlaunch.checkpoints import mirror
+from trainlaunch.checkpoints.catalog import CannotShare, Catalog, Entry, Kind
+from trainlaunch.checkpoints.folder import OURS, Stamp
+from trainlaunch.coordinator.transport import wire
 
 
-class Hosts(list):
-    def __init__(self, folder, count, at_start=None, roots=None):
-        roots = roots or range(count)
-        super().__init__(
-            Host(f"algo-{n + 1}", folder / f"disk-{roots[n]}", at_start or {}) for n in range(count)
-        )
-        self.attempt = 0
-
-    def restart(self, stand_in=None, meanwhile=lambda: None):
-        """What each host's round gave or raised. `stand_in` plays the last host, on its link."""
-        self.attempt += 1
-        for host in self:
-            host.end_attempt(self.attempt)
-        meanwhile()
-        names, links = [host.name for host in self], [[] for _ in self]
-        for number, host in enumerate(self[1:], 1):
-            near, far = socket.socketpair()
-            near.settimeout(30)
-            links[0].append(Link(host.name, near))
-            links[number].append(Link(names[0], far))
-        parts = [
-            Exchange(host.folder, host.ledger, names, own, f"round{self.attempt}").run
-            for host, own in zip(self, links, strict=True)
-        ]
-
-        def play():
-            with suppress(CannotShare):
-                stand_in(*links[-1])
-            links[-1][0].close()
-
-        with ThreadPoolExecutor(len(self)) as pool:
-            running = [pool.submit(part) for part in (*parts[:-1], play if stand_in else parts[-1])]
-        return [part.exception() or part.result() for part in running]
+def by_time(disk, key, pattern="*"):
+    times = {path.name: key(path) for path in disk.root.glob(pattern)}
+    assert len(set(times.values())) == len(times), times
+    return sorted(times, key=times.get)
 
 
-@pytest.fixture(params=["nameless drafts", "named drafts"])
-def drafts(request, monkeypatch):
-    if request.param == "named drafts":
-        monkeypatch.setattr(os, "O_TMPFILE", os.O_DIRECTORY)  # As on a file system without them.
-
-
-def test_every_host_gets_odd_names_with_their_modes_and_times(tmp_path, drafts):
-    hosts = Hosts(tmp_path, 3)
+def test_every_host_gets_odd_names_with_their_modes_and_times(tmp_path):
+    hosts = SeparateDisks(tmp_path, 3)
     names = ["a/b/c", "line\nbreak", os.fsdecode(b"\xff\xfe"), "-rf *", "é" * 127, ".hidden", "..."]
     for number, name in enumerate(names):
-        hosts[number % 3].write(name, "x" * number * 500_000, 10**18 + number).chmod(0o4750)
+        hosts[number % 3].write(name, "x" * number * 500_000, 10**18 + number * 10**6).chmod(0o4750)
+    (hosts[0].root / "a").chmod(0o710)
     hosts.restart()
     for host in hosts:
         assert host.files == {name: "x" * number * 500_000 for number, name in enumerate(names)}
+        assert (host.root / "a").stat().st_mode & 0o777 == 0o710
         for number, name in enumerate(names):
             status = (host.root / name).stat()
-            assert status.st_mtime_ns == 10**18 + number
+            assert status.st_mtime_ns == 10**18 + number * 10**6
             assert status.st_mode & 0o7777 == (0o4750 if host is hosts[number % 3] else 0o750)
 
 
-def test_the_latest_folder_is_the_latest_on_every_host(tmp_path, drafts):
-    hosts = Hosts(tmp_path, 2)
+def test_the_latest_folder_is_the_latest_on_every_host(tmp_path):
+    hosts = SeparateDisks(tmp_path, 2)
     for number, host in enumerate(hosts):
         for step in (9, 10):
             shard = host.write(f"step-{step}/shard-{number}", "x")
@@ -112,14 +51,68 @@ def test_the_latest_folder_is_the_latest_on_every_host(tmp_path, drafts):
         assert times == {"step-9": 9001, "step-10": 10001}
 
 
-def test_a_copy_stays_put_until_its_original_changes_or_goes(tmp_path, drafts):
-    hosts = first, second, third = Hosts(tmp_path, 3)
+def test_ctimes_keep_their_order_on_a_coarse_clock(tmp_path, monkeypatch):
+    hosts = SeparateDisks(tmp_path, 2, {"start": "S3"})
+    for number, name in enumerate("edcba"):
+        time.sleep(0.01)
+        hosts[number % 2].write(name, "x")
+    exact = Stamp.of
+
+    def coarse(*arguments, **options):
+        stamp = exact(*arguments, **options)
+        return replace(stamp, ctime=stamp.ctime // 4_000_000 * 4_000_000)
+
+    monkeypatch.setattr(Stamp, "of", coarse)
+    for host in hosts:
+        host.ledger.stamps["start"] = coarse((host.root / "start").stat())
+    hosts.restart()
+    for host in hosts:
+        assert by_time(host, lambda path: coarse(path.stat()).ctime) == ["start", *"edcba"]
+
+
+def test_hosts_agree_on_ties_and_on_files_that_they_downloaded_in_different_orders(tmp_path):
+    def download(disk):
+        for name in sorted("abc", reverse=disk.name == "algo-1"):
+            disk.write(name, "S3")
+
+    hosts = SeparateDisks(tmp_path, 2, download)
+    hosts[0].write("step-10", "x", mtime=5)
+    hosts[1].write("step-9", "x", mtime=5)
+    hosts.restart()
+    for key in (os.path.getmtime, os.path.getctime):
+        assert by_time(hosts[0], key) == by_time(hosts[1], key)
+
+
+def test_a_later_attempt_is_later_by_ctime_whatever_the_clocks_say():
+    early = Entry("a", Kind.FILE, "algo-1", 1, ctime=900, changed=1)
+    late = Entry("b", Kind.FILE, "algo-2", 2, ctime=100, changed=2)
+    shared = Catalog({"algo-1": [early], "algo-2": [early, late]}).shared
+    assert shared["a"].recency < shared["b"].recency
+
+
+def test_renaming_a_folder_does_not_make_its_files_the_newest(tmp_path):
+    hosts = first, _ = SeparateDisks(tmp_path, 2)
+    first.write("step-1/old", "x")
+    first.write("step-2/new", "x")
+    hosts.restart()
+    (first.root / "step-1").rename(first.root / "best")
+    hosts.restart()
+    for host in hosts:
+        assert by_time(host, os.path.getctime, "*/*") == ["old", "new"]
+        assert by_time(host, os.path.getctime) == ["step-2", "best"]
+        assert by_time(host, os.path.getmtime) == ["best", "step-2"]
+
+
+def test_a_copy_stays_put_until_its_original_changes_or_goes(tmp_path):
+    hosts = first, second, third = SeparateDisks(tmp_path, 3)
     second.write("deep/step-1/model", "one")
     second.write("last", "one", mtime=5)
     hosts.restart()
-    (third.root / "last").chmod(0o600)
     os.link(first.root / "last", tmp_path / "elsewhere")
-    assert [(c.wanted, c.obsolete, c.left_out) for c in hosts.restart()] == [({}, [], {})] * 3
+    tick()
+    (third.root / "last").chmod(0o600)
+    assert [(it.copied, it.removed, it.differing) for it in hosts.restart()] == [([], [], [])] * 3
+    assert (first.root / "last").stat().st_mode & 0o777 == 0o600
     shutil.rmtree(second.root / "deep")
     second.write("last", "two", mtime=5)
     hosts.restart()
@@ -127,73 +120,127 @@ def test_a_copy_stays_put_until_its_original_changes_or_goes(tmp_path, drafts):
         assert (os.listdir(host.root), host.files) == (["last"], {"last": "two"})
 
 
-def test_what_a_host_wrote_is_never_overwritten_or_removed(tmp_path):
-    hosts = first, second, third = Hosts(tmp_path, 3)
-    first.write("last", "first's")
+def test_hosts_that_write_one_name_keep_their_own_and_the_others_get_the_latest(tmp_path):
+    hosts = first, second, _ = SeparateDisks(tmp_path, 3, {"log": "S3"})
+    for attempt in "12":
+        for host in (second, first):
+            host.write("log", host.name + attempt)
+            host.write("model", attempt)
+        assert [it.differing for it in hosts.restart()] == [["log"]] * 3
+        logs = [f"algo-{number}{attempt}" for number in (1, 2, 1)]
+        assert [host.files for host in hosts] == [{"log": log, "model": attempt} for log in logs]
+
+
+@pytest.mark.parametrize("deleted_first", [False, True])
+def test_a_host_may_replace_its_copy_only_with_an_equal_file(tmp_path, deleted_first):
+    hosts = first, second = SeparateDisks(tmp_path, 2)
+    first.write("last", "one")
+    first.write("other", "x")
     hosts.restart()
-    second.write("last", "second's")
-    first.write("last", "first's again")
-    assert [c.left_out for c in hosts.restart()] == [{Why.CONTESTED: ["last"]}] * 3
-    assert [host.files["last"] for host in hosts] == ["first's again", "second's", "first's"]
-    (first.root / "last").unlink()
-    hosts.restart()
-    assert first.files == second.files == third.files == {"last": "second's"}
+    if deleted_first:
+        (second.root / "last").unlink()
+        hosts.restart()
+    else:
+        second.write("other", "x")
+        assert hosts.restart()[0].differing == []
+    second.write("last", "two")
+    with pytest.raises(CannotShare, match="'last' differs on algo-1 and algo-2"):
+        hosts.restart()
+    assert (first.files["last"], second.files["last"]) == ("one", "two")
 
 
 def test_files_from_the_start_follow_the_host_that_changes_them(tmp_path):
     at_start = {"kept": "S3", "last": "S3", "step-1/model": "S3", "old": "S3", OURS + "x": "litter"}
-    hosts = first, second = Hosts(tmp_path, 2, at_start)
+    hosts = first, second = SeparateDisks(tmp_path, 2, at_start)
     second.write("last", "new")
     shutil.rmtree(second.root / "step-1")
     (second.root / "old").rename(second.root / "renamed")
-    assert set(hosts.restart()[0].wanted) == {"last", "renamed"}
+    assert {entry.name for entry in hosts.restart()[0].copied} == {"last", "renamed"}
     assert first.files == second.files == {"kept": "S3", "last": "new", "renamed": "S3"}
     assert not (first.root / "step-1").exists()
 
 
-def test_a_deletion_spares_a_different_file_of_that_name(tmp_path):
-    Host("algo-2", tmp_path / "disk-1", {"last": "of an earlier job"})
-    Host("algo-1", tmp_path / "disk-0", {"last": "other"})
-    hosts = first, second = Hosts(tmp_path, 2)
-    (first.root / "last").unlink()
-    hosts.restart()
-    assert second.files == {"last": "of an earlier job"}
+def save_shards(hosts, *folders):
+    for folder in folders:
+        for host in hosts:
+            host.write(f"{folder}/{host.name}", "x")
 
 
-def test_an_unfinished_file_is_left_out_until_it_is_written_again(tmp_path):
-    hosts = first, second = Hosts(tmp_path, 2)
-    first.write("last", "whole")
+def test_a_shard_that_another_host_rotated_away_stays_only_with_its_writer(tmp_path):
+    hosts = first, second, third = SeparateDisks(tmp_path, 3)
+    save_shards(hosts[:2], "step-9", "tmp-10")
     hosts.restart()
-    first.write("last", "ha")
-    first.unfinished = {"last"}
+    save_shards(hosts[:2], "step-10")
+    for old in ("step-9", "tmp-10"):
+        shutil.rmtree(first.root / old)
     for _ in range(2):
-        assert hosts.restart()[1].left_out == {Why.UNFINISHED: ["last"]}
-        assert second.files == {"last": "whole"}
-    first.write("last", "whole again")
+        hosts.restart()
+        assert os.listdir(first.root) == os.listdir(third.root) == ["step-10"]
+        assert second.files.keys() - first.files.keys() == {"step-9/algo-2", "tmp-10/algo-2"}
+        for key in (os.path.getmtime, os.path.getctime):
+            assert by_time(second, key) == ["step-9", "tmp-10", "step-10"]
+
+
+@pytest.mark.parametrize("later", ["notes.txt", "step-8/algo-1"])
+def test_no_restart_if_such_a_shard_could_pass_for_the_newest(tmp_path, later):
+    hosts = first, second = SeparateDisks(tmp_path, 2)
+    save_shards(hosts, "step-7", "step-9")
     hosts.restart()
-    assert second.files == {"last": "whole again"}
+    shutil.rmtree(first.root / "step-9")
+    first.write(later, "x")
+    with pytest.raises(CannotShare, match="algo-2 wrote 'step-9/algo-2' and another host deleted"):
+        hosts.restart()
+    assert "step-9/algo-2" in second.files
 
 
-def test_only_regular_files_travel_and_none_through_a_link(tmp_path):
-    hosts = first, second = Hosts(tmp_path, 2, {"kept": ""})
-    outside = Host("outside", tmp_path / "outside", {"secret": "secret"})
-    (first.root / "link").symlink_to(outside.root / "secret")
-    (first.root / "folder-link").symlink_to(outside.root)
+def test_markers_are_not_shared_keep_no_folder_and_make_none_the_newest(tmp_path):
+    hosts = first, second = SeparateDisks(tmp_path, 2)
+    for step in "123":
+        first.write(f"step-{step}/model", "x")
+    first.write("step-1/model.sagemaker-uploading", "")
+    hosts.restart()
+    assert sorted(second.files) == [f"step-{step}/model" for step in "123"]
+    assert by_time(first, os.path.getmtime) == ["step-1", "step-2", "step-3"]
+    (first.root / "step-1/model").unlink()
+    second.write("step-1/model.sagemaker-uploaded", "")
+    second.write("step-2/model.sagemaker-uploading", "").unlink()
+    hosts.restart()
+    for host in hosts:
+        assert by_time(host, os.path.getmtime) == ["step-2", "step-3"]
+
+
+def test_an_empty_folder_is_shared_until_a_host_removes_it(tmp_path):
+    hosts = first, second = SeparateDisks(tmp_path, 2)
+    (first.root / "run/step-1").mkdir(parents=True)
+    hosts.restart()
+    (second.root / "run/step-1").rmdir()
+    hosts.restart()
+    assert list(first.root.rglob("*")) == [first.root / "run"]
+
+
+def test_links_are_copied_and_never_followed(tmp_path):
+    hosts = first, second = SeparateDisks(tmp_path, 2, {"kept": "S3"})
+    outside = Disk("outside", tmp_path / "outside")
+    outside.write("secret", "secret", mtime=5)
+    targets = {"near": "kept", "file": outside.root / "secret", "folder": "../outside", "no": "x/y"}
+    for name, target in {**targets, "absolute": first.root / "kept"}.items():
+        (first.root / name).symlink_to(target)
     os.mkfifo(first.root / "fifo")
     first.write("compile-cache/archive", "x")
-    first.write("latest/secret", "overwritten")
-    (second.root / "latest").symlink_to(outside.root)
-    first.write("name", "a file")
-    (second.root / "name").mkdir()
-    left_out = hosts.restart()[1].left_out
-    assert sorted(left_out[Why.SPECIAL]) == ["fifo", "folder-link", "latest", "link"]
-    assert sorted(left_out[Why.BLOCKED]) == ["latest/secret", "name"]
-    assert sorted(os.listdir(second.root)) == ["kept", "latest", "name"]
+    hosts.restart()
+    links = {path.name: os.readlink(path) for path in second.root.iterdir() if path.name != "kept"}
+    assert links == {n: str(t) for n, t in {**targets, "absolute": second.root / "kept"}.items()}
+    for name, written in (("file", "file"), ("folder", "folder/secret")):
+        (first.root / name).unlink()
+        first.write(written, "new")
+    hosts.restart()
+    assert second.files["file"] == second.files["folder/secret"] == "new"
     assert outside.files == {"secret": "secret"}
+    assert (outside.root / "secret").stat().st_mtime_ns == 5
 
 
-def test_a_file_may_become_a_folder_and_back(tmp_path, drafts):
-    hosts = first, second = Hosts(tmp_path, 2)
+def test_a_file_may_become_a_folder_and_back(tmp_path):
+    hosts = first, second = SeparateDisks(tmp_path, 2)
     for name in ("last", "last/shard", "last", "last/a/b", "last/c/d"):
         shutil.rmtree(first.root, ignore_errors=True)
         first.write(name, name)
@@ -201,146 +248,154 @@ def test_a_file_may_become_a_folder_and_back(tmp_path, drafts):
         assert second.files == {name: name}
 
 
+@pytest.mark.parametrize("make", ["link", "file"])
+def test_a_name_cannot_be_a_file_here_and_a_folder_there(tmp_path, make):
+    hosts = first, second = SeparateDisks(tmp_path, 2, {"kept": ""})
+    first.write("last/model", "x")
+    second.write("last", "x") if make == "file" else (second.root / "last").symlink_to(tmp_path)
+    with pytest.raises(CannotShare, match="'last' is a file on one host and a folder on another"):
+        hosts.restart()
+    assert not (tmp_path / "model").exists()
+
+
 @pytest.mark.parametrize(
     ("roots", "copying"), [((0, 0, 0), []), ((0, 1, 1), [0, 1]), ((0, 0, 1), [0, 2])]
 )
 def test_one_host_acts_for_all_that_have_the_same_folder(tmp_path, roots, copying):
-    hosts = Hosts(tmp_path, 3, roots=roots)
+    hosts = SeparateDisks(tmp_path, 3, roots=roots)
     for host in hosts:
         host.write(host.name, "x")
-    results = hosts.restart()
-    assert [number for number, changes in enumerate(results) if changes] == copying
-    assert not any(changes.left_out for changes in results if changes)
+    assert [number for number, result in enumerate(hosts.restart()) if result] == copying
     for host in hosts:
         assert sorted(os.listdir(host.root)) == ["algo-1", "algo-2", "algo-3"]
 
 
 def test_no_folder_is_made_for_nothing(tmp_path):
-    assert [changes.wanted for changes in Hosts(tmp_path, 2).restart()] == [{}, {}]
+    assert [result.copied for result in SeparateDisks(tmp_path, 2).restart()] == [[], []]
     assert os.listdir(tmp_path) == []
 
 
-def test_a_list_may_be_larger_than_any_message(tmp_path, monkeypatch):
-    monkeypatch.setattr(link, "CHUNK_SIZE", 1000)
-    monkeypatch.setattr(intake, "_MOST_NAMELESS", 5)
-    hosts = Hosts(tmp_path, 3)
-    for number in range(300):
+def test_memory_does_not_grow_with_a_file_and_no_descriptor_stays_open(tmp_path):
+    hosts = SeparateDisks(tmp_path, 2)
+    os.truncate(hosts[1].write("large", ""), 5 * wire.MAX_SIZE)
+    for number in range(30):
         hosts[1].write(f"{number % 7}/{number}", str(number))
     descriptors = len(os.listdir("/proc/self/fd"))
-    hosts.restart()
-    assert hosts[0].files == hosts[1].files == hosts[2].files
+    tracemalloc.start()
+    try:
+        hosts.restart()
+        assert tracemalloc.get_traced_memory()[1] < 1.5 * wire.MAX_SIZE
+    finally:
+        tracemalloc.stop()
+    assert hosts[0].files == hosts[1].files
     assert len(os.listdir("/proc/self/fd")) == descriptors
 
 
-def test_a_failed_round_changes_nothing_and_the_next_makes_up_for_it(tmp_path, drafts):
-    hosts = first, second, third = Hosts(tmp_path, 3, {"old": "S3"})
-    first.write("model", "x")
-    (first.root / "old").unlink()
-    third.write("shard", "x")
-    results = hosts.restart(meanwhile=lambda: third.write("shard", "still growing"))
-    assert {str(r) for r in results} == {"On algo-3: 'shard' has changed since the attempt ended"}
-    assert second.files == {"old": "S3"}
-    hosts.restart()
-    assert first.files == second.files == third.files == {"model": "x", "shard": "still growing"}
-
-
-def test_a_file_that_appears_meanwhile_is_kept(tmp_path, drafts):
-    hosts = first, second = Hosts(tmp_path, 2)
+@pytest.mark.parametrize(
+    ("host", "change", "error"),
+    [
+        (0, lambda path: path.write_text("still growing"), "'last' has changed"),
+        (0, lambda path: path.write_text(""), "'last' has changed"),
+        (0, lambda path: path.unlink(), "No such file or directory: 'last'"),
+        (1, lambda path: path.write_text("late"), "'last' has changed"),
+    ],
+)
+def test_a_file_that_changes_meanwhile_is_kept(tmp_path, monkeypatch, host, change, error):
+    hosts = first, second = SeparateDisks(tmp_path, 2, {"kept": ""})
     first.write("last", "first's")
-    results = hosts.restart(meanwhile=lambda: second.write("last", "late"))
-    assert "On algo-2: 'last' has changed" in str(results[0])
-    assert second.files == {"last": "late"}
+    make_room = mirror.Mirror.make_room
+
+    def interfere(self):
+        make_room(self)
+        if self.wanted:
+            change(hosts[host].root / "last")
+            tick()
+
+    monkeypatch.setattr(mirror.Mirror, "make_room", interfere)
+    with pytest.raises(OSError, match=error):
+        hosts.restart()
+    assert second.files == {"kept": "", **({"last": "late"} if host else {})}
 
 
-def offering(entry, *pieces):
-    """A host that lists `entry`, and sends `pieces` for it."""
+def offering(*entries, data=b"", then=(), wants=()):
+    """A host that lists `entries`, and answers a request with `data` and `then`."""
 
     def play(leader):
-        leader.send(Next())
-        leader.expect(Next)
-        leader.send(Role(True))
-        leader.send_list([entry])
-        leader.expect(Role)
+        for _ in range(2):
+            leader.send(Proceed())
+            leader.receive(Proceed)
+        leader.send_list(entries)
+        leader.send_list(list(leader.receive_list(Named)))
+        list(leader.receive_list(Named))
         list(leader.receive_list(Entry))
-        leader.send_list([])
-        leader.expect(Offer)
-        list(leader.receive_list(Want))
-        for piece in pieces:
-            leader.send(piece)
+        leader.send_list(map(Named, wants))
+        leader.receive(Named)
+        leader.send_bytes(data + b"".join(map(wire.encode, then)))
+        if then:
+            leader.receive(Proceed)
 
     return play
 
 
-MODEL = Entry("algo-3", "model", Kind.WHOLE, 4)
+MODEL = Entry("model", Kind.FILE, "algo-3", 1, size=4)
 DIGEST = Digest(hashlib.sha256(b"good").hexdigest())
 ESCAPES = ["../out", "/out", "a/../../out", "a//b", "", "a\0", "\ud800", "compile-cache/x", OURS]
 
 
+def with_folders(name):
+    folders = ("/".join(name.split("/")[:n]) for n in range(1, name.count("/") + 1))
+    return replace(MODEL, name=name), *(Entry(it, Kind.FOLDER) for it in folders if it)
+
+
 @pytest.mark.parametrize(
-    ("stand_in", "why"),
+    ("last_host", "why"),
     [
-        *((offering(Entry("algo-3", name, Kind.WHOLE)), "out of bounds") for name in ESCAPES),
-        (offering(Entry("algo-1", "model", Kind.WHOLE)), "no sense"),
-        (offering(Entry("algo-3", "model", Kind.WHOLE, size=-1)), "no sense"),
-        (offering(Entry("algo-3", "model", Kind.WHOLE, permissions=0o4777)), "no sense"),
-        (offering(Entry("algo-3", "model", Kind.WHOLE, size=2**62)), "do not fit on algo-1"),
-        (offering(MODEL, File("other")), "no sense"),
-        (offering(MODEL, File("model"), b"evil", DIGEST), "'model' was damaged"),
-        (offering(MODEL, File("model"), b"go", DIGEST), "'model' was damaged"),
-        (offering(MODEL, File("model"), b"good and more"), "more than it had asked for"),
-        (offering(MODEL, File("model"), b"go"), "The link to algo-3 has broken"),
-        (lambda leader: leader.send_frame(b"\xff" * 9), "no sense"),
-        (lambda leader: leader.send_frame(b"\0\0\0\2\0[]"), "no sense"),
+        *((offering(*with_folders(name)), "out of bounds") for name in ESCAPES),
+        (offering(Entry("a", Kind.LINK, target=".."), Entry("a/out", Kind.FILE)), "no sense"),
+        (offering(Entry("a", Kind.LINK, target="\0")), "no sense"),
+        (offering(replace(MODEL, size=-1)), "no sense"),
+        (offering(replace(MODEL, mode=0o4777)), "no sense"),
+        (offering(replace(MODEL, size=2**62)), "do not fit on algo-1"),
+        (offering(wants=["../secret"]), "no sense"),
+        (offering(MODEL, data=b"evil", then=[DIGEST]), "'model' was damaged"),
+        (offering(MODEL, data=b"good and more", then=[DIGEST]), "no sense"),
+        (offering(MODEL, data=b"good", then=[Named("other")]), "no sense"),
+        (offering(MODEL, data=b"go"), "the link to algo-3 has broken"),
+        (lambda leader: leader.send_bytes(b"\xff" * 9), "no sense"),
+        (lambda leader: leader.send_bytes(b"\0\0\0\2[]"), "no sense"),
     ],
 )
-def test_bad_input_from_a_peer_ends_the_round_and_leaves_nothing(tmp_path, drafts, stand_in, why):
-    hosts = Hosts(tmp_path, 3, {"model": "S3"})
-    *results, _ = hosts.restart(stand_in)
-    assert all(isinstance(result, CannotShare) for result in results)
-    assert why in str(results[0])
+def test_bad_input_from_a_peer_ends_the_round_and_leaves_nothing(tmp_path, last_host, why):
+    hosts = SeparateDisks(tmp_path, 3, {"model": "S3"})
+    with pytest.raises((CannotShare, ConnectionError), match=why):
+        hosts.restart(last_host)
     assert [host.files for host in hosts] == [{"model": "S3"}] * 3
     assert sorted(os.listdir(tmp_path)) == ["disk-0", "disk-1", "disk-2"]
 
 
-def test_a_peer_gets_no_file_that_was_not_listed(tmp_path):
-    def greedy(leader):
-        leader.send(Next())
-        leader.expect(Next)
-        leader.send(Role(True))
-        leader.send_list([])
-        leader.expect(Role)
-        list(leader.receive_list(Entry))
-        leader.send_list(map(Want, ("../secret", "from-S3", "half")))
-        got.append(leader.receive())
+def test_a_silent_host_is_given_up(tmp_path):
+    with pytest.raises(ConnectionError, match="algo-2 has stalled"):
+        SeparateDisks(tmp_path, 2).restart(lambda leader: leader.receive(Proceed), patience=0.3)
 
-    got, hosts = [], Hosts(tmp_path, 2, {"from-S3": "x"})
+
+@pytest.mark.parametrize("name", ["../secret", "link", "compile-cache/x"])
+def test_a_host_sends_only_the_regular_files_that_it_listed(tmp_path, name):
+    def greedy(links):
+        (link,) = links
+        for _ in range(2):
+            link.receive(Proceed)
+            link.send(Proceed())
+        listing = list(link.receive_list(Entry))
+        link.send_list([])
+        list(link.receive_list(Digest))
+        link.send_list([])
+        link.send_list(listing)
+        list(link.receive_list(Named))
+        link.send(Named(name))
+        list(link.receive_bytes(1))
+
+    (host,) = hosts = SeparateDisks(tmp_path, 1, {"compile-cache/x": "x"})
     (tmp_path / "secret").write_text("secret")
-    hosts[0].write("half", "x")
-    hosts[0].unfinished = {"half"}
-    hosts.restart(greedy)
-    assert got == [Offer()]
-
-
-@pytest.mark.parametrize("seed", range(25))
-def test_each_host_ends_up_with_what_the_bucket_holds(tmp_path, seed):
-    """As long as each name has one writer. The bucket takes every write and deletion."""
-    dice = random.Random(seed)
-    names = [f"{folder}{name}" for folder in ("", "a/", "a/b/", "c/") for name in "xyz"]
-    bucket = dict.fromkeys(dice.sample(names, 4), "S3")
-    hosts = Hosts(tmp_path, dice.randint(2, 4), bucket)
-    writers = {name: dice.choice(hosts) for name in names}
-    for _ in range(4):
-        for name in dice.choices(names, k=6):
-            host, other = writers[name], dice.choice(names)
-            if name not in bucket or dice.random() < 0.4:
-                bucket[name] = str(dice.randrange(10, 99))
-                host.write(name, bucket[name], mtime=dice.choice((None, 7)))
-            elif writers[other] is host and (host.root / other).parent.exists():
-                (host.root / name).rename(host.root / other)
-                host.touched.add(other)
-                bucket[other] = bucket.pop(name)
-            else:
-                (host.root / name).unlink()
-                del bucket[name]
-        assert not any(isinstance(result, Exception) for result in hosts.restart())
-        assert [host.files for host in hosts] == [bucket] * len(hosts)
+    (host.root / "link").symlink_to("../secret")
+    with pytest.raises(ConnectionError, match="makes no sense"):
+        hosts.restart(leader=greedy)

@@ -3,7 +3,7 @@
 import logging
 from dataclasses import replace
 
-from trainlaunch.coordinator.course import MEET, Step
+from trainlaunch.coordinator.course import MEET, SHARE, Step
 from trainlaunch.coordinator.messages import Begin, StallFound, StallOver, Stop, Unite, Unmet
 from trainlaunch.coordinator.orders import (
     AwaitingHosts,
@@ -36,10 +36,13 @@ def narrate(order: Order, settings: Settings) -> None:
             log.info("Waiting for %s to join.", name_hosts(hosts))
         case AwaitingLeader(host):
             log.info("Waiting for the leader, %s.", host)
-        case Begin(step):
+        case Begin(step, verdict):
             log.debug("Step %d: %s.", step.number, step.task)
             if step.task == MEET and step.attempt == 1:
                 _name_stage(step)
+            elif step.task == SHARE and verdict.cause:
+                failure = one_line(verdict.cause)
+                log.info("Sharing the checkpoints after this failure: %s", failure, extra=MASKED)
         case Stop(by):
             log.info("Stopping (%s).", by)
         case FailedElsewhere(cause):

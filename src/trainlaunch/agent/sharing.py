@@ -1,141 +1,140 @@
-"""This host's part in sharing checkpoints. Trouble here never fails a job."""
+"""This host's part in sharing checkpoints. If that fails, the job does not restart."""
 
 import asyncio
 import logging
+import os
 import secrets
+import socket
 import time
-from collections.abc import Sequence
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
+from trainlaunch.agent.checkpoint_exchange import Mirrored, lead, take_part
 from trainlaunch.background import in_background
-from trainlaunch.checkpoints.exchange import Exchange
-from trainlaunch.checkpoints.folder import CannotShare, Folder
-from trainlaunch.checkpoints.ledger import Changes, Ledger
-from trainlaunch.checkpoints.link import Link
-from trainlaunch.checkpoints.writes import Writes
+from trainlaunch.checkpoints.catalog import CannotShare, Entry, Kind
+from trainlaunch.checkpoints.folder import Folder
+from trainlaunch.checkpoints.ledger import Ledger
 from trainlaunch.coordinator.messages import Facts
 from trainlaunch.coordinator.transport.channel import Channel
+from trainlaunch.coordinator.transport.side_links import LinkClosed, SideLink
+from trainlaunch.diagnose.cause import Cause, Failure
 from trainlaunch.diagnose.wording import name_hosts
-from trainlaunch.inrank import unfinished
 from trainlaunch.job.job import Job
 from trainlaunch.job.text import readable_size
-from trainlaunch.process import kills
-from trainlaunch.runners.plan import Plan, Variable
 
 log = logging.getLogger("trainlaunch")
 
-# The facts of a MEET step: the leader's ticket for side links and its name for the round.
-_TICKET, _ROUND, _PRESENT = "ticket", "round", "present"
+T = TypeVar("T")
+
+# The leader's facts: its ticket for side links and its name for the round.
+_TICKET, _ROUND = "ticket", "round"
 # A disk may stall for longer than a short `host_timeout`.
 _LEAST_PATIENCE = 30.0
-# After a stop, for the drafts to be removed.
+# After a stop or a failure, for the temporary files to be removed.
 _TIDY_TIMEOUT = 5.0
 _MOST_NAMED = 20
+_ADVICE = "If no host needs another's files to resume, set share_checkpoints=false."
 
 
 class Sharing:
     """Made only for a job of several hosts that may restart."""
 
-    def __init__(self, job: Job, channel: Channel, scratch: Path) -> None:
+    def __init__(self, job: Job, channel: Channel) -> None:
         self._job = job
         self._channel = channel
-        self._folder = Folder.of(job)
-        self._sentinels = scratch.resolve() / "sentinels"
+        self._ledger = Ledger(job.host, Folder.of(job))
         self._leads = job.host == job.peers[0]
         self._patience = max(job.settings.host_timeout, _LEAST_PATIENCE)
-        self._ledger: Ledger | None = None
-        self._writes: Writes | None = None
-        # Why this host no longer knows who wrote its files.
-        self._trouble = ""
 
-    def with_sentinels(self, plan: Plan) -> Plan:
-        variable = Variable(str(self._sentinels), "to tell which checkpoints are unfinished")
-        return replace(plan, env={**plan.env, unfinished.VARIABLE: variable})
+    async def note_start(self) -> None:
+        await in_background(self._ledger.note_start)
 
-    async def meet(self, attempt: int) -> dict[str, str]:
-        """Call it when the last attempt's processes are gone. Return facts for `share`."""
-        try:
-            await in_background(lambda: self._take_stock(attempt - 1))
-        except OSError as error:
-            self._trouble = f"{self._job.host} cannot read its checkpoint folder: {error}"
-        if attempt == 1:
-            return {}
+    def invite(self) -> dict[str, str]:
+        """Return the facts that `share` needs on every host."""
         if not self._leads:
-            return {_PRESENT: "yes"}
+            return {}
         return {_TICKET: self._channel.issue_ticket(), _ROUND: secrets.token_hex(8)}
 
-    async def share(self, facts: Facts) -> None:
-        """Share if this is a restart, and then follow the new attempt's writes."""
-        leader = facts.get(self._job.peers[0], {})
-        # Hosts that restart each by itself get no facts from one another.
-        if _TICKET in leader and (len(facts) > 1 or not self._leads):
-            start = time.monotonic()
-            try:
-                changes = await self._exchange(leader[_TICKET], leader[_ROUND])
-            except Exception as error:
-                log.warning(
-                    "Could not share the checkpoints, so the hosts may resume from different "
-                    "points. %s.",
-                    error if isinstance(error, CannotShare) else repr(error),
-                )
-            else:
-                _tell(changes, time.monotonic() - start)
-        self._writes = await in_background(lambda: Writes(self._folder, self._sentinels))
-        kills.before_kills.append(self._writes.note_killed)
-
-    def _take_stock(self, attempt: int) -> None:
-        ledger, writes, self._writes = self._ledger, self._writes, None
-        if writes:
-            kills.before_kills.remove(writes.note_killed)
-            writes.close()
-        if not attempt:
-            self._ledger = Ledger(self._job.host, self._folder.scan(tidy=True))
-        elif ledger and writes:
-            scan = self._folder.scan(ledger.scan.folders)
-            ledger.take_stock(scan, attempt, *writes.judge(scan))
-            if writes.blind:
-                log.warning("Half-written checkpoint files may go unnoticed (%s).", writes.blind)
-
-    async def _exchange(self, ticket: str, name: str) -> Changes | None:
-        peers = self._job.peers
+    async def share(self, attempt: int, facts: Facts) -> None:
+        """Call it when the processes of `attempt` are gone on all hosts."""
+        start, host = time.monotonic(), self._job.host
         try:
-            sockets = await self._channel.side_links(ticket, self._patience)
-        except ConnectionError as error:
-            raise CannotShare(str(error)) from None
-        links = [Link(host, sockets[host]) for host in peers if host in sockets]
-        if self._trouble or not self._ledger:
-            for link in links:
-                link.fail(self._trouble)
-                link.close()
-            raise CannotShare(self._trouble)
-        work = in_background(Exchange(self._folder, self._ledger, peers, links, name).run)
+            mirrored = await self._exchange(attempt, facts[self._job.peers[0]])
+        except (CannotShare, OSError) as error:
+            why = f"{error}." if isinstance(error, CannotShare) else f"On {host}: {error}."
+            is_secondary = isinstance(error, LinkClosed)
+            raise Failure(Cause(why, host, advice=_ADVICE, is_secondary=is_secondary)) from None
+        _tell(mirrored, time.monotonic() - start)
+
+    async def _exchange(self, attempt: int, facts: dict[str, str]) -> Mirrored | None:
+        host, peers = self._job.host, self._job.peers
+        sockets = await self._channel.side_links(facts[_TICKET], self._patience)
+        if self._leads:  # Its own folder takes part like any other, over a local link.
+            sockets[host], far = socket.socketpair()
+            sockets[host].settimeout(self._patience)
+            links = [SideLink(peer, sockets[peer]) for peer in peers]
+            leader = SideLink(host, far)
+            tasks = [_run(lambda: lead(links), links)]
+        else:
+            leader, links, tasks = SideLink(peers[0], sockets[peers[0]]), [], []
+        marks = [f"{facts[_ROUND]}-{number}" for number in range(peers.index(host) + 1)]
+        own = _run(lambda: take_part(self._ledger, attempt, leader, marks), [leader])
+        running: list[asyncio.Future[Any]] = [own, *tasks]
         try:
-            return await asyncio.shield(work)
-        except asyncio.CancelledError:
-            for link in links:
+            await asyncio.wait(running, return_when=asyncio.FIRST_EXCEPTION)
+        finally:
+            for link in (leader, *links):
                 link.interrupt()
-            work.add_done_callback(lambda done: done.exception())
-            await asyncio.wait([work], timeout=_TIDY_TIMEOUT)
-            raise
+            await asyncio.wait(running, timeout=_TIDY_TIMEOUT)
+            errors = [error for task in running if task.done() and (error := task.exception())]
+        if errors:
+            # On the leader, one thread's failure closes the other's link. Its error says more.
+            raise min(reversed(errors), key=lambda error: isinstance(error, LinkClosed))
+        return own.result()
 
 
-def _tell(changes: Changes | None, seconds: float) -> None:
-    if changes is None:
+def _run(work: Callable[[], T], links: Sequence[SideLink]) -> "asyncio.Future[T]":
+    def run() -> T:
+        try:
+            return work()
+        finally:
+            for link in links:
+                link.close()
+
+    return in_background(run)
+
+
+def _tell(mirrored: Mirrored | None, seconds: float) -> None:
+    if mirrored is None:
         log.info("The checkpoint folder is shared with another host, so nothing is copied here.")
         return
-    if copies := changes.wanted.values():
+    if copies := [entry for entry in mirrored.copied if entry.kind is not Kind.FOLDER]:
         log.info(
             "Got %d checkpoint file(s) from %s: %s in %.1f s.",
             len(copies),
-            name_hosts(sorted({entry.host for entry in copies})),
+            name_hosts(sorted({entry.writer or "the job's start" for entry in copies})),
             readable_size(sum(entry.size for entry in copies)),
             seconds,
         )
-    if changes.obsolete:
-        log.info("Removed checkpoint files that another host deleted: %s.", _list(changes.obsolete))
-    for why, names in changes.left_out.items():
-        log.warning("These checkpoint files are not shared, as %s: %s.", why.value, _list(names))
+    if mirrored.removed:
+        log.info("Removed checkpoint files that another host deleted: %s.", _list(mirrored.removed))
+    if outward := [entry.name for entry in copies if _leads_out(entry)]:
+        log.warning(
+            "These links lead out of the checkpoint folder, and their targets are not copied: %s.",
+            _list(outward),
+        )
+    if mirrored.differing:
+        log.warning(
+            "Several hosts wrote these checkpoint files, and each keeps its own, though they "
+            "differ: %s. If the script resumes from one, let a single rank write it.",
+            _list(mirrored.differing),
+        )
+
+
+def _leads_out(entry: Entry) -> bool:
+    start = "." if entry.from_root else os.path.dirname(entry.name)
+    target = entry.target.lstrip("/") if entry.from_root else entry.target
+    return os.path.normpath(os.path.join(start, target)).split("/")[0] in ("", "..")
 
 
 def _list(names: Sequence[str]) -> str:

@@ -27,7 +27,7 @@ from trainlaunch.monitor.hold import Hold
 from trainlaunch.monitor.rank import Life, Rank
 from trainlaunch.monitor.route import Program, Role, Route, find_route, identify
 from trainlaunch.process import signals
-from trainlaunch.process.kills import Kills, tell_of_open_files
+from trainlaunch.process.kills import Kills
 from trainlaunch.process.stopping import Stopping
 from trainlaunch.process.writing import open_for_writing
 
@@ -230,8 +230,6 @@ class WindDown:
             kills.note(name, "it was still cleaning up or writing as stop_grace ran out", files)
         elif program.role is not Role.SHELL and not all(file.appends for file in files):
             kills.note(name, "it has no handler", files, routine=True)
-        else:
-            tell_of_open_files(files)
 
     def _interrupt_workers(self, rank: Rank) -> None:
         if rank.running and rank.process.handle:

@@ -18,6 +18,7 @@ from trainlaunch.agent.reporter import Reporter
 from trainlaunch.agent.starter import Starter
 from trainlaunch.compile_cache.cache import CompileCache
 from trainlaunch.coordinator.course import (
+    END_ATTEMPT,
     END_ENGINE,
     JOIN,
     LAUNCH,
@@ -144,15 +145,17 @@ class Work:
             return Done(step.number, course=await self._prepare())
         elif step.task == MEET:
             await self._meet(step)
-            if sharing := self._sharing_in(step):
-                return Done(step.number, facts=await sharing.meet(step.attempt))
+            if self._sharing and step.is_training and step.attempt == 1:
+                await self._sharing.note_start()
+        elif step.task == END_ATTEMPT:
+            assert self._sharing
+            await self.end_attempt()
+            return Done(step.number, facts=self._sharing.invite())
         elif step.task == SHARE:
             assert self._sharing
-            await self._sharing.share(order.facts)
+            await self._sharing.share(step.attempt, order.facts)
         elif step.task == LAUNCH:
             plan, _ = self._plans[step.outline]
-            if (sharing := self._sharing_in(step)) and self._job.settings.probe:
-                plan = sharing.with_sentinels(plan)
             self._starter.meters = self._progress.begin_launch(plan, step.attempt)
             self.launch = Launch(
                 self._job, plan, self._starter, self._stopping, self._halting, reporter
@@ -187,14 +190,12 @@ class Work:
         self._journal.planned(main)
         for plan in plans:
             chores = chores_of(plan)
-            before = tuple(chores.before)
-            if self._shares(plan):
+            if shares := self._shares(plan):
                 from trainlaunch.agent.sharing import Sharing
 
-                self._sharing = Sharing(self._job, self._channel, self._scratch)
-                before = (SHARE, *before)
-            tasks = before, tuple(chores.after)
-            outline = Outline(plan.stage, plan.stage == TRAINING, plan.watched, *tasks)
+                self._sharing = Sharing(self._job, self._channel)
+            tasks = tuple(chores.before), tuple(chores.after)
+            outline = Outline(plan.stage, plan.stage == TRAINING, plan.watched, *tasks, shares)
             self._plans[outline] = plan, chores
         return tuple(filter(None, self._plans))
 
@@ -202,9 +203,6 @@ class Work:
         settings = self._job.settings
         restarts = plan.stage == TRAINING and plan.watched and settings.max_restarts > 0
         return restarts and settings.share_checkpoints and len(self._job.peers) > 1
-
-    def _sharing_in(self, step: Step) -> "Sharing | None":
-        return self._sharing if step.outline and SHARE in step.outline.before else None
 
     async def _meet(self, step: Step) -> None:
         await self.end_attempt()

@@ -1,188 +1,88 @@
-"""Who wrote each file in a host's checkpoint folder, and what follows from that. It does no I/O."""
+"""Remembers who wrote each file in a host's checkpoint folder, through all attempts."""
 
-import stat
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from enum import Enum
+import os
+from collections.abc import Mapping
+from dataclasses import replace
 
-
-@dataclass(frozen=True, slots=True)
-class Stamp:
-    """What `lstat` says. Two of them are equal if a write could not have come between."""
-
-    inode: int
-    size: int
-    mtime: int
-    kind: int
-    # These also change with a new link, owner or mode.
-    ctime: int = field(default=0, compare=False)
-    permissions: int = field(default=0, compare=False)
-
-
-@dataclass
-class Scan:
-    """A checkpoint folder at one moment, by the names below it. Its own is ""."""
-
-    files: dict[str, Stamp] = field(default_factory=dict)
-    folders: dict[str, Stamp] = field(default_factory=dict)
-    unreadable: set[str] = field(default_factory=set)
-
-
-class Kind(Enum):
-    WHOLE = "whole"
-    UNFINISHED = "unfinished"
-    SPECIAL = "special"
-    UNREADABLE = "unreadable"
-    # One that holds a file which the host wrote.
-    FOLDER = "folder"
-    # It was there at the job's start.
-    DELETED = "deleted"
-
-
-@dataclass(frozen=True, slots=True)
-class Entry:
-    """What one host has done to one name."""
-
-    host: str
-    name: str
-    kind: Kind
-    size: int = 0
-    mtime: int = 0
-    permissions: int = 0
-    # In which it was written. It tells apart versions that have the same size and time.
-    attempt: int = 0
-
-
-class Why(Enum):
-    """Why a file is left out, in the words of the log."""
-
-    UNFINISHED = "they were open for writing when their process died"
-    SPECIAL = "they are not regular files"
-    UNREADABLE = "they cannot be read"
-    CONTESTED = "several hosts wrote them"
-    BLOCKED = "a file and a folder would have the same name here"
-
-
-@dataclass
-class Changes:
-    """What one host is to do to its folder."""
-
-    wanted: dict[str, Entry] = field(default_factory=dict)
-    # Copies whose originals are gone.
-    obsolete: list[str] = field(default_factory=list)
-    # Each with the latest time that it has on any host.
-    folders: dict[str, Entry] = field(default_factory=dict)
-    left_out: dict[Why, list[str]] = field(default_factory=lambda: defaultdict(list))
-
-
-def parents(name: str) -> Iterator[str]:
-    """From the nearest up, without the checkpoint folder itself."""
-    while name := name.rpartition("/")[0]:
-        yield name
+from trainlaunch.checkpoints.catalog import Entry, Kind
+from trainlaunch.checkpoints.folder import Folder, Heartbeat, Stamp
 
 
 class Ledger:
-    """One host's files, through all attempts. Each is its own, a copy, or from the job's start."""
+    """Tells what an attempt did by comparing the folder with how the attempt found it."""
 
-    def __init__(self, host: str, start: Scan) -> None:
+    def __init__(self, host: str, folder: Folder) -> None:
         self.host = host
-        self.scan = start
-        self._sizes_at_start = {name: stamp.size for name, stamp in start.files.items()}
-        # A file that is as it was at the start has none.
-        self._origins: dict[str, Entry] = {}
+        self.folder = folder
+        self.entries: dict[str, Entry] = {}
+        self.stamps: dict[str, Stamp] = {}
+        self._deletions: dict[str, Entry] = {}
+        self._unreadable: OSError | None = None
 
-    def take_stock(
-        self, scan: Scan, attempt: int, unfinished: Collection[str], touched: Collection[str] | None
-    ) -> None:
-        """Note what `attempt` did. `touched` are the files that it wrote to, if that is known."""
-        origins = {}
-        for name, stamp in scan.files.items():
-            old = self.scan.files.get(name)
-            if old == stamp and (
-                old.ctime == stamp.ctime or (touched is not None and name not in touched)
-            ):
-                if name in self._origins:
-                    origins[name] = self._origins[name]
-                continue
-            if not stat.S_ISREG(stamp.kind):
-                kind = Kind.SPECIAL
-            elif name in scan.unreadable:
-                kind = Kind.UNREADABLE
-            else:
-                kind = Kind.UNFINISHED if name in unfinished else Kind.WHOLE
-            origins[name] = replace(self._entry(name, kind, stamp), attempt=attempt)
-        self.scan, self._origins = scan, origins
+    def note_start(self) -> None:
+        """A folder that cannot be read fails only a job that comes to share it."""
+        try:
+            self.take_stock(0, lambda: None)
+        except OSError as error:
+            self._unreadable = error
 
-    def entries(self) -> list[Entry]:
-        """What this host tells the others. Its copies are no part of it."""
-        scan = self.scan
-        own = [entry for entry in self._origins.values() if entry.host == self.host]
-        folders = {parent for entry in own for parent in parents(entry.name)}
-        return [
-            *own,
-            *(self._entry(name, Kind.FOLDER, scan.folders[name]) for name in folders),
-            *(
-                Entry(self.host, name, Kind.DELETED, size)
-                for name, size in self._sizes_at_start.items()
-                if name not in scan.files
-            ),
-        ]
+    def take_stock(self, attempt: int, beat: Heartbeat) -> list[Entry]:
+        """Return this host's listing after `attempt`, which is 0 at the job's start."""
+        if self._unreadable:
+            raise self._unreadable
+        stamps, entries = self.folder.scan(beat, at_start=not attempt), {}
+        # By folder, the latest ctime of what the attempt has changed in it.
+        newest: dict[str, int] = {}
+        untouched = {(stamp, stamp.ctime): name for name, stamp in self.stamps.items()}
+        for name, stamp in reversed(stamps.items()):
+            entry = self._entry(name, stamp, attempt, newest.get(name))
+            # Renaming a folder leaves the ctimes of its contents as they were.
+            if name not in self.stamps and (was := untouched.get((stamp, stamp.ctime))):
+                moved = self.entries[was]
+                entry = replace(entry, ctime=moved.ctime, changed=moved.changed)
+            entries[name] = entry
+            if entry.changed == attempt:
+                parent = os.path.dirname(name)
+                newest[parent] = max(newest.get(parent, 0), entry.ctime)
+        for name, old in self.stamps.items():
+            if name not in stamps or stamps[name].kind is not old.kind:
+                self._deletions[name] = Entry(name, Kind.DELETED, self.host, attempt)
+        self.entries, self.stamps = entries, stamps
+        return [*entries.values(), *self._deletions.values()]
 
-    def changes(self, catalog: Iterable[Entry]) -> Changes:
-        """`catalog` must have the entries of every host, or originals would seem to be gone."""
-        changes, deleted = Changes(), set()
-        written: dict[str, list[Entry]] = defaultdict(list)
-        for entry in sorted(catalog, key=lambda entry: entry.mtime):
-            if entry.kind is Kind.FOLDER:
-                changes.folders[entry.name] = entry
-            elif entry.kind is Kind.DELETED:
-                deleted.add((entry.name, entry.size))
-            else:
-                written[entry.name].append(entry)
-        for name, (entry, *others) in written.items():
-            if others:
-                changes.left_out[Why.CONTESTED].append(name)
-            elif entry.kind is not Kind.WHOLE:
-                changes.left_out[Why[entry.kind.name]].append(name)
-            elif entry.host != self.host and self._origins.get(name) != entry:
-                changes.wanted[name] = entry
-        changes.obsolete = [
-            name
-            for name, stamp in self.scan.files.items()
-            if name not in written
-            and stat.S_ISREG(stamp.kind)
-            and not self._is_own(name)
-            and (name in self._origins or (name, stamp.size) in deleted)
-        ]
-        for name in self._blocked(changes.wanted, changes.obsolete):
-            del changes.wanted[name]
-            changes.left_out[Why.BLOCKED].append(name)
-        return changes
+    def owns(self, name: str) -> bool:
+        return name in self.entries and self.entries[name].belongs_to(self.host)
 
-    def note_copy(self, entry: Entry, stamp: Stamp) -> None:
-        self.scan.files[entry.name], self._origins[entry.name] = stamp, entry
+    def adopt(self, view: Mapping[str, Entry], beat: Heartbeat) -> None:
+        """Note that the folder now shows `view`, so that our changes are not the next attempt's."""
+        self.entries = {
+            name: self.entries[name] if self.owns(name) else view[name] for name in view
+        }
+        self.stamps = {name: s for name, s in self.folder.scan(beat).items() if name in view}
 
-    def note_removal(self, name: str) -> None:
-        del self.scan.files[name]
-        self._origins.pop(name, None)
-
-    def _is_own(self, name: str) -> bool:
-        return name in self._origins and self._origins[name].host == self.host
-
-    def _entry(self, name: str, kind: Kind, stamp: Stamp) -> Entry:
-        return Entry(self.host, name, kind, stamp.size, stamp.mtime, stamp.permissions)
-
-    def _blocked(self, wanted: Mapping[str, Entry], obsolete: Collection[str]) -> list[str]:
-        here = self.scan.files
-        files = (here.keys() - obsolete) | wanted.keys()
-        emptied = {parent for name in obsolete for parent in parents(name)}
-        kept = self.scan.folders.keys() - emptied
-        folders = kept | {parent for name in files | kept for parent in parents(name)}
-        return [
-            name
-            for name in wanted
-            if name in folders
-            or not files.isdisjoint(parents(name))
-            or (name in here and (self._is_own(name) or not stat.S_ISREG(here[name].kind)))
-        ]
+    def _entry(self, name: str, stamp: Stamp, attempt: int, newest_inside: int | None) -> Entry:
+        assert stamp.kind
+        before = self.stamps.get(name)
+        old = self.entries[name] if before and before.kind is stamp.kind else None
+        if old and before and before == stamp and before.ctime == stamp.ctime:
+            return replace(old, size=stamp.size)
+        new = Entry(name, stamp.kind, self.host if attempt else "", attempt)
+        if stamp.kind is Kind.FOLDER:
+            new = old or new
+            # Equal times mean that a name came or went last. That may have been a marker of
+            # SageMaker's, so the folder counts as no newer than what the script changed in it.
+            if stamp.mtime == stamp.ctime and stamp.size:
+                if old and not newest_inside:
+                    return replace(old, size=stamp.size)
+                moment = min(stamp.mtime, newest_inside or stamp.mtime)
+                stamp = replace(stamp, mtime=moment, ctime=moment)
+        elif old and before == stamp and not self.owns(name):
+            new = old  # A copy that only got a hard link or another mode is still a copy.
+        else:
+            was_copy = before and self.entries[name].writer not in ("", self.host)
+            target, from_root = (
+                self.folder.read_link(name) if new.kind is Kind.LINK else ("", False)
+            )
+            new = replace(new, target=target, from_root=from_root, over_copy=bool(was_copy))
+        new = replace(new, size=stamp.size, mode=stamp.mode)
+        return replace(new, mtime=stamp.mtime, ctime=stamp.ctime, changed=attempt)

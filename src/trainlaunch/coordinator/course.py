@@ -7,8 +7,9 @@ JOIN, PREPARE = "join", "prepare"
 # The tasks of every attempt. Between MEET and LAUNCH, no host holds the last launch's port or
 # store. An engine may span hosts, so none ends its other processes until END_ENGINE is over.
 MEET, LAUNCH, LINGER, END_ENGINE = "meet", "launch", "linger", "end the engine"
-# The first task before the launch, where several hosts may restart. All old processes are gone.
-SHARE = "share checkpoints"
+# Between a failed attempt and the next, where hosts share checkpoints. The first of these ends
+# every process that could still write.
+END_ATTEMPT, SHARE = "end the attempt", "share checkpoints"
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Outline:
     # The tasks that its runner and its stage add.
     before: tuple[str, ...] = ()
     after: tuple[str, ...] = ()
+    shares_checkpoints: bool = False
 
     @property
     def tasks(self) -> tuple[str, ...]:
@@ -45,6 +47,10 @@ class Step:
         return self.task in (LINGER, END_ENGINE, *(self.outline.after if self.outline else ()))
 
     @property
+    def precedes_restart(self) -> bool:
+        return self.task in (END_ATTEMPT, SHARE)
+
+    @property
     def is_training(self) -> bool:
         return bool(self.outline and self.outline.is_training)
 
@@ -57,7 +63,11 @@ class Step:
         later = tasks[tasks.index(self.task) + 1 :]
         return Step(self.number + 1, later[0], self.outline, self.attempt) if later else None
 
-    def next_attempt(self) -> "Step":
+    def next_toward_restart(self) -> "Step":
+        """The next attempt begins only once the hosts have the same checkpoints."""
+        if self.outline and self.outline.shares_checkpoints and self.task != SHARE:
+            task = SHARE if self.task == END_ATTEMPT else END_ATTEMPT
+            return Step(self.number + 1, task, self.outline, self.attempt)
         return Step(self.number + 1, MEET, self.outline, self.attempt + 1)
 
     def next_launch(self, course: Course) -> "Step | None":

@@ -71,6 +71,13 @@ def amended(launch: Verdict, later: Verdict, *, is_training: bool) -> Verdict:
     return launch
 
 
+def not_restarted(launch: Verdict, obstacle: Cause) -> Verdict:
+    """A failed launch's verdict, when the hosts could not then share their checkpoints."""
+    lead = "The job did not restart, as the hosts could not share their checkpoints."
+    why = f"{lead} {obstacle.headline} {obstacle.advice}"
+    return replace(launch, aftermath=f"{launch.aftermath}\n{why}".strip())
+
+
 def with_setback(verdict: Verdict, setback: Cause | None) -> Verdict:
     """Tell what else went wrong after the failure. It may be why there was no restart."""
     if not (verdict.cause and setback) or setback.headline == verdict.cause.headline:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from trainlaunch.coordinator import faults
 from trainlaunch.coordinator.course import LAUNCH, PREPARE, Course, Step
 from trainlaunch.coordinator.events import Timer
-from trainlaunch.coordinator.judging import amended, judge_step, with_setback
+from trainlaunch.coordinator.judging import amended, judge_step, not_restarted, with_setback
 from trainlaunch.coordinator.messages import (
     Begin,
     Decision,
@@ -165,14 +165,18 @@ class Leader:
         elif step.follows_launch:
             self.verdict = amended(self.verdict, verdict, is_training=step.is_training)
             self.setback = self.setback or verdict.cause
+        elif step.precedes_restart and verdict.cause:
+            return self.verdict if self.setback else not_restarted(self.verdict, verdict.cause)
         elif not verdict.completed:
             return verdict
+        elif step.precedes_restart:
+            return step.next_toward_restart()
 
         if following := step.next_in_attempt():
             return following
         if self._may_restart():
             self.failures += (self.verdict,)
-            return given_up(self.failures) or step.next_attempt()
+            return given_up(self.failures) or step.next_toward_restart()
         goes_on = self.verdict.completed and not step.is_training
         following = step.next_launch(self.course) if goes_on else None
         if following and self.stop:

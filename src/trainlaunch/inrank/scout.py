@@ -25,8 +25,6 @@ if TYPE_CHECKING:
 # The script must have it, to pass it on. `trainlaunch.pth` and `sitecustomize` have this name too.
 VARIABLE = "_trainlaunch_probe"
 SITE = os.path.join(os.path.dirname(__file__), "site")
-# Set where hosts share checkpoints. `unfinished` has this name too.
-_SENTINELS = "_trainlaunch_sentinels"
 # Set where ranks are made ready for a restart. `quick_exit` has this name too.
 _FAILURE_MARK = "_TRAINLAUNCH_FAILED"
 # Of the children that have failed, this many are remembered, with this much of their commands.
@@ -95,10 +93,6 @@ class Scout:
         )
 
     def _hook(self) -> None:
-        if _SENTINELS in os.environ:
-            from . import unfinished
-
-            unfinished.install()
         atexit.register(self._report_uncaught)
         os.register_at_fork(after_in_child=self._forget)
         # Its workers import torch only to unpickle their work.
@@ -266,10 +260,6 @@ class Scout:
                 self._report(error)
 
     def _report(self, error: BaseException) -> None:
-        if _SENTINELS in os.environ:
-            from . import unfinished
-
-            unfinished.note_failure(error)
         if self._probe:
             self._probe.leave(error)
         elif not self._has_woken:

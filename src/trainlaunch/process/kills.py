@@ -2,7 +2,7 @@
 
 import logging
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 import psutil
@@ -16,14 +16,6 @@ log = logging.getLogger("trainlaunch")
 
 _COMMAND = 120
 _FILES = 400
-
-# Each is told which files are open in a process that this host ends.
-before_kills: list[Callable[[list[str]], None]] = []
-
-
-def tell_of_open_files(files: Sequence[OpenFile]) -> None:
-    for tell in before_kills:
-        tell([file.path for file in files])
 
 
 class Kills:
@@ -42,7 +34,6 @@ class Kills:
 
     def note(self, who: str, why: str, files: Sequence[OpenFile], *, routine: bool = False) -> None:
         """A `routine` kill is that of a process which had no work left that it could do."""
-        tell_of_open_files(files)
         note = f"{who} on {self._host}: {why}"
         # A log that is appended to is as good at any length.
         if paths := sorted({file.path for file in files if not file.appends}):

@@ -16,7 +16,7 @@ from trainlaunch.job.secrets import MASKED
 from trainlaunch.process import signals
 from trainlaunch.process.busy import RateSampler
 from trainlaunch.process.keepers import Process
-from trainlaunch.process.kills import Kills, tell_of_open_files
+from trainlaunch.process.kills import Kills
 from trainlaunch.process.stopping import Stopping
 from trainlaunch.process.writing import open_for_writing
 
@@ -131,7 +131,6 @@ class Linger:
     def _kill_loader_workers(self) -> None:
         """They have nobody to serve, and would take 5 s to notice."""
         if workers := list(filter(signals.is_loader_worker, self._children())):
-            tell_of_open_files(open_for_writing(workers))
             signals.send(workers, signal.SIGKILL)
 
     def _kill(self, children: list[psutil.Process], *, ran_out: bool) -> None:

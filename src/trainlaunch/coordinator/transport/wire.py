@@ -1,14 +1,17 @@
 """What goes over a link. It is only ever data: JSON after a 4-byte length."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import get_args
+from typing import TypeVar, get_args
 
 from trainlaunch.coordinator.messages import Message
 from trainlaunch.serial import dump, load
 
 HEADER_SIZE = 4
 MAX_SIZE = 8 * 2**20
+
+T = TypeVar("T")
 
 
 class ProtocolError(Exception):
@@ -39,7 +42,7 @@ Packet = Hello | Beat | Goodbye | Message
 _KINDS: dict[str, type[Packet]] = {kind.__name__: kind for kind in get_args(Packet)}
 
 
-def encode(packet: Packet) -> bytes:
+def encode(packet: object) -> bytes:
     body = json.dumps([type(packet).__name__, dump(packet)]).encode()
     return len(body).to_bytes(HEADER_SIZE, "big") + body
 
@@ -52,8 +55,12 @@ def body_size(header: bytes, limit: int = MAX_SIZE) -> int:
 
 
 def decode(body: bytes) -> Packet:
+    return decode_one_of(_KINDS, body)
+
+
+def decode_one_of(kinds: Mapping[str, type[T]], body: bytes) -> T:
     try:
         name, fields = json.loads(body)
-        return load(_KINDS[name], fields)
+        return load(kinds[name], fields)
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise ProtocolError(f"a malformed message ({type(error).__name__})") from None
