@@ -5,6 +5,7 @@ import socket
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
+from itertools import product
 
 from trainlaunch.agent.checkpoint_exchange import lead, take_part
 from trainlaunch.checkpoints.folder import Folder
@@ -42,16 +43,16 @@ class Disk:
 
 class SeparateDisks(list):
     def __init__(self, folder, count, at_start=(), roots=None):
-        """`at_start` is a dict of files, or a function that fills a Disk."""
+        """`at_start` is a dict of files, or a function that fills the disks."""
         roots = roots or range(count)
         super().__init__(Disk(f"algo-{n + 1}", folder / f"disk-{roots[n]}") for n in range(count))
         self.attempt = 0
+        if callable(at_start):
+            at_start(self)
+        else:
+            for disk, name in product(self, at_start):
+                disk.write(name, at_start[name])
         for disk in self:
-            if callable(at_start):
-                at_start(disk)
-            else:
-                for name in at_start:
-                    disk.write(name, at_start[name])
             disk.ledger.note_start()
 
     def restart(self, last_host=None, leader=lead, patience=30):

@@ -71,9 +71,10 @@ def test_ctimes_keep_their_order_on_a_coarse_clock(tmp_path, monkeypatch):
 
 
 def test_hosts_agree_on_ties_and_on_files_that_they_downloaded_in_different_orders(tmp_path):
-    def download(disk):
-        for name in sorted("abc", reverse=disk.name == "algo-1"):
-            disk.write(name, "S3")
+    def download(disks):
+        for disk, names in zip(disks, ("abc", "cba"), strict=True):
+            for name in names:
+                disk.write(name, "S3")
 
     hosts = SeparateDisks(tmp_path, 2, download)
     hosts[0].write("step-10", "x", mtime=5)

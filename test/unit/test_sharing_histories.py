@@ -158,11 +158,11 @@ def play(seed, folder):
     in_s3 = {n: text for n, text in shared.files.items() if not (shared.root / n).is_symlink()}
     shutil.rmtree(shared.root, ignore_errors=True)
 
-    def download(disk):
+    def download(disks):
         for name in sorted(in_s3, key=lambda name: (number(f"{name} step-0"), name)):
-            disk.write(name, in_s3[name])
+            for disk in (shared, *disks):
+                disk.write(name, in_s3[name])
 
-    download(shared)
     disks = SeparateDisks(folder, script.hosts, download)
     for _ in range(dice.randint(1, 5)):
         for hosts, action in islice(script.attempt(shared), dice.choice((1, 5, 15, 40))):
