@@ -13,7 +13,7 @@ PRELUDE = """
     from pathlib import Path
     os.chdir("/opt/ml/checkpoints")
     attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
-    marks.mark(f"saw{attempt}", {str(p): p.is_dir() or p.read_text() for p in Path().rglob("*")})
+    marks.mark(f"saw{attempt}", {str(p): p.is_dir() or p.read_text("latin-1") for p in Path().rglob("*")})
 
     def save(name, text):
         Path(name).parent.mkdir(exist_ok=True)
@@ -213,3 +213,22 @@ def break_side_link(sender):
     lines = sender.namespace.run("ss", "-Htn", capture_output=True).stdout.splitlines()
     _, _, _, local, _ = max(map(str.split, lines), key=lambda columns: int(columns[2]))
     sender.namespace.run("ss", "-K", "src", local, capture_output=True)
+
+
+@pytest.mark.full
+def test_hosts_that_resume_from_their_own_different_checkpoints_are_ended(cluster):
+    script = """
+    import torch
+    weight = torch.nn.Parameter(torch.ones(1))
+    optimizer, weight.grad = torch.optim.Adam([weight]), torch.ones(1)
+    if attempt:
+        optimizer.load_state_dict(torch.load("last.pt"))
+    for _ in range(4 + 4 * marks.RANK):
+        optimizer.step()
+    attempt and marks.forever()
+    torch.save(optimizer.state_dict(), "last.pt")
+    crash_on(1)
+    """
+    reason = prepare(cluster, script).start().expect(1)[1].reason
+    assert reason.startswith("The ranks resumed at different steps, from 4 to 8, and the hosts")
+    assert "(attempt 2 of 3)" in reason

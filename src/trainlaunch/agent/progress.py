@@ -1,6 +1,6 @@
 """Tells the leader how this host's ranks are stepping. On the leader, tells the log and the record.
 
-Nothing here halts or ends anything, so the coordinator does not hear of it.
+Nothing here decides to halt or end anything, so the coordinator does not hear of it.
 """
 
 import asyncio
@@ -56,6 +56,8 @@ class Progress:
         self._tasks: list[asyncio.Task[None]] = []
         self._said: set[str] = set()
         self._is_over = False
+        # On the leader it is called once in a launch whose ranks began from different steps.
+        self.on_unequal: Callable[[set[int]], None] | None = None
 
     def start(self) -> None:
         if not self._is_on:
@@ -107,6 +109,9 @@ class Progress:
             _give_up(error)
             return
         self._say(lines)
+        if self.on_unequal and len(self._aggregator.first_steps) > 1:
+            tell, self.on_unequal = self.on_unequal, None
+            tell(self._aggregator.first_steps)
 
     def close(self, *, has_succeeded: bool) -> None:
         """Log the summary."""

@@ -6,7 +6,7 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 from trainlaunch.agent.checkpoint_exchange import Mirrored, lead, take_part
@@ -45,6 +45,8 @@ class Sharing:
         self._ledger = Ledger(job.host, Folder.of(job))
         self._leads = job.host == job.peers[0]
         self._patience = max(job.settings.host_timeout, _LEAST_PATIENCE)
+        # The names that several hosts each wrote differently, as of the latest restart.
+        self._differing: list[str] = []
 
     async def note_start(self) -> None:
         await in_background(self._ledger.note_start)
@@ -64,7 +66,19 @@ class Sharing:
             why = f"{error}." if isinstance(error, CannotShare) else f"On {host}: {error}."
             is_secondary = isinstance(error, LinkClosed)
             raise Failure(Cause(why, host, advice=_ADVICE, is_secondary=is_secondary)) from None
+        self._differing = mirrored.differing if mirrored else []
         _tell(mirrored, time.monotonic() - start)
+
+    def explain_unequal(self, first_steps: Collection[int]) -> Cause | None:
+        """The ranks have resumed at these steps. That ends the job if our folders may be why."""
+        if not self._differing:
+            return None
+        headline = (
+            f"The ranks resumed at different steps, from {min(first_steps)} to {max(first_steps)}, "
+            f"and the hosts each have their own {_list(self._differing)}."
+        )
+        advice = "Let one rank write each checkpoint file, or put the step in its name."
+        return Cause(headline, self._job.host, advice=advice)
 
     async def _exchange(self, attempt: int, facts: dict[str, str]) -> Mirrored | None:
         host, peers = self._job.host, self._job.peers

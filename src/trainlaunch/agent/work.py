@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from trainlaunch.agent.banner import announce
@@ -157,6 +158,7 @@ class Work:
         elif step.task == LAUNCH:
             plan, _ = self._plans[step.outline]
             self._starter.meters = self._progress.begin_launch(plan, step.attempt)
+            self._progress.on_unequal = partial(self._note_unequal, reporter)
             self.launch = Launch(
                 self._job, plan, self._starter, self._stopping, self._halting, reporter
             )
@@ -198,6 +200,10 @@ class Work:
             outline = Outline(plan.stage, plan.stage == TRAINING, plan.watched, *tasks, shares)
             self._plans[outline] = plan, chores
         return tuple(filter(None, self._plans))
+
+    def _note_unequal(self, reporter: Reporter, first_steps: set[int]) -> None:
+        if cause := self._sharing and self._sharing.explain_unequal(first_steps):
+            reporter.trouble(cause)
 
     def _shares(self, plan: Plan) -> bool:
         settings = self._job.settings

@@ -58,7 +58,7 @@ class Aggregator:
         self._starvation: Starvation | None = None
         self._said_starved = 0.0
         # Of this attempt: the different steps that its ranks began from, and its trainer.
-        self._first_steps: set[int] = set()
+        self.first_steps: set[int] = set()
         self._trainer = ""
         self._has_advised = False
         # By host and rank: the steps that it was compared in, and its lateness summed over them.
@@ -71,7 +71,7 @@ class Aggregator:
 
     def begin_attempt(self, number: int, now: float) -> None:
         self._accounts.begin_attempt(number, now)
-        self._history, self._standing, self._first_steps = History(), None, set()
+        self._history, self._standing, self.first_steps = History(), None, set()
 
     def note_halt(self, now: float, *, hung_for: float | None = None) -> None:
         attempt = self._accounts.attempts[-1]
@@ -90,10 +90,10 @@ class Aggregator:
         attempts[-1].hear(host, metrics.totals, now)
         attempts[-1].ranges[host], self._trainer = metrics.step_range, metrics.trainer
         lines = list(self._tell_resumption()) if metrics.step_range.steps >= SETTLED_AFTER else []
-        were_equal = len(self._first_steps) < 2
-        self._first_steps.update(metrics.first_steps)
-        if were_equal and len(self._first_steps) > 1 and len(attempts) > 1:
-            lines.append((WARNING, unequal_line(metrics.attempt, self._first_steps)))
+        were_equal = len(self.first_steps) < 2
+        self.first_steps.update(metrics.first_steps)
+        if were_equal and len(self.first_steps) > 1 and len(attempts) > 1:
+            lines.append((WARNING, unequal_line(metrics.attempt, self.first_steps)))
         if not self._history.add(host, metrics.windows):
             return lines
         self._accounts.add_up()
