@@ -13,7 +13,8 @@ PRELUDE = """
     from pathlib import Path
     os.chdir("/opt/ml/checkpoints")
     attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
-    marks.mark(f"saw{attempt}", {str(p): p.is_dir() or p.read_text("latin-1") for p in Path().rglob("*")})
+    seen = {str(p): p.is_dir() or p.read_text("latin-1") for p in Path().rglob("*")}
+    marks.mark(f"saw{attempt}", seen)
 
     def save(name, text):
         Path(name).parent.mkdir(exist_ok=True)

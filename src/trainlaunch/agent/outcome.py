@@ -1,5 +1,6 @@
 """Tells the platform how the job ended. The exit code never depends on a write here."""
 
+import fcntl
 import logging
 import os
 import tempfile
@@ -52,6 +53,8 @@ class TerminationLog(Outcome):
         in_pod = "KUBERNETES_SERVICE_HOST" in os.environ or _TERMINATION_LOG.exists()
         if verdict.exit_code and in_pod:
             with suppress(OSError), _TERMINATION_LOG.open("ab") as file:
+                fcntl.flock(file, fcntl.LOCK_EX)  # A pod may run several of us.
+                file.seek(0, os.SEEK_END)
                 # What the script wrote stays first.
                 text = ("\n\n" * bool(file.tell()) + reason).encode(errors="replace")
                 kept = text[: max(0, _TERMINATION_SIZE - file.tell())]
