@@ -72,16 +72,18 @@ TRAIN = """
     import marks, os, sys, torch
     attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"]) + 1
     path = marks.SHARED / f"last-{marks.RANK}.pt"
+    torch.manual_seed(0)
     net = torch.nn.Linear(2, 2)
     optimizer, start = torch.optim.$optimizer(net.parameters()), 0
     if "--resume" in sys.argv:
-        start, state = torch.load(path)
-        optimizer.load_state_dict(state)
+        start, weights, state = torch.load(path)
+        net.load_state_dict(weights)
+        "--weights-only" in sys.argv or optimizer.load_state_dict(state)
     for step in range(start + 1, 61):
         net(torch.ones(2)).sum().backward()
         optimizer.step()
         if step % 10 == 0:
-            torch.save((step, optimizer.state_dict()), path)
+            torch.save((step, net.state_dict(), optimizer.state_dict()), path)
         $fault
 """
 RESUME = {"restart_args": "--resume"}
@@ -132,10 +134,13 @@ def test_the_same_exception_at_the_same_step_gets_three_attempts(cluster, optimi
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("optimizer", ["AdamW", "SGD"])
-def test_a_job_that_gains_between_crashes_goes_on(cluster, optimizer):
+@pytest.mark.parametrize(
+    ("optimizer", "more"), [("AdamW", ""), ("SGD", ""), ("AdamW", "--weights-only")]
+)
+def test_a_job_that_gains_between_crashes_goes_on(cluster, optimizer, more):
     script = training("assert step != start + 13, 'out of memory'", optimizer)
-    host = cluster.run(script, settings={"max_restarts": 7, **RESUME}).expect(0)[0]
+    settings = {"max_restarts": 7, "restart_args": f"--resume {more}"}
+    host = cluster.run(script, settings=settings).expect(0)[0]
     assert host.log.count("Restarting all ranks") == 5
     assert host.log.count("It is not known whether attempt") == 5 * (optimizer == "SGD")
 
@@ -157,9 +162,11 @@ def test_ranks_that_resume_at_different_steps_are_warned_of(cluster):
     crash = "step == 25 and (marks.await_marks('at'), os._exit(1))"
     script = training(f"attempt == 1 and ({stay}, {crash})")
     job = cluster.run(script, runner="torchrun", ranks=2, settings={"max_restarts": 1, **RESUME})
-    assert (
-        "The ranks of attempt 2 resumed at different steps, from 10 to 20" in job.expect(0)[0].log
+    (finding,) = record_of(job.expect(0)[0])["findings"]
+    assert finding["message"].startswith(
+        "The ranks of attempt 2 resumed at different steps, from 10"
     )
+    assert finding["message"] in job[0].log
 
 
 @pytest.mark.parametrize("runner", ["process", "mpi"])

@@ -111,6 +111,16 @@ def test_the_advice_lists_the_opening_packages_and_then_the_costly_late_modules(
     assert advice(2).endswith(" preload=a,b,big,big.part")
 
 
+def test_the_advice_keeps_the_order_of_a_packages_parts(tmp_path):
+    opening(tmp_path, "import big.patch\nfrom big import more, x\nimport a\nx = 1\nimport b")
+    site, script = tmp_path / "site-packages", str(tmp_path / "code/train.py")
+    write_files(site, {"big/patch.py": "", "big/more.py": ""})
+    seconds = {((script, 5), (str(site / "b.py"), 1)): 9}
+    env, folders = {"PYTHONPATH": str(site)}, [str(tmp_path / "code")]
+    advice = preload_advice(seconds, ["python", "train.py"], env, folders)
+    assert advice.endswith(" preload=big.patch,big,big.more,a,b")
+
+
 def test_whose_code_a_file_is(tmp_path, monkeypatch):
     site = "code/.venv/site-packages"
     info = f"{site}/mine-1.dist-info"

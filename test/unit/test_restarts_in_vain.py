@@ -35,6 +35,8 @@ def failed(step_range, **cause):
         ([steps(0, 41), steps(0, 41), steps(0, 41)], True),
         # It may restore the weights alone.
         ([steps(0, 41), steps(0, 30), steps(0, 20)], False),
+        ([steps(0, 41, has_written=True, checksum=it) for it in ("", "[1.5]", "[1.2]")], False),
+        ([steps(0, 41, has_written=True, checksum=it) for it in ("", "[1.5]", "[1.5]")], True),
         ([steps(None, 13, has_written=True), steps(None, 3), steps(None, 3)], True),
         ([steps(None, 13, has_written=True)] * 3, False),
         ([NONE] * 3, True),
@@ -71,11 +73,23 @@ def test_with_no_steps_to_go_by_a_number_in_the_message_may_be_progress():
     [
         ([failed(NONE)], 1),
         ([failed(NONE), failed(steps(10, 5))], 3),
-        ([failed(steps(10, 5)), failed(NONE)], 2),
+        ([failed(steps(10, 5), headline="Hung"), failed(NONE)], 2),
         ([failed(NONE, broken="GPU 3")], 2),
         ([failed(NONE, rank=None)], 2),
         ([failed(None)], 2),
     ],
 )
 def test_the_last_attempt_that_trained_leads(later, leading):
-    assert with_leading_cause([failed(steps(0, 15)), *later])[0] == leading
+    assert with_leading_cause([failed(steps(0, 15), headline="Killed"), *later])[0] == leading
+
+
+def test_the_checkpoint_is_suspected_only_of_a_new_failure_that_it_could_cause():
+    trained = failed(steps(0, 15))
+    assert with_leading_cause([trained, failed(NONE)]) == (2, failed(NONE))
+    refused = failed(NONE, headline="unrecognized arguments: --resum", retry=False)
+    aftermath = with_leading_cause([trained, refused], has_args=True)[1].aftermath
+    assert (aftermath.endswith("Check restart_args."), "checkpoint" in aftermath) == (True, False)
+
+
+def test_a_rank_that_has_made_only_the_checkpointers_own_step_does_not_give_the_first():
+    assert (steps(0, 1) | steps(20, 3)).first_step == (steps(20, 3) | steps(0, 1)).first_step == 20

@@ -100,7 +100,7 @@ class Agent:
         finish = await self._finishes.get()
         # Neighbours that have not united have only one attempt.
         restarts = 0 if self._state.neighbours else self._job.settings.max_restarts
-        verdict, why = conclusion(finish, restarts)
+        verdict, why = conclusion(finish, restarts, has_args=bool(self._job.settings.restart_args))
         if self._job.gathering:  # A scheduler would take 0 for a finished job.
             verdict = as_unfinished(verdict)
         # First, as a slow log can hold up all that follows until the platform kills us.

@@ -54,7 +54,8 @@ def narrate(order: Order, settings: Settings) -> None:
             log.info("The job has recovered: progress has resumed after %s.", duration(seconds))
         case Restarting(verdict, step):
             text = summary(verdict, _attempt(step, settings.max_restarts))
-            log.warning("%s\n  Restarting all ranks.", text, extra=MASKED)
+            more = " The script also gets restart_args." if settings.restart_args else ""
+            log.warning("%s\n  Restarting all ranks.%s", text, more, extra=MASKED)
         case Unmet(text, is_final):
             outlook = "" if is_final else " This ends nothing, as a rank may only be late."
             log.warning("%s%s", text, outlook)
@@ -69,14 +70,14 @@ def narrate(order: Order, settings: Settings) -> None:
             log.info("Waiting for the other hosts, as local mode stops all when one exits.")
 
 
-def conclusion(finish: Finish, max_restarts: int) -> tuple[Verdict, str]:
-    """The job's verdict as the user gets it, and its reason."""
+def conclusion(finish: Finish, max_restarts: int, *, has_args: bool) -> tuple[Verdict, str]:
+    """The job's verdict as the user gets it, and its reason. `has_args` is for `restart_args`."""
     verdict, step = finish.verdict, finish.step
     if step.outline and step.is_before_training:
         verdict = in_stage(verdict, step.outline.stage)
     attempts = (*finish.failed_attempts, verdict)
     if verdict.cause and finish.failed_attempts:
-        number, verdict = with_leading_cause(attempts)
+        number, verdict = with_leading_cause(attempts, has_args=has_args)
         step = replace(step, attempt=number)
     return verdict, reason(verdict, _attempt(step, max_restarts), attempts)
 

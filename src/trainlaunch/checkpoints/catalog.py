@@ -95,7 +95,7 @@ class Catalog:
         if any(entry.over_copy or not self._is_live(entry) for entry in originals):
             hosts = " and ".join(entry.writer for entry in originals)
             raise CannotShare(
-                f"{name!r} differs on {hosts}, as one host has replaced its copy of another's "
+                f"{name!r} differs on {hosts}, as one host has changed its copy of another's "
                 "file. Let one rank write each name"
             )
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 from trainlaunch.diagnose.tracebacks import Blame, is_frame_line
+from trainlaunch.inrank.step_number import SETTLED_AFTER
 from trainlaunch.serial import KEY
 
 # For a rank that never started, and for an entry point that has only started ranks.
@@ -102,8 +103,10 @@ class StepRange:
     # By the optimizer's own count, where it has one: the steps that it began from, and came to.
     first_step: int | None = None
     last_step: int | None = None
-    # Where it has none: a rank has written to a file since its first step.
+    # Where that shows no resuming: a rank has written to a file since its first step. And in a
+    # restart, a checksum of the weights at its third step, if they can be read.
     has_written: bool = False
+    checksum: str = ""
     # Since the launch.
     seconds: float = 0.0
 
@@ -115,11 +118,13 @@ class StepRange:
     def __or__(self, other: "StepRange") -> "StepRange":
         """Of two ranks, or of two hosts."""
         both = (self, other)
+        settled = [it for it in both if it.steps >= SETTLED_AFTER] or both
         return StepRange(
             max(it.steps for it in both),
-            min((it.first_step for it in both if it.first_step is not None), default=None),
+            min((it.first_step for it in settled if it.first_step is not None), default=None),
             max((it.last_step for it in both if it.last_step is not None), default=None),
             any(it.has_written for it in both),
+            max(it.checksum for it in both),
             max(it.seconds for it in both),
         )
 

@@ -46,7 +46,8 @@ def _is_stuck(first: StepRange, *later: StepRange, is_identical: bool) -> bool:
     starts = {attempt.first_step for attempt in stepped}
     if len(starts) > 1 or any(attempt.end > first.end for attempt in stepped):
         return False
-    if all(starts):
+    checksums = {attempt.checksum for attempt in later}
+    if all(starts) or (all(checksums) and len(checksums) == 1):
         return True
     # An optimizer that begins empty, or has no number, does not show that nothing was gained: the
     # script may restore the weights alone. So the attempts must be the same in all that we see.
@@ -54,10 +55,13 @@ def _is_stuck(first: StepRange, *later: StepRange, is_identical: bool) -> bool:
     return is_repeated and not any(attempt.has_written for attempt in later)
 
 
-def with_leading_cause(failures: Sequence[Verdict]) -> tuple[int, Verdict]:
+def with_leading_cause(
+    failures: Sequence[Verdict], *, has_args: bool = False
+) -> tuple[int, Verdict]:
     """The attempt whose cause leads the reason, from 1, and the job's verdict.
 
-    That is the last attempt, unless it failed before its first step where an earlier one trained.
+    That is the last attempt, unless it failed before its first step, and in another way than the
+    last one that trained. With `has_args`, the restarts got `restart_args`.
     """
     *earlier, last = failures
     trained = [n for n, it in enumerate(earlier, 1) if it.step_range and it.step_range.steps]
@@ -66,14 +70,16 @@ def with_leading_cause(failures: Sequence[Verdict]) -> tuple[int, Verdict]:
     if not (cause and is_scripts and trained and last.step_range and not last.step_range.steps):
         return len(failures), last
     number, leading = trained[-1], earlier[trained[-1] - 1]
-    assert leading.cause
+    if not leading.cause or _kind(leading.cause) == _kind(cause):
+        return len(failures), last
     who = f"attempt {number + 1} failed before its"
     if len(failures) > number + 1:
         who = f"attempts {number + 1} to {len(failures)} failed before their"
-    sequel = (
-        f"Then {who} first step: {one_line(cause)}. The last checkpoint may be unfinished or "
-        "missing."
-    )
+    sequel = f"Then {who} first step: {one_line(cause)}."
+    if cause.retry:
+        sequel += " The last checkpoint may be unfinished or missing."
+    elif has_args:
+        sequel += " Check restart_args."
     detail = f"{leading.cause.detail}\n\nIn attempt {len(failures)}:\n{cause.detail}".strip()
     return number, replace(
         last,

@@ -1,11 +1,13 @@
 """Finds out from the optimizer's own state at which step a script began, and how far it has come.
 
 The state is read when it is new or has been loaded, and the updates are counted from there. So a
-running loop never waits for a device.
+running loop never waits for a device. Where the state does not show that a restart has resumed,
+a checksum of the weights and the writing of files are the signs that are left.
 """
 
 from __future__ import annotations
 
+import os
 import sys
 from io import FileIO
 from itertools import islice
@@ -18,6 +20,7 @@ from .own_faults import contained
 SETTLED_AFTER = 3
 # A rarely used parameter has a lower number, so the highest of this many counts.
 _MOST_PARAMETERS = 64
+_SUMMED = 8
 _MOST_OPTIMIZERS, _MOST_DEVICE_READINGS = 64, 16
 # Written bytes are looked up after each of the first steps, and later once in so many.
 _FIRST_STEPS, _EVERY = 200, 50
@@ -50,6 +53,7 @@ class StepNumber:
         self._trainer = ""
         self._written: int | None = None
         self._has_written = False
+        self._checksum = ""
 
     def before_update(self, optimizer: Any, parameter: int) -> None:
         """`parameter` tells apart the groups that DeepSpeed steps one by one."""
@@ -80,36 +84,46 @@ class StepNumber:
                 self._first = counter.number - 1
             self._offset = offset
 
-    def begin_step(self) -> None:
+    def begin_step(self, optimizer: Any) -> None:
         self._steps += 1
         self._step_has_number = False
         if self._steps <= SETTLED_AFTER:
             self._trainer = _calling_trainer()
+        is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+        if self._steps == SETTLED_AFTER and is_restart and not self._first:
+            with contained:
+                self._checksum = self._sum_weights(optimizer)
 
-    def report(self, *, is_last: bool) -> tuple[int | None, int | None, bool, str]:
-        """The first and the latest step, whether it has written to a file since, and its trainer.
-
-        Without a number, a file is the only sign that a later attempt may begin further on.
-        """
-        last = None if self._offset is None else self._offset + self._steps
+    def report(self, *, is_last: bool) -> tuple[int | None, int | None, bool, str, str]:
+        """The fields of a `diagnose.cause.StepRange` after its `steps`, and then the trainer."""
         is_due = is_last or self._steps <= _FIRST_STEPS or self._steps % _EVERY == 0
-        if last is None and is_due and not self._has_written:
+        if is_due and not (self._first or self._has_written):
             written = _bytes_written()
             self._has_written = written is None or self._written not in (None, written)
             self._written = written
-        return self._first, last, self._has_written, self._trainer
+        last = None if self._offset is None else self._offset + self._steps
+        return self._first, last, self._has_written, self._checksum, self._trainer
+
+    def _sum_weights(self, optimizer: Any) -> str:
+        """Of a few plain parameters. To sum a sharded one would take a collective."""
+        weights = optimizer.param_groups[0]["params"][:_SUMMED]
+        is_plain = all(type(it) is self._torch.nn.Parameter for it in weights)
+        if not (is_plain and self._may_read(weights)):
+            return ""
+        return repr([it.detach().sum().item() for it in weights])
+
+    def _may_read(self, values: list[Any]) -> bool:
+        """On a lazy device such as XLA's, a reading would compile a graph."""
+        devices = {value.device.type for value in values if hasattr(value, "device")} - {"cpu"}
+        if not devices:
+            return True
+        self._device_readings += 1
+        is_allowed = devices == {"cuda"} and self._device_readings <= _MOST_DEVICE_READINGS
+        return is_allowed and not self._torch.cuda.is_current_stream_capturing()
 
     def _read(self, optimizer: Any) -> int | None:
         numbers = _numbers_in(optimizer)
-        devices = {number.device.type for number in numbers if hasattr(number, "device")} - {"cpu"}
-        if devices:
-            self._device_readings += 1
-            # On a lazy device such as XLA's, a reading would compile a graph.
-            if devices != {"cuda"} or self._device_readings > _MOST_DEVICE_READINGS:
-                return None
-            if self._torch.cuda.is_current_stream_capturing():
-                return None
-        return max(map(int, numbers), default=0)
+        return max(map(int, numbers), default=0) if self._may_read(numbers) else None
 
 
 def _numbers_in(optimizer: Any) -> list[Any]:

@@ -1,7 +1,6 @@
 """Hooks torch, to count a rank's steps and to time its waits for batches.
 
-It touches no tensor but the optimizer's step number. Under torch.compile's tracing, the hooks add
-nothing to a graph.
+Only `step_number` touches tensors. Under torch.compile's tracing, the hooks add nothing to a graph.
 """
 
 from __future__ import annotations
@@ -120,11 +119,11 @@ class Steps:
             return
         if self._updated_before and key not in self._updated_before and key != next(iter(updated)):
             # It is a new model's second step. The first looked like a part of the old model's last.
-            self._number.begin_step()
+            self._number.begin_step(optimizer)
             self._step(UPDATES)
         self._updated_before, self._updated = updated, {key: None}
         self._thread = get_ident()
-        self._number.begin_step()
+        self._number.begin_step(optimizer)
         self._number.after_update(optimizer, key)
         self._step(UPDATES)
 

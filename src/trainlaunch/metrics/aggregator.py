@@ -22,7 +22,7 @@ from trainlaunch.metrics.accounts import Accounts
 from trainlaunch.metrics.findings import new_findings
 from trainlaunch.metrics.history import SECONDS, History
 from trainlaunch.metrics.reports import GpuLoad, Metrics
-from trainlaunch.metrics.resuming import Resumption, resumption_line, saving_advice, unequal_line
+from trainlaunch.metrics.resuming import Resumption, resumption_line, saving_advice
 from trainlaunch.metrics.stragglers import (
     find_starvation,
     find_straggler,
@@ -57,8 +57,6 @@ class Aggregator:
         self._standing: tuple[Straggler, float] | None = None
         self._starvation: Starvation | None = None
         self._said_starved = 0.0
-        # Of this attempt: the different steps that its ranks began from, and its trainer.
-        self.first_steps: set[int] = set()
         self._trainer = ""
         self._has_advised = False
         # By host and rank: the steps that it was compared in, and its lateness summed over them.
@@ -69,9 +67,14 @@ class Aggregator:
         """Of the ranks, lately."""
         return [profile.gpu for profile in self._history.recent.values() if profile.gpu]
 
+    @property
+    def first_steps(self) -> set[int]:
+        """The different steps that the ranks of this attempt began from."""
+        return self._history.first_steps
+
     def begin_attempt(self, number: int, now: float) -> None:
         self._accounts.begin_attempt(number, now)
-        self._history, self._standing, self.first_steps = History(), None, set()
+        self._history, self._standing = History(), None
 
     def note_halt(self, now: float, *, hung_for: float | None = None) -> None:
         attempt = self._accounts.attempts[-1]
@@ -90,10 +93,9 @@ class Aggregator:
         attempts[-1].hear(host, metrics.totals, now)
         attempts[-1].ranges[host], self._trainer = metrics.step_range, metrics.trainer
         lines = list(self._tell_resumption()) if metrics.step_range.steps >= SETTLED_AFTER else []
-        were_equal = len(self.first_steps) < 2
-        self.first_steps.update(metrics.first_steps)
-        if were_equal and len(self.first_steps) > 1 and len(attempts) > 1:
-            lines.append((WARNING, unequal_line(metrics.attempt, self.first_steps)))
+        if not self.first_steps.issuperset(metrics.first_steps):
+            self.first_steps.update(metrics.first_steps)
+            lines += ((WARNING, line) for line in self._new_findings())
         if not self._history.add(host, metrics.windows):
             return lines
         self._accounts.add_up()

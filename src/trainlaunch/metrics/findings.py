@@ -36,6 +36,16 @@ def _started_over(history: History) -> _Found:
         yield None, started_over_message(history.resumption)
 
 
+def _unequal_resume(history: History) -> _Found:
+    if history.resumption and len(steps := history.first_steps) > 1:
+        yield (
+            None,
+            f"The ranks of attempt {history.resumption.attempt} resumed at different steps, from "
+            f"{min(steps)} to {max(steps)}. If they train one model, have them all load the same "
+            "checkpoint.",
+        )
+
+
 def _uneven_work(history: History) -> _Found:
     """The ranks wait for each other in turn, beyond the collectives' own time."""
     # Chance evens out over all that is kept.
@@ -114,6 +124,7 @@ class Rule:
 
 RULES = {
     "started_over": Rule(_started_over, at_once=True),
+    "unequal_resume": Rule(_unequal_resume, at_once=True),
     "uneven_work": Rule(_uneven_work),
     "gpu_idle": Rule(_gpu_idle),
     "gpu_throttled": Rule(_gpu_throttled, for_each_rank=True),

@@ -93,6 +93,8 @@ class History:
     def __init__(self) -> None:
         # How the attempt began, once that is known. The first attempt has none.
         self.resumption: Resumption | None = None
+        # The different steps that its ranks began from.
+        self.first_steps: set[int] = set()
         self.rounds: deque[Round] = deque()
         # Of all rounds so far.
         self.count = 0

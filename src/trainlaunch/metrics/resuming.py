@@ -66,10 +66,3 @@ def saving_advice(lost: float, stepping: float, steps: int, failures: int) -> st
         f"With a failure in every {duration(stepping / failures)} of training, the job should save "
         f"{often} ({duration(every * stepping / steps)}), if a save takes a small part of that."
     )
-
-
-def unequal_line(attempt: int, first_steps: set[int]) -> str:
-    return (
-        f"The ranks of attempt {attempt} resumed at different steps, from {min(first_steps)} to "
-        f"{max(first_steps)}. If they train one model, have them all load the same checkpoint."
-    )

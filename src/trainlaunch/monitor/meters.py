@@ -71,7 +71,7 @@ class Meters:
         elif step := feed.step(message):
             self._note_step(probe, feed, step)
         if "range" in message and (builder := self._builders.get(probe)):
-            self._note_range(builder, *message["range"])
+            self._note_range(builder, message["range"])
 
     def note_gpus(self, loads: Sequence[Load]) -> None:
         """The ranks take the fullest GPUs, in order. Where that can't be, the busiest counts."""
@@ -119,14 +119,12 @@ class Meters:
         self.stepped.set()
         self.resumed.set()
 
-    def _note_range(
-        self, builder: WindowBuilder, first: int | None, last: int | None, wrote: bool, trainer: str
-    ) -> None:
-        earlier = self._ranges.get(builder.rank)
-        if earlier and earlier.steps > SETTLED_AFTER:  # This may be the rank's second process.
-            first, wrote = earlier.first_step, wrote or earlier.has_written
-        self._ranges[builder.rank] = StepRange(builder.steps, first, last, wrote)
-        self._trainer = trainer
+    def _note_range(self, builder: WindowBuilder, report: Sequence[Any]) -> None:
+        *fields, self._trainer = report
+        new, old = StepRange(builder.steps, *fields), self._ranges.get(builder.rank)
+        if old and old.steps > SETTLED_AFTER:  # This may be the rank's second process.
+            new = replace(old | new, first_step=old.first_step, last_step=new.last_step)
+        self._ranges[builder.rank] = new
 
     def _share_queued(self, probe: ProbeLink) -> float:
         pid, now = probe.process.pid, time.monotonic()

@@ -16,6 +16,7 @@ from trainlaunch.report.words import counted
 _MOST_STRAGGLERS = 4
 _BRIEFS = {
     "started_over": "started over",
+    "unequal_resume": "resumed at different steps",
     "uneven_work": "uneven work",
     "gpu_idle": "an idle GPU",
     "gpu_throttled": "a slow GPU",

@@ -5,14 +5,15 @@ import os
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from importlib.machinery import PathFinder
 from itertools import pairwise
 
 from trainlaunch.diagnose.wording import duration
 from trainlaunch.inrank import as_main
 from trainlaunch.inrank.link import IMPORTS
 from trainlaunch.monitor.rank import Rank
-from trainlaunch.warm.opening import opening_imports
+from trainlaunch.warm.opening import Import, opening_imports
 from trainlaunch.warm.ownership import Ownership
 from trainlaunch.warm.rank import code_folders
 
@@ -84,12 +85,19 @@ def preload_advice(
     if (total := sum(map(late.__getitem__, costly))) < _MUCH:
         return None
     # The list comes before the script's own imports, so it repeats those to keep their order.
-    names = [*preload, *(one.package for one in opening if not one.is_standard), *costly]
+    early = (name for one in opening if not one.is_standard for name in _modules_of(one, path))
+    names = [*preload, *early, *costly]
     return (
         f"The script spent {duration(total)} on imports after its opening ones, and so would each "
         "restart. If none of its lines must run before them, have them done ahead with "
         f"preload={','.join(dict.fromkeys(names))}"
     )
+
+
+def _modules_of(one: Import, path: Sequence[str]) -> Iterator[str]:
+    yield one.module
+    folders = [os.path.join(entry, *one.module.split(".")) for entry in path]
+    yield from (f"{one.module}.{it}" for it in one.names if PathFinder.find_spec(it, folders))
 
 
 def _real(file: str) -> str:
