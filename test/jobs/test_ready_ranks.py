@@ -299,6 +299,18 @@ def test_a_failed_rank_still_finalizes_what_a_library_holds(cluster, library, le
     assert (str(path.readlink()) if path.is_symlink() else path.read_text()) == left
 
 
+def test_a_failed_rank_skips_the_freeing_of_its_objects(cluster):
+    script = """
+    import gc
+    def tell(phase, _, ends=sys.is_finalizing, kept=gc.get_freeze_count, put=os.write, n=attempt):
+        phase == "stop" and ends() and put(1, b"%d:%d " % (n, kept() > 1000))
+    gc.callbacks.append(tell)
+    assert attempt
+    """
+    out = prepare(cluster, script, {}).start().expect(0)[0].stdout
+    assert set(out.split()) == {b"0:1", b"1:0"}
+
+
 def test_a_failed_rank_still_flushes_a_stream_of_its_own(cluster):
     script = """
     import os

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 VARIABLE = "_TRAINLAUNCH_FAILED"
 # Their finalizers only give back what the kernel takes back anyway, or redraw a bar.
 _HARMLESS = {"torch", "tqdm", "socket", "builtins", "_io", "io", "multiprocessing", "subprocess"}
+# The probe's own socket is one such.
+_HARMLESS |= {__name__.partition(".")[0]}
 _Generator: Any = type(_ for _ in ())
 
 
