@@ -24,8 +24,6 @@ from realistic import READY
 # The first run must last until the log has made its suggestion.
 SAVED_AT = 300
 STEPS_BEFORE_CRASH = 10
-# Ready ranks give way to training, so they take minutes where no core is free.
-PATIENCE = 1200
 # nanoGPT takes it for granted that DDP runs on GPUs.
 CPU_EDITS = {
     r"f'cuda:\{\w+\}'": "'cpu'",
@@ -141,15 +139,23 @@ def restart(cluster, who, script, **job):
     host = _start(cluster, who, arguments=f"{script.arguments} {script.to_resume}", **job)
 
     def wait_for(condition):
-        wait_until(lambda: host.code is not None or condition(), host.job.logs, PATIENCE)
+        wait_until(lambda: host.code is not None or condition(), host.job.logs)
         assert host.code is None, host.job.logs()
 
-    wait_for(lambda: len(re.findall(script.step, host.stdout)) >= STEPS_BEFORE_CRASH)
+    def train():
+        steps = len(re.findall(script.step, host.stdout)) + STEPS_BEFORE_CRASH
+        wait_for(lambda: len(re.findall(script.step, host.stdout)) >= steps)
+
+    train()
+    survivor, victim = _ranks(host)
     if who == "warm":
+        # Ready ranks give way to training, so they would take minutes where no core is free.
+        survivor.suspend(), victim.suspend()
         wait_for(lambda: READY.encode() in host.stderr)
+        survivor.resume(), victim.resume()
+        train()
     # The other rank may still finish a step, but only the next attempt prints the first one again.
     first_step = re.search(script.step, host.stdout)[0]
-    _, victim = _ranks(host)
     printed, start = len(host.stdout), time.monotonic()
     victim.kill()
     wait_for(lambda: first_step in host.stdout[printed:])
