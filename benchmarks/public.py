@@ -85,7 +85,7 @@ NANOGPT = Script(
     "--device=cpu --backend=gloo --dtype=float32 --compile=False --dataset=noise --eval_iters=1"
     " --n_layer=2 --n_head=2 --n_embd=32 --block_size=16 --batch_size=2"
     " --gradient_accumulation_steps=2",
-    to_save=f"--max_iters={SAVED_AT} --eval_interval={SAVED_AT}",
+    to_save=f"--eval_interval={SAVED_AT}",
     to_resume="--init_from=resume --eval_interval=1000000",
     step=rb"iter \d+:",
 )
@@ -94,7 +94,7 @@ TRL = Script(
     lay_out_trl,
     "--model_name_or_path=model --dataset_name=data --output_dir=out --use_cpu --bf16=false"
     " --ddp_backend=gloo --logging_steps=1 --disable_tqdm=true --report_to=none",
-    to_save=f"--max_steps={SAVED_AT} --save_steps={SAVED_AT}",
+    to_save=f"--max_steps=1000000 --save_steps={SAVED_AT}",
     to_resume=f"--resume_from_checkpoint=out/checkpoint-{SAVED_AT} --save_strategy=no"
     " --max_steps=1000000",
     step=rb"'epoch': [^}]+}",
@@ -169,7 +169,9 @@ def compare(script, run, options):
         with closing(Cluster(folder / "first-run")) as cluster:
             arguments = f"{script.arguments} {script.to_save}"
             host = _start(cluster, "warm", folder, arguments, options)
-            host.job.expect(0)
+            # It is cut off, as torch can deadlock when it frees DDP after the process group's end.
+            past_save = SAVED_AT + STEPS_BEFORE_CRASH
+            wait_until(lambda: len(re.findall(script.step, host.stdout)) > past_save, host.job.logs)
         suggestion = re.search(r"preload=([\w.,]+\w)", host.log)
         print(f"For {script.title}, the log suggests {suggestion[0] if suggestion else 'nothing'}")
         measure = partial(restart, script=script, folder=folder, options=options)
