@@ -301,14 +301,15 @@ def test_a_failed_rank_still_finalizes_what_a_library_holds(cluster, library, le
 
 def test_a_failed_rank_skips_the_freeing_of_its_objects(cluster):
     script = """
-    import gc
+    import gc, library
     def tell(phase, _, ends=sys.is_finalizing, kept=gc.get_freeze_count, put=os.write, n=attempt):
         phase == "stop" and ends() and put(1, b"%d:%d " % (n, kept() > 1000))
     gc.callbacks.append(tell)
     assert attempt
     """
-    out = prepare(cluster, script, {}).start().expect(0)[0].stdout
-    assert set(out.split()) == {b"0:1", b"1:0"}
+    library = "    class D:\n        def __del__(self, put=os.write): put(1, b'del ')\n    x = D()"
+    words = prepare(cluster, script, {"library": library}).start().expect(0)[0].stdout.split()
+    assert (set(words), words.count(b"del")) == ({b"0:1", b"1:0", b"del"}, 2)
 
 
 def test_a_failed_rank_still_flushes_a_stream_of_its_own(cluster):

@@ -1,13 +1,15 @@
 """Spares a restart the second that Python takes to free a framework's objects one by one.
 
-It does so only after a failure, and only where freeing them would do nothing else. A rank loads
-this before its script, so it imports only what is built into Python.
+It does so only after a failure, and only where freeing them would do nothing but run libraries'
+finalizers, which it runs itself. A rank loads this before its script, so it imports only what the
+probe has loaded.
 """
 
 from __future__ import annotations
 
 import _io
 import atexit
+import ctypes
 import gc
 import os
 import sys
@@ -27,13 +29,18 @@ _Generator: Any = type(_ for _ in ())
 
 
 def install(failure_mark: str) -> None:
-    pid = os.getpid()
+    pid, call_finalizer = os.getpid(), ctypes.pythonapi.PyObject_CallFinalizer
 
     def at_collection(phase: str, _: object) -> None:
         """The last ones begin when the exit functions have run. Frozen objects escape them."""
         try:
-            if phase == "start" and sys.is_finalizing() and not _has_work_left():
-                gc.freeze()
+            if phase == "start" and sys.is_finalizing() and not _has_file_to_write():
+                objects = _objects_that_would_act()
+                if all(map(_has_librarys_finalizer, objects)):
+                    # Unlike a call of `__del__`, this keeps Python from calling it again.
+                    for one in objects:
+                        call_finalizer(ctypes.py_object(one))
+                    gc.freeze()
         except Exception:
             pass
 
@@ -44,16 +51,25 @@ def install(failure_mark: str) -> None:
     atexit.register(at_exit)
 
 
-def _has_work_left() -> bool:
+def _has_file_to_write() -> bool:
     for link in os.scandir("/proc/self/fd"):
         # The link's own mode tells how the file was opened.
         is_for_writing = int(link.name) > 2 and link.stat(follow_symlinks=False).st_mode & 0o200
         if is_for_writing and os.path.isfile(os.readlink(link)):
             return True
+    return False
+
+
+def _objects_that_would_act() -> list[object]:
     objects = gc.get_objects()
     kinds = list(map(type, objects))
     finalized = {kind for kind in set(kinds) if hasattr(kind, "__del__")}
-    return any(map(_would_act, compress(objects, map(finalized.__contains__, kinds))))
+    return list(filter(_would_act, compress(objects, map(finalized.__contains__, kinds))))
+
+
+def _has_librarys_finalizer(one: Any) -> bool:
+    code = getattr(type(one).__del__, "__code__", None)
+    return "-packages/" in getattr(code, "co_filename", "")
 
 
 def _would_act(one: object) -> bool:
