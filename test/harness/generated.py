@@ -157,13 +157,13 @@ class Job:
         for host in hosts or self.hosts:
             if metrics := self.metrics(host):
                 said = self.aggregator.hear(host, metrics, self.now)
-                self.lines += [(self.now, line) for _, line in said]
+                self.lines += [(self.now, line) for line, _ in said]
 
     def end(self, hung=None):
         if hung is not None:
             self.aggregator.note_halt(self.now, hung_for=30 * hung)
         self.report()
-        self.lines += [(self.now, line) for _, line in self.aggregator.note_end(self.now)]
+        self.lines += [(self.now, line) for line, _ in self.aggregator.note_end(self.now)]
         return self
 
     @property

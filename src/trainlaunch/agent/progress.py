@@ -123,8 +123,8 @@ class Progress:
             self._say_if_uncounted(_SET_UP)
 
     def _say(self, lines: list[LogLine]) -> None:
-        for level, line in lines:
-            log.log(level, "%s", line)
+        for text, is_warning in lines:
+            log.log(logging.WARNING if is_warning else logging.INFO, "%s", text)
         if lines:
             self._journal.write()
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from logging import INFO, WARNING
+from typing import NamedTuple
 
 from trainlaunch.diagnose.training import (
     UPDATES,
@@ -37,8 +37,10 @@ _MOST = 32
 # Another size is this many times the old one, and this much more.
 _TIMES, _MORE = 1.5, 0.1
 
-# A level of logging's, and the text.
-LogLine = tuple[int, str]
+
+class LogLine(NamedTuple):
+    text: str
+    is_warning: bool = True
 
 
 def report_interval(hosts: int) -> float:
@@ -95,13 +97,13 @@ class Aggregator:
         lines = list(self._tell_resumption()) if metrics.step_range.steps >= SETTLED_AFTER else []
         if not self.first_steps.issuperset(metrics.first_steps):
             self.first_steps.update(metrics.first_steps)
-            lines += ((WARNING, line) for line in self._new_findings())
+            lines += (LogLine(line) for line in self._new_findings())
         if not self._history.add(host, metrics.windows):
             return lines
         self._accounts.add_up()
         self._note_lateness()
         found = (*self._follow_straggler(now), *self._follow_starvation(), *self._new_findings())
-        return lines + [(WARNING, line) for line in found]
+        return lines + [LogLine(line) for line in found]
 
     def training(self, now: float) -> Training:
         accounts = self._accounts
@@ -142,9 +144,9 @@ class Aggregator:
             attempt.number, first, steps, seconds, self._trainer
         )
         if resumed.has_started_over:
-            yield from ((WARNING, it) for it in self._new_findings() or [resumption_line(resumed)])
+            yield from (LogLine(it) for it in self._new_findings() or [resumption_line(resumed)])
             return
-        yield INFO, resumption_line(resumed)
+        yield LogLine(resumption_line(resumed), is_warning=False)
         marks = [(it.latest, it.lost_share) for it in earlier if it.latest]
         advice = saving_advice(
             lost=sum(mark.stepping * share for mark, share in marks),
@@ -154,7 +156,7 @@ class Aggregator:
         )
         if steps and advice and not self._has_advised:
             self._has_advised = True
-            yield INFO, advice
+            yield LogLine(advice, is_warning=False)
 
     def _note_lateness(self) -> None:
         history = self._history
