@@ -40,7 +40,7 @@ def restart(cluster, who):
 
 def install(cluster, who):
     """Each run installs into a layer of its own. uv is not in the image, and has no cache."""
-    settings = {"installer": "uv"} if who == "warm" else {}
+    settings = {"installer": "uv", "preload": "torch"} if who == "warm" else {}
     job = prepare(cluster, who, IMPORTS + ALL_REDUCE + "    marks.forever()", 1, 2, **settings)
     host, image = job[0], VENVS.get(who, sys.prefix)
     shutil.copy(HERE / "five-packages.txt", host.base / "code/requirements.txt")
