@@ -251,7 +251,8 @@ STARTING_OVER = {
                 return loss(self.layer(x))
             def configure_optimizers(self):
                 return torch.optim.Adam(self.parameters())
-        lightning.Trainer(max_steps=6, logger=False).fit(Net(), [torch.ones(2)])
+        loader = torch.utils.data.DataLoader(torch.ones(8, 2))
+        lightning.Trainer(max_steps=6, logger=False).fit(Net(), loader)
     """,
 }
 
