@@ -101,7 +101,7 @@ class Meter:
                 times = int(self._ended * 1e6), int(self._input * 1e6), self._collection()
                 message["steps"] = self._basis, steps, *times, self._evaluations
             if self._number:
-                message["range"] = self._number.report(is_last=patience > 0)
+                message["range"] = self._number.report(steps, is_last=patience > 0)
             if self._link.send(message, patience):
                 self._frames.update(new)
                 self._sent = steps

@@ -20,6 +20,7 @@ from .own_faults import contained
 SETTLED_AFTER = 3
 # A rarely used parameter has a lower number, so the highest of this many counts.
 _MOST_PARAMETERS = 64
+# The checksum covers this many parameters.
 _SUMMED = 8
 _MOST_OPTIMIZERS, _MOST_DEVICE_READINGS = 64, 16
 # Written bytes are looked up after each of the first steps, and later once in so many.
@@ -89,14 +90,16 @@ class StepNumber:
         self._step_has_number = False
         if self._steps <= SETTLED_AFTER:
             self._trainer = _calling_trainer()
-        is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
-        if self._steps == SETTLED_AFTER and is_restart and not self._first:
+        if self._steps == SETTLED_AFTER and not self._first and _is_restart():
             with contained:
                 self._checksum = self._sum_weights(optimizer)
 
-    def report(self, *, is_last: bool) -> tuple[int | None, int | None, bool, str, str]:
-        """The fields of a `diagnose.cause.StepRange` after its `steps`, and then the trainer."""
-        is_due = is_last or self._steps <= _FIRST_STEPS or self._steps % _EVERY == 0
+    def report(self, count: int, *, is_last: bool) -> tuple[int | None, int | None, bool, str, str]:
+        """The fields of a `diagnose.cause.StepRange` after its `steps`, and then the trainer.
+
+        `count` is the meter's count of steps, which may be one of batches.
+        """
+        is_due = is_last or count <= _FIRST_STEPS or count % _EVERY == 0
         if is_due and not (self._first or self._has_written):
             written = _bytes_written()
             self._has_written = written is None or self._written not in (None, written)
@@ -132,6 +135,10 @@ def _numbers_in(optimizer: Any) -> list[Any]:
     states = islice(state.values(), _MOST_PARAMETERS) if isinstance(state, dict) else ()
     places = (*states, *vars(optimizer).get("param_groups", ()))
     return [place["step"] for place in places if isinstance(place, dict) and "step" in place]
+
+
+def _is_restart() -> bool:
+    return os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
 
 
 def _calling_trainer() -> str:

@@ -50,7 +50,7 @@ class Process:
     is_standby: bool = False
     # The keeper is the fork server's, and forks where another would start a program.
     is_fork: bool = False
-    # Its output is held back, and is dropped if it is released like that.
+    # Its output is held back until its launch, and is dropped if it is released before that.
     is_held: bool = False
     # Stdout, then stderr.
     relays: list[Relay] = field(default_factory=list)

@@ -18,8 +18,8 @@ from trainlaunch.warm.ownership import Ownership
 from trainlaunch.warm.rank import code_folders
 
 _INTERVAL = 0.05
-# Seconds. A script that makes no steps is sampled until it has imported nothing for this long.
-_LONG_QUIET = 120.0
+# Seconds to wait for an answer, as a native library holds the GIL while it loads.
+_PATIENCE = 120.0
 # Seconds of late imports that are worth a line in the log, and a place in its list.
 _MUCH, _COSTLY = 0.5, 0.1
 
@@ -32,22 +32,19 @@ class ImportSamples:
 
     def __init__(self, rank: Rank) -> None:
         self.seconds = defaultdict[_Modules, float](float)
-        self.is_over = False
         self._rank = rank
         self._sampled = self._imported = time.monotonic()
 
     async def follow(self, quiet: float) -> None:
         """Return once the rank has imported nothing for `quiet` seconds, or has made a step."""
-        while not self.is_over:
+        while not ((probe := self._rank.own_probe) and probe.has_stepped):
             await asyncio.sleep(_INTERVAL)
-            probe = self._rank.own_probe
-            modules = probe.modules if probe and await probe.ask(IMPORTS, _LONG_QUIET) else ()
+            modules = probe.modules if probe and await probe.ask(IMPORTS, _PATIENCE) else ()
             now = time.monotonic()
             if len(modules) > 1:
                 self.seconds[modules] += now - self._sampled
                 self._imported = now
             self._sampled = now
-            self.is_over = bool(probe and probe.has_stepped) or now - self._imported > _LONG_QUIET
             if now - self._imported >= quiet:
                 return
 

@@ -433,6 +433,6 @@ for name, (train, expected) in CASES.items():
     results[name] |= {"weights": net.weight.tolist(), "random": torch.rand(1).item()}
     if hooks:
         results[name] |= {"counted": probe.counted, "waited": probe.waited, "news": probe.news}
-        results[name] |= {"range": probe.number and probe.number.report(is_last=True)[:2]}
+        results[name] |= {"range": probe.number and probe.number.report(0, is_last=True)[:2]}
         hooks._forget()
 print(json.dumps(results))
