@@ -187,7 +187,7 @@ def probe_share(cluster):
 
 
 def helper_start(cluster, name):
-    """A helper of the script's, with the scout or in an environment that keeps it out."""
+    """A helper of the script's, with the bootstrap hook or in an environment that keeps it out."""
     script = f"""
     import marks, os, statistics, subprocess, sys, time
     env = dict(os.environ)

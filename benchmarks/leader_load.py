@@ -19,8 +19,6 @@ from types import SimpleNamespace
 
 from harness import generated
 
-from trainlaunch.agent.journal import Journal
-from trainlaunch.agent.progress import Progress
 from trainlaunch.coordinator.events import Heard
 from trainlaunch.coordinator.terms import Terms
 from trainlaunch.coordinator.transport.channel import Channel, Venue
@@ -28,6 +26,8 @@ from trainlaunch.job.secrets import Redactor
 from trainlaunch.job.settings import Settings
 from trainlaunch.metrics.aggregator import report_interval
 from trainlaunch.runners.plan import TRAINING
+from trainlaunch.supervisor.journal import Journal
+from trainlaunch.supervisor.progress import Progress
 
 HOSTS = tuple(f"algo-{number + 1}" for number in range(1000))
 RANKS, SLOW_HOST, ROUNDS = 8, 617, 5

@@ -15,7 +15,7 @@ from contextlib import closing
 from pathlib import Path
 
 from harness import Cluster, sandbox
-from harness.cluster import ANY_ENGINE
+from harness.cluster import ANY_LAUNCHER
 
 SCRIPT = """
     import os, marks
@@ -62,7 +62,7 @@ def peak_memory(job):
 def measure(cluster, size, rate):
     settings = {"max_restarts": 1}
     job = cluster.prepare(
-        SCRIPT, runner=ANY_ENGINE, hosts=2, settings=settings, separate_disks=True
+        SCRIPT, runner=ANY_LAUNCHER, hosts=2, settings=settings, separate_disks=True
     )
     if rate:
         limit = f"qdisc add dev eth0 root tbf rate {rate} burst 4m latency 50ms"

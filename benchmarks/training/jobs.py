@@ -19,7 +19,7 @@ SCRIPT = Path(__file__).with_name("train.py").read_text()
 # And each fork leaves after its other exit handlers, as Python's teardown costs more than the run.
 PRELOAD = """
     import atexit, gc, os, sys
-    if "trainlaunch.warm.fork_server" in sys.orig_argv:
+    if "trainlaunch.restart.warm.fork_server_main" in sys.orig_argv:
         atexit.register(os._exit, 1)
         gc.disable()
         import torch._dynamo

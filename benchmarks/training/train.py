@@ -95,7 +95,7 @@ def upload(seconds):
     store.recv(1)  # slow: io
 
 
-def chores(step):
+def hooks(step):
     if delay("gc", step):
         collect()
     if seconds := delay("io", step):
@@ -106,11 +106,11 @@ def update(batch, step):
     optimizer.zero_grad()
     loss = model(batch, step).square().mean()
     if not S.after_update:
-        chores(step)
+        hooks(step)
     loss.backward()
     optimizer.step()
     if S.after_update:
-        chores(step)
+        hooks(step)
 
 
 def evaluate():

@@ -1,19 +1,50 @@
 """Puts a host's launches together, from the runner, the stages and the settings."""
 
-from dataclasses import replace
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import Any
 
 from trainlaunch.job.arguments import check_fits
 from trainlaunch.job.instance_types import usual_ranks
 from trainlaunch.job.job import Job
+from trainlaunch.job.packages import installed_version, release_of
 from trainlaunch.job.runner_table import DEFAULT_RUNNER, RUNNERS, SWITCHES, Runner
-from trainlaunch.runners.chores import Chores
+from trainlaunch.restart.warm.planner import warmed
 from trainlaunch.runners.dropin import as_given
-from trainlaunch.runners.plan import Plan, Planner, Request
-from trainlaunch.runners.watching import watched
-from trainlaunch.stages.table import STAGES
-from trainlaunch.warm.planner import warmed
+from trainlaunch.runners.plan import Hooks, Plan, Planner, Request
+from trainlaunch.runners.process import watched
+from trainlaunch.stages.precompile import output_rollback
+from trainlaunch.stages.precompile import planner as precompile
+from trainlaunch.stages.preflight import planner as preflight
+
+
+# JOINED: The type behind which every stage stands.
+@dataclass(frozen=True)
+class Stage:
+    # Given the training's plan and the job's runner: the launches to come first.
+    plans: Callable[[Request, Plan, Planner], list[Plan]]
+    # By launch, for those that do not run the user's script: what a reason calls their program.
+    programs: Mapping[str, str] = field(default_factory=dict)
+    # Whether its launches are all that the job is to do.
+    replaces_training: Callable[[Request, Plan], bool] = lambda *_: False
+    hooks: Callable[[Plan], Hooks] = lambda _: Hooks()
+    # What to say beside the training's plan.
+    warnings: Callable[[Request], tuple[str, ...]] = lambda _: ()
+
+
+# JOINED: The stages, in the order in which they run.
+STAGES = (
+    Stage(preflight.plans, preflight.PROGRAMS),
+    Stage(
+        precompile.plans,
+        precompile.PROGRAMS,
+        replaces_training=precompile.only_compiles,
+        hooks=output_rollback.hooks,
+        warnings=precompile.warnings,
+    ),
+)
 
 
 def choose_runner(job: Job) -> tuple[Runner, str]:
@@ -75,17 +106,42 @@ def program_of(plan: Plan) -> str | None:
 def survey(job: Job) -> dict[str, str]:
     """Find out what the runner must know, but may not find out itself. This may start processes."""
     runner, _ = choose_runner(job)
-    return dict(_module(runner.chores).survey(job)) if runner.chores else {}
+    return dict(_module(runner.hooks).survey(job)) if runner.hooks else {}
 
 
-def chores_of(plan: Plan) -> Chores:
-    own = plan.abilities.chores
-    chores: Chores = _module(own).chores(plan) if own else Chores()
+def hooks_of(plan: Plan) -> Hooks:
+    own = plan.abilities.hooks
+    hooks: Hooks = _module(own).hooks(plan) if own else Hooks()
     for stage in STAGES:
-        chores = stage.chores(plan).around(chores)
-    return chores
+        hooks = stage.hooks(plan).around(hooks)
+    return hooks
 
 
 def _module(name: str) -> Any:
     """Imported when needed, as `train` is on every job's critical path."""
     return import_module(f"trainlaunch.runners.{name}")
+
+
+# JOINED: Checks that the software that a plan needs is installed.
+def unmet_prerequisites(plan: Plan, environ: Mapping[str, str]) -> list[str]:
+    path = environ.get("PATH")
+    programs = [
+        item for item in plan.required_programs.items() if not shutil.which(item[0], path=path)
+    ]
+    packages = [item for item in plan.required_packages.items() if not installed_version(item[0])]
+    return [
+        f"The {plan.runner} runner needs {name}, which is not installed. To get it: {remedy}."
+        for name, remedy in programs + packages
+    ] + list(_wrong_releases(plan))
+
+
+def _wrong_releases(plan: Plan) -> Iterator[str]:
+    for name, wanted in plan.required_releases.items():
+        version = installed_version(name) or ""
+        release = release_of(version)
+        if release and not wanted.first <= release <= (wanted.last or release):
+            end = "to {}.{}".format(*wanted.last) if wanted.last else "and later"
+            yield (
+                f"{name} {version} cannot serve {wanted.purpose}. Versions "
+                f"{wanted.first[0]}.{wanted.first[1]} {end} can: {wanted.remedy}."
+            )

@@ -13,7 +13,7 @@ CARRIED = os.path.join(os.path.dirname(__file__), "_carried")
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
-# Has the engine of `trainlaunch torchrun` finish its logs and exit. No scheduler sends this one.
+# Has the launcher of `trainlaunch torchrun` finish its logs and exit. No scheduler sends this one.
 FINISH_SIGNAL = signal.SIGURG
 
 

@@ -32,8 +32,8 @@ SWITCHES = {
     "smddp": {"sagemaker_distributed_dataparallel_enabled": True},
     "xla": {"sagemaker_pytorch_xla_multi_worker_enabled": True},
 }
-# The runner for a test that needs ranks which share their fate, and looks at nothing of the engine.
-ANY_ENGINE = "any"
+# The runner for a test that needs ranks which share their fate, under whichever launcher.
+ANY_LAUNCHER = "any"
 ENVIRONMENT = {
     "PATH": f"{BIN}:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin",
     "LANG": "C.UTF-8",
@@ -386,8 +386,8 @@ class Cluster:
         for name, text in texts.items():
             if self.any_backend and name.endswith(".py"):
                 assert gloo_habits(textwrap.dedent(text)) == []
-        if runner == ANY_ENGINE:
-            runner = self._cheapest_engine(several_hosts=len(names) > 1)
+        if runner == ANY_LAUNCHER:
+            runner = self._cheapest_launcher(several_hosts=len(names) > 1)
         if runner in ("mpi", "smddp") or "sagemaker_pytorch_ddp_enabled" in (hyperparameters or {}):
             needs.mpi(several_hosts=len(names) > 1 and not self.plain)
         job = (PlainJob if self.plain else Job)(self.root / f"job-{len(self.jobs)}", separate_disks)
@@ -440,7 +440,7 @@ class Cluster:
         for job in self.jobs:
             job.close()
 
-    def _cheapest_engine(self, several_hosts):
+    def _cheapest_launcher(self, several_hosts):
         """torchrun imports torch on each host, which triples the cost of an empty job."""
         if self.backend.is_chosen:  # Its MPI may be of any make.
             return "torchrun"

@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from itertools import product
 
-from trainlaunch.agent.checkpoint_exchange import lead, take_part
-from trainlaunch.checkpoints.folder import Folder
-from trainlaunch.checkpoints.ledger import Ledger
 from trainlaunch.coordinator.transport.side_links import LinkClosed, SideLink
+from trainlaunch.restart.checkpoints.folder import Folder
+from trainlaunch.restart.checkpoints.ledger import Ledger
+from trainlaunch.supervisor.checkpoint_exchange import lead, take_part
 
 
 def tick():

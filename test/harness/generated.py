@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from trainlaunch.diagnose.cause import StepRange
 from trainlaunch.hardware.load import Load
-from trainlaunch.inrank.meter import INTERVAL, next_sample
 from trainlaunch.metrics.aggregator import Aggregator
 from trainlaunch.metrics.feed import Feed
 from trainlaunch.metrics.windows import WindowBuilder, host_metrics
+from trainlaunch.probe.meter import INTERVAL, next_sample
 
 CODE, TORCH = "/code", "/lib/site-packages/torch"
 STEP = 0.05
@@ -32,7 +32,7 @@ STACKS = {
     "item": _loop(13),
     "save": _loop(14, (f"{TORCH}/serialization.py", 9, "save")),
     "evaluate": _loop(15, (f"{CODE}/train.py", 3, "evaluate"), (f"{CODE}/net.py", 20, "forward")),
-    "chore": _loop(16),
+    "hook": _loop(16),
     "fetching worker": _loop(10, _WORKER, *_FETCH),
     "idle worker": _loop(10, _WORKER),
 }

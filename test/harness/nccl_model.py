@@ -1,7 +1,7 @@
 """A model of torch's ProcessGroupNCCL and its flight recorder, which stands in for GPUs.
 
 Each rank has a CPU that issues a program, a GPU that follows, and a watchdog. A seed decides which
-goes next. Every rank's dumps are read by a copy of the real `inrank/recorder.py`.
+goes next. Every rank's dumps are read by a copy of the real `probe/recorder.py`.
 """
 
 import json
@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
 from trainlaunch.diagnose.evidence import RankState, Snapshot, rank_state
-from trainlaunch.inrank import recorder
+from trainlaunch.probe import recorder
 from trainlaunch.serial import load
 
 _RECORDER = compile(Path(recorder.__file__).read_text(), recorder.__file__, "exec")

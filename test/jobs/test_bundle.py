@@ -63,8 +63,8 @@ def test_the_preflight_warm_start_and_a_restart(prepare):
     assert "zombie" not in [process.status() for process in below]
     job.mark("go")
     assert "'shard 1'\n  rank 0 on algo-1, train.py:6 in <module>" in job.expect(1)[0].reason
-    assert job.marks("began0") == {0: "trainlaunch.warm.fork_server"}
-    assert job.marks("began1") == {0: "trainlaunch.warm.ready_rank"}
+    assert job.marks("began0") == {0: "trainlaunch.restart.warm.fork_server_main"}
+    assert job.marks("began1") == {0: "trainlaunch.restart.warm.ready_rank"}
     record = json.loads((job[0].base / "output/data/trainlaunch/algo-1.json").read_text())
     assert "preflight" in [phase["name"] for phase in record["phases"]]
 
@@ -147,7 +147,7 @@ def test_it_unpacks_where_it_safely_can_and_mends_what_was_removed(prepare):
     host = job[0]
     host.env["TMPDIR"] = "/opt/ml/model"
     [folder] = (job.start().expect(0)[0].root / "var-tmp").glob("trainlaunch-0-*")
-    (folder / "trainlaunch/inrank/keeper.py").write_text("")
+    (folder / "trainlaunch/probe/keeper.py").write_text("")
     (folder / "trainlaunch/errors.py").unlink()
     assert f"/var/tmp/{folder.name}/" in job.start().expect(0).marks("site")[0]
     folder.chmod(0o777)

@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 from harness.cases import in_full
-from harness.cluster import ANY_ENGINE
+from harness.cluster import ANY_LAUNCHER
 
 START = """\
 import backend, datetime, marks, os, signal, sys, time, torch, torch.distributed as dist
@@ -20,7 +20,7 @@ dist.barrier()
 CAUSE = "ValueError: shard 17 is corrupt\n  rank 1 on algo-2, train.py:4 in load\n"
 
 
-def start(cluster, body, runner=ANY_ENGINE, **settings):
+def start(cluster, body, runner=ANY_LAUNCHER, **settings):
     script = START + textwrap.dedent(body).lstrip()
     if runner == "process":
         script = script.replace("backend.NAME", "backend.NAME, rank=marks.RANK, world_size=2")
@@ -40,7 +40,7 @@ SLOW_FINALLY = """
 @pytest.mark.parametrize(
     "runner",
     [
-        pytest.param(ANY_ENGINE, marks=pytest.mark.any_backend),
+        pytest.param(ANY_LAUNCHER, marks=pytest.mark.any_backend),
         "process",
     ],
 )
@@ -197,7 +197,7 @@ def test_an_exception_is_the_cause_while_its_shell_cleans_up(cluster):
         exit 1
     """
     files = {"train.py": f"{START}load(), step()"}
-    job = cluster.start(shell, program="run.sh", files=files, runner=ANY_ENGINE, hosts=2)
+    job = cluster.start(shell, program="run.sh", files=files, runner=ANY_LAUNCHER, hosts=2)
     job[1].wait_for_log("It has raised ValueError")
     job.mark("go")
     assert job.expect(1)[0].reason.startswith(CAUSE)

@@ -5,7 +5,7 @@ import signal
 from contextlib import suppress
 
 import pytest
-from harness.cluster import ANY_ENGINE
+from harness.cluster import ANY_LAUNCHER
 from harness.waiting import wait_until
 
 PRELUDE = """
@@ -30,7 +30,7 @@ PRELUDE = """
 def prepare(cluster, script, hosts=2, **settings):
     return cluster.prepare(
         PRELUDE + script,
-        runner=ANY_ENGINE,
+        runner=ANY_LAUNCHER,
         hosts=hosts,
         settings={"max_restarts": 2, **settings},
         separate_disks=True,

@@ -8,7 +8,7 @@ import textwrap
 import pytest
 from harness import dropin, wait_until
 from harness.cases import in_full
-from harness.cluster import ANY_ENGINE
+from harness.cluster import ANY_LAUNCHER
 
 # `save` writes half a file, and the rest when the test says so. `export` writes 4 MB a second.
 SAVE = """\
@@ -78,7 +78,7 @@ def test_a_rank_that_has_raised_finishes_its_checkpoint_and_the_others_hear_at_o
         marks.mark("up")
         marks.forever()
     """
-    job = cluster.start(script(body), runner=ANY_ENGINE, hosts=2).wait_for_marks("told")
+    job = cluster.start(script(body), runner=ANY_LAUNCHER, hosts=2).wait_for_marks("told")
     job[1].wait_for_log("Another host has failed: ValueError: bad batch")
     job[0].wait_for_log(HELD)
     let_finish(job, 1)
@@ -220,7 +220,7 @@ def test_a_hand_written_save_outlives_a_peers_crash(cluster, work):
         {work}
         marks.forever()
     """
-    job = cluster.start(script(body), runner=ANY_ENGINE, ranks=2)
+    job = cluster.start(script(body), runner=ANY_LAUNCHER, ranks=2)
     job[0].wait_for_log(HELD)
     let_finish(job, 1)
 
@@ -231,7 +231,7 @@ def test_a_rank_that_saved_through_a_stop_is_not_blamed_for_missing_its_peers(cl
         export()
         dist.barrier()
     """
-    job = cluster.start(script(JOIN, body), runner=ANY_ENGINE, ranks=2)
+    job = cluster.start(script(JOIN, body), runner=ANY_LAUNCHER, ranks=2)
     job.wait_for_marks("saving").signal()
     job[0].wait_for_log(HELD)
     let_finish(job, 143)
@@ -248,7 +248,7 @@ def test_a_victim_is_not_signalled_while_it_saves_in_an_except_block(cluster):
         except RuntimeError:
             idle_then_save()
     """
-    job = cluster.start(script(JOIN, body), runner=ANY_ENGINE, hosts=2)
+    job = cluster.start(script(JOIN, body), runner=ANY_LAUNCHER, hosts=2)
     job[0].wait_for_log(HELD)
     let_finish(job, 42)
 
@@ -269,7 +269,7 @@ def test_after_a_hang_a_handler_raises_and_an_idle_except_block_saves(cluster):
             save()
     """
     job = cluster.start(
-        script(JOIN, body), runner=ANY_ENGINE, ranks=2, settings={"hang_timeout": 2}
+        script(JOIN, body), runner=ANY_LAUNCHER, ranks=2, settings={"hang_timeout": 2}
     )
     let_finish(job, 1)
     assert job[0].reason.startswith("No progress for 2 s")
@@ -294,7 +294,7 @@ def test_ranks_that_save_together_outlast_a_dead_rank_of_another_group(cluster, 
         marks.mark("saved")
     """
     env = {"TORCH_FR_BUFFER_SIZE": recorded}
-    job = cluster.run(script(JOIN, body), runner=ANY_ENGINE, ranks=3, env=env).expect(42)
+    job = cluster.run(script(JOIN, body), runner=ANY_LAUNCHER, ranks=3, env=env).expect(42)
     assert set(job.marks("saved")) == {0, 1}
 
 
@@ -311,7 +311,7 @@ def test_a_rank_that_waits_for_a_dead_peer_is_killed_early(cluster):
         dist.init_process_group(backend.NAME)
         dist.barrier()  # NCCL's ranks meet only here.
     """
-    job = cluster.run(script(body), runner=ANY_ENGINE, hosts=2, settings={"stop_grace": 999})
+    job = cluster.run(script(body), runner=ANY_LAUNCHER, hosts=2, settings={"stop_grace": 999})
     note = (
         "rank 0 on algo-1: it was blocked in a collective with a rank that had failed. "
         f"Open for writing, and perhaps incomplete: {job[0].seen_base}/model/half."

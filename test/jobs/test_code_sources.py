@@ -54,7 +54,7 @@ def s3_for(monkeypatch):
     server.stop()
 
 
-def test_the_code_and_the_engine_do_not_wait_for_the_other_hosts(cluster):
+def test_the_code_and_the_launcher_do_not_wait_for_the_other_hosts(cluster):
     job = submit(cluster, hosts=2, runner="torchrun")
     first, late = job.hosts
     write_files(late.base / "code", SUBMITTED)

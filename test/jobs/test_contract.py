@@ -132,7 +132,7 @@ def test_the_script_cannot_tell(cluster):
             marks.mark("seen", {
                 "site": sys.modules["sitecustomize"].OWNER,
                 "path": os.environ["PYTHONPATH"],
-                "traces": re.findall(r"(?i)inrank/site|_trainl\w+", str([*os.environ, *sys.path])),
+                "traces": re.findall(r"(?i)probe/site|_trainl\w+", str([*os.environ, *sys.path])),
                 "threads": threading.active_count(),
                 "hook": sys.excepthook is sys.__excepthook__,
                 "blocked": list(signal.pthread_sigmask(signal.SIG_BLOCK, [])),

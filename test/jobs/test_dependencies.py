@@ -5,7 +5,7 @@ import os
 
 import pytest
 from harness.cases import in_full
-from harness.cluster import ANY_ENGINE
+from harness.cluster import ANY_LAUNCHER
 from sources import (
     REPOSITORY_ARN,
     TOKEN,
@@ -58,7 +58,7 @@ def test_beside_a_shell_script_it_takes_install_all(cluster, env, tmp_path):
 
 
 def test_a_failed_install_fails_every_host_with_pips_reason(cluster, env):
-    job = cluster.prepare("print('started')", hosts=2, runner=ANY_ENGINE, env=env)
+    job = cluster.prepare("print('started')", hosts=2, runner=ANY_LAUNCHER, env=env)
     write_files(job[1].base / "code", {"requirements.txt": "tinydep==7"})
     refusal(job.start())
     for host in job.expect(1).hosts:

@@ -6,7 +6,7 @@ import textwrap
 import pytest
 from harness import stalls
 from harness.cases import in_full
-from harness.cluster import ANY_ENGINE
+from harness.cluster import ANY_LAUNCHER
 from harness.gpus import COMPUTING, IDLE, MIG, WAITING, StandInGpus
 from harness.waiting import wait_until
 
@@ -22,7 +22,7 @@ def step(**options):
 OFFSET = START.count("\n")
 
 
-def run(cluster, body, hosts=2, ranks=1, runner=ANY_ENGINE, settings=None, **options):
+def run(cluster, body, hosts=2, ranks=1, runner=ANY_LAUNCHER, settings=None, **options):
     settings = {"hang_timeout": 3} if settings is None else settings
     script = START + textwrap.dedent(body).lstrip()
     return cluster.start(

@@ -3,7 +3,7 @@
 import textwrap
 
 import pytest
-from harness.cluster import ANY_ENGINE
+from harness.cluster import ANY_LAUNCHER
 from harness.gpus import IDLE, LOST, StandInGpus
 from harness.waiting import wait_until
 
@@ -67,7 +67,7 @@ def test_a_broken_device_is_not_retried(cluster, first, broken, headline, code):
         marks.forever()
     """
     settings = {"max_restarts": 2, "processes_per_host": 2}
-    job = cluster.run(script(body), runner=ANY_ENGINE, hosts=2, settings=settings)
+    job = cluster.run(script(body), runner=ANY_LAUNCHER, hosts=2, settings=settings)
     expect_broken(job, headline, code)
     assert "rank 3 on algo-2" in job[0].reason
 
@@ -109,7 +109,7 @@ def test_neurons_timeout_blames_the_absent_rank(cluster):
             raise RuntimeError("execution failed")''', "<runtime>", "exec"))
     """
     settings = {"processes_per_host": 3}
-    reason = cluster.run(script(body), runner=ANY_ENGINE, settings=settings).expect(1)[0].reason
+    reason = cluster.run(script(body), runner=ANY_LAUNCHER, settings=settings).expect(1)[0].reason
     assert reason.startswith(
         "The runtime's timeout ran out: rank 2 did not arrive, and ranks 0-1 wait in a collective"
     )
@@ -131,7 +131,7 @@ def test_what_is_logged_after_an_exception_makes_no_victim_of_it(cluster):
         raise RuntimeError("shapes do not match")
     """
     settings = {"processes_per_host": 2, "stop_grace": 5}
-    job = cluster.run(script(body), runner=ANY_ENGINE, settings=settings).expect(1)
+    job = cluster.run(script(body), runner=ANY_LAUNCHER, settings=settings).expect(1)
     assert job[0].reason.startswith("RuntimeError: shapes do not match\n  rank 1")
     assert "missing collectives status" in job[0].log
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 from harness.cases import in_full
-from harness.cluster import ANY_ENGINE, ENTRYPOINT, STOCK, write_files
+from harness.cluster import ANY_LAUNCHER, ENTRYPOINT, STOCK, write_files
 
 from trainlaunch.coordinator.messages import Stop
 from trainlaunch.coordinator.transport.wire import Hello, encode
@@ -71,7 +71,7 @@ def test_one_failure_ends_all_hosts_after_their_handlers(cluster):
 
 
 def test_a_host_that_fails_to_prepare_ends_the_others(cluster):
-    job = cluster.prepare(WAIT, runner=ANY_ENGINE, hosts=3)
+    job = cluster.prepare(WAIT, runner=ANY_LAUNCHER, hosts=3)
     (job[2].base / "code/train.py").unlink()
     job.start().expect(1)
     assert job[0].reason == job[1].reason == job[2].reason
@@ -81,7 +81,7 @@ def test_a_host_that_fails_to_prepare_ends_the_others(cluster):
 
 @pytest.mark.parametrize("absent", [0, 2], ids=["leader", "follower"])
 def test_a_host_that_never_appears_is_named(cluster, absent):
-    job = cluster.prepare(WAIT, runner=ANY_ENGINE, hosts=3, settings={"join_timeout": 3})
+    job = cluster.prepare(WAIT, runner=ANY_LAUNCHER, hosts=3, settings={"join_timeout": 3})
     present = [host.start() for host in job.hosts if host is not job[absent]]
     job.expect(1)
     for host in present:
@@ -98,7 +98,7 @@ def test_names_that_never_resolve_are_named(cluster):
 
 
 def test_a_name_that_comes_late_is_waited_for(cluster):
-    job = cluster.prepare("pass", runner=ANY_ENGINE, hosts=2, settings={"host_timeout": 3})
+    job = cluster.prepare("pass", runner=ANY_LAUNCHER, hosts=2, settings={"host_timeout": 3})
     job.publish_names(["algo-1"])
     job.start()
     job[0].wait_for_log("Waiting for these names to resolve: algo-2")
@@ -116,7 +116,7 @@ def test_a_slow_host_is_waited_for(cluster):
     """
     env = {"PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0", "PIP_TARGET": "/opt/ml/packages"}
     timeouts = {"host_timeout": 3, "join_timeout": 4}
-    job = cluster.prepare("pass", runner=ANY_ENGINE, hosts=2, env=env, settings=timeouts)
+    job = cluster.prepare("pass", runner=ANY_LAUNCHER, hosts=2, env=env, settings=timeouts)
     write_files(job[1].base / "code", {"setup.py": setup})
     job.start().wait_for_marks("installing")
     with pytest.raises(subprocess.TimeoutExpired):
@@ -152,7 +152,7 @@ def test_a_blocked_log_stops_no_heartbeat(cluster):
             marks.mark("up")
             sys.stdout.write("x" * 10_000_000)
     """
-    job = cluster.prepare(script, runner=ANY_ENGINE, hosts=2, settings={"host_timeout": 3})
+    job = cluster.prepare(script, runner=ANY_LAUNCHER, hosts=2, settings={"host_timeout": 3})
     readable, writable = os.pipe()
     job[0].start()
     job[1].start(stdout=writable)
@@ -186,7 +186,7 @@ except ConnectionError:
 
 
 def test_strangers_and_garbage_change_nothing(cluster):
-    job = cluster.prepare(WAIT, runner=ANY_ENGINE, hosts=2)
+    job = cluster.prepare(WAIT, runner=ANY_LAUNCHER, hosts=2)
     stranger, peer = job.network.add("stranger"), job[1].namespace
     leader = job.network.addresses["algo-1"]
     stop = encode(Stop("an intruder"))

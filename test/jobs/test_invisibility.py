@@ -13,7 +13,7 @@ from harness import invisibility, needs, wait_until
 from harness.cases import in_full
 from harness.invisibility import OPENINGS, PARTS, PLAIN, Script, disagreements, report
 
-from trainlaunch.inrank import scout
+from trainlaunch.probe import bootstrap
 
 # They share one job, as each import of torch takes seconds. Those that may hang it come last.
 KNOWN_CASES = Script(
@@ -148,8 +148,8 @@ def run_helper(cluster, python, helper):
 
 
 def test_what_any_python_loads_has_the_oldest_syntax():
-    ast.parse(Path(scout.SITE, "sitecustomize.py").read_text(), feature_version=(3, 4))
-    assert "->" not in re.sub("#.*", "", Path(scout.SITE, "sitecustomize.py").read_text())
+    ast.parse(Path(bootstrap.SITE, "sitecustomize.py").read_text(), feature_version=(3, 4))
+    assert "->" not in re.sub("#.*", "", Path(bootstrap.SITE, "sitecustomize.py").read_text())
 
 
 @pytest.mark.full

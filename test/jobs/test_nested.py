@@ -219,7 +219,7 @@ def test_a_helper_gets_no_thread_no_socket_and_no_imports(cluster):
     assert ours[:2] == plain[:2]
     added = {
         f"_trainlaunch{part}"
-        for part in ("", ".scout", ".import_hook", ".originals", ".own_faults")
+        for part in ("", ".bootstrap", ".import_hook", ".originals", ".own_faults")
     }
     assert added <= set(ours) - set(plain) <= {*added, "__future__", "atexit"}
 

@@ -2,7 +2,7 @@
 
 import pytest
 from harness.cases import in_full
-from harness.cluster import ANY_ENGINE
+from harness.cluster import ANY_LAUNCHER
 
 pytestmark = pytest.mark.any_backend
 
@@ -26,7 +26,7 @@ BROADCAST = "dist.broadcast(backend.ones(4), 0)"
 
 
 def disagree(cluster, odd, hosts=2, **settings):
-    job = cluster.run(SCRIPT.format(odd=odd), runner=ANY_ENGINE, hosts=hosts, settings=settings)
+    job = cluster.run(SCRIPT.format(odd=odd), runner=ANY_LAUNCHER, hosts=hosts, settings=settings)
     assert len({(host.code, host.failure) for host in job.hosts}) == 1
     assert job[0].code != 0
     return job
@@ -100,7 +100,9 @@ def test_check_order_passes_all_that_is_legal_and_sees_compiled_calls(cluster):
             return functional.all_reduce(values, "sum", dist.group.WORLD) + 1
         total(backend.ones(3 + marks.RANK))
     """
-    job = cluster.run(script, runner=ANY_ENGINE, hosts=2, settings={"check_order": True}).expect(1)
+    job = cluster.run(script, runner=ANY_LAUNCHER, hosts=2, settings={"check_order": True}).expect(
+        1
+    )
     assert job.marks("gradient") == {0: 1.5, 1: 1.5}
     assert "rank 1 called all_reduce(float32[4]) at train.py:1" in job[0].reason
 
@@ -116,7 +118,9 @@ def test_check_order_waits_as_long_as_the_group_would(cluster):
             marks.forever()
         dist.all_reduce(backend.ones(1), group=group)
     """
-    job = cluster.run(script, runner=ANY_ENGINE, hosts=2, settings={"check_order": True}).expect(1)
+    job = cluster.run(script, runner=ANY_LAUNCHER, hosts=2, settings={"check_order": True}).expect(
+        1
+    )
     assert job[0].reason.startswith(
         "torch's own timeout ran out: rank 1 did not arrive, and rank 0 waits in all_reduce at "
         "train.py:7"

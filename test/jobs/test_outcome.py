@@ -430,11 +430,11 @@ def test_a_log_whose_reader_left_changes_no_outcome(cluster):
     "broken",
     [
         "trainlaunch.job.reading.build_job",
-        "trainlaunch.agent.prepare.make_plans",
-        "trainlaunch.agent.failures.explain",
-        "trainlaunch.agent.failures.Failures.summary",
+        "trainlaunch.supervisor.prepare.make_plans",
+        "trainlaunch.supervisor.failures.explain",
+        "trainlaunch.supervisor.failures.Failures.summary",
         "trainlaunch.coordinator.judging.judge_failure",
-        "trainlaunch.agent.work.announce",
+        "trainlaunch.supervisor.work.announce",
     ],
 )
 def test_a_bug_of_ours_is_a_failure(cluster, broken):

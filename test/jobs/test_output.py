@@ -4,7 +4,7 @@ import re
 
 import pytest
 from harness import wait_until
-from harness.cluster import ANY_ENGINE, ENTRYPOINT, STOCK
+from harness.cluster import ANY_LAUNCHER, ENTRYPOINT, STOCK
 
 PAYLOAD = (
     "".join(f"    línea {n} ✓ \n" for n in range(20_000)).encode()
@@ -43,7 +43,9 @@ def test_lines_of_ranks_do_not_tear(cluster, prefix):
         for n in range(600):
             print(marks.RANK, n, str(marks.RANK) * (300_000 if n % 100 == 0 else 50))
     """
-    job = cluster.run(script, runner=ANY_ENGINE, ranks=3, settings={"log_prefix": prefix}).expect(0)
+    job = cluster.run(script, runner=ANY_LAUNCHER, ranks=3, settings={"log_prefix": prefix}).expect(
+        0
+    )
     lines = job[0].stdout.decode().splitlines()
     assert len(lines) == 1800
     for rank in "012":
@@ -58,7 +60,7 @@ def test_an_unfinished_line_does_not_silence_other_ranks(cluster):
         print("working", end="") if marks.RANK == 0 else (marks.await_marks("next"), print("other"))
         marks.await_marks("go")
     """
-    job = cluster.start(script, runner=ANY_ENGINE, ranks=2)
+    job = cluster.start(script, runner=ANY_LAUNCHER, ranks=2)
     wait_until(lambda: job[0].stdout == b"working", job.logs)
     job.mark("next")
     wait_until(lambda: job[0].stdout == b"working\nother\n", job.logs)
@@ -81,7 +83,7 @@ def test_log_bars_keeps_every_line_and_each_ranks_last_redraw_before_a_kill(clus
         os.kill(os.getpid(), signal.SIGKILL)
     """
     settings = {"log_bars": "1h", "log_prefix": True}
-    log = cluster.run(script, runner=ANY_ENGINE, ranks=2, settings=settings).expect(137)[0].log
+    log = cluster.run(script, runner=ANY_LAUNCHER, ranks=2, settings=settings).expect(137)[0].log
     for rank in "01":
         redraws = re.findall(rf"\rbar {rank}:[^\r\n]* (\d+)/999", log)
         assert (redraws[-1], len(redraws) < 10) == ("300", True), redraws

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 from harness.cases import in_full
-from harness.cluster import ANY_ENGINE, BIN, SCALAR_INDUCTOR, environment, write_files
+from harness.cluster import ANY_LAUNCHER, BIN, SCALAR_INDUCTOR, environment, write_files
 from harness.waiting import wait_until
 
 SCRIPT = "print('trained')"
@@ -83,7 +83,7 @@ def test_other_runners_are_tested_across_hosts(cluster, backend, runner):
     assert list(table(job[0].log, backend.name)) == OPERATIONS
 
 
-@pytest.mark.parametrize("runner", [ANY_ENGINE, "process"])
+@pytest.mark.parametrize("runner", [ANY_LAUNCHER, "process"])
 def test_a_blocked_link_between_two_followers_is_named(cluster, runner):
     job = cluster.prepare(SCRIPT, hosts=3, runner=runner)
     firewall(job[2], f"ip saddr {job.network.addresses['algo-2']} tcp flags == syn reject")
@@ -94,7 +94,7 @@ def test_a_blocked_link_between_two_followers_is_named(cluster, runner):
 
 
 def test_a_host_that_drops_large_packets_is_named(cluster):
-    job = cluster.prepare(SCRIPT, hosts=4, runner=ANY_ENGINE)
+    job = cluster.prepare(SCRIPT, hosts=4, runner=ANY_LAUNCHER)
     firewall(job[2], f"ip saddr != {job.network.addresses['algo-1']} meta length > 1000 drop")
     reason = failed(job.start())
     assert reason.startswith("The network check failed. algo-3 is cut off from algo-2, algo-4 (")
@@ -112,7 +112,7 @@ def test_a_blocked_master_port_names_the_host_that_cannot_reach_it(cluster):
 
 @pytest.mark.full
 def test_a_slowed_host_is_a_warning(cluster):
-    job = cluster.prepare(SCRIPT, hosts=3, runner=ANY_ENGINE)
+    job = cluster.prepare(SCRIPT, hosts=3, runner=ANY_LAUNCHER)
     limit = "qdisc add dev eth0 root tbf rate 80mbit burst 128k latency 1s"
     job[1].namespace.run("tc", *limit.split())
     job.start().expect(0)
@@ -123,7 +123,7 @@ def test_a_slowed_host_is_a_warning(cluster):
 
 @pytest.mark.full
 def test_a_slowed_link_is_a_warning(cluster):
-    job = cluster.prepare(SCRIPT, hosts=3, runner=ANY_ENGINE)
+    job = cluster.prepare(SCRIPT, hosts=3, runner=ANY_LAUNCHER)
     far = job.network.addresses["algo-3"]
     commands = f"""
         qdisc add dev eth0 root handle 1: htb
@@ -140,7 +140,7 @@ def test_a_slowed_link_is_a_warning(cluster):
 @pytest.mark.any_backend
 def test_a_busy_host_is_not_a_slow_one(cluster, backend):
     # The loops never end, and would be waited for as busy children.
-    job = cluster.prepare(SCRIPT, hosts=3, runner=ANY_ENGINE, settings={"linger": 1})
+    job = cluster.prepare(SCRIPT, hosts=3, runner=ANY_LAUNCHER, settings={"linger": 1})
     in_ranks_of(
         job[1],
         "    import subprocess, torch\n"
@@ -156,7 +156,7 @@ def test_a_busy_host_is_not_a_slow_one(cluster, backend):
 
 @pytest.mark.any_backend
 def test_a_wrong_value_names_its_sender_and_not_its_receivers(cluster, backend):
-    job = cluster.prepare(SCRIPT, hosts=2, runner=ANY_ENGINE)
+    job = cluster.prepare(SCRIPT, hosts=2, runner=ANY_LAUNCHER)
     in_ranks_of(
         job[1],
         "    import torch.distributed as dist\n"
@@ -199,7 +199,7 @@ def test_ranks_that_cannot_even_keep_their_deadline_are_ended(cluster):
     quick = "import trainlaunch.stages.preflight.planner as it, trainlaunch.cli; it._BACKSTOP = 2"
     command = [sys.executable, "-c", f"{quick}; trainlaunch.cli.main()", "train"]
     settings = {"preflight_timeout": 4}
-    job = cluster.prepare(SCRIPT, runner=ANY_ENGINE, settings=settings, command=command)
+    job = cluster.prepare(SCRIPT, runner=ANY_LAUNCHER, settings=settings, command=command)
     in_ranks_of(job[0], "    import marks; marks.forever()\n")
     assert failed(job.start()).startswith(
         "The preflight failed. It did not end within 6 s: its ranks are still running."
@@ -207,7 +207,7 @@ def test_ranks_that_cannot_even_keep_their_deadline_are_ended(cluster):
 
 
 def test_a_stop_during_the_preflight_is_no_success(cluster):
-    job = cluster.prepare(SCRIPT, runner=ANY_ENGINE)
+    job = cluster.prepare(SCRIPT, runner=ANY_LAUNCHER)
     in_ranks_of(
         job[0],
         "    import marks, signal\n"
@@ -227,7 +227,9 @@ def test_the_compile_level_checks_a_compiled_all_reduce(cluster, backend):
     settings = {"preflight": "compile"}
     # A host with fewer GPUs than ranks is tested on Gloo.
     shape = {"hosts": 2} if len(backend.gpus) == 1 else {"ranks": 2}
-    job = cluster.start(SCRIPT, runner=ANY_ENGINE, settings=settings, env=SCALAR_INDUCTOR, **shape)
+    job = cluster.start(
+        SCRIPT, runner=ANY_LAUNCHER, settings=settings, env=SCALAR_INDUCTOR, **shape
+    )
     wait_until(lambda: job[0].code is not None, job.logs, timeout=280)  # The caches are cold.
     assert re.search(rf"all_reduce, compiled +{backend.name} +[\d,]+ us", job.expect(0)[0].log)
 
@@ -259,7 +261,7 @@ def test_doctor_runs_the_preflight_alone(tmp_path, backend):
 
 
 def test_a_broken_device_is_named_as_in_training(cluster):
-    job = cluster.prepare(SCRIPT, ranks=2, runner=ANY_ENGINE)
+    job = cluster.prepare(SCRIPT, ranks=2, runner=ANY_LAUNCHER)
     in_ranks_of(
         job[0],
         """\

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 from harness.cases import in_full
-from harness.cluster import ANY_ENGINE
+from harness.cluster import ANY_LAUNCHER
 from harness.gpus import COMPUTING, HW_THERMAL, StandInGpus
 from harness.waiting import wait_until
 
@@ -81,7 +81,7 @@ for step, batch in enumerate(DataLoader(Samples(), num_workers=2), 1):
         break
 marks.mark("steps", step)
 """
-    job = cluster.prepare(script, runner=ANY_ENGINE, hosts=2, settings={"progress": 1})
+    job = cluster.prepare(script, runner=ANY_LAUNCHER, hosts=2, settings={"progress": 1})
     job[1].set_clock_ahead(86400)
     job.start()
     words = {
@@ -199,7 +199,7 @@ batches = itertools.count()
 def work(step):
     time.sleep(0.2 if step % 2 == rank else 0.04)
 {UNTIL_ENOUGH}"""
-    job = cluster.start(script, runner=ANY_ENGINE, hosts=2)
+    job = cluster.start(script, runner=ANY_LAUNCHER, hosts=2)
     job[0].wait_for_log("The ranks keep waiting for each other, each in turn")
     job.mark("enough")
     (finding,) = record(job.expect(0))["findings"]
@@ -222,7 +222,7 @@ def work(step):
     if step == 250:
         marks.mark("enough")
 {UNTIL_ENOUGH}"""
-    job = cluster.run(script, runner=ANY_ENGINE, ranks=2).expect(0)
+    job = cluster.run(script, runner=ANY_LAUNCHER, ranks=2).expect(0)
     place = f"{line_of(script, '# decode')} in __getitem__ (in a data-loader worker)"
     assert re.search(f"All ranks wait for input, .* at {re.escape(place)}", job[0].log)
     assert (record(job)["training"]["stragglers"], record(job)["findings"]) == ([], [])
@@ -238,7 +238,7 @@ def work(step):
     gpus.set(0, utilization=30)
     gpus.set(1, clock=900, reasons=HW_THERMAL)
     job = cluster.start(
-        script, runner=ANY_ENGINE, ranks=2, env=gpus.environ, settings={"progress": 5}
+        script, runner=ANY_LAUNCHER, ranks=2, env=gpus.environ, settings={"progress": 5}
     )
     job[0].wait_for_log("GPU 1 on algo-1, of rank 1, runs at 900 MHz where its peers run at 1980")
     job[0].wait_for_log("The GPU of rank 0 on algo-1 is idle for 70% of each step.")

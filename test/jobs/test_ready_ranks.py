@@ -53,7 +53,7 @@ def ready_ranks(host):
     ranks = [
         process
         for process in host.processes()
-        if "trainlaunch.warm.ready_rank" in process.cmdline()
+        if "trainlaunch.restart.warm.ready_rank" in process.cmdline()
     ]
     return [process for process in ranks if score(process) == 1000]
 
@@ -94,7 +94,7 @@ def test_each_rank_of_each_restart_is_ready_under_its_own_variables(cluster):
 
 
 @pytest.mark.full
-def test_on_trainium_the_engine_is_ready_too(cluster):
+def test_on_trainium_the_launcher_is_ready_too(cluster):
     trainium = {"runner": "torchrun", "resources": {"current_instance_type": "ml.trn1.2xlarge"}}
     script = """
     import torch_neuronx

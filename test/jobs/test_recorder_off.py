@@ -1,6 +1,6 @@
 """A flight recorder that is switched off is noticed, and stacks still name the absent rank."""
 
-from harness.cluster import ANY_ENGINE
+from harness.cluster import ANY_LAUNCHER
 
 SCRIPT = """
 import marks, torch, torch.distributed as dist
@@ -12,7 +12,7 @@ pending.wait()
 
 def test_a_recorder_that_is_switched_off(cluster):
     env, settings = {"TORCH_FR_BUFFER_SIZE": "0"}, {"hang_timeout": 3}
-    job = cluster.start(SCRIPT, runner=ANY_ENGINE, hosts=1, ranks=2, settings=settings, env=env)
+    job = cluster.start(SCRIPT, runner=ANY_LAUNCHER, hosts=1, ranks=2, settings=settings, env=env)
     host = job.expect(1)[0]
     assert "\n  rank 0 on algo-1, marks.py" in host.reason
     assert "Rank 1 may be waiting for one that it does not record, at train.py:4" in host.reason

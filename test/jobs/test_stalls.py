@@ -6,7 +6,7 @@ import textwrap
 import pytest
 from harness import stalls
 from harness.cases import in_full
-from harness.cluster import ANY_ENGINE
+from harness.cluster import ANY_LAUNCHER
 from harness.waiting import wait_until
 
 TIMEOUT = 2
@@ -118,7 +118,7 @@ def test_with_no_setting_each_stall_is_explained_and_so_is_its_end(cluster):
         train(25)
         marks.await_marks("end")
     """
-    job = start_stepping(cluster, body, busy=6, hosts=2, runner=ANY_ENGINE)
+    job = start_stepping(cluster, body, busy=6, hosts=2, runner=ANY_LAUNCHER)
     job[0].wait_for_log(
         "No progress for 2 s: rank 1 did not arrive, and rank 0 waits in all_reduce"
     )
@@ -170,7 +170,7 @@ def test_a_slow_collective_and_a_slow_write_beside_one_are_not_ended(cluster):
             stall_kinds.save(6), late.wait()
     """
     job = cluster.prepare(
-        STEPPING + textwrap.dedent(body), hosts=2, runner=ANY_ENGINE, settings={"hang_timeout": 2}
+        STEPPING + textwrap.dedent(body), hosts=2, runner=ANY_LAUNCHER, settings={"hang_timeout": 2}
     )
     limit = "tc qdisc add dev eth0 root tbf rate 2mbit burst 16kb latency 1s"
     job[0].setup.append(limit)

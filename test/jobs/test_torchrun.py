@@ -266,7 +266,7 @@ def test_a_job_that_is_started_twice_waits_until_it_is_stopped(cluster):
     assert job.marks("algo-1") == {}
 
 
-def test_the_engine_can_log_an_exception():
+def test_the_launcher_can_log_an_exception():
     code = """if True:
         from trainlaunch.warm.torchrun import leave_out_tensors
         leave_out_tensors()

@@ -55,7 +55,7 @@ def test_a_forked_rank_matches_a_fresh_one(cluster, settings):
 def test_tracebacks_causes_and_restarts(cluster):
     script = """
         import os, torch.distributed as dist, backend, marks
-        assert b"trainlaunch.warm." in open("/proc/self/cmdline", "rb").read()
+        assert b"trainlaunch.restart.warm." in open("/proc/self/cmdline", "rb").read()
         dist.init_process_group(backend.NAME)
         dist.barrier()
         if marks.RANK == 3 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
@@ -129,13 +129,13 @@ def test_a_module_of_the_codes_own_is_not_hidden_by_a_loaded_one(cluster):
 
 
 def test_a_template_that_dies_leaves_a_cold_start(cluster):
-    site = "import os, sys\nif 'trainlaunch.warm.fork_server' in sys.orig_argv:\n    os._exit(9)"
+    site = "import os, sys\nif 'fork_server' in str(sys.orig_argv):\n    os._exit(9)"
     env = {"PYTHONPATH": "/opt/ml/code/image"}
     job = cluster.run("pass", files={"image/sitecustomize.py": site}, env=env, **WARM).expect(0)
     assert "Starting cold: the process that imports torch has ended." in job[0].log
 
 
-def test_the_early_engine_gives_a_back_end_all_of_torch(cluster):
+def test_the_early_launcher_gives_a_back_end_all_of_torch(cluster):
     files = {
         "image/device.py": "def load():\n    from torch._meta_registrations import register_meta",
         "image/device-1.dist-info/METADATA": "Name: device\nVersion: 1",

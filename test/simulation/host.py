@@ -7,12 +7,12 @@ from trainlaunch.coordinator.course import LAUNCH, PREPARE
 from trainlaunch.coordinator.events import Ending, LinkEnded, LinkOpened, Tidied, TimerRang
 from trainlaunch.coordinator.messages import (
     Begin,
-    Claims,
     Done,
     Evidence,
     Gone,
     Halt,
     Inquiry,
+    Registrations,
     Stalled,
     StallFound,
     Stop,
@@ -23,7 +23,7 @@ from trainlaunch.coordinator.messages import (
 from trainlaunch.coordinator.state import State
 from trainlaunch.coordinator.terms import Terms
 from trainlaunch.diagnose.cause import Cause, RankExit
-from trainlaunch.diagnose.evidence import Claim, RankState
+from trainlaunch.diagnose.evidence import RankState, Registration
 from trainlaunch.diagnose.stall import Stall
 
 STALLS, STALL_LENGTH = 2, 60.0
@@ -195,11 +195,11 @@ class Host:
         if self._halted or not self._is_at(step):
             return
         claim = {
-            "one": Claim(self.number, len(self.world.names), "algo-1:7777"),
-            "rank 0 everywhere": Claim(0, len(self.world.names), "algo-1:7777"),
-            "one each": Claim(self.number % 2, 2, "localhost:29500"),
+            "one": Registration(self.number, len(self.world.names), "algo-1:7777"),
+            "rank 0 everywhere": Registration(0, len(self.world.names), "algo-1:7777"),
+            "one each": Registration(self.number % 2, 2, "localhost:29500"),
         }[self.world.scenario.world]
-        self.handle(Claims(step.number, (replace(claim, stage="waiting"),)))
+        self.handle(Registrations(step.number, (replace(claim, stage="waiting"),)))
         claims = [replace(claim, stage="joined")]
         if self.world.scenario.world == "one each":
             claims.append(replace(claims[0], rank=1 - claim.rank))
@@ -207,7 +207,7 @@ class Host:
 
     def _have_joined(self, step, culprit, claims):
         if self._is_at(step) and not self._halted:
-            self.handle(Claims(step.number, claims))
+            self.handle(Registrations(step.number, claims))
             self._train(step, culprit)
 
     def _train(self, step, culprit):

@@ -138,7 +138,7 @@ def test_a_stall_that_passes_and_work_before_a_hang():
     idle(job, 40).report()
     assert_time(job, steps=50 * WHOLE_STEP, stalled=40)
     job.now -= 40
-    job.train(50, lambda step, _: {"chore": 45 * (step == 50)})
+    job.train(50, lambda step, _: {"hook": 45 * (step == 50)})
     assert_time(idle(job, 100).end(hung=True), steps=100 * WHOLE_STEP, stalled=45 + 30, pauses=70)
 
 

@@ -73,9 +73,9 @@ def test_hydra_reads_back_any_value(value):
 
 
 def test_hydra_prefixes_and_groups():
-    hyperparameters = {"+new": 1, "++any": 2, "~old": None, "db/engine@src": "mysql"}
+    hyperparameters = {"+new": 1, "++any": 2, "~old": None, "db/launcher@src": "mysql"}
     words = script_arguments(hyperparameters, "hydra", ())
-    assert words == ("++any=2", "+new=1", "db/engine@src=mysql", "~old")
+    assert words == ("++any=2", "+new=1", "db/launcher@src=mysql", "~old")
     assert len(OverridesParser.create().parse_overrides(list(words))) == 4
 
 

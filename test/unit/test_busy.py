@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from trainlaunch.hardware import activity
+from trainlaunch.hardware import counters
 from trainlaunch.hardware.load import Load
-from trainlaunch.process import writing
+from trainlaunch.process import busy as writing
 from trainlaunch.process.busy import RateSampler, busiest_thread
 
 LOOP = """\
@@ -72,15 +72,15 @@ def test_what_is_busy(tmp_path, work, busy):
     ids=["threads that want the GIL", "a crowded host", "a thread that computes"],
 )
 def test_the_busiest_thread(threads, cores):
-    later = activity.Usage(1.0, threads=dict(enumerate(threads)))
-    assert busiest_thread(activity.Usage(0.0), later) == cores
+    later = counters.Usage(1.0, threads=dict(enumerate(threads)))
+    assert busiest_thread(counters.Usage(0.0), later) == cores
 
 
 @pytest.mark.parametrize("has_it_open", [True, False])
 def test_a_device_that_computes_counts_for_those_that_have_it_open(
     tmp_path, monkeypatch, has_it_open
 ):
-    monkeypatch.setattr(activity, "_DEVICES", (str(tmp_path / "file"),) * has_it_open)
+    monkeypatch.setattr(counters, "_DEVICES", (str(tmp_path / "file"),) * has_it_open)
     gauge = SimpleNamespace(read=lambda: [Load(busy=True, moves_memory=True, used=1)])
     assert is_busy(tmp_path, "time.sleep(9)", gauge) == has_it_open
 

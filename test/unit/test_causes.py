@@ -11,7 +11,7 @@ from trainlaunch.diagnose.failure import ExitEvidence, explain
 from trainlaunch.diagnose.hang import behind_secondary
 from trainlaunch.diagnose.tracebacks import Crash, Frame
 from trainlaunch.diagnose.verdict import judge_failure
-from trainlaunch.inrank import raised
+from trainlaunch.probe import raised
 from trainlaunch.serial import load
 
 LOST = "[/pytorch/third_party/gloo/gloo/transport/tcp/pair.cc:553] Connection closed by peer"

@@ -8,15 +8,15 @@ from pathlib import Path
 import pytest
 from sources import write_files
 
-from trainlaunch.compile_cache.files import list_files, remove_unfinished
-from trainlaunch.compile_cache.location import find_cache
-from trainlaunch.compile_cache.store import Store
 from trainlaunch.errors import JobError
 from trainlaunch.hardware.machine import Machine
+from trainlaunch.job.compile_cache import find_cache
 from trainlaunch.job.config import Config
 from trainlaunch.job.job import build_job
 from trainlaunch.job.paths import WARM_POOL, Paths
 from trainlaunch.planning import make_plans
+from trainlaunch.restart.compile_cache.files import list_files, remove_unfinished
+from trainlaunch.restart.compile_cache.store import Store
 from trainlaunch.runners.plan import Request
 from trainlaunch.source.entry import Entry
 

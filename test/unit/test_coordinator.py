@@ -5,7 +5,15 @@ from dataclasses import replace
 import pytest
 
 from trainlaunch.coordinator import orders
-from trainlaunch.coordinator.course import END_ENGINE, LAUNCH, LINGER, MEET, PREPARE, SHARE, Outline
+from trainlaunch.coordinator.course import (
+    END_LAUNCHER,
+    LAUNCH,
+    LINGER,
+    MEET,
+    PREPARE,
+    SHARE,
+    Outline,
+)
 from trainlaunch.coordinator.events import (
     CannotListen,
     Ending,
@@ -21,11 +29,11 @@ from trainlaunch.coordinator.events import (
 from trainlaunch.coordinator.machine import advance
 from trainlaunch.coordinator.messages import (
     Begin,
-    Claims,
     Done,
     Gone,
     Halt,
     Inquiry,
+    Registrations,
     Stalled,
     Trouble,
     Unite,
@@ -34,7 +42,7 @@ from trainlaunch.coordinator.messages import (
 from trainlaunch.coordinator.state import Phase, State
 from trainlaunch.coordinator.terms import Terms
 from trainlaunch.diagnose.cause import Cause, RankExit
-from trainlaunch.diagnose.evidence import Claim
+from trainlaunch.diagnose.evidence import Registration
 from trainlaunch.diagnose.stall import Stall
 from trainlaunch.job.settings import Settings
 
@@ -77,9 +85,11 @@ class Job:
 
     def claim(self, ranks, stage="joined", address="a:7777"):
         for host, rank in ranks.items():
-            self.report(host, Claims, (Claim(rank, len(self.states), address, stage),))
+            self.report(
+                host, Registrations, (Registration(rank, len(self.states), address, stage),)
+            )
 
-    def ring_roll(self, timer=Timer.CLAIMS_BATCH, host="a"):
+    def ring_roll(self, timer=Timer.REGISTRATIONS_BATCH, host="a"):
         self.tell(host, TimerRang(timer, self.states[host].roll.opened))
 
     def done(self, hosts=None, **fields):
@@ -103,7 +113,7 @@ class Job:
         return finish.verdict
 
     def clear_up(self, hosts=None):
-        for _ in (LAUNCH, LINGER, END_ENGINE):
+        for _ in (LAUNCH, LINGER, END_LAUNCHER):
             self.done(hosts)
 
 
@@ -111,7 +121,7 @@ def test_all_hosts_take_the_same_numbered_steps():
     mpi = Outline("train", before=("keys",), after=("sweep",))
     job = Job().run_to("sweep", (PREFLIGHT, mpi))
     job.done()
-    attempt = [MEET, LAUNCH, LINGER, END_ENGINE]
+    attempt = [MEET, LAUNCH, LINGER, END_LAUNCHER]
     tasks = ["join", PREPARE, *attempt, MEET, "keys", *attempt[1:], "sweep"]
     for host in "abc":
         steps = [(order.step.number, order.step.task) for order in job.orders(host, Begin)]
@@ -181,7 +191,7 @@ def test_ranks_that_are_gone_are_passed_on_together_and_only_after_a_halt():
     assert [gone.ended for gone in job.orders("c", Gone)] == [(0, 1)]
 
 
-@pytest.mark.parametrize("task", [LAUNCH, LINGER, END_ENGINE])
+@pytest.mark.parametrize("task", [LAUNCH, LINGER, END_LAUNCHER])
 def test_a_host_that_loses_its_leader_ends_with_the_first_cause(task):
     job = Job(max_restarts=3).run_to(LAUNCH)
     job.report("b", Trouble, CRASH)
@@ -379,7 +389,9 @@ def test_without_the_settings_one_world_changes_nothing():
 def test_hosts_that_train_alone_end_at_once_and_say_that_they_stayed_apart():
     job = apart(max_restarts=1)
     for host in "abc":
-        job.report(host, Claims, tuple(Claim(r, 2, "localhost:1", "joined") for r in (0, 1)))
+        job.report(
+            host, Registrations, tuple(Registration(r, 2, "localhost:1", "joined") for r in (0, 1))
+        )
     job.ring_roll()
     job.report("b", Trouble, CRASH)
     job.clear_up()
@@ -429,7 +441,7 @@ def test_hosts_unite_in_the_training_and_not_in_the_preflight():
 @pytest.mark.parametrize("shares_fate", [True, False])
 def test_every_host_is_told_once_why_the_ranks_cannot_meet(shares_fate):
     job = Job(shares_fate=shares_fate).run_to(LAUNCH)
-    for timer in (Timer.CLAIMS_BATCH, Timer.RENDEZVOUS) * 2:
+    for timer in (Timer.REGISTRATIONS_BATCH, Timer.RENDEZVOUS) * 2:
         job.claim({"a": 0, "b": 0}, "waiting")
         job.ring_roll(timer)
     for host in "abc":
@@ -443,7 +455,7 @@ def test_claims_cost_one_timer_however_many_hosts_make_them():
     job = Job(hosts=["a", *map(str, range(50))]).run_to(LAUNCH)
     job.claim({host: rank for rank, host in enumerate(job.states)})
     timers = [order.timer for order in job.orders("a", orders.SetTimer)]
-    assert timers.count(Timer.CLAIMS_BATCH) == 1
+    assert timers.count(Timer.REGISTRATIONS_BATCH) == 1
 
 
 def test_a_neighbour_that_torch_gives_up_on_has_the_explanation_in_its_verdict():
@@ -460,7 +472,7 @@ def test_a_neighbour_explains_its_own_wait_once_the_first_host_has_left():
     job = apart()
     job.claim({"b": 1}, "waiting")
     job.tell("b", LinkEnded("a", Ending.GOODBYE))
-    for timer in (Timer.CLAIMS_BATCH, Timer.RENDEZVOUS):
+    for timer in (Timer.REGISTRATIONS_BATCH, Timer.RENDEZVOUS):
         job.ring_roll(timer, "b")
     (unmet,) = job.orders("b", Unmet)
     assert "still waits for the rest of 3 ranks at a:7777, and a has ended" in unmet.text

@@ -5,10 +5,10 @@ import logging
 
 import pytest
 
-from trainlaunch.agent import device_memory
-from trainlaunch.agent.device_memory import DeviceMemory
 from trainlaunch.diagnose.cause import Failure
 from trainlaunch.hardware.load import Load
+from trainlaunch.supervisor import device_memory
+from trainlaunch.supervisor.device_memory import DeviceMemory
 
 
 class Gauge:

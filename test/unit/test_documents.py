@@ -4,7 +4,7 @@ import json
 import pytest
 
 from trainlaunch.errors import JobError
-from trainlaunch.job import documents, yaml_documents
+from trainlaunch.job import documents
 from trainlaunch.job.config import Config
 from trainlaunch.job.documents import decode_value, read_object
 
@@ -140,7 +140,7 @@ def test_a_broken_file_is_named_with_its_fault(tmp_path, name):
 def _small_limits(monkeypatch):
     """PyYAML takes seconds to reach the real ones."""
     monkeypatch.setattr(documents, "MAX_TEXT", 10_000)
-    for module in (documents, yaml_documents):
+    for module in (documents, documents):
         monkeypatch.setattr(module, "MAX_VALUES", 1000)
 
 

@@ -4,9 +4,9 @@ import sys
 import pytest
 
 from trainlaunch.errors import JobError
+from trainlaunch.job.packages import installed_version
 from trainlaunch.source.entry import Entry
 from trainlaunch.source.install import plan_install, quicker_ways
-from trainlaunch.source.packages import installed_version
 from trainlaunch.source.pip_failure import explain_install_failure
 
 PYTHON = Entry((sys.executable, "train.py"), ("train.py",))

@@ -61,8 +61,8 @@ def test_every_host_knows_how_many_ranks_mpirun_gives_it(options, total, counts)
     assert [one.local_ranks for one in plans] == counts
     assert {one.world_size for one in plans} == {sum(counts)}
     slots = [f"{host}:{n}" for host, n in zip(["localhost", *HOSTS[1:]], counts, strict=True) if n]
-    assert f"--host {','.join(slots)} -np {sum(counts)} " in shlex.join(plans[0].engine)
-    assert plans[1].engine == ()
+    assert f"--host {','.join(slots)} -np {sum(counts)} " in shlex.join(plans[0].launcher)
+    assert plans[1].launcher == ()
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_any_options_are_read_or_refused(words):
 
 def test_the_users_option_replaces_ours_and_the_rest_reaches_mpirun():
     made = plan("-bind-to core --mca pml cm --mca btl_sm_single_copy_mechanism cma -verbose")
-    command = shlex.join(made.engine[: -len(KEEPER)])
+    command = shlex.join(made.launcher[: -len(KEEPER)])
     assert (command.count("bind-to"), "--bind-to core" in command) == (1, True)
     assert command.endswith("--mca pml cm --mca btl_sm_single_copy_mechanism cma -verbose")
     assert not {"OMPI_MCA_pml", "OMPI_MCA_btl_vader_single_copy_mechanism"} & set(made.env)
@@ -113,7 +113,7 @@ def test_variables_are_set_on_each_host_and_count_as_the_jobs_own():
     env = plan(options, "algo-2").environment({"A": "the image's"})
     names = ("A", "PYTHONPATH", "MASTER_ADDR", "RANK", "NCCL_DEBUG")
     assert [env.get(name) for name in names] == ["b c", "/code:/lib", "algo-1", None, "INFO"]
-    assert "A=b c" not in plan(options).engine
+    assert "A=b c" not in plan(options).launcher
 
 
 def test_options_without_effect_get_a_warning():
@@ -122,7 +122,7 @@ def test_options_without_effect_get_a_warning():
         "-mca plm_rsh_agent",
         "--tag-output",
     ]
-    assert "plm_rsh_agent" not in made.engine
+    assert "plm_rsh_agent" not in made.launcher
 
 
 @pytest.mark.parametrize("runner", ["process", "torchrun", "mpi"])
@@ -134,7 +134,7 @@ def test_nccl_sees_distinct_hosts_where_they_share_a_name(runner):
 
 def test_a_hostname_library_that_fails_is_not_preloaded():
     made = plan(host="algo-3", machine=Machine(hostname="aws"))  # No /opt/ml here says algo-3.
-    assert "LD_PRELOAD" not in {*made.env, *made.engine_env}
+    assert "LD_PRELOAD" not in {*made.env, *made.launcher_env}
     assert made.warnings[0].startswith("gethostname() gives aws, not algo-3")
 
 

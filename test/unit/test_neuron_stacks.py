@@ -6,14 +6,14 @@ from pathlib import Path
 import pytest
 from harness.cluster import write_files
 
-from trainlaunch.checkpoints.folder import Folder
 from trainlaunch.errors import JobError
 from trainlaunch.hardware.machine import Machine
 from trainlaunch.job.config import Config
 from trainlaunch.job.job import build_job
-from trainlaunch.job.neuron_stack import installed_stack
+from trainlaunch.job.packages import installed_stack
 from trainlaunch.job.paths import Paths
 from trainlaunch.planning import make_plans
+from trainlaunch.restart.checkpoints.folder import Folder
 from trainlaunch.runners.plan import Request
 from trainlaunch.source.entry import Entry
 

@@ -6,7 +6,7 @@ import sys
 SCRIPT = """
 import gc, os, threading, time
 from gc import get_threshold
-from trainlaunch.inrank import own_thread, stacks
+from trainlaunch.probe import own_thread, stacks
 
 threads, turns, kept = set(), [], []
 

@@ -117,7 +117,7 @@ def test_a_job_that_cannot_run_is_refused(plan):
 
 def test_json_keeps_the_keys_of_the_first_release(plan):
     (host,) = json.loads(plan("--json", "--instance-type", "ml.c5.xlarge").stdout)
-    released = """host runner hosts local_ranks world_size script cwd env unset engine engine_env
-        rank_variable await_engine mpi watched checks_order warm stage deadline shielded unshielded
+    released = """host runner hosts local_ranks world_size script cwd env unset launcher launcher_env
+        rank_variable await_launcher mpi watched checks_order warm stage deadline shielded unshielded
         why needs_programs needs_packages needs_releases warnings"""
     assert set(released.split()) <= host.keys()

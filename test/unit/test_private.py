@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 from trainlaunch.bundle import boot
-from trainlaunch.compile_cache.files import link_headers
 from trainlaunch.job.dropin import record_paths
 from trainlaunch.job.gathering import Invitation
 from trainlaunch.process.scratch import make_scratch, restore_scratch
+from trainlaunch.restart.compile_cache.files import link_headers
 from trainlaunch.sdk.sending import local_folder
 
 INVITATION = Invitation("job", 1, "token")

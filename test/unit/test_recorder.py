@@ -8,7 +8,7 @@ from harness.nccl_model import Job, Op
 
 from trainlaunch.diagnose.hang import explain_hang
 from trainlaunch.diagnose.misorder import find_misorder
-from trainlaunch.inrank.recorder import SIZE_VARIABLES
+from trainlaunch.probe.recorder import SIZE_VARIABLES
 from trainlaunch.runners.environment import Environment, keep_recorder
 
 NEW, OLD = SIZE_VARIABLES

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from trainlaunch.diagnose.cause import Cause
-from trainlaunch.diagnose.evidence import Claim, RankState
+from trainlaunch.diagnose.evidence import RankState, Registration
 from trainlaunch.diagnose.hang import behind_secondary, explain_hang
 from trainlaunch.diagnose.rendezvous import Seat, find_obstacles, is_one_world, reaches_beyond
 
@@ -14,7 +14,7 @@ LOCAL = "localhost:29500"
 
 
 def seat(host, rank, size=2, address="algo-1:7777", stage="waiting", **more):
-    return Seat(f"algo-{host}", Claim(rank, size, address, stage, **more))
+    return Seat(f"algo-{host}", Registration(rank, size, address, stage, **more))
 
 
 def joined(*values, **more):
@@ -52,8 +52,8 @@ def test_one_world(seats, at_once, when_overdue):
 
 
 def test_a_world_that_a_host_fills_does_not_reach_beyond_it():
-    assert reaches_beyond("a", [Claim(0, 4), Claim(1, 4)])
-    assert not reaches_beyond("a", [Claim(0, 2), Claim(1, 2), Claim(0, 1)])
+    assert reaches_beyond("a", [Registration(0, 4), Registration(1, 4)])
+    assert not reaches_beyond("a", [Registration(0, 2), Registration(1, 2), Registration(0, 1)])
 
 
 @pytest.mark.parametrize(

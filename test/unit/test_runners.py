@@ -77,7 +77,7 @@ def test_only_the_distributed_group_is_distributed():
     assert plan(switches, current_group_name="data", **common).runner == "process"
     trainer = plan(switches, current_host="algo-2", current_group_name="train", **common)
     assert trainer.hosts == ("algo-3", "algo-2")
-    assert {"--node-rank=1", "--master-addr=algo-3"} <= set(trainer.engine)
+    assert {"--node-rank=1", "--master-addr=algo-3"} <= set(trainer.launcher)
 
 
 def test_the_runner_setting_distributes_the_hosts_own_group():
@@ -241,7 +241,7 @@ def test_what_the_user_set_is_kept():
     }
     planned = plan(TORCHRUN, "ml.trn1.32xlarge", env=own)
     assert planned.environment(own).items() >= own.items()
-    assert "--master-port=4242" in planned.engine
+    assert "--master-port=4242" in planned.launcher
 
 
 def test_an_images_stale_variables_are_not():

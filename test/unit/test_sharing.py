@@ -10,11 +10,11 @@ from dataclasses import replace
 import pytest
 from harness.disks import Disk, SeparateDisks, tick
 
-from trainlaunch.agent.checkpoint_exchange import Digest, Named, Proceed
-from trainlaunch.checkpoints import mirror
-from trainlaunch.checkpoints.catalog import CannotShare, Catalog, Entry, Kind
-from trainlaunch.checkpoints.folder import OURS, Stamp
 from trainlaunch.coordinator.transport import wire
+from trainlaunch.restart.checkpoints import mirror
+from trainlaunch.restart.checkpoints.catalog import CannotShare, Catalog, Entry, Kind
+from trainlaunch.restart.checkpoints.folder import OURS, Stamp
+from trainlaunch.supervisor.checkpoint_exchange import Digest, Named, Proceed
 
 
 def by_time(disk, key, pattern="*"):

@@ -13,7 +13,7 @@ from itertools import islice
 import pytest
 from harness.disks import Disk, SeparateDisks, tick
 
-from trainlaunch.checkpoints.catalog import CannotShare
+from trainlaunch.restart.checkpoints.catalog import CannotShare
 
 SEEDS = range(*map(int, os.environ.get("SHARING_SEEDS", "0:25").split(":")))
 MARKERS = ".sagemaker-uploading", ".sagemaker-uploaded"

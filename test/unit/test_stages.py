@@ -14,11 +14,11 @@ from trainlaunch.diagnose.tracebacks import Crash
 from trainlaunch.diagnose.verdict import Verdict
 from trainlaunch.errors import JobError
 from trainlaunch.hardware.machine import Machine
-from trainlaunch.inrank import raised
 from trainlaunch.job.config import Config
 from trainlaunch.job.job import build_job
 from trainlaunch.job.paths import Paths
 from trainlaunch.planning import make_plans
+from trainlaunch.probe import raised
 from trainlaunch.runners.plan import Request
 from trainlaunch.serial import load
 from trainlaunch.source.entry import Entry
@@ -58,7 +58,7 @@ def test_the_stages_and_their_order():
 def test_the_preflight_is_launched_as_the_script_will_be():
     planned = plans("ml.p4d.24xlarge", {"runner": "torchrun", "preflight": True}, script={"lr": 1})
     preflight, training = planned["preflight"], planned["train"]
-    assert (preflight.engine, preflight.env) == (training.engine, training.env)
+    assert (preflight.launcher, preflight.env) == (training.launcher, training.env)
     assert "--lr" not in preflight.script
 
 

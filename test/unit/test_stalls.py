@@ -12,7 +12,7 @@ from trainlaunch.errors import JobError
 from trainlaunch.hardware.load import Load
 from trainlaunch.job.settings import Limits, Settings, parse_setting
 from trainlaunch.metrics.cadence import Cadence
-from trainlaunch.monitor.activity import Activity
+from trainlaunch.ranks.activity import Activity
 
 WORKS, WAITS, IDLE = Load(True, True, 1), Load(True, False, 1), Load(False, False, 1)
 

@@ -21,7 +21,7 @@ def both(*extras):
     return lambda step, rank: {k: v for extra in extras for k, v in extra(step, rank).items()}
 
 
-def chores(every, **seconds):
+def hooks(every, **seconds):
     return lambda step, rank: seconds if rank == 0 and step % every == every - 1 else {}
 
 
@@ -56,8 +56,8 @@ def test_jitter_evaluation_and_checkpoints_name_nobody(seed):
     choose = random.Random(seed)
     job = Job(seed, choose.choice([2, 3]), choose.choice([1, 2]), choose.choice([0.02, 0.05]))
     pauses = both(
-        chores(choose.randrange(10, 40), save=choose.choice([0.03, 0.08, 1])),
-        chores(choose.randrange(5, 40), evaluate=choose.choice([0.03, 0.08, 1])),
+        hooks(choose.randrange(10, 40), save=choose.choice([0.03, 0.08, 1])),
+        hooks(choose.randrange(5, 40), evaluate=choose.choice([0.03, 0.08, 1])),
         # All ranks alike: a new phase of the training, and the start of each epoch.
         lambda step, rank: {"forward": STEP * (step > 270), "input": 0.1 * (step % 30 == 0)},
     )
@@ -115,7 +115,7 @@ def test_it_is_said_again_when_it_changes_and_when_it_is_over():
 
 def test_a_straggler_is_found_between_checkpoints_late_in_a_job():
     job = Job(0, hosts=2, step=0.2).launch()
-    job.train(700, both(chores(20, save=2), slow(1, "compute", 0.15, onset=550, step=0.2)))
+    job.train(700, both(hooks(20, save=2), slow(1, "compute", 0.15, onset=550, step=0.2)))
     assert [(it.rank, it.place) for it in job.training.stragglers] == [(1, PLACES["compute"])]
 
 

@@ -15,9 +15,8 @@ from trainlaunch.hardware.machine import Machine
 from trainlaunch.job.config import Config
 from trainlaunch.job.job import build_job
 from trainlaunch.job.paths import Paths
-from trainlaunch.planning import make_plans
+from trainlaunch.planning import make_plans, unmet_prerequisites
 from trainlaunch.runners.plan import Request
-from trainlaunch.runners.prerequisites import unmet_prerequisites
 from trainlaunch.runners.xla import adapters
 from trainlaunch.source.entry import find_entry
 
@@ -65,7 +64,7 @@ def plan(tmp_path):
 def test_device_and_ranks(plan, instance_type, env, device, ranks):
     made = plan(instance_type, env)
     assert (made.runner, made.env["PJRT_DEVICE"].value, made.local_ranks) == ("xla", device, ranks)
-    assert f"--nproc-per-node={ranks}" in made.engine
+    assert f"--nproc-per-node={ranks}" in made.launcher
 
 
 @pytest.mark.parametrize(
@@ -164,7 +163,7 @@ STAND_IN = {
 )
 def test_a_rank_joins_and_spawns_nothing(tmp_path, entry, name):
     write_files(tmp_path, STAND_IN)
-    site = Path(trainlaunch.__file__).parent / "inrank/site"
+    site = Path(trainlaunch.__file__).parent / "probe/site"
     env = {"_TRAINLAUNCH_ADAPTER": adapters.__file__, "_TRAINLAUNCH_XLA": "1"}
     env |= {"RANK": "7", "LOCAL_RANK": "3", "LOCAL_WORLD_SIZE": "4"}
     output = subprocess.check_output(

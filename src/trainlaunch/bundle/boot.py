@@ -23,8 +23,8 @@ _NEEDED = {"sagemaker_training": "sagemaker-training", "psutil": "psutil"}
 _PACKAGES = {**_NEEDED, "yaml": "pyyaml"}
 # The folders to compile ahead, in the order of need. The others are imported too soon to gain.
 _NEEDED_LATER = (
-    *("agent", "coordinator", "coordinator/*", "monitor", "diagnose", "metrics", "checkpoints"),
-    *("inrank", "inrank/*", "warm"),
+    *("supervisor", "coordinator", "coordinator/*", "ranks", "diagnose", "metrics", "record"),
+    *("probe", "probe/*", "restart/*"),
 )
 _MOST_COMPILERS = 4
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trainlaunch.errors import JobError
-from trainlaunch.job import values
+from trainlaunch.job import settings as values
 from trainlaunch.job.documents import decode_value, read_object
 from trainlaunch.job.runner_table import RUNNERS
 from trainlaunch.job.settings import HYPERPARAMETER_PREFIX, parse_setting

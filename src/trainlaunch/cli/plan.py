@@ -10,17 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from trainlaunch.cli.describe import add_job_options, describe
-from trainlaunch.hardware import instances
+from trainlaunch.hardware import devices
 from trainlaunch.hardware.machine import Machine, discover_machine
 from trainlaunch.job.instance_types import is_known
 from trainlaunch.job.job import Job, build_job
 from trainlaunch.job.paths import Paths
 from trainlaunch.job.secrets import Redactor
 from trainlaunch.job.settings import variable_warnings
-from trainlaunch.planning import make_plans
+from trainlaunch.planning import make_plans, unmet_prerequisites
 from trainlaunch.runners.environment import CONTRACT
 from trainlaunch.runners.plan import TRAINING, Plan, Request
-from trainlaunch.runners.prerequisites import unmet_prerequisites
 from trainlaunch.serial import dump
 from trainlaunch.source.entry import find_entry
 
@@ -73,7 +72,7 @@ def main(options: argparse.Namespace) -> int:
 def _machine(instance_type: str, environ: Mapping[str, str]) -> Machine:
     if instance_type.startswith("local"):
         return replace(discover_machine(environ), interfaces=Machine().interfaces, hostname=None)
-    listed = instances.lookup(instance_type)
+    listed = devices.lookup(instance_type)
     return Machine(listed.gpus, listed.neuron_cores, efa=listed.efa)
 
 
@@ -110,7 +109,7 @@ def _text(job: Job, plan: Plan) -> str:
         f"{job.host} ({job.instance_type}){stage}",
         f"  runner:  {plan.runner}, because {plan.why}",
         f"  ranks:   {plan.local_ranks} of {plan.world_size}",
-        f"  engine:  {shlex.join(plan.engine) or 'on ' + plan.hosts[0]}",
+        f"  launcher: {shlex.join(plan.launcher) or 'on ' + plan.hosts[0]}",
         f"  command: {shlex.join(plan.script)}",
         f"  folder:  {plan.cwd}",
         "  environment:",

@@ -5,10 +5,9 @@ import sys
 from pathlib import Path
 
 from trainlaunch.errors import JobError
-from trainlaunch.report.latest import DEFAULT_PARENT, latest_run
 from trainlaunch.report.overview import Overview
 from trainlaunch.report.page import as_page
-from trainlaunch.report.reading import job_files, read_records
+from trainlaunch.report.reading import DEFAULT_PARENT, job_files, latest_run, read_records
 from trainlaunch.report.text import as_text
 from trainlaunch.report.words import printable
 

@@ -5,12 +5,12 @@ import os
 from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn
 
-from trainlaunch.agent.outcome import Outcome, log_outcome
 from trainlaunch.diagnose.verdict import Result, Verdict, decide
 from trainlaunch.job.secrets import Redactor
 from trainlaunch.job.settings import Settings
 from trainlaunch.process.inherited import outlast_log_readers
 from trainlaunch.process.output import Console
+from trainlaunch.supervisor.outcome import Outcome, log_outcome
 
 Work = Coroutine[Any, Any, int]
 

@@ -12,18 +12,18 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NoReturn
 
-from trainlaunch.agent.outcome import Outcome, TerminationLog
 from trainlaunch.cli.supervising import end_early, supervise
 from trainlaunch.diagnose.verdict import judge_stop
-from trainlaunch.dropin.usher import CannotSupervise, Stopped, Usher
-from trainlaunch.inrank import scout
 from trainlaunch.job.placement import Placement
 from trainlaunch.job.secrets import Redactor
 from trainlaunch.job.settings import read_settings
 from trainlaunch.local.terminal import with_terminal
+from trainlaunch.probe import bootstrap
 from trainlaunch.process.keepers import Keepers, keepers_address
 from trainlaunch.process.output import Console
 from trainlaunch.startup import TORCHRUN
+from trainlaunch.supervisor.outcome import Outcome, TerminationLog
+from trainlaunch.supervisor.torchrun.rendezvous import CannotSupervise, Stopped, Usher
 
 log = logging.getLogger("trainlaunch")
 
@@ -42,7 +42,7 @@ async def _run(
     environ, began = dict(os.environ), time.monotonic()
     redact.learn(environ)
     redact.learn(arguments)
-    if scout.VARIABLE in environ:
+    if bootstrap.VARIABLE in environ:
         _hand_over(arguments, "it runs below another trainlaunch, which supervises it", console)
     settings = read_settings({}, environ)
     redact.learn(settings.restart_args)
@@ -53,11 +53,11 @@ async def _run(
     usher = Usher(keepers)
     await usher.start(arguments, settings.max_restarts)
     # Only now, while torch is imported too.
-    from trainlaunch.agent.agent import Agent
-    from trainlaunch.agent.head_start import HeadStart
     from trainlaunch.diagnose.reason import summary
     from trainlaunch.hardware.machine import discover_machine
     from trainlaunch.job.dropin import dropin_job
+    from trainlaunch.supervisor.head_start import HeadStart
+    from trainlaunch.supervisor.loop import Agent
 
     machine = discover_machine(environ)
     try:
@@ -77,7 +77,7 @@ async def _run(
     if gathering.options.redirects or settings.log_prefix:
         console.terminals = ()
     head_start = HeadStart(job, keepers)
-    head_start.engine.adopt(usher.engine)
+    head_start.launcher.adopt(usher.launcher)
     return await Agent(job, console, redact, outcome, head_start).run()
 
 

@@ -5,8 +5,6 @@ import logging
 import os
 from typing import NoReturn
 
-from trainlaunch.agent.head_start import HeadStart
-from trainlaunch.agent.outcome import Outcome, OutputFiles
 from trainlaunch.cli.supervising import supervise
 from trainlaunch.job.job import Job
 from trainlaunch.job.paths import Paths
@@ -16,6 +14,8 @@ from trainlaunch.planning import choose_runner
 from trainlaunch.process.keepers import Keepers, keepers_address
 from trainlaunch.process.output import Console
 from trainlaunch.runners.torchrun import ranks_per_host
+from trainlaunch.supervisor.head_start import HeadStart
+from trainlaunch.supervisor.outcome import Outcome, OutputFiles
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +34,7 @@ async def _run(console: Console, redact: Redactor, outcome: Outcome) -> int:
     await keepers.open()
     head_start = HeadStart(job, keepers)
     await head_start.guess()
-    from trainlaunch.agent.agent import Agent  # Only now, while torch is imported too.
+    from trainlaunch.supervisor.loop import Agent  # Only now, while torch is imported too.
 
     return await Agent(job, console, redact, outcome, head_start).run()
 

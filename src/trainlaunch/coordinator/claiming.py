@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from trainlaunch.coordinator.events import Timer
-from trainlaunch.coordinator.messages import Claims, Unmet
+from trainlaunch.coordinator.messages import Registrations, Unmet
 from trainlaunch.coordinator.orders import Order, Send, SetTimer
 from trainlaunch.coordinator.roll import Roll
 from trainlaunch.coordinator.state import State
@@ -22,7 +22,7 @@ def begin_step(state: State) -> None:
         state.roll = Roll(state.terms, state.step.number) if keeps_roll else None
 
 
-def report(state: State, claims: Claims) -> Orders:
+def report(state: State, claims: Registrations) -> Orders:
     if claims.step != state.step.number or not state.is_training:
         return
     state.claims = claims
@@ -34,7 +34,7 @@ def report(state: State, claims: Claims) -> Orders:
         yield Send(claims)
 
 
-def hear(state: State, host: str, claims: Claims) -> Orders:
+def hear(state: State, host: str, claims: Registrations) -> Orders:
     if state.roll and (state.neighbours or claims.step == state.step.number):
         yield from state.roll.note(host, claims)
 

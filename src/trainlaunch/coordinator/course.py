@@ -5,8 +5,8 @@ from dataclasses import dataclass
 # The tasks of the first two steps.
 JOIN, PREPARE = "join", "prepare"
 # The tasks of every attempt. Between MEET and LAUNCH, no host holds the last launch's port or
-# store. An engine may span hosts, so none ends its other processes until END_ENGINE is over.
-MEET, LAUNCH, LINGER, END_ENGINE = "meet", "launch", "linger", "end the engine"
+# store. A launcher may span hosts, so none ends its other processes until END_LAUNCHER is over.
+MEET, LAUNCH, LINGER, END_LAUNCHER = "meet", "launch", "linger", "end the launcher"
 # Between a failed attempt and the next, where hosts share checkpoints. The first of these ends
 # every process that could still write.
 END_ATTEMPT, SHARE = "end the attempt", "share checkpoints"
@@ -26,7 +26,7 @@ class Outline:
 
     @property
     def tasks(self) -> tuple[str, ...]:
-        return (MEET, *self.before, LAUNCH, LINGER, END_ENGINE, *self.after)
+        return (MEET, *self.before, LAUNCH, LINGER, END_LAUNCHER, *self.after)
 
 
 # A job's launches, in order.
@@ -44,7 +44,7 @@ class Step:
     @property
     def follows_launch(self) -> bool:
         """Such a step clears up, so it is taken to its end whatever has happened."""
-        return self.task in (LINGER, END_ENGINE, *(self.outline.after if self.outline else ()))
+        return self.task in (LINGER, END_LAUNCHER, *(self.outline.after if self.outline else ()))
 
     @property
     def precedes_restart(self) -> bool:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from trainlaunch.coordinator.messages import Claims, Message, Report
+from trainlaunch.coordinator.messages import Message, Registrations, Report
 from trainlaunch.diagnose.cause import Cause
 
 
@@ -37,7 +37,7 @@ class Timer(Enum):
     GONE_BATCH = auto()
     NEIGHBOURS_ANSWER = auto()
     NEIGHBOURS_FINISH = auto()
-    CLAIMS_BATCH = auto()
+    REGISTRATIONS_BATCH = auto()
     # For the ranks that others wait for in a rendezvous.
     RENDEZVOUS = auto()
     # For the news that the ranks show one world, once this host's have ended.
@@ -86,7 +86,7 @@ Event = (
     Started
     | StopRequested
     | Report
-    | Claims
+    | Registrations
     | Unwinding
     | Tidied
     | TimerRang

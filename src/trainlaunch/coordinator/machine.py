@@ -26,7 +26,6 @@ from trainlaunch.coordinator.leader import Leader, Rulings, Tally
 from trainlaunch.coordinator.messages import (
     Begin,
     CauseWanted,
-    Claims,
     Decision,
     Done,
     End,
@@ -35,6 +34,7 @@ from trainlaunch.coordinator.messages import (
     Halt,
     Message,
     News,
+    Registrations,
     Report,
     Stop,
     Trouble,
@@ -89,7 +89,7 @@ def _react(state: State, event: Event) -> Orders:
             if not state.stop:
                 yield from _heed(state, stop)
                 yield from _tell_leader(state, stop)
-        case TimerRang(Timer.CLAIMS_BATCH | Timer.RENDEZVOUS as timer, step):
+        case TimerRang(Timer.REGISTRATIONS_BATCH | Timer.RENDEZVOUS as timer, step):
             yield from claiming.review(state, timer, step)
             if state.candidate and state.roll and state.roll.shows_one_world(state.step.number):
                 yield from _unite(state, Unite(state.step.number))
@@ -106,7 +106,7 @@ def _react(state: State, event: Event) -> Orders:
         case Unwinding(cause):
             if state.neighbours:
                 yield from _spread(state, state.neighbours.share(cause))
-        case Claims():
+        case Registrations():
             yield from claiming.report(state, event)
         case Tidied():
             yield from _prepare_to_leave(state)
@@ -143,7 +143,7 @@ def _tell_leader(state: State, report: Report | Stop) -> Orders:
 
 
 def _hear(state: State, host: str, message: Message) -> Orders:
-    if isinstance(message, Claims):
+    if isinstance(message, Registrations):
         yield from claiming.hear(state, host, message)
     elif isinstance(message, Unmet):
         yield from claiming.tell(state, message)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from trainlaunch.coordinator.course import Course, Step
 from trainlaunch.diagnose.cause import Cause, RankExit, StepRange
-from trainlaunch.diagnose.evidence import Claim, RankState
+from trainlaunch.diagnose.evidence import RankState, Registration
 from trainlaunch.diagnose.stall import Stall
 from trainlaunch.diagnose.verdict import Verdict
 from trainlaunch.metrics.reports import Metrics
@@ -163,15 +163,15 @@ class Finished:
 News = FirstCause | CauseWanted | Finished
 
 
-# The rendezvous. Every host sends its Claims to the first, whether or not they share their fate.
+# The rendezvous. Every host sends its Registrations to the first, whether or not they share their fate.
 
 
 @dataclass(frozen=True)
-class Claims:
+class Registrations:
     """Those of a host's ranks, whenever they have changed. A rank that ends keeps its claim."""
 
     step: int
-    claims: tuple[Claim, ...]
+    claims: tuple[Registration, ...]
 
 
 @dataclass(frozen=True)
@@ -199,4 +199,4 @@ class Withdrawal:
 
 
 # Metrics go from agent to agent, as nothing is decided on them.
-Message = Report | Decision | News | Claims | Unmet | Unite | Withdrawal | Metrics
+Message = Report | Decision | News | Registrations | Unmet | Unite | Withdrawal | Metrics

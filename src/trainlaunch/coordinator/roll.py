@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from trainlaunch.coordinator.events import Timer
-from trainlaunch.coordinator.messages import Claims, Unmet
+from trainlaunch.coordinator.messages import Registrations, Unmet
 from trainlaunch.coordinator.orders import SetTimer
 from trainlaunch.coordinator.terms import Terms
 from trainlaunch.diagnose.rendezvous import (
@@ -15,7 +15,7 @@ from trainlaunch.diagnose.rendezvous import (
     is_one_world,
 )
 
-# Claims are collected for this long, so that many hosts cost few reviews.
+# Registrations are collected for this long, so that many hosts cost few reviews.
 _BATCH = 0.25
 _PATIENCE = 20.0
 
@@ -28,7 +28,7 @@ class Roll:
     # Its timers have this step's number. Neighbours each go at their own pace, so their roll
     # outlasts the first host's steps.
     opened: int = 0
-    claims: Mapping[str, Claims] = field(default_factory=dict)
+    claims: Mapping[str, Registrations] = field(default_factory=dict)
     review_due: bool = False
     # Those that were waiting when the RENDEZVOUS timer was set. Empty while it is not set.
     timed: frozenset[Seat] = frozenset()
@@ -36,11 +36,11 @@ class Roll:
     overdue: bool = False
     told: frozenset[Kind] = frozenset()
 
-    def note(self, host: str, claims: Claims) -> Iterator[SetTimer]:
+    def note(self, host: str, claims: Registrations) -> Iterator[SetTimer]:
         self.claims = {**self.claims, host: claims}
         if not self.review_due:
             self.review_due = True
-            yield SetTimer(Timer.CLAIMS_BATCH, self.opened, _BATCH)
+            yield SetTimer(Timer.REGISTRATIONS_BATCH, self.opened, _BATCH)
 
     def review(self, timer: Timer) -> Iterator[SetTimer | Unmet]:
         terms, seats = self.terms, self._seats()

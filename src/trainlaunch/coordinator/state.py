@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 from trainlaunch.coordinator.course import LAUNCH, Step
 from trainlaunch.coordinator.leader import Leader
-from trainlaunch.coordinator.messages import Claims, Done, Trouble
+from trainlaunch.coordinator.messages import Done, Registrations, Trouble
 from trainlaunch.coordinator.neighbours import Neighbours
 from trainlaunch.coordinator.roll import Roll
 from trainlaunch.coordinator.terms import Terms
@@ -56,7 +56,7 @@ class State:
     halted_by: Cause | None = None
     reported: tuple[Trouble | Done, ...] = ()
     # In the latest launch of the training: this host's claims, and what was said of the rendezvous.
-    claims: Claims | None = None
+    claims: Registrations | None = None
     unmet: tuple[str, ...] = ()
     # The failure elsewhere that the log has told of in this step.
     told_of: Cause | None = None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 from trainlaunch.diagnose.tracebacks import Blame, is_frame_line
-from trainlaunch.inrank.step_number import SETTLED_AFTER
+from trainlaunch.probe.step_number import SETTLED_AFTER
 from trainlaunch.serial import KEY
 
 # For a rank that never started, and for an entry point that has only started ranks.

@@ -29,7 +29,7 @@ _WAITING_CALL = re.compile(
     r"\.(wait|wait_tensor[.\w]*|I?([Aa]llreduce|[Aa]llgatherv?|[Bb]cast|[Bb]arrier)|Wait\w*|Recv)\("
 )
 _EAGER_SET_UP = ".eager_connect_single_device("
-_ORDER_CHECK = "inrank/order_check.py"
+_ORDER_CHECK = "trainlaunch/probe/order_check.py"
 _DIRECTIONS = {"send": "to", "recv": "from"}
 
 
@@ -55,7 +55,7 @@ class Recorded:
 
 
 @dataclass(frozen=True)
-class Pulse:
+class Counters:
     """A probe's cheap answer."""
 
     # It grows when a collective has finished.
@@ -116,7 +116,7 @@ class Snapshot:
 
 
 @dataclass(frozen=True)
-class Claim:
+class Registration:
     """The place in a process group that a process has been given, has asked for, or has got."""
 
     rank: int
@@ -178,7 +178,7 @@ class RankState:
     handling: str = ""
     # It died in a collective whose tensors were larger on another rank, and its recorder with it.
     overrun: bool = False
-    claim: Claim | None = None
+    claim: Registration | None = None
     # The ranks in the group of the call that it awaits. Empty for the whole world.
     peers: tuple[int, ...] = ()
     # It stands where a rank waits for others: in a collective, in `.item()` or in `backward()`.

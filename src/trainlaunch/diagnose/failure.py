@@ -175,7 +175,7 @@ def explain(evidence: ExitEvidence) -> Cause:
     return as_broken(cause, broken, evidence.placement) if broken else cause
 
 
-def explain_engine(
+def explain_launcher(
     runner: str, host: str, status: int, output: str, *, ranks_were_running: bool
 ) -> Cause:
     crash = last_traceback(output)

@@ -28,7 +28,7 @@ _TRANSPORT_TYPE = re.compile(
 _TRANSPORT_FILES = (
     "torch/distributed/distributed_c10d.py",
     "torch/distributed/rendezvous.py",
-    "trainlaunch/inrank/order_check.py",
+    "trainlaunch/probe/order_check.py",
 )
 # An unfinished progress bar, and the labels of torchrun, torch and mpirun.
 _LABELS = (

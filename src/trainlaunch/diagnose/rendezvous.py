@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
-from trainlaunch.diagnose.evidence import Claim
+from trainlaunch.diagnose.evidence import Registration
 from trainlaunch.diagnose.wording import name_hosts, name_missing, name_ranks
 
 _LOOPBACK = ("localhost", "127.", "0.0.0.0:", "::1:", "[::1]:", ":::", "[::]:")
@@ -34,7 +34,7 @@ class Seat(NamedTuple):
     """A claim, and the host that makes it."""
 
     host: str
-    claim: Claim
+    claim: Registration
 
     @property
     def waits(self) -> bool:
@@ -74,7 +74,7 @@ class _Store(NamedTuple):
 _Groups = dict[tuple[_Store, int], list[Seat]]
 
 
-def reaches_beyond(host: str, claims: Iterable[Claim]) -> bool:
+def reaches_beyond(host: str, claims: Iterable[Registration]) -> bool:
     """This host's ranks belong to a group that they do not fill."""
     return not all(map(_is_full, _groups(Seat(host, claim) for claim in claims).values()))
 
@@ -259,15 +259,15 @@ def _who(group: Sequence[Seat]) -> str:
     return f"{_prefix(group[0].claim)}{ranks} on {name_hosts(_hosts(group), most=4)}"
 
 
-def _prefix(claim: Claim) -> str:
+def _prefix(claim: Registration) -> str:
     return "node " if claim.of_agent else ""
 
 
-def _unit(claim: Claim) -> str:
+def _unit(claim: Registration) -> str:
     return "torchrun node" if claim.of_agent else "rank"
 
 
-def _at(claim: Claim) -> str:
+def _at(claim: Registration) -> str:
     return f" at {claim.address}" if claim.address else ""
 
 

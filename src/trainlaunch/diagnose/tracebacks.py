@@ -17,7 +17,7 @@ _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)
 _FRAME = re.compile(r'\s*File "(.+)", line (\d+)(?:,? in (.+))?')
 _EXCEPTION = re.compile(r"([A-Za-z_][\w.<>]*)(?:: ?(.*))?", re.DOTALL)
 _LIBRARY = re.compile(
-    r"-packages/|/lib/python3|^<|/trainlaunch/((inrank|runners|stages|warm)/|start\.py)"
+    r"-packages/|/lib/python3|^<|/trainlaunch/((probe|runners|stages|restart)/|start\.py)"
 )
 
 
@@ -75,7 +75,7 @@ class Crash:
     hidden: bool = False
     # Tells a chain that is being handled from the next one.
     serial: int = 0
-    # What our own exceptions carry. See `inrank.raised.EVIDENCE`.
+    # What our own exceptions carry. See `probe.raised.EVIDENCE`.
     refusal: Refusal | None = None
     finding: Blame | None = None
 

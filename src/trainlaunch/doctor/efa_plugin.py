@@ -9,7 +9,7 @@ from trainlaunch.doctor.finding import Diagnostic, ok, warning
 from trainlaunch.doctor.system import System
 from trainlaunch.hardware import efa_plugin
 from trainlaunch.hardware.efa_plugin import VARIABLE, Plugin
-from trainlaunch.source.packages import installed_version
+from trainlaunch.job.packages import installed_version
 
 INSTALL = "Run AWS's EFA installer in the image: efa_installer.sh -y --skip-kmod --no-verify"
 _REINSTALL = "Install the plugin and libfabric of one release, built for this system."

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from trainlaunch.doctor.finding import Diagnostic, error, ok, warning
 from trainlaunch.doctor.system import System
-from trainlaunch.source.packages import installed_version
+from trainlaunch.job.packages import installed_version
 
 _OPEN_MPI = "Open MPI 4 or 5 (Debian: openmpi-bin; Amazon Linux: openmpi)"
 _CLIENT = "openssh-client (Amazon Linux: openssh-clients)"

@@ -6,8 +6,13 @@ from trainlaunch.doctor import libraries, neuron_compiler
 from trainlaunch.doctor.finding import Diagnostic, error, ok, warning
 from trainlaunch.doctor.pytorch import xla_remedy
 from trainlaunch.doctor.system import System
-from trainlaunch.job.neuron_stack import Stack, installed_stack, is_placeholder
-from trainlaunch.source.packages import installed_version, release_of
+from trainlaunch.job.packages import (
+    Stack,
+    installed_stack,
+    installed_version,
+    is_placeholder,
+    release_of,
+)
 
 _PIP = "Run: pip install --extra-index-url https://pip.repos.neuron.amazonaws.com"
 _TOOLS = "Install aws-neuronx-tools from https://apt.repos.neuron.amazonaws.com."

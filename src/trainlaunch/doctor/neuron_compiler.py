@@ -7,7 +7,7 @@ from pathlib import Path
 from trainlaunch.doctor import libraries
 from trainlaunch.doctor.finding import Diagnostic, error, ok
 from trainlaunch.doctor.system import System
-from trainlaunch.source.packages import installed_version, release_of
+from trainlaunch.job.packages import installed_version, release_of
 
 # The program that turns every graph into machine code.
 _BACK_END = "walrus_driver"

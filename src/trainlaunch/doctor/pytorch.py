@@ -8,10 +8,8 @@ from trainlaunch.doctor import cuda_compat
 from trainlaunch.doctor.finding import Diagnostic, error, ok, warning
 from trainlaunch.doctor.system import System
 from trainlaunch.hardware.devices import usable_devices
-from trainlaunch.hardware.gpus import has_nvml, list_gpus
-from trainlaunch.hardware.kernels import KERNELS_REMEDY, missing_kernels
-from trainlaunch.job.neuron_stack import installed_stack
-from trainlaunch.source.packages import installed_version
+from trainlaunch.hardware.gpus import KERNELS_REMEDY, has_nvml, list_gpus, missing_kernels
+from trainlaunch.job.packages import installed_stack, installed_version
 
 # A device plugin that torch would load by itself has its own check, and may need its device.
 _ALONE = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}

@@ -2,13 +2,49 @@
 
 from __future__ import annotations
 
+import csv
 import itertools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trainlaunch.hardware.instances import lookup, table
+
+# JOINED: The instance table.
+# JOINED: `neuron_cores` counts logical cores at the default `logical_core_size`, and `rank_counts` are those
+# JOINED: that Neuron's docs allow there. `efa` is EC2's maximum (for g7 and trn3, a lower bound); only
+# JOINED: whether it is zero matters.
+@dataclass(frozen=True)
+class Instance:
+    gpus: int = 0
+    neuron_cores: int = 0
+    logical_core_size: int = 1
+    rank_counts: tuple[int, ...] = ()
+    efa: int = 0
+    rdma: bool = False
+
+
+@cache
+def table() -> dict[str, Instance]:
+    with Path(__file__).with_name("instances.csv").open(encoding="ascii") as file:
+        return {
+            row["type"]: Instance(
+                gpus=int(row["gpus"]),
+                neuron_cores=int(row["neuron_cores"]),
+                logical_core_size=int(row["logical_core_size"] or 1),
+                rank_counts=tuple(map(int, row["rank_counts"].split())),
+                efa=int(row["efa"]),
+                rdma=row["rdma"] == "yes",
+            )
+            for row in csv.DictReader(file)
+        }
+
+
+def lookup(instance_type: str) -> Instance:
+    return table().get(instance_type, Instance())
+
 
 if TYPE_CHECKING:  # `sdk` imports this file, on any system.
     from trainlaunch.hardware.machine import Machine

@@ -1,12 +1,15 @@
 """Probes of the machine that we run on. None of them imports torch, and none fails."""
 
 import json
+import os
 import shutil
 import socket
 import subprocess
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -88,3 +91,24 @@ def _interfaces() -> dict[str, str]:
     default = {route[0] for route in routes if route[1:2] == ["00000000"]}
     order = sorted(found, key=lambda name: (name not in default, found[name].startswith("127.")))
     return {name: found[name] for name in order}
+
+
+# JOINED: sagemaker-training's library that makes gethostname() give the job's name for this host.
+_ASK = "import _socket; print(_socket.gethostname())"
+
+
+def hostname_preload(host: str) -> str | None:
+    """Try it first: some builds of it keep any program but Python from starting, and it cannot
+    read a large config file, or one outside /opt/ml.
+    """
+    library = find_spec("gethostname")
+    if library and library.origin:
+        with suppress(OSError, subprocess.SubprocessError):
+            said = subprocess.check_output(
+                ("/bin/sh", "-c", 'exec "$@"', "sh", sys.executable, "-I", "-S", "-c", _ASK),
+                env={**os.environ, "LD_PRELOAD": library.origin},
+                stderr=subprocess.DEVNULL,
+            )
+            if said.strip() == host.encode():
+                return library.origin
+    return None

@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
-from trainlaunch.hardware.hostname import hostname_preload
+from trainlaunch.hardware.machine import hostname_preload
 from trainlaunch.job.config import Config
 
 log = logging.getLogger("trainlaunch")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trainlaunch.errors import JobError
-from trainlaunch.job import values
+from trainlaunch.job import settings
 from trainlaunch.job.arguments import check_total
 from trainlaunch.job.documents import decode_value, read_object
 
@@ -105,13 +105,13 @@ def decode_hyperparameters(encoded: Mapping[str, Any]) -> dict[str, Any]:
             if key in _NAMES and not isinstance(value, str):
                 decoded[name] = str(encoded[name])  # A job may be named 2024 or 1e5.
             elif key.endswith("_enabled"):
-                decoded[name] = value != "" and values.boolean(value)
+                decoded[name] = value != "" and settings.boolean(value)
             elif key in ("mpi_num_of_processes_per_host", "mpi_num_processes"):
-                decoded[name] = values.whole_number(1)(value)
+                decoded[name] = settings.whole_number(1)(value)
             elif key == "container_log_level":
                 decoded[name] = _log_level(value)
             elif key == "distribution_instance_groups" and not isinstance(value, list):
-                decoded[name] = [values.text(value)]
+                decoded[name] = [settings.text(value)]
         except ValueError as wanted:
             raise JobError(
                 f"Bad value {value!r} in the hyperparameter {name}. Set it to {wanted}."
@@ -127,4 +127,4 @@ def _decode_values(encoded: Mapping[str, Any]) -> dict[str, Any]:
 
 def _log_level(value: object) -> int:
     named = logging.getLevelName(str(value).strip().upper())
-    return named if isinstance(named, int) else values.whole_number(0, 50)(value)
+    return named if isinstance(named, int) else settings.whole_number(0, 50)(value)

@@ -11,11 +11,10 @@ from trainlaunch.hardware.devices import usable_devices
 from trainlaunch.hardware.machine import Machine
 from trainlaunch.job.gathering import Gathering, Invitation
 from trainlaunch.job.job import Job
-from trainlaunch.job.paths import Paths
+from trainlaunch.job.packages import installed_version
+from trainlaunch.job.paths import Paths, make_private
 from trainlaunch.job.placement import Placement
-from trainlaunch.job.private import make_private
 from trainlaunch.job.settings import VARIABLE_PREFIX, Settings, variable_warnings
-from trainlaunch.source.packages import installed_version
 
 # The command line takes their place, or they need SageMaker's folders.
 _IGNORED = (

@@ -1,14 +1,14 @@
 """What can be said of a host from its instance type alone."""
 
-from trainlaunch.hardware import instances
+from trainlaunch.hardware import devices
 
 _WITHOUT_TABLE = ("local", "ml.c", "ml.m", "ml.r", "ml.t3")
 
 
 def is_known(instance_type: str) -> bool:
-    return instance_type in instances.table() or instance_type.startswith(_WITHOUT_TABLE)
+    return instance_type in devices.table() or instance_type.startswith(_WITHOUT_TABLE)
 
 
 def usual_ranks(instance_type: str) -> int:
-    listed = instances.lookup(instance_type)
+    listed = devices.lookup(instance_type)
     return listed.gpus or listed.neuron_cores or 1

@@ -12,7 +12,7 @@ from trainlaunch.job import placement
 from trainlaunch.job.arguments import script_arguments
 from trainlaunch.job.config import RESOURCES, Config, decode_hyperparameters
 from trainlaunch.job.gathering import Gathering
-from trainlaunch.job.neuron_stack import Stack, installed_stack
+from trainlaunch.job.packages import Stack, installed_stack, installed_version
 from trainlaunch.job.paths import Paths
 from trainlaunch.job.placement import Placement
 from trainlaunch.job.runner_table import DEFAULT_RUNNER, RUNNERS
@@ -23,7 +23,6 @@ from trainlaunch.job.settings import (
     variable_warnings,
 )
 from trainlaunch.job.toolkit import read_contract
-from trainlaunch.source.packages import installed_version
 
 
 @dataclass(frozen=True)

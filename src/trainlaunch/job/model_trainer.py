@@ -11,9 +11,8 @@ from trainlaunch.errors import JobError
 from trainlaunch.job.config import Config
 from trainlaunch.job.documents import read_object
 from trainlaunch.job.instance_types import is_known, usual_ranks
-from trainlaunch.job.paths import Paths
+from trainlaunch.job.paths import REQUIREMENTS, Paths
 from trainlaunch.job.settings import HYPERPARAMETER_PREFIX, VARIABLE_PREFIX
-from trainlaunch.source.install import REQUIREMENTS
 
 # The SDK's channels, and its files in the first.
 DRIVERS, CODE = "sm_drivers", "code"

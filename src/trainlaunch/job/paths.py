@@ -1,15 +1,17 @@
 """Where a job's things are. On SageMaker, that is under ``/opt/ml``."""
 
+import errno
 import json
+import os
+import stat
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainlaunch.job.private import make_private
-
 PLATFORM_BASE = Path("/opt/ml")
 # The variable that names the folder which a warm pool keeps between jobs.
+REQUIREMENTS = "requirements.txt"
 WARM_POOL = "SAGEMAKER_MANAGED_WARMPOOL_CACHE_DIRECTORY"
 
 
@@ -88,3 +90,24 @@ class Paths:
     @property
     def success(self) -> Path:
         return self.output / "success"
+
+
+# JOINED: Folders in shared temporary space, where any user may have taken a name before us.
+def make_private(folder: Path) -> None:
+    """Make a folder that only this user can enter. Raise OSError if it can't be had."""
+    with suppress(FileExistsError):
+        folder.mkdir(mode=0o700, parents=True)
+    if not is_ours(folder):
+        raise PermissionError(errno.EACCES, "It is not this user's folder", str(folder))
+    # After a script has emptied /tmp, a tool that writes below the folder may have made it again.
+    if folder.stat().st_mode & 0o77:
+        with suppress(OSError):  # Some file systems have no modes.
+            folder.chmod(0o700)
+
+
+def is_ours(folder: Path) -> bool:
+    """A link never is, as it leads wherever its owner likes."""
+    with suppress(OSError):
+        status = folder.lstat()
+        return stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid()
+    return False

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 class Runner:
     name: str
     # The module in `runners` that has its `plan(request)`. And the one, if it needs any, that has
-    # its `survey(job)` and `chores(plan)`: see `runners.chores`.
+    # its `survey(job)` and `hooks(plan)`: see `runners.plan`.
     planner: str
-    chores: str = ""
+    hooks: str = ""
     # The ranks of all hosts form one world, so the hosts halt, restart and end together.
     shares_fate: bool = True
     # Its ranks can use NeuronCores: it sets the runtime up, or leaves that to the script.
@@ -54,14 +54,14 @@ _ROWS = (
     Runner(
         "mpi",
         "mpi.planner",
-        "mpi.chores",
+        "mpi.hooks",
         waits_in_mpi=True,
         distribution='{"mpi": {"enabled": True}}',
     ),
     Runner(
         "smddp",
         "mpi.smddp",
-        "mpi.chores",
+        "mpi.hooks",
         waits_in_mpi=True,
         distribution='{"smdistributed": {"dataparallel": {"enabled": True}}}',
     ),

@@ -4,13 +4,106 @@ import contextlib
 import difflib
 import json
 import math
+import re
+import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar, cast
 
 from trainlaunch.errors import JobError
-from trainlaunch.job import values
 from trainlaunch.job.runner_table import RUNNERS
+
+# JOINED: Parsers for values that arrive as text or as JSON. Each raises ValueError with what it wants.
+_TRUE = {"true", "yes", "on", "1"}
+_FALSE = {"false", "no", "off", "0"}
+_SECONDS = {
+    "ms": 0.001,
+    **dict.fromkeys(("", "s", "sec", "secs", "second", "seconds"), 1.0),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60.0),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600.0),
+}
+_LONGEST = 365 * 24 * 3600.0  # Longer than any job, and short enough for every timer.
+
+
+def boolean(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in _TRUE | _FALSE:
+        raise ValueError("true or false")
+    return word in _TRUE
+
+
+def duration(value: object) -> float:
+    match = re.fullmatch(r"(\d+(?:\.\d*)?|\.\d+)\s*([a-z]*)", str(value).strip().lower())
+    if not match or match[2] not in _SECONDS:
+        raise ValueError("a time such as 90, 90s, 5m or 1.5h")
+    return min(float(match[1]) * _SECONDS[match[2]], _LONGEST)
+
+
+def positive_duration(value: object) -> float:
+    if seconds := duration(value):
+        return seconds
+    raise ValueError("a time above zero")
+
+
+def whole_number(minimum: int, maximum: int = 2**31) -> Callable[[object], int]:
+    def parse(value: object) -> int:
+        # "2.0" is how a tuner or spreadsheet spells 2; "1.000" may mean a thousand.
+        match = re.fullmatch(r"\+?(\d{1,10})(?:\.0)?", str(value).strip())
+        if not match or not minimum <= int(match[1]) <= maximum:
+            upper = f"to {maximum}" if maximum < 2**31 else "up"
+            raise ValueError(f"a whole number from {minimum} {upper}")
+        return int(match[1])
+
+    return parse
+
+
+def choice(*words: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        word = str(value).strip().lower()
+        if word not in words:
+            raise ValueError(f"one of {', '.join(words)}")
+        return word
+
+    return parse
+
+
+def cache_place(value: object) -> str:
+    place = str(value).strip()
+    if re.fullmatch(r"s3://[\w.-]+(/.*)?", place):
+        return place.rstrip("/")
+    if place.lower() not in ("auto", "checkpoints", "none"):
+        raise ValueError("auto, checkpoints, none, or a prefix such as s3://bucket/cache")
+    return place.lower()
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError("text")
+    return value.strip()
+
+
+def module_names(value: object) -> tuple[str, ...]:
+    """Read a list as JSON or Python spells it, or names between commas or spaces."""
+    names = re.findall(r"""[^\s,'"()\[\]]+""", str(value))
+    if not all(part.isidentifier() for name in names for part in name.split(".")):
+        raise ValueError("modules as Python imports them, such as lightning,sklearn.metrics")
+    return tuple(dict.fromkeys(names))
+
+
+def arguments(value: object) -> tuple[str, ...]:
+    """Read a JSON list, or split text as a shell would, with nothing expanded."""
+    try:
+        if isinstance(value, str):
+            if not value.lstrip().startswith("["):
+                return tuple(shlex.split(value))
+            value = json.loads(value)
+        items = value if isinstance(value, list) else [value]
+        if any(isinstance(item, list | dict) for item in items):
+            raise ValueError
+    except (ValueError, RecursionError):
+        raise ValueError('a JSON list such as ["--tag", "a b"], or shell-quoted text') from None
+    return tuple(item if isinstance(item, str) else json.dumps(item) for item in items)
+
 
 HYPERPARAMETER_PREFIX = "sagemaker_trainlaunch_"
 VARIABLE_PREFIX = "TRAINLAUNCH_"
@@ -37,16 +130,16 @@ def _preflight_level(value: object) -> str:
     if str(value).strip().lower() == "compile":
         return "compile"
     try:
-        return "true" if values.boolean(value) else "false"
+        return "true" if boolean(value) else "false"
     except ValueError:
         raise ValueError("true, false or compile") from None
 
 
 def _interval_or_switch(value: object) -> float:
     with contextlib.suppress(ValueError):
-        return values.duration(value)
+        return duration(value)
     try:
-        return _PROGRESS_EVERY if values.boolean(value) else 0.0
+        return _PROGRESS_EVERY if boolean(value) else 0.0
     except ValueError:
         raise ValueError("a time such as 30s or 5m, or false") from None
 
@@ -55,7 +148,7 @@ def _time_or_auto(value: object) -> float | str:
     if str(value).strip().lower() == AUTO:
         return AUTO
     try:
-        return values.positive_duration(value)
+        return positive_duration(value)
     except ValueError as wanted:
         raise ValueError(f"{wanted}, or {AUTO}") from None
 
@@ -65,7 +158,7 @@ def _modules_or_auto(value: object) -> tuple[str, ...] | str:
     if word in (AUTO, "none"):
         return AUTO if word == AUTO else ()
     try:
-        return values.module_names(value)
+        return module_names(value)
     except ValueError as wanted:
         raise ValueError(f"{wanted}, or to {AUTO} or none") from None
 
@@ -85,54 +178,54 @@ class Limits:
 class Settings:
     runner: str | None = _setting(
         None,
-        values.choice(*RUNNERS),
+        choice(*RUNNERS),
         f"One of `{'`, `'.join(RUNNERS)}`. Unset: from the SDK's distribution switches, and "
         "`process` without one.",
     )
     processes_per_host: int | None = _setting(
         None,
-        values.whole_number(1, 4096),
+        whole_number(1, 4096),
         "Ranks on each host, for all runners but `process`. Unset: "
         "`sagemaker_mpi_num_of_processes_per_host`, else GPUs, else NeuronCores, else 1.",
     )
     install: str = _setting(
         "default",
-        values.choice("default", "all", "none"),
+        choice("default", "all", "none"),
         "`default` installs `setup.py` and `requirements.txt` for a Python entry point. `all` also "
         "installs a `pyproject.toml` project, with its `uv.lock` under uv, and does so for any "
         "entry point. `none` installs nothing.",
     )
     installer: str = _setting(
         "pip",
-        values.choice("pip", "uv"),
+        choice("pip", "uv"),
         "`pip`, or the quicker `uv`, which heeds pip's settings.",
     )
     module: str | None = _setting(
-        None, values.text, "Run `python -m NAME` in place of `sagemaker_program`."
+        None, text, "Run `python -m NAME` in place of `sagemaker_program`."
     )
     args_style: str = _setting(
         "sagemaker",
-        values.choice("sagemaker", "flags", "json", "hydra"),
+        choice("sagemaker", "flags", "json", "hydra"),
         "How hyperparameters are spelled as arguments: `sagemaker`, `flags`, `json` or `hydra`.",
     )
     args: tuple[str, ...] = _setting(
         (),
-        values.arguments,
+        arguments,
         "Literal arguments, appended in their order: a JSON list, or shell-quoted text.",
     )
     log_prefix: bool = _setting(
         False,
-        values.boolean,
+        boolean,
         "Put host and rank before each line. This breaks `^` in metric patterns.",
     )
     log_bars: float | None = _setting(
         None,
-        values.positive_duration,
+        positive_duration,
         "Keep one redraw of a progress bar in this much time, and the last. Unset: keep all.",
     )
     probe: bool = _setting(
         True,
-        values.boolean,
+        boolean,
         "`false` loads nothing of ours into the script. Failures are then read from exit codes and "
         "stderr.",
     )
@@ -143,22 +236,22 @@ class Settings:
     )
     stop_grace: float = _setting(
         110.0,
-        values.duration,
+        duration,
         "Time to save and clean up after a stop or a failure. SageMaker allows 120 s.",
     )
     linger: float = _setting(
         300.0,
-        values.duration,
+        duration,
         "The longest wait for the script's background children.",
     )
     join_timeout: float = _setting(
         3600.0,
-        values.positive_duration,
+        positive_duration,
         "Time for all hosts to resolve and appear. Download and install do not count.",
     )
     host_timeout: float = _setting(
         120.0,
-        values.positive_duration,
+        positive_duration,
         "Silence after which a host counts as lost, unless collectives still complete.",
     )
     hang_timeout: float | str | None = _setting(
@@ -169,21 +262,21 @@ class Settings:
         "nothing.",
     )
     check_order: bool = _setting(
-        False, values.boolean, "Fail at the first collective on which ranks disagree."
+        False, boolean, "Fail at the first collective on which ranks disagree."
     )
     max_restarts: int = _setting(
         0,
-        values.whole_number(0),
+        whole_number(0),
         "Restarts of the whole job after a crash or a hang, inside the running containers.",
     )
     restart_args: tuple[str, ...] = _setting(
         (),
-        values.arguments,
+        arguments,
         "Arguments appended at a restart only, such as `--resume`, in the forms of `args`.",
     )
     share_checkpoints: bool = _setting(
         True,
-        values.boolean,
+        boolean,
         "Before a restart, each host gets the checkpoint files that the others wrote.",
     )
     preflight: str = _setting(
@@ -193,23 +286,23 @@ class Settings:
         "starts. `compile` also tests `torch.compile`.",
     )
     preflight_timeout: float = _setting(
-        600.0, values.positive_duration, "Time for the preflight's ranks to pass their tests."
+        600.0, positive_duration, "Time for the preflight's ranks to pass their tests."
     )
     neuron_precompile: bool = _setting(
-        False, values.boolean, "Compile with `neuron_parallel_compile`, then train. Only for XLA."
+        False, boolean, "Compile with `neuron_parallel_compile`, then train. Only for XLA."
     )
     neuron_precompile_args: tuple[str, ...] = _setting(
-        (), values.arguments, "Arguments appended for the trial run alone, to keep it short."
+        (), arguments, "Arguments appended for the trial run alone, to keep it short."
     )
     compile_cache: str = _setting(
         "auto",
-        values.cache_place,
+        cache_place,
         "Where the caches of Inductor, Triton and Neuron outlive the job: `auto` (the warm pool, "
         "if there is one), `checkpoints`, an `s3://` prefix, or `none`.",
     )
     warm_start: bool = _setting(
         False,
-        values.boolean,
+        boolean,
         "Import torch once on each host, and fork the ranks from it. With `max_restarts`, also "
         "keep the next attempt's ranks ready.",
     )

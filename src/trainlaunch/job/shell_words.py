@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from trainlaunch.job.job import Job
-from trainlaunch.source.packages import installed_version, release_of
+from trainlaunch.job.packages import installed_version, release_of
 
 _WITHOUT_SHELL = (5, 1, 3)
 _VARIABLE = (

@@ -10,16 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import mkdtemp
 
-from trainlaunch.compile_cache.location import CACHE_FOLDER
 from trainlaunch.diagnose import record
 from trainlaunch.errors import JobError
 from trainlaunch.job import config
+from trainlaunch.job.compile_cache import CACHE_FOLDER
 from trainlaunch.job.documents import read_object
 from trainlaunch.job.paths import Paths
 from trainlaunch.local.description import Description
 from trainlaunch.local.disks import Disks
-from trainlaunch.report.latest import DEFAULT_PARENT, RUN_MARK
-from trainlaunch.report.reading import parse_record
+from trainlaunch.report.reading import DEFAULT_PARENT, RUN_MARK, parse_record
 
 log = logging.getLogger("trainlaunch")
 

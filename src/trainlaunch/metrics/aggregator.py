@@ -17,7 +17,6 @@ from trainlaunch.diagnose.training import (
     starvation_line,
     straggler_line,
 )
-from trainlaunch.inrank.step_number import SETTLED_AFTER
 from trainlaunch.metrics.accounts import Accounts
 from trainlaunch.metrics.findings import new_findings
 from trainlaunch.metrics.history import SECONDS, History
@@ -29,6 +28,7 @@ from trainlaunch.metrics.stragglers import (
     has_recovered,
     shares_of_work,
 )
+from trainlaunch.probe.step_number import SETTLED_AFTER
 
 # Seconds between a host's reports, and for each host of the job. The leader's load is bounded.
 _SHORTEST_INTERVAL, _FOR_EACH_HOST = 1.0, 0.04

@@ -1,4 +1,4 @@
-"""Reads what one process's meter sends. `inrank/meter.py` writes it."""
+"""Reads what one process's meter sends. `probe/meter.py` writes it."""
 
 import re
 from collections.abc import Callable, Mapping

@@ -11,13 +11,13 @@ from trainlaunch.diagnose.training import COMPUTE, INPUT, IO
 # Beside the causes: it waits for other ranks, or is at a line that waits for its own GPU.
 WAIT, SYNC = "wait", "sync"
 
-_OURS = "/inrank/"
+_OURS = "/trainlaunch/probe/"
 _LOADER = "/torch/utils/data/"
 _WAITS_IN = (
     "/torch/distributed/distributed_c10d.py",
     "/torch/distributed/_functional_collectives.py",
     "/torch/nn/parallel/distributed.py",
-    "/inrank/order_check.py",
+    "/trainlaunch/probe/order_check.py",
 )
 _PASSES_ON = ("/torch/_ops.py", "/torch/futures/__init__.py")
 _IO_CALL = re.compile(

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import psutil
 
-from trainlaunch.inrank.keeper import adopt_orphans
+from trainlaunch.probe.keeper import adopt_orphans
 from trainlaunch.process import signals
 
 _INTERVAL = 0.01
@@ -22,7 +22,7 @@ class Orphans:
     def __init__(self) -> None:
         adopt_orphans()
         # All that we start is in a new session.
-        self._foreign = {_session(process) for process in signals.family(psutil.Process())}
+        self._foreign = {_session(process) for process in signals.tree(psutil.Process())}
 
     def kill(self) -> list[psutil.Process]:
         """Return those that were still there."""
@@ -39,14 +39,14 @@ def outlast_log_readers(patience: float, out_of_time: Callable[[], bool] = bool)
     pipes = {os.fstat(fd).st_ino for fd in (1, 2) if not os.isatty(fd)}
     holders = [p for p in signals.descendants(psutil.Process()) if signals.holds_pipe(p, pipes)]
     readers = [process for process in holders if signals.holds_pipe(process, pipes, ["0"])]
-    filters = {member for reader in readers for member in signals.family(reader)}
+    filters = {member for reader in readers for member in signals.tree(reader)}
     if not filters:
         return
     for fd in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
     start, others = time.monotonic(), set(holders) - filters
     while any(map(signals.is_alive, filters)) and not out_of_time():
-        # Asked anew each time: a filter's own child may have ended before its family was listed.
+        # Asked anew each time: a filter's own child may have ended before its process tree was listed.
         is_shared = any(map(signals.is_alive, others))
         if time.monotonic() - start > (_SHARED_PATIENCE if is_shared else patience):
             return

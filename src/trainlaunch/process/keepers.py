@@ -19,7 +19,7 @@ import psutil
 
 from trainlaunch.background import all_of, any_of
 from trainlaunch.errors import JobError
-from trainlaunch.inrank.keeper import ADDRESS_VARIABLE, COMMAND, SETSID, WARM_VARIABLE, reap
+from trainlaunch.probe.keeper import ADDRESS_VARIABLE, COMMAND, SETSID, WARM_VARIABLE, reap
 from trainlaunch.process import signals
 from trainlaunch.process.inherited import Orphans
 from trainlaunch.process.output import Console, Relay
@@ -81,7 +81,7 @@ class Process:
             relay.divert(file)
 
     def keepers_files(self) -> list[str | None]:
-        """Where an engine has sent the keeper's stdout and stderr, unless that is to us."""
+        """Where a launcher has sent the keeper's stdout and stderr, unless that is to us."""
         paths = (f"/proc/{self.keeper.pid}/fd/{fd}" for fd in (1, 2))
         return [path if _leads_to_a_file(path) else None for path in paths]
 
@@ -118,9 +118,9 @@ class Keepers:
 
     def __init__(self, address: str, console: Console) -> None:
         self.address = address
-        # The keepers that an engine has started, one for each rank.
+        # The keepers that a launcher has started, one for each rank.
         self.arrivals: asyncio.Queue[Process] = asyncio.Queue()
-        # Forks of the warm-start template. They join `processes` when they are put to use.
+        # Forks of the warm-start fork_server. They join `processes` when they are put to use.
         self.spares: asyncio.Queue[Process] = asyncio.Queue()
         self._console = console
         self._expected: dict[int, asyncio.Future[Process | None]] = {}
@@ -235,7 +235,7 @@ class Keepers:
             for relay in process.relays:
                 relay.resize()
             if process.handle:
-                signals.send(signals.family(process.handle), signal.SIGWINCH)
+                signals.send(signals.tree(process.handle), signal.SIGWINCH)
 
     def _reap(self) -> None:
         for pid, status in reap():

@@ -14,11 +14,9 @@ from trainlaunch.hardware.load import Gauge
 from trainlaunch.job.job import Job
 from trainlaunch.job.secrets import MASKED
 from trainlaunch.process import signals
-from trainlaunch.process.busy import RateSampler
+from trainlaunch.process.busy import RateSampler, open_for_writing
 from trainlaunch.process.keepers import Process
-from trainlaunch.process.kills import Kills
-from trainlaunch.process.stopping import Stopping
-from trainlaunch.process.writing import open_for_writing
+from trainlaunch.process.signals import Kills, Stopping
 
 log = logging.getLogger("trainlaunch")
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from trainlaunch.errors import JobError
-from trainlaunch.job.private import is_ours, make_private
+from trainlaunch.job.paths import is_ours, make_private
 
 
 def make_scratch(last_resort: Path) -> Path:

@@ -3,13 +3,25 @@
 Processes are held as `psutil.Process`, which knows when its pid has passed to another.
 """
 
+import asyncio
+import logging
+import math
 import os
+import shlex
 import signal
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from signal import SIGTERM, Signals
 
 import psutil
+
+from trainlaunch.diagnose.cause import clip
+from trainlaunch.diagnose.wording import name_hosts
+from trainlaunch.job.secrets import MASKED, Redactor
+from trainlaunch.process.busy import OpenFile
 
 # These start a program and wait for it, without passing signals on.
 _SHELLS = {"sh", "ash", "bash", "busybox", "dash", "ksh", "zsh", "time"}
@@ -86,7 +98,7 @@ def ancestors(process: psutil.Process) -> list[int]:
     return pids or [0]
 
 
-def family(process: psutil.Process) -> list[psutil.Process]:
+def tree(process: psutil.Process) -> list[psutil.Process]:
     """A process, and then its descendants."""
     return [process, *descendants(process)] if process.is_running() else []
 
@@ -163,3 +175,63 @@ def _open_file(process: psutil.Process, fd: str) -> str:
         return os.readlink(f"/proc/{process.pid}/fd/{fd}")
     except OSError:
         return ""
+
+
+# JOINED: Tells the user what we have killed.
+log = logging.getLogger("trainlaunch")
+
+_COMMAND = 120
+_FILES = 400
+
+
+class Kills:
+    """What this host has killed in one step. The log has all of it, and `notes` what matters."""
+
+    def __init__(self, host: str, redact: Redactor) -> None:
+        self.notes: list[str] = []
+        self._host = host
+        self._redact = redact
+
+    def name(self, process: psutil.Process) -> str:
+        command = "a process"
+        with suppress(psutil.Error):
+            command = " ".join(shlex.join(self._redact.arguments(process.cmdline())).split())
+        return f"{clip(command, _COMMAND)} (pid {process.pid})"
+
+    def note(self, who: str, why: str, files: Sequence[OpenFile], *, routine: bool = False) -> None:
+        """A `routine` kill is that of a process which had no work left that it could do."""
+        note = f"{who} on {self._host}: {why}"
+        # A log that is appended to is as good at any length.
+        if paths := sorted({file.path for file in files if not file.appends}):
+            names = clip(self._redact(name_hosts(paths, most=5)), _FILES)
+            note += f". Open for writing, and perhaps incomplete: {names}"
+        log.log(logging.INFO if routine else logging.WARNING, "Killing: %s.", note, extra=MASKED)
+        if not routine:
+            # The reason has room for few, and those that lose a file matter most.
+            self.notes.insert(0 if paths else len(self.notes), note)
+
+
+# JOINED: Whether the job is being stopped, and how much time that leaves.
+# The clock of files' times, which is up to a tick behind `time.time`.
+_CLOCK_REALTIME_COARSE = 5
+
+
+@dataclass
+class Stopping:
+    grace: float
+    begun: asyncio.Event = field(default_factory=asyncio.Event)
+    # Set by a second Ctrl-C: wait for nothing any longer.
+    hurry: asyncio.Event = field(default_factory=asyncio.Event)
+    # When the grace ends. And when it began, to compare with the times of files.
+    deadline: float = math.inf
+    file_time: int = 0
+    # For the ranks that handle it. The others get SIGTERM.
+    signal: Signals = SIGTERM
+
+    def begin(self) -> None:
+        self.deadline = time.monotonic() + self.grace
+        self.file_time = time.clock_gettime_ns(_CLOCK_REALTIME_COARSE)
+        self.begun.set()
+
+    def time_left(self) -> float:
+        return self.deadline - time.monotonic()

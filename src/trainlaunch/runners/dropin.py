@@ -21,7 +21,7 @@ def entry_of(gathering: Gathering) -> Entry:
 
 
 def as_given(plan: Plan, job: Job, gathering: Gathering) -> Plan:
-    # The engine gives the ranks these two.
+    # The launcher gives the ranks these two.
     env = {name: v for name, v in plan.env.items() if name not in ("MASTER_ADDR", "MASTER_PORT")}
     commands = gathering.commands
     if (job.settings.warm_start or job.settings.preloads) and entry_of(gathering).python_args:
@@ -36,7 +36,7 @@ def as_given(plan: Plan, job: Job, gathering: Gathering) -> Plan:
         own_scripts={str(n): command for n, command in enumerate(commands, gathering.first_rank)},
         env=env,
         unset=(),
-        engine=(*TORCHRUN, *gathering.arguments),
+        launcher=(*TORCHRUN, *gathering.arguments),
         rejoin={
             "standalone": False,
             "rdzv_backend": "static",
@@ -46,6 +46,6 @@ def as_given(plan: Plan, job: Job, gathering: Gathering) -> Plan:
             "nproc_per_node": str(len(commands)),
         },
         # With no channel, only torchrun's own barrier keeps the store up for the other hosts.
-        await_engine=bool(gathering.apart),
+        await_launcher=bool(gathering.apart),
         warnings=(),
     )

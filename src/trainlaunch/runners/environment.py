@@ -3,11 +3,11 @@
 import os
 from collections.abc import Mapping
 
-from trainlaunch.compile_cache.location import cache_variables, find_cache
 from trainlaunch.errors import JobError
-from trainlaunch.inrank.recorder import SIZE_VARIABLES, size_variables
-from trainlaunch.job import values
+from trainlaunch.job import settings
+from trainlaunch.job.compile_cache import cache_variables, find_cache
 from trainlaunch.job.job import Job
+from trainlaunch.probe.recorder import SIZE_VARIABLES, size_variables
 from trainlaunch.runners.plan import Request, Variable
 
 CONTRACT = "SageMaker's contract"
@@ -51,7 +51,7 @@ class Environment:
     def port(self, name: str, default: str, why: str) -> None:
         self.default(name, default, why)
         try:
-            port = values.whole_number(1, 65535)(self[name])
+            port = settings.whole_number(1, 65535)(self[name])
         except ValueError as wanted:
             raise JobError(
                 f"Bad value {self[name]!r} in the variable {name}. Set it to {wanted}."

@@ -1,16 +1,48 @@
 """What to start on one host, as data. `plan` prints this object and `train` runs it."""
 
-from collections.abc import Callable, Mapping
+import asyncio
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from trainlaunch.inrank import keeper
 from trainlaunch.job.job import Job
 from trainlaunch.job.runner_table import RUNNERS, Runner
-from trainlaunch.runners.mpi.launch import MpiLaunch
+from trainlaunch.probe import keeper
+from trainlaunch.process.keepers import Keepers
 from trainlaunch.serial import KEY
 from trainlaunch.source.entry import Entry
+
+# JOINED: The part of a Plan that only Open MPI needs.
+# Both are in the scratch folder, which is mpirun's working folder.
+AGENT = "ssh/agent"
+SHARED_MEMORY = "shm"
+# In the survey: the library that makes gethostname() give the job's name for this host.
+HOSTNAME_LIBRARY = "hostname library"
+_OWN_PREFIXES = ("OMPI_", "OPAL_", "ORTE_", "PMIX_", "PRTE_")
+
+
+@dataclass(frozen=True)
+class MpiLaunch:
+    # The hosts that mpirun reaches over ssh, and the server that they run.
+    remote_hosts: tuple[str, ...]
+    sshd: str
+    # In a local run Open MPI sees one machine, and this host's ranks begin here.
+    first_rank: int | None = None
+
+    def rank_variables(self, keeper: Mapping[str, str], hidden: Collection[str]) -> dict[str, str]:
+        """What a rank takes from its keeper's environment. Only Open MPI's own beat `hidden`."""
+        taken = {
+            name: value
+            for name, value in keeper.items()
+            if name not in hidden or name.startswith(_OWN_PREFIXES)
+        }
+        rank = keeper["OMPI_COMM_WORLD_RANK"]
+        if self.first_rank is not None:
+            taken["OMPI_COMM_WORLD_LOCAL_RANK"] = str(int(rank) - self.first_rank)
+        return taken | {"RANK": rank, "LOCAL_RANK": taken["OMPI_COMM_WORLD_LOCAL_RANK"]}
+
 
 # Variables of this prefix are between our own processes. Scripts do not get them.
 PRIVATE = "_TRAINLAUNCH_"
@@ -69,22 +101,22 @@ class Plan:
     # By rank, where the ranks' commands may differ.
     own_scripts: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
-    # What starts the keepers of the ranks; empty where another host's engine does.
-    engine: tuple[str, ...] = KEEPER
-    engine_env: Mapping[str, str] = field(default_factory=dict)
-    # The variable in which the engine tells each keeper its rank.
+    # What starts the keepers of the ranks; empty where another host's launcher does.
+    launcher: tuple[str, ...] = KEEPER
+    launcher_env: Mapping[str, str] = field(default_factory=dict)
+    # The variable in which the launcher tells each keeper its rank.
     rank_variable: str = "RANK"
-    # The engine has work to do after the ranks, and its exit status counts.
-    await_engine: bool = False
+    # The launcher has work to do after the ranks, and its exit status counts.
+    await_launcher: bool = False
     mpi: MpiLaunch | None = None
-    # The engine is the user's own torchrun command, and may send the ranks' output to files. After
+    # The launcher is the user's own torchrun command, and may send the ranks' output to files. After
     # its first rendezvous, these options replace the user's.
     rejoin: Mapping[str, object] | None = None
 
     # The ranks are watched for hangs, and may be restarted.
     watched: bool = False
     checks_order: bool = False
-    # The engine and the ranks fork from a process that has imported torch.
+    # The launcher and the ranks fork from a process that has imported torch.
     warm: bool = False
     # The next attempt's ranks do their imports while this one runs.
     gets_ready: bool = False
@@ -129,15 +161,17 @@ class Plan:
     def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
         return self._kept(inherited) | {name: variable.value for name, variable in self.env.items()}
 
-    def engine_environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
-        return {**self._kept(inherited), **self.engine_env}
+    def launcher_environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
+        return {**self._kept(inherited), **self.launcher_env}
 
     def rank_environment(
-        self, inherited: Mapping[str, str], from_engine: Mapping[str, str]
+        self, inherited: Mapping[str, str], from_launcher: Mapping[str, str]
     ) -> dict[str, str]:
-        added = {name: value for name, value in from_engine.items() if not name.startswith(PRIVATE)}
+        added = {
+            name: value for name, value in from_launcher.items() if not name.startswith(PRIVATE)
+        }
         if self.mpi:
-            added = self.mpi.rank_variables(added, hidden={*inherited, *self.engine_env})
+            added = self.mpi.rank_variables(added, hidden={*inherited, *self.launcher_env})
         ours = {name: variable.value for name, variable in self.env.items()}
         return self.environment(inherited) | added | ours
 
@@ -146,3 +180,38 @@ class Plan:
 
 
 Planner = Callable[[Request], Plan]
+
+
+# JOINED: What a runner or a stage has done on each host, around a launch. Each hook is a step.
+@dataclass(frozen=True)
+class Site:
+    """What the hooks of one attempt work with."""
+
+    job: Job
+    plan: Plan
+    scratch: Path
+    # Processes that are started with these end with the attempt.
+    keepers: Keepers
+    # Clears up when the attempt is over.
+    leftovers: ExitStack
+    # The launch is being cut short; it has ended on all hosts; the job is being stopped.
+    halted: asyncio.Event
+    judged: asyncio.Event
+    stopped: asyncio.Event
+    # By host: what the hooks so far have returned. Only the leader has every host's, and the
+    # others have the leader's.
+    facts: dict[str, dict[str, str]] = field(default_factory=dict)
+
+
+Hook = Callable[[Site], Awaitable[dict[str, str] | None]]
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """By name, in order. Those `after` run once the launch's processes are gone, come what may."""
+
+    before: Mapping[str, Hook] = field(default_factory=dict)
+    after: Mapping[str, Hook] = field(default_factory=dict)
+
+    def around(self, inner: "Hooks") -> "Hooks":
+        return Hooks({**self.before, **inner.before}, {**inner.after, **self.after})

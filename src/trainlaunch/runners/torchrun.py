@@ -42,7 +42,7 @@ def plan_with(request: Request, env: Environment, ranks: int) -> Plan:
         cwd=request.code,
         env=env.variables,
         unset=stale_rank_variables(job),
-        engine=(
+        launcher=(
             *TORCHRUN,
             f"--nnodes={len(job.peers)}",
             f"--nproc-per-node={ranks}",
@@ -56,7 +56,7 @@ def plan_with(request: Request, env: Environment, ranks: int) -> Plan:
             *KEEPER,
         ),
         # Without it, torchrun prints a warning.
-        engine_env={"OMP_NUM_THREADS": env["OMP_NUM_THREADS"]} if ranks > 1 else {},
+        launcher_env={"OMP_NUM_THREADS": env["OMP_NUM_THREADS"]} if ranks > 1 else {},
         required_packages={"torch": "pip install torch"},
         warnings=tuple(env.warnings),
     )

@@ -10,7 +10,8 @@ from typing import Any
 
 from trainlaunch.errors import JobError
 from trainlaunch.hardware.devices import usable_devices
-from trainlaunch.job import attached, values
+from trainlaunch.job import attached
+from trainlaunch.job import settings as values
 from trainlaunch.job.config import decode_hyperparameters
 from trainlaunch.job.documents import decode_value
 from trainlaunch.job.settings import (

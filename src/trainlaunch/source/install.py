@@ -10,12 +10,12 @@ from typing import Any
 
 from trainlaunch.errors import JobError
 from trainlaunch.job.documents import read_text
-from trainlaunch.job.paths import WARM_POOL
+from trainlaunch.job.paths import REQUIREMENTS, WARM_POOL
 from trainlaunch.source.entry import Entry
 
 logger = logging.getLogger("trainlaunch")
 
-REQUIREMENTS, _SETUP, PYPROJECT = "requirements.txt", "setup.py", "pyproject.toml"
+_SETUP, PYPROJECT = "setup.py", "pyproject.toml"
 UV_LOCK = "uv.lock"
 _LOCKS = (
     UV_LOCK,

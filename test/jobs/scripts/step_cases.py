@@ -13,7 +13,7 @@ from collections import Counter
 import torch
 from torch.utils.data import DataLoader
 
-from trainlaunch.inrank import steps
+from trainlaunch.probe import steps
 
 CASES = {}
 X = torch.ones(2, 4)

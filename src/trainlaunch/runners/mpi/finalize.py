@@ -12,7 +12,7 @@ import psutil
 from trainlaunch.background import any_of
 from trainlaunch.process import signals
 from trainlaunch.process.keepers import peer
-from trainlaunch.runners.chores import Site
+from trainlaunch.runners.plan import Site
 
 # Where all ranks end together, they get this long to exit by themselves.
 _PATIENCE = 2.0
@@ -26,7 +26,7 @@ async def watch_finalizing(site: Site, address: str) -> None:
     async def watch(program: psutil.Process, code: int) -> None:
         line = [program, *program.parents()]
         keeping = {process.keeper: process for process in keepers.processes}
-        # The nearest keeper is the rank's. The engine's is above it.
+        # The nearest keeper is the rank's. The launcher's is above it.
         for keeper in [ancestor for ancestor in line if ancestor in keeping][:1]:
             process = keeping[keeper]
             if code == 0:

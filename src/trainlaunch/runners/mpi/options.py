@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from trainlaunch.errors import JobError
-from trainlaunch.job import values
+from trainlaunch.job import settings
 
 # mpirun takes any option with one dash or two.
 _SYNONYMS = {
@@ -40,7 +40,7 @@ class Options:
 
     def number(self, text: str | None, option: str) -> int | None:
         try:
-            return None if text is None else values.whole_number(1)(text)
+            return None if text is None else settings.whole_number(1)(text)
         except ValueError as wanted:
             raise self.fault(f"{option} has {text!r}. Set it to {wanted}.") from None
 

@@ -7,17 +7,24 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from trainlaunch.job.job import Job
+from trainlaunch.job.packages import installed_version
 from trainlaunch.runners.environment import (
     Environment,
     distributed_environment,
     stale_rank_variables,
 )
 from trainlaunch.runners.mpi import rank_main
-from trainlaunch.runners.mpi.launch import AGENT, HOSTNAME_LIBRARY, SHARED_MEMORY, MpiLaunch
 from trainlaunch.runners.mpi.options import Options, read_options
 from trainlaunch.runners.mpi.ranks import place_ranks
-from trainlaunch.runners.plan import KEEPER, Plan, Request
-from trainlaunch.source.packages import installed_version
+from trainlaunch.runners.plan import (
+    AGENT,
+    HOSTNAME_LIBRARY,
+    KEEPER,
+    SHARED_MEMORY,
+    MpiLaunch,
+    Plan,
+    Request,
+)
 
 _GET_MPI = "install Open MPI (apt install openmpi-bin, or dnf install openmpi) and put it on PATH"
 _GET_SSH = "apt install openssh-client, or dnf install openssh-clients"
@@ -59,9 +66,9 @@ def plan_with(
     remote = () if local else tuple(host for host in counts if host != leader)
     ranks, world_size = counts.get(job.host, 0), sum(counts.values())
     _rank_parameters(env, request, options)
-    engine_env = {"TMPDIR": str(request.scratch)}  # Session files go there, and end with it.
+    launcher_env = {"TMPDIR": str(request.scratch)}  # Session files go there, and end with it.
     if job.machine.hostname not in (None, job.host) and not local:
-        engine_env |= _rename_host(env, job, request.survey.get(HOSTNAME_LIBRARY))
+        launcher_env |= _rename_host(env, job, request.survey.get(HOSTNAME_LIBRARY))
     cwd = request.code / options.known.get("wdir", "")
     env.set("PWD", str(cwd), "the script's folder, not mpirun's")
     env.set("WORLD_SIZE", str(world_size), "as under torchrun")
@@ -71,10 +78,10 @@ def plan_with(
         script = (script[0], rank_main.__file__, *script[1:])
         why = "where a rank that waits in MPI_Finalize tells its exit code"
         env.set(rank_main.ADDRESS_VARIABLE, f"{request.scratch.name}/finalize", why)
-    engine: tuple[str, ...] = ()
+    launcher: tuple[str, ...] = ()
     if job.host == leader:
-        engine = _mpirun(job, options, counts)
-        engine_env |= _launch_parameters(job, options, over_ssh=bool(remote))
+        launcher = _mpirun(job, options, counts)
+        launcher_env |= _launch_parameters(job, options, over_ssh=bool(remote))
     if not ranks:
         env.warnings.append(f"{job.host} runs none of the {world_size} ranks. It only waits.")
     sshd = shutil.which("sshd", path=job.environ.get("PATH")) or "/usr/sbin/sshd"
@@ -93,8 +100,8 @@ def plan_with(
         cwd=cwd,
         env=env.variables,
         unset=stale_rank_variables(job),
-        engine=engine,
-        engine_env=engine_env,
+        launcher=launcher,
+        launcher_env=launcher_env,
         rank_variable="OMPI_COMM_WORLD_RANK",
         mpi=MpiLaunch(remote, sshd, first_rank=before if local else None),
         required_programs=programs,

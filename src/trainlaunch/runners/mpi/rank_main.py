@@ -50,7 +50,7 @@ class _Ending:
 
 def _load_as_main() -> ModuleType:
     """By path, as the code folder comes first and may have a `trainlaunch` of its own."""
-    path = os.path.normpath(os.path.join(__file__, "../../../inrank/as_main.py"))
+    path = os.path.normpath(os.path.join(__file__, "../../../probe/as_main.py"))
     module = ModuleType("_trainlaunch_as_main")
     SourceFileLoader(module.__name__, path).exec_module(module)
     return module

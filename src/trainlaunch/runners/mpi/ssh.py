@@ -21,9 +21,7 @@ from trainlaunch.diagnose.failure import ending
 from trainlaunch.errors import JobError
 from trainlaunch.process.keepers import LINE_LIMIT, Process
 from trainlaunch.process.scratch import require_scratch
-from trainlaunch.runners.chores import Chore, Site
-from trainlaunch.runners.mpi.launch import AGENT, MpiLaunch
-from trainlaunch.runners.plan import KEEPER
+from trainlaunch.runners.plan import AGENT, KEEPER, Hook, MpiLaunch, Site
 
 _HELPER = (*KEEPER[:3], str(Path(__file__).with_name("ssh_helper.py")))
 _AT_ONCE = 32
@@ -100,7 +98,7 @@ async def _serve(site: Site) -> dict[str, str]:
 
     async def start_daemon(reader: asyncio.StreamReader, link: asyncio.StreamWriter) -> None:
         server.close()
-        env = plan.engine_environment(job.environ)
+        env = plan.launcher_environment(job.environ)
         try:
             # mpirun writes this command for a shell.
             argv = ("/bin/sh", "-c", os.fsdecode((await reader.readuntil(b"\0"))[:-1]))
@@ -141,7 +139,7 @@ async def _serve(site: Site) -> dict[str, str]:
     return {name: str(value) for name, value in facts.items()}
 
 
-CHORES: dict[str, Chore] = {
+HOOKS: dict[str, Hook] = {
     "make ssh keys": _make_key,
     "start sshd": _serve,
     "open ssh tunnels": _open_tunnels,

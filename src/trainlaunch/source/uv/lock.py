@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainlaunch.background import in_background
+from trainlaunch.job.packages import installed_version
 from trainlaunch.source.install import PYPROJECT, UV_LOCK, read_toml
 from trainlaunch.source.install_commands import Commands, InstallError
-from trainlaunch.source.packages import installed_version
 from trainlaunch.source.pip_failure import plain
 from trainlaunch.source.uv.failure import explain_uv_failure
 from trainlaunch.source.uv.pip_settings import TRUE, PipSettings, as_url

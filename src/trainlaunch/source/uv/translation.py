@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from trainlaunch.errors import JobError
+from trainlaunch.job.packages import installed_version, release_of
 from trainlaunch.source.install import PYPROJECT, read_toml
-from trainlaunch.source.packages import installed_version, release_of
 from trainlaunch.source.user_folders import home, own_config, shared_configs
 from trainlaunch.source.uv.pip_settings import FALSE, LeftToPip, PipSettings, as_url, local_path
 

@@ -15,15 +15,14 @@ from pathlib import Path
 from trainlaunch.background import in_background
 from trainlaunch.diagnose import record
 from trainlaunch.errors import JobError
-from trainlaunch.job.private import make_private
-from trainlaunch.runners.chores import Chores, Site
-from trainlaunch.runners.plan import Plan
+from trainlaunch.job.paths import make_private
+from trainlaunch.runners.plan import Hooks, Plan, Site
 from trainlaunch.stages.precompile.planner import stand_in
 
 log = logging.getLogger("trainlaunch")
 
 
-def chores(plan: Plan) -> Chores:
+def hooks(plan: Plan) -> Hooks:
     rollbacks = []
 
     async def save(site: Site) -> None:
@@ -36,8 +35,8 @@ def chores(plan: Plan) -> Chores:
         await in_background(rollbacks.pop().restore)
 
     if not plan.rolled_back:
-        return Chores()
-    return Chores(before={"save the outputs": save}, after={"roll the outputs back": restore})
+        return Hooks()
+    return Hooks(before={"save the outputs": save}, after={"roll the outputs back": restore})
 
 
 class OutputRollback:

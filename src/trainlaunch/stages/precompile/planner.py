@@ -9,8 +9,8 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from trainlaunch.compile_cache.location import find_cache
 from trainlaunch.errors import JobError
+from trainlaunch.job.compile_cache import find_cache
 from trainlaunch.runners import process
 from trainlaunch.runners.environment import CONTRACT
 from trainlaunch.runners.plan import Plan, Planner, Request, Variable
@@ -88,8 +88,8 @@ def _collecting(trial: Plan) -> Plan:
     return replace(
         trial,
         stage="trial run",
-        engine=(_COMPILER, "--command", "collect", *trial.engine),
-        await_engine=True,
+        launcher=(_COMPILER, "--command", "collect", *trial.launcher),
+        await_launcher=True,
         required_programs={**trial.required_programs, **_PREREQUISITES},
     )
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from trainlaunch.diagnose.tracebacks import Blame
-from trainlaunch.inrank.raised import EVIDENCE
+from trainlaunch.probe.raised import EVIDENCE
 from trainlaunch.serial import dump, load
 
 # Names a file that gets each Remark as a line of JSON. `doctor` sets it.

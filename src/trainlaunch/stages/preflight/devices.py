@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from trainlaunch.hardware.kernels import KERNELS_REMEDY, missing_kernels
+from trainlaunch.hardware.gpus import KERNELS_REMEDY, missing_kernels
 from trainlaunch.stages.preflight.contract import Fault, Remark, say
 from trainlaunch.stages.preflight.store_exchange import StoreExchange
 

@@ -1,6 +1,6 @@
 """Checks, once a host, that all hosts reach MASTER_PORT and each other over TCP.
 
-It comes before the ranks because an engine or a back end that meets a blocked link waits for many
+It comes before the ranks because a launcher or a back end that meets a blocked link waits for many
 minutes, and then fails on the wrong host. It needs no torch, so it takes a moment.
 """
 

@@ -4,9 +4,9 @@ import json
 from dataclasses import replace
 
 from trainlaunch import start
-from trainlaunch.compile_cache.location import TORCH_NEURON_CACHES
 from trainlaunch.errors import JobError
-from trainlaunch.hardware.instances import lookup
+from trainlaunch.hardware.devices import lookup
+from trainlaunch.job.compile_cache import TORCH_NEURON_CACHES
 from trainlaunch.job.job import Job
 from trainlaunch.job.runner_table import Runner
 from trainlaunch.runners import neuron, process, torchrun
@@ -18,7 +18,7 @@ PROGRAMS = {"network check": "Its program", "preflight": "Its program"}
 # Hosts that share their fate start the network check together.
 _PORT_PATIENCE = 15.0
 # The programs keep their own time, as they know who is behind. The plan's deadline is for an
-# engine that never starts them.
+# launcher that never starts them.
 _BACKSTOP = 30.0
 
 

@@ -1,0 +1,311 @@
+"""Runs in every Python below the entry point, and starts the probe in those that need one.
+
+A helper such as pip or a compiler gets no thread and no socket, and is heard from only if it
+raises. So this file imports only what a new Python has loaded already.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+
+from . import import_hook, originals  # noqa: F401 (It must load before the script's patches.)
+from .own_faults import Contained, contained
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from .link import Link
+    from .reporter import Probe
+    from .steps import Steps
+
+# The script must have it, to pass it on. `trainlaunch.pth` and `sitecustomize` have this name too.
+VARIABLE = "_trainlaunch_probe"
+SITE = os.path.join(os.path.dirname(__file__), "site")
+# Set where ranks are made ready for a restart. `quick_exit` has this name too.
+_FAILURE_MARK = "_TRAINLAUNCH_FAILED"
+# Of the children that have failed, this many are remembered, with this much of their commands.
+MOST_CHILDREN, _COMMAND = 16, 500
+_SPAWN = "torch.multiprocessing.spawn"
+_WORKER_SIGNALS = "torch.utils.data._utils.signal_handling"
+_C10D = "torch.distributed.distributed_c10d"
+_AGENTS = "torch.distributed.elastic.rendezvous.static_tcp_rendezvous"
+# What the bootstrap hook is to do, beyond starting the probe.
+CHECK_ORDER, COUNT_STEPS = "o", "s"
+# Seconds that a script waits for the supervisor as it starts, and that other processes wait.
+_WELCOME_PATIENCE, _PATIENCE = 30.0, 2.0
+
+_optional = Contained("failures will be explained in less detail")
+
+
+def variable(slot: int, address: str, duties: str, above: int = 0, seat: str = "") -> str:
+    """`above` is the pid of the nearest Python above the reader, and `seat` is that one's."""
+    # Scripts pass their environment through shells, unquoted.
+    return ",".join((str(slot), address, duties, str(above), seat, SITE))
+
+
+def start(*, has_pth: bool) -> None:
+    hide_site(has_pth=has_pth)
+    Bootstrap()
+    if failure_mark := os.environ.pop(_FAILURE_MARK, None):
+        from . import quick_exit
+
+        quick_exit.install(failure_mark)
+
+
+def hide_site(*, has_pth: bool) -> None:
+    search_path = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    if has_pth and SITE in search_path:
+        # The script sees its own PYTHONPATH. A child that inherits ours may be another Python.
+        os.environ["PYTHONPATH"] = os.pathsep.join(e for e in search_path if e != SITE)
+        if search_path == [SITE]:
+            del os.environ["PYTHONPATH"]
+        os.putenv("PYTHONPATH", os.pathsep.join(search_path))
+
+
+class Bootstrap:
+    def __init__(self) -> None:
+        slot, self._address, self._duties, above, seat, _ = os.environ[VARIABLE].split(",", 5)
+        self._slot = int(slot)
+        self._probe: Probe | None = None
+        self._steps: Steps | None = None
+        # This process has tried to start a probe. And its links, which a forked child closes.
+        self._has_woken = self._is_fork_of_script = False
+        self._links: list[Link] = []
+        # No Python stands between it and the keeper.
+        self._is_first = int(above) in (0, os.getpid())
+        self._failed_children: list[tuple[int, int, str]] = []
+        self._pass_on()
+        self._hook()
+        if not self._is_first and _seat() != seat:
+            from . import joining
+
+            self._tell(**joining.assigned())
+        elif self._is_first and not _is_tool():
+            self._wake()
+
+    def _pass_on(self) -> None:
+        os.environ[VARIABLE] = variable(
+            self._slot, self._address, self._duties, os.getpid(), _seat()
+        )
+
+    def _hook(self) -> None:
+        atexit.register(self._report_uncaught)
+        os.register_at_fork(after_in_child=self._forget)
+        # Its workers import torch only to unpickle their work.
+        if "-c from multiprocessing" not in " ".join(getattr(sys, "orig_argv", ())):
+            import_hook.before_import("torch", self._wake)
+        _after_import("torch", self._hook_torch)
+        _after_import("subprocess", self._watch_children)
+        _after_import("multiprocessing.popen_fork", self._watch_children)
+        _after_import("multiprocessing.process", self._watch_targets)
+        _after_import(_WORKER_SIGNALS, self._watch_workers)
+        _after_import(_C10D, self._watch_ranks)
+        _after_import(_AGENTS, self._watch_agents)
+
+    def _wake(self) -> Probe | None:
+        if not self._has_woken:
+            self._has_woken = True
+            with _optional:
+                from . import link, reporter
+
+                self._probe = reporter.Probe(self._connect(link.SCRIPT, _WELCOME_PATIENCE))
+                self._probe.follow_script(is_first=self._is_first)
+        return self._probe
+
+    def _connect(self, role: str, patience: float) -> Link:
+        from .link import Link
+
+        link = Link(self._address, slot=self._slot, role=role, is_first=self._is_first)
+        self._links.append(link)
+        # Wait for the welcome. Had this process died first, the supervisor could not place it.
+        link.receive(patience)
+        return link
+
+    def _hook_torch(self, torch: Any) -> None:
+        if self._probe:
+            self._probe.tell(has_torch=True)
+        if CHECK_ORDER in self._duties:
+            from . import order_check
+
+            order_check.install(torch)
+        if COUNT_STEPS in self._duties and not self._steps:
+            with Contained("steps cannot be counted with this torch"):
+                from .steps import Steps
+
+                self._steps = Steps(torch, self._wake)
+
+    def _watch_ranks(self, module: Any) -> None:
+        from . import joining
+
+        joining.watch_ranks(module, self._claim)
+
+    def _watch_agents(self, module: Any) -> None:
+        from . import joining
+
+        joining.watch_agents(module, self._claim)
+
+    def _watch_workers(self, module: Any) -> None:
+        """A data-loader worker begins by taking over the fatal signals, so our dump comes after."""
+        set_handlers = module._set_worker_signal_handlers
+
+        def start_worker() -> None:
+            import faulthandler
+
+            faulthandler.disable()  # Else it would count as on, though torch replaces its handlers.
+            set_handlers()
+            if self._steps:
+                self._steps.stand_by()
+            with _optional:
+                from . import link, reporter
+
+                connection = self._connect(link.WORKER, _PATIENCE)
+                reporter.Probe(connection, in_worker=True, samples=bool(self._steps))
+
+        module._set_worker_signal_handlers = start_worker
+
+    def _forget(self) -> None:
+        while self._links:
+            self._links.pop().close_in_child()
+        self._is_fork_of_script |= self._probe is not None
+        self._probe, self._failed_children = None, []
+        self._has_woken = self._is_first = False
+
+    def _tell(self, **news: object) -> None:
+        if reporter := self._wake():
+            reporter.tell(**news)
+
+    def _claim(self, claim: dict[str, object]) -> None:
+        # The script may have set LOCAL_RANK. Record it, so that its children are not new ranks.
+        if VARIABLE in os.environ:
+            self._pass_on()
+        self._tell(claim=claim)
+
+    def _watch_children(self, module: Any) -> None:
+        """Only a parent learns how its child has ended. It keeps that in `Popen.returncode`."""
+        bootstrap = self
+
+        class ReturnCode:
+            def __set__(self, child: Any, code: int | None) -> None:
+                is_news = vars(child).get("returncode") is None
+                vars(child)["returncode"] = code
+                if is_news and type(code) is int and (pid := getattr(child, "pid", None)):
+                    bootstrap._note_child(pid, code, getattr(child, "args", ""))
+
+        module.Popen.returncode = ReturnCode()
+
+    def _note_child(self, pid: int, status: int, arguments: object) -> None:
+        child = pid, status, str(arguments)[:_COMMAND] if status else ""
+        if self._probe:
+            self._probe.note_child(*child)
+        elif status:
+            self._failed_children = [*self._failed_children, child][-MOST_CHILDREN:]
+
+    def _watch_targets(self, module: Any) -> None:
+        """multiprocessing catches the exception of a process's target, so it is never uncaught."""
+        bootstrap = module.BaseProcess._bootstrap
+
+        def watched_bootstrap(process: Any, *arguments: Any, **options: Any) -> Any:
+            run, own = process.run, vars(process)
+
+            def watched_run() -> None:
+                del process.run  # The script may pickle its process.
+                try:
+                    run()
+                except BaseException as error:
+                    self._report_target(error)
+                    raise
+
+            if "run" not in own:
+                process.run = watched_run
+            if own.get("_target") is getattr(sys.modules.get(_SPAWN), "_wrap", self):
+                self._tell(index=own["_args"][1])
+            if self._is_fork_of_script and not _is_torchs(own.get("_target")):
+                with _optional:
+                    self._offer_stack()
+            return bootstrap(process, *arguments, **options)
+
+        module.BaseProcess._bootstrap = watched_bootstrap
+
+    def _offer_stack(self) -> None:
+        """A script may hang because a worker of its pool does."""
+        import faulthandler
+
+        from . import link
+
+        connection = self._connect(link.FORK, patience=0)
+        faulthandler.register(link.STACK_SIGNAL, connection.fd, all_threads=False)
+
+    def _report_target(self, error: BaseException) -> None:
+        trace = error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+        if not isinstance(error, SystemExit):
+            self._report(error)
+            return
+        while trace and trace.tb_next:
+            trace = trace.tb_next
+        # mp.spawn exits in the block in which it has caught the exception.
+        if trace and trace.tb_frame.f_globals.get("__name__") == _SPAWN and error.__context__:
+            self._report(error.__context__)
+        elif self._probe and error.code not in (None, 0):
+            self._probe.note_exit(error, False)
+
+    def _report_uncaught(self) -> None:
+        if hasattr(sys, "last_value"):
+            from . import raised
+
+            if error := raised.uncaught():
+                self._report(error)
+
+    def _report(self, error: BaseException) -> None:
+        if self._probe:
+            self._probe.leave(error)
+        elif not self._has_woken:
+            self._has_woken = True
+            with contained:  # Its traceback is in its output too.
+                self._report_as_helper(error)
+
+    def _report_as_helper(self, error: BaseException) -> None:
+        """A script may start thousands that raise, so this loads as little as it can."""
+        from . import link, raised
+
+        connection = self._connect(link.HELPER, _PATIENCE)
+        for pid, status, command in self._failed_children:
+            connection.send({"reaped": pid, "status": status, "command": command})
+        crash = raised.describe(error, with_text="traceback" in sys.modules)
+        answer = {"has_torch": "torch" in sys.modules}
+        failing = not raised.hook_may_have_exited()
+        connection.send({"answer": answer, "crash": crash, "failing": failing})
+        while connection.receive(_PATIENCE) not in (link.RESUME, b""):
+            pass
+
+
+def _after_import(name: str, act: Callable[[Any], None]) -> None:
+    def act_optionally(module: Any) -> None:
+        with _optional:
+            act(module)
+
+    import_hook.after_import(name, act_optionally)
+
+
+def _is_torchs(target: object) -> bool:
+    """torch's data-loader workers and ranks get a probe of their own."""
+    return str(getattr(target, "__module__", "")).startswith("torch.")
+
+
+def _seat() -> str:
+    """What a launcher sets differently for each of its ranks."""
+    seat = os.environ.get("LOCAL_RANK", "0") + os.environ.get("TORCHELASTIC_ERROR_FILE", "")
+    return "".join(filter(str.isalnum, seat))
+
+
+def _is_tool() -> bool:
+    """A one-liner, or pip."""
+    program = os.path.basename(sys.argv[0])
+    is_pip = program.rstrip("0123456789.") == "pip" or getattr(sys, "orig_argv", [])[1:3] == [
+        "-m",
+        "pip",
+    ]
+    return program == "-c" or is_pip

@@ -1,0 +1,101 @@
+"""Says which place in a process group this process has: the fields of a `diagnose.evidence.Registration`.
+
+torch has no hook for that, so we wrap the functions with which a rendezvous begins and ends.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+from urllib.parse import parse_qsl, urlparse
+
+from .own_faults import contained
+
+if TYPE_CHECKING:
+    Tell = Callable[[dict[str, object]], None]
+
+# By a part of their files' paths.
+_LAUNCHERS = {"lightning": "Lightning", "torch/multiprocessing/spawn.py": "mp.spawn"}
+
+
+def assigned() -> dict[str, object]:
+    """For a process that a launcher has just started. Lightning gives only the local rank."""
+    with suppress(KeyError, ValueError):
+        claim = _claim(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), "env://")
+        if claim["launcher"] and int(os.environ["LOCAL_RANK"]) >= 0:
+            return {"claim": claim, "index": int(os.environ["LOCAL_RANK"])}
+    with suppress(KeyError, ValueError):
+        index = int(os.environ["LOCAL_RANK"])
+        if 0 <= index < int(os.environ["WORLD_SIZE"]):
+            return {"index": index}
+    return {}
+
+
+def watch_ranks(c10d: Any, tell: Tell) -> None:
+    meet, adopt = vars(c10d).get("rendezvous"), vars(c10d).get("_update_default_pg")
+    if not (meet and adopt):
+        return
+    # Of the rendezvous under way.
+    urls = [""]
+
+    def rendezvous(url: str, rank: int = -1, world_size: int = -1, **options: Any) -> Any:
+        # Libraries borrow this function, for groups beside the default one.
+        if sys._getframe(1).f_globals is vars(c10d):
+            with contained:
+                urls[:] = [url]
+                given = dict(parse_qsl(urlparse(url).query))
+                own = rank if rank >= 0 else int(given.get("rank") or os.environ["RANK"])
+                size = world_size
+                if size < 0:
+                    size = int(given.get("world_size") or os.environ["WORLD_SIZE"])
+                tell(_claim(own, size, url) | {"stage": "waiting"})
+        return meet(url, rank, world_size, **options)
+
+    def update_default_pg(group: Any) -> None:
+        adopt(group)
+        with contained:
+            url, urls[0] = urls[0], ""
+            if group is not None and group.rank() >= 0:
+                tell(_claim(group.rank(), group.size(), url) | {"stage": "joined"})
+
+    c10d.rendezvous, c10d._update_default_pg = rendezvous, update_default_pg
+
+
+def watch_agents(static: Any, tell: Tell) -> None:
+    meet = static.StaticTCPRendezvous.next_rendezvous
+
+    def next_rendezvous(handler: Any) -> Any:
+        def claim(stage: str) -> None:
+            with contained:
+                url = f"tcp://{handler.master_addr}:{handler.master_port}"
+                own = {"stage": stage, "launcher": "torchrun", "of_agent": True}
+                tell(_claim(handler.rank, handler.world_size, url) | own)
+
+        claim("waiting")
+        met = meet(handler)
+        claim("joined")
+        return met
+
+    static.StaticTCPRendezvous.next_rendezvous = next_rendezvous
+
+
+def _claim(rank: int, size: int, url: str) -> dict[str, object]:
+    address = url.removeprefix("tcp://").partition("?")[0] if url.startswith("tcp://") else ""
+    if url.startswith("env://"):
+        address = f"{os.environ.get('MASTER_ADDR', '')}:{os.environ.get('MASTER_PORT', '')}"
+    return {"rank": int(rank), "size": int(size), "address": address, "launcher": _launcher()}
+
+
+def _launcher() -> str:
+    frame: FrameType | None = sys._getframe()
+    files = ""
+    while frame:
+        files, frame = files + frame.f_code.co_filename.partition("-packages/")[2], frame.f_back
+    found = next((name for part, name in _LAUNCHERS.items() if part in files), "")
+    if "CROSS_RANK" in os.environ:
+        return "DeepSpeed"
+    return "torchrun" if "TORCHELASTIC_RUN_ID" in os.environ and found != "mp.spawn" else found

@@ -1,0 +1,200 @@
+"""Describes the exception that ended the script, or that its main thread is handling.
+
+A helper that has raised loads this, so it imports nothing that is written in Python.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+
+from .originals import main_thread, wall_time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType, TracebackType
+    from typing import Any
+
+# An exception of our own has more fields of a Crash in this attribute.
+EVIDENCE = "_trainlaunch_evidence"
+
+_MESSAGE = 16_000
+_TRACEBACK = 64_000
+_FRAMES = 200
+# Of a longer chain, this many exceptions are kept from each end.
+_CHAIN_END = 4
+_AS_MAIN = "trainlaunch/probe/as_main.py"
+_LIBRARY = os.path.dirname(os.__file__)
+_MAIN_FRAMES = ("<module>", "_run_module_as_main")
+# An attribute that we give to an exception in a rank that is being ended. Ids are used again too
+# soon to tell a retry's exception from the one before.
+_SERIAL = "_trainlaunch_serial"
+
+_serials = itertools.count(1)
+# The time of the latest training step, if there has been one.
+last_step: list[float] = []
+# The exceptions that were being handled then. To hold them would keep their tensors alive.
+_survived: set[tuple[int, ...]] = set()
+os.register_at_fork(after_in_child=last_step.clear)
+
+
+def note_step() -> None:
+    """A script that trains inside an `except` block has survived the exception."""
+    last_step[:] = [wall_time()]
+    _survived.clear()
+    error = sys.exc_info()[1]
+    while error is not None and _identity(error) not in _survived:
+        _survived.add(_identity(error))
+        error = error.__context__
+
+
+def _identity(error: BaseException) -> tuple[int, ...]:
+    places = ((id(frame.f_code), line) for frame, line in _walk(error)[-1:])
+    return id(error), id(type(error)), *next(places, ())
+
+
+def uncaught() -> BaseException | None:
+    """Debuggers and test runners set `sys.last_value` too, for exceptions that they handled."""
+    error: BaseException | None = getattr(sys, "last_value", None)
+    trace: TracebackType | None = getattr(sys, "last_traceback", None)
+    if trace is None:
+        return error if isinstance(error, SyntaxError) else None
+    frame = trace.tb_frame
+    outermost = frame.f_back is None or frame.f_back.f_code.co_filename.endswith(_AS_MAIN)
+    return error if outermost and frame.f_code.co_name in _MAIN_FRAMES else None
+
+
+def describe_unfinished(*, numbered: bool) -> dict[str, object] | None:
+    """From our own thread: the exception that the main thread or its excepthook is handling."""
+    error = uncaught()
+    if is_live := error is None:
+        found: Any = sys._current_exceptions().get(main_thread[0])
+        error = found[1] if isinstance(found, tuple) else found  # Before 3.12.
+    if error is None:
+        return None
+    if numbered:
+        vars(_chain(error)[-1]).setdefault(_SERIAL, next(_serials))
+    return _describe(error, is_live=is_live, may_call=False)
+
+
+def hook_may_have_exited() -> bool:
+    """After an uncaught exception: whether the script's excepthook may have chosen the exit code.
+
+    Python takes `__file__` from a script, though not from a module, once the hook has returned.
+    Later releases of 3.13 take it when the hook exits too, so there the hook's code must tell.
+    """
+    hook: Any = sys.excepthook
+    while getattr(hook, "__name__", "") == "_distributed_excepthook":  # torch's, around another.
+        hook = hook.__closure__[hook.__code__.co_freevars.index("old_hook")].cell_contents
+    names = getattr(getattr(hook, "__code__", None), "co_names", ())
+    if sys.version_info >= (3, 13) and not {"exit", "quit", "SystemExit"}.isdisjoint(names):
+        return True
+    return hook is not sys.__excepthook__ and "__file__" in vars(sys.modules["__main__"])
+
+
+def describe(error: BaseException, *, with_text: bool = True) -> dict[str, object]:
+    """Give the fields of a `diagnose.tracebacks.Crash`. The supervisor can make the text too."""
+    text = _shorten(_format(error), _TRACEBACK) if with_text else ""
+    return {**_describe(error, is_live=False, may_call=True), "text": text}
+
+
+def _describe(error: BaseException, *, is_live: bool, may_call: bool) -> dict[str, object]:
+    """A live one is still being handled. `may_call` allows a `__str__` of the script's to run."""
+    chain, links = _chain(error), []
+    for later, link in zip([None, *chain], chain):  # noqa: B905 (A shell may start Python 3.9.)
+        implicit = later is not None and later.__cause__ is None and not _members(later)
+        handler = _handler(link, later) if implicit or (is_live and later is None) else None
+        hidden = implicit and later is not None and later.__suppress_context__
+        links.append({**_describe_link(link, may_call), "handler": handler, "hidden": hidden})
+    del links[_CHAIN_END:-_CHAIN_END]
+    for outer, inner in zip(links, links[1:]):  # noqa: B905, RUF007
+        outer["origin"] = inner
+    links[0]["serial"] = vars(chain[-1]).get(_SERIAL, -1)
+    return links[0]
+
+
+def _chain(error: BaseException) -> list[BaseException]:
+    chain = [error]
+    while (origin := _origin(chain[-1])) is not None and not any(origin is e for e in chain):
+        chain.append(origin)
+    return chain
+
+
+def _format(error: BaseException) -> str:
+    # Any `eval`, as in these imports, makes Python forget that it is to die of SIGINT.
+    if type(error) is KeyboardInterrupt:
+        return ""
+    import traceback
+
+    return "".join(traceback.format_exception(type(error), error, error.__traceback__))
+
+
+def _origin(error: BaseException) -> BaseException | None:
+    if members := _members(error):
+        return members[0]
+    return error.__context__ if error.__cause__ is None else error.__cause__
+
+
+def _members(error: BaseException) -> tuple[BaseException, ...]:
+    is_group = any(base.__name__ == "BaseExceptionGroup" for base in type(error).__mro__)
+    return getattr(error, "exceptions", ()) if is_group else ()
+
+
+def _handler(error: BaseException, later: BaseException | None) -> dict[str, object] | None:
+    """The line of the block that caught `error`: where it is now, or where it led to `later`."""
+    if error.__traceback__ is None:
+        return None
+    catcher = error.__traceback__.tb_frame
+    lines = [line for frame, line in _walk(later) if frame is catcher]
+    return _frame(catcher, lines[-1] if lines else catcher.f_lineno)
+
+
+def _describe_link(error: BaseException, may_call: bool) -> dict[str, object]:
+    frames = [_frame(frame, line) for frame, line in _walk(error)]
+    try:
+        message = str(error) if may_call or _is_plain(error) else _plain_arguments(error)
+    except Exception:
+        message = "(its message cannot be shown)"
+    if isinstance(error, SyntaxError) and error.filename and error.lineno:
+        frames.append({"file": error.filename, "line": error.lineno})
+        message = error.msg
+    return {
+        "kind": type(error).__name__,
+        "module": str(type(error).__module__),
+        "survived": _identity(error) in _survived,
+        "message": _shorten(message, _MESSAGE),
+        "frames": frames[-_FRAMES:],
+        "text": "",
+        **vars(error).get(EVIDENCE, {}),
+    }
+
+
+def _is_plain(error: BaseException) -> bool:
+    """Its message is made without any code of the script's."""
+    module = getattr(type(error).__str__, "__module__", "builtins")
+    file = getattr(sys.modules.get(module), "__file__", None) or _LIBRARY
+    is_installed = module != "__main__" and (file.startswith(_LIBRARY) or "-packages/" in file)
+    return is_installed and all(type(it).__module__ == "builtins" for it in error.args)
+
+
+def _plain_arguments(error: BaseException) -> str:
+    return ", ".join(str(it) for it in error.args if type(it) in (str, int, float))
+
+
+def _walk(error: BaseException | None) -> list[tuple[FrameType, int]]:
+    steps, trace = [], None if error is None else error.__traceback__
+    while trace:
+        steps.append((trace.tb_frame, trace.tb_lineno))
+        trace = trace.tb_next
+    return steps
+
+
+def _frame(frame: FrameType, line: int | None) -> dict[str, object]:
+    code = frame.f_code
+    names = {"function": code.co_name, "qualified": getattr(code, "co_qualname", "")}
+    return {"file": code.co_filename, "line": line or 0, **names}
+
+
+def _shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"

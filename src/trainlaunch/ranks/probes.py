@@ -1,0 +1,322 @@
+"""The supervisor's end of the probes inside the ranks."""
+
+import asyncio
+import json
+import logging
+import math
+import os
+import re
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+from typing import Any, Protocol
+
+import psutil
+
+from trainlaunch import start
+from trainlaunch.background import any_of
+from trainlaunch.diagnose.evidence import Counters, Registration, Snapshot
+from trainlaunch.diagnose.tracebacks import Crash, Frame, dumped_stack, with_text
+from trainlaunch.probe import as_main, bootstrap
+from trainlaunch.probe.link import COUNTERS, MARK, RESUME, SCRIPT, STACK_SIGNAL, WORKER
+from trainlaunch.process import signals
+from trainlaunch.process.busy import WriteRate
+from trainlaunch.process.keepers import LINE_LIMIT, peer_pid
+from trainlaunch.ranks.source import line_at
+from trainlaunch.serial import load
+
+log = logging.getLogger("trainlaunch")
+
+_FAULT_SIZE = 2**18
+# faulthandler marks no end, so a dump is over when it has been quiet for this long.
+_DUMP_QUIET = 0.05
+_DUMP_TIMEOUT = 1.5
+# What a script prints to explain its exit comes within this many seconds before it.
+_JUST_BEFORE = 1.0
+_LINE = re.compile(rb"(\d+)([+ ])(.*)")
+# Our own programs, which stand below a warm rank's script.
+_STARTERS = (start.__file__, as_main.__file__)
+
+# Hears each message, for the steps and samples in it.
+Measure = Callable[["ProbeLink", dict[str, Any]], None]
+
+
+@dataclass(frozen=True)
+class Reaped:
+    """A child that has ended."""
+
+    pid: int
+    status: int
+    # As CalledProcessError gives it.
+    command: str
+
+
+@dataclass(frozen=True)
+class ExitCall:
+    """A script's request to exit with an error."""
+
+    error: Crash
+    status: int
+    # When it came, and when the script had last made progress.
+    at: float
+    progressed_at: float
+
+    @property
+    def explained_since(self) -> float:
+        return max(self.progressed_at, self.at - _JUST_BEFORE)
+
+
+class Owner(Protocol):
+    """What a link needs of its `ProcessTree`, whose module imports this one."""
+
+    def admit(self, probe: "ProbeLink") -> None: ...
+    def hear(self, probe: "ProbeLink") -> None: ...
+    def note_reaped(self, pid: int, status: int) -> None: ...
+    def number_of(self, pid: int) -> int: ...
+
+
+@dataclass(eq=False)
+class ProbeLink:
+    """Our link to the probe in one Python process."""
+
+    process: psutil.Process
+    owner: Owner
+    # From its parent up, as they were when it connected.
+    ancestors: list[int]
+    # One of those in `probe.link`.
+    role: str
+    # No Python stands above it.
+    is_first: bool
+    writes: WriteRate
+    began_in_background: bool = False
+    opened_at: float = field(default_factory=time.monotonic)
+    claim: Registration | None = None
+    agent_claim: Registration | None = None
+    # Its place among the ranks that one launcher has started.
+    index: int | None = None
+    failed_children: deque[Reaped] = field(
+        default_factory=lambda: deque(maxlen=bootstrap.MOST_CHILDREN)
+    )
+    crash: Crash | None = None
+    exit_call: ExitCall | None = None
+    # The script has ended. With `failing`, no excepthook can turn its exception into success.
+    leaving: bool = False
+    failing: bool = False
+    # When its exit functions had run, if MPI_Finalize is still to come.
+    finalizing_since: float = math.inf
+    pulse: Counters = field(default_factory=Counters)
+    # The latest answer to IMPORTS.
+    modules: tuple[tuple[str, int], ...] = ()
+    has_stepped: bool = False
+    # Its script runs, and the last pulse got no answer.
+    is_silent: bool = False
+    # The latest, and the one from the moment of a crash.
+    snapshot: Snapshot = field(default_factory=Snapshot)
+    crash_snapshot: Snapshot = field(default_factory=Snapshot)
+    stack_when_signalled: tuple[Frame, ...] = ()
+    # What faulthandler has written.
+    faults: bytearray = field(default_factory=bytearray)
+    link: asyncio.StreamWriter | None = None
+    closed: asyncio.Event = field(default_factory=asyncio.Event)
+    closed_at: float = math.inf
+    _history: dict[str, object] = field(default_factory=dict)
+    _answered: dict[bytes, asyncio.Event] = field(default_factory=dict)
+    _dumping: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def listens(self) -> bool:
+        """It answers questions."""
+        return self.role in (SCRIPT, WORKER)
+
+    @property
+    def lineage(self) -> list[int]:
+        return [self.process.pid, *self.ancestors]
+
+    @property
+    def is_assigned(self) -> bool:
+        return self.index is not None
+
+    @property
+    def has_joined(self) -> bool:
+        """It is in a process group, or waits for the others in the rendezvous."""
+        return bool(self.claim and self.claim.stage != "assigned")
+
+    async def read_counters(self, timeout: float) -> None:
+        has_answered = await self.ask(COUNTERS, timeout)
+        self.is_silent = not (has_answered or self.leaving or self.closed.is_set())
+        if not has_answered:
+            # It holds the GIL, which a rank that waits in a collective does not.
+            self.pulse = replace(self.pulse, pending="", stack=())
+
+    async def stack_by_signal(self) -> tuple[Frame, ...]:
+        """For a process that cannot answer, as it holds the GIL or has no thread of ours.
+
+        A signal can cut a native call short, so this is only for those that are about to be ended.
+        """
+        if self.closed.is_set() or not signals.handles(self.process, STACK_SIGNAL):
+            return ()
+        before, patience = len(self.faults), _DUMP_TIMEOUT
+        self._dumping.clear()
+        signals.send([self.process], STACK_SIGNAL)
+        while await any_of(self._dumping, timeout=patience):
+            self._dumping.clear()
+            patience = _DUMP_QUIET
+        return dumped_stack(self.faults[before:].decode(errors="replace"), thread=None)
+
+    def order(self, order: bytes) -> None:
+        if self.link and not self.link.is_closing():
+            self.link.write(order)
+
+    async def ask(self, question: bytes, timeout: float) -> bool:
+        if not self.listens:
+            return False
+        if question not in self._answered and self.link and not self.link.is_closing():
+            self._answered[question] = asyncio.Event()
+            self.link.write(question)
+        answered = self._answered.get(question, asyncio.Event())
+        await any_of(answered, self.closed, timeout=timeout)
+        return answered.is_set()
+
+    async def read(self, reader: asyncio.StreamReader, measure: Measure | None) -> None:
+        parts: dict[bytes, bytes] = {}
+        try:
+            async for line in reader:
+                dumped, _, rest = line.partition(MARK)
+                if dumped:
+                    self.faults += dumped
+                    del self.faults[:-_FAULT_SIZE]
+                    self._dumping.set()
+                if message := _message(rest, parts):
+                    self._hear(message)
+                    if measure:
+                        measure(self, message)
+        finally:
+            self.closed_at = time.monotonic()
+            self.closed.set()
+
+    def _hear(self, report: dict[str, Any]) -> None:
+        answer, question = report.get("answer", {}), str(report.get("question")).encode()
+        if question == COUNTERS:
+            self.pulse = load(Counters, answer)
+        elif answer:
+            self._history = answer.get("history", self._history)
+            snapshot = load(Snapshot, self._history | answer)
+            handling = snapshot.handling and with_text(snapshot.handling, line_at)
+            source = "".join(map(line_at, snapshot.stack[-1:]))
+            self.snapshot = replace(snapshot, handling=handling, source=source)
+        if "modules" in report:
+            running = ((str(file), int(line)) for file, line in report["modules"])
+            self.modules = tuple(place for place in running if not place[0].endswith(_STARTERS))
+            self.has_stepped = bool(report["has_stepped"])
+        if "fault" in report:
+            _warn_of_fault(str(report["fault"]))
+        if "blind" in answer:
+            _warn_blind(str(answer["blind"]))
+        if "lacks" in answer:
+            _warn_lacking(str(answer["lacks"]))
+        if "crash" in report:
+            self.crash = with_text(load(Crash, report["crash"]), line_at)
+            self.crash_snapshot = self.snapshot
+        if "exit" in report:
+            self._note_exit_call(report)
+        if "finalizing" in report:
+            self.finalizing_since = time.monotonic()
+        if "failing" in report:
+            self.leaving, self.failing = True, bool(report["failing"])
+        if "reaped" in report:
+            pid, status = int(report["reaped"]), int(report["status"])
+            if status:
+                self.failed_children.append(Reaped(pid, status, str(report["command"])))
+            self.owner.note_reaped(pid, status)
+        if "index" in report:
+            self.index = int(report["index"])
+        if "claim" in report:
+            claim = load(Registration, report["claim"])
+            setattr(self, "agent_claim" if claim.of_agent else "claim", claim)
+        if report.keys() & {"failing", "index", "claim"}:
+            self.owner.hear(self)
+        self._answered.pop(question, asyncio.Event()).set()
+
+    def _note_exit_call(self, report: dict[str, Any]) -> None:
+        status, at = int(report["status"]), float(report["at"])
+        # multiprocessing repeats its target's exit, from a line of its own.
+        if not (self.exit_call and self.exit_call.status == status):
+            progressed_at = at - float(report["since_progress"])
+            self.exit_call = ExitCall(load(Crash, report["exit"]), status, at, progressed_at)
+
+
+def _message(line: bytes, parts: dict[bytes, bytes]) -> Any:
+    """The message that this line completes, if any. `parts` keeps those that are under way."""
+    if not (found := _LINE.match(line)):
+        return None
+    serial, sign, part = found.groups()
+    parts[serial] = parts.get(serial, b"") + part
+    return None if sign == b"+" else json.loads(parts.pop(serial))
+
+
+@cache
+def _warn_of_fault(error: str) -> None:
+    log.warning("Stacks may be missing, as the probe has failed in a rank (%s).", error)
+
+
+@cache
+def _warn_blind(why: str) -> None:
+    log.warning(
+        "Hangs will be explained from stacks alone, and collectives not compared: "
+        "no flight recorder (%s).",
+        why,
+    )
+
+
+@cache
+def _warn_lacking(why: str) -> None:
+    log.warning(
+        "A hang may be explained but not ended: the flight recorder misses some calls (%s).", why
+    )
+
+
+class ProbeServer:
+    """Where probes connect."""
+
+    def __init__(self, address: str) -> None:
+        self._address = f"{address}/probe"
+        # By the launcher's number for the keeper.
+        self.owners: dict[int, Owner] = {}
+        self.measure: Measure | None = None
+
+    async def open(self) -> None:
+        await asyncio.start_unix_server(
+            self._serve, f"\0{self._address}", limit=LINE_LIMIT, backlog=4096
+        )
+
+    def variables(
+        self, slot: int, python_path: str, *, checks_order: bool, counts: bool
+    ) -> dict[str, str]:
+        """What makes every Python below a keeper load the bootstrap hook."""
+        entries = python_path.split(os.pathsep) if python_path else []
+        # The job's first entry stays first, unless its own `sitecustomize` would hide ours.
+        shadowed = entries and any(Path(entries[0]).glob("sitecustomize*"))
+        entries.insert(0 if shadowed else 1, bootstrap.SITE)
+        duties = bootstrap.CHECK_ORDER * checks_order + bootstrap.COUNT_STEPS * counts
+        return {
+            "PYTHONPATH": os.pathsep.join(entries),
+            bootstrap.VARIABLE: bootstrap.variable(slot, self._address, duties),
+        }
+
+    async def _serve(self, reader: asyncio.StreamReader, link: asyncio.StreamWriter) -> None:
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            if (pid := peer_pid(link)) and (process := signals.find(pid)):
+                ancestors = signals.ancestors(process)
+                greeting = _message((await reader.readline()).removeprefix(MARK), {})
+                owner, role = self.owners[greeting["slot"]], str(greeting["role"])
+                is_first, writes = bool(greeting["is_first"]), WriteRate(process)
+                probe = ProbeLink(process, owner, ancestors, role, is_first, writes, link=link)
+                probe.began_in_background = signals.is_background(process)
+                owner.admit(probe)
+                probe.order(RESUME)  # The welcome, for which the process waits.
+                await probe.read(reader, self.measure)
+        link.close()

@@ -1,0 +1,294 @@
+"""All that runs below one keeper: the entry point, the ranks that it starts, and their helpers."""
+
+import asyncio
+import math
+import signal
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any
+
+import psutil
+
+from trainlaunch.background import all_of, any_of
+from trainlaunch.diagnose import chains
+from trainlaunch.diagnose.evidence import Registration
+from trainlaunch.diagnose.native import complaint_of
+from trainlaunch.probe.link import FORK, RESUME, WORKER
+from trainlaunch.process import signals
+from trainlaunch.process.keepers import Process
+from trainlaunch.process.signals import Kills
+from trainlaunch.ranks.probes import ProbeLink
+from trainlaunch.ranks.rank import Descendant, Life, Rank
+
+_ANSWER_TIMEOUT = 1.0
+_DEATH_CHECK = 0.02
+# Seconds between the starts of one launcher's ranks.
+_TOGETHER = 1.0
+# A script may start any number of helpers. Only the last few can explain its end.
+_MOST_HELPERS = 64
+
+
+class ProcessTree:
+    """Tells which processes are ranks: those that join a process group, or are started to."""
+
+    def __init__(
+        self, entry: Rank, world_size: int, hosts: int, claimed: Callable[[], None]
+    ) -> None:
+        """`world_size` is that of the launcher's own ranks, and `claimed` hears of new claims."""
+        self.entry = entry
+        self.slot = entry.number
+        # The Pythons below the entry point that have a probe, or had one. By pid.
+        self.descendants: dict[int, Descendant] = {}
+        # The workers of data loaders and pools that run, and the last few that have crashed.
+        self._workers: list[ProbeLink] = []
+        self.changed = asyncio.Event()
+        self.only_launcher_was_left = False
+        self._world_size = world_size
+        self._hosts = hosts
+        self._claimed = claimed
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    @property
+    def nested(self) -> list[Descendant]:
+        """The ranks below the entry point. Where it has started several worlds, the latest."""
+        return self.entry.nested
+
+    @property
+    def members(self) -> list[Rank]:
+        return [self.entry, *self.descendants.values()]
+
+    @property
+    def trainers(self) -> list[Descendant]:
+        """The ranks below the entry point or, without any, the Pythons that we have signalled."""
+        signalled = [member for member in self.descendants.values() if member.was_signalled]
+        parents = {pid for member in signalled for pid in member.probe.ancestors}
+        return self.nested or [member for member in signalled if member.process.pid not in parents]
+
+    @property
+    def entry_is_rank(self) -> bool:
+        return self.entry.claim is not None and self.entry.claim.size > 1
+
+    @property
+    def ranks(self) -> list[Rank]:
+        """Those to watch. The entry point stands for its ranks before them, and after them."""
+        entry, nested = self.entry, [rank for rank in self.nested if rank.is_numbered]
+        if self.entry_is_rank:
+            return [entry, *nested]
+        if entry.running and not entry.crashed.is_set():
+            counts = self.launchers or any(rank.running for rank in nested)
+        else:
+            counts = not entry.status or any(rank.status for rank in nested)
+        return [*nested] if nested and counts else [entry]
+
+    @property
+    def probes(self) -> list[ProbeLink]:
+        return [member.own_probe for member in self.members if member.own_probe]
+
+    @property
+    def workers(self) -> list[ProbeLink]:
+        return [worker for worker in self._workers if not worker.closed.is_set()]
+
+    @property
+    def worker_faults(self) -> dict[int, str]:
+        """What faulthandler has dumped in data-loader workers. By pid."""
+        return {it.process.pid: it.faults.decode(errors="replace") for it in self._workers}
+
+    @property
+    def launchers(self) -> list[ProbeLink]:
+        """torchrun's agents and the like, while they run."""
+        above = {
+            next((pid for pid in rank.probe.ancestors if self.probe_of(pid)), 0)
+            for rank in self.nested
+            if rank.claim and rank.claim.launcher in ("torchrun", "DeepSpeed")
+        }
+        live = (probe for probe in self.probes if not probe.closed.is_set())
+        return [probe for probe in live if probe.process.pid in above and not probe.claim]
+
+    @property
+    def claims(self) -> list[Registration]:
+        own = [rank.claim for rank in (self.entry, *self.nested) if rank.claim]
+        return own or [probe.agent_claim for probe in self.probes if probe.agent_claim][-1:]
+
+    def probe_of(self, pid: int) -> ProbeLink | None:
+        if pid in self.descendants:
+            return self.descendants[pid].probe
+        return self.entry.probes.get(pid)
+
+    def member_of(self, process: psutil.Process) -> Rank:
+        """The entry point stands for any program that has no probe."""
+        return self.descendants.get(process.pid, self.entry)
+
+    def number_of(self, pid: int) -> int:
+        """A helper counts for the rank that it belongs to."""
+        member = self.descendants.get(pid)
+        return member.number if member else self.entry.number
+
+    def admit(self, probe: ProbeLink) -> None:
+        if probe.role in (WORKER, FORK):
+            crashed = [it for it in self._workers if it.closed.is_set() and it.faults]
+            self._workers = [*crashed[-_MOST_HELPERS:], *self.workers, probe]
+            return
+        process, own = probe.process, self.entry.process
+        # The keeper may not have told us yet whom it has started.
+        is_entry = process.pid == own.pid or (
+            not own.pid and probe.ancestors[:1] == [own.keeper.pid]
+        )
+        if is_entry or probe.is_first:  # The same pid comes again after an exec.
+            self.entry.probes[process.pid] = probe
+        if not is_entry:
+            shared = Process(own.keeper, own.keeper_env, own.link, process.pid, process)
+            shared.relays = own.relays
+            shared.started.set()
+            member = Descendant(self.entry.number, shared, probes={process.pid: probe})
+            self.descendants.pop(process.pid, None)
+            self.descendants[process.pid] = member
+            self._spawn(self._follow(member))
+        self._forget_old_helpers()
+
+    def hear(self, probe: ProbeLink) -> None:
+        """It has made a claim, or its script has ended."""
+        member = self.member_of(probe.process)
+        if probe.leaving and member.left_at == math.inf:
+            member.note_leaving()
+            self._spawn(self._see_off(member, probe))
+        self._find_ranks()
+
+    def note_reaped(self, pid: int, status: int) -> None:
+        if member := self.descendants.get(pid):
+            member.note_exit(status)
+        if status and any(pid in rank.probe.lineage for rank in self.nested):
+            # Launchers now kill the others, so what becomes of those is no cause.
+            for rank in (self.entry, *self.nested):
+                if rank.running:
+                    rank.advance(Life.DOOMED)
+
+    async def settle(self) -> None:
+        """Wait for the news of those that have died."""
+        dead = (m for m in self.descendants.values() if not signals.is_alive(m.probe.process))
+        await all_of(*(member.ended for member in dead))
+
+    def kill(self, kills: Kills, why: str) -> None:
+        if not self.entry.ended.is_set():
+            running = [rank for rank in self.nested if rank.running]
+            # A launcher may still be waiting for other hosts, which is no fault of the script's.
+            self.only_launcher_was_left = bool(self.launchers and self.nested and not running)
+            # First, so that no shell goes on to its next line.
+            if self.entry.running or not running:
+                self.entry.kill(kills, why, routine=bool(running) and not self.entry_is_rank)
+            for rank in running:
+                rank.kill(kills, why)
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    async def look_for_exceptions(self, ranks: Iterable[Rank]) -> None:
+        """Note those that are still being handled."""
+        await asyncio.gather(*(rank.look(_ANSWER_TIMEOUT) for rank in ranks))
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _see_off(self, member: Rank, probe: ProbeLink) -> None:
+        """A rank that has lost a peer waits here, as its exit would get that peer killed."""
+        if self.nested and probe.crash and complaint_of(chains.trigger(probe.crash)):
+            await self.look_for_exceptions(r for r in self.ranks if r.state is Life.RUNNING)
+        if probe.crash:
+            member.crashed.set()
+        if probe.crash and probe.crash.refusal:  # Under check_order, its peers raise too.
+            peers = (rank.crashed for rank in self.nested if rank.running)
+            await all_of(*peers, timeout=_ANSWER_TIMEOUT)
+        probe.order(RESUME)
+
+    async def _follow(self, member: Descendant) -> None:
+        """Only its parent can wait for it, so we go by its link, and by what the parent says."""
+        probe, exited = member.probe, member.process.exited
+        await any_of(probe.closed, exited)
+        while not exited.is_set() and signals.is_alive(probe.process):
+            await any_of(exited, timeout=_DEATH_CHECK)
+        member.note_leaving()
+        if parent := self.probe_of(probe.ancestors[0]):
+            if (status := signals.status_of_zombie(probe.process)) is not None:
+                member.note_exit(status)
+            await any_of(exited, parent.closed, timeout=_ANSWER_TIMEOUT)
+        await any_of(probe.closed, timeout=_ANSWER_TIMEOUT)
+        if member.signal_of_fault:
+            member.note_exit(-member.signal_of_fault)
+        elif member.state is Life.KILLED:
+            member.note_exit(-signal.SIGKILL)
+        elif member.was_signalled and not probe.leaving:
+            member.note_exit(-signal.SIGTERM)
+        elif probe.crash and probe.crash.kind == "KeyboardInterrupt":
+            member.note_exit(-signal.SIGINT)
+        else:
+            status = probe.exit_call.status if probe.exit_call else int(probe.failing)
+            member.note_exit(status, known=bool(status))
+        member.ended.set()
+        self.changed.set()
+
+    def _find_ranks(self) -> None:
+        ranks: list[Descendant] = []
+        for member in self.descendants.values():
+            if self._is_rank(member.probe) or self._is_awaited_in_vain(member.probe):
+                if any(_is_replaced(rank, member) for rank in ranks):
+                    ranks = [rank for rank in ranks if not rank.ended_before(member)]
+                ranks.append(member)
+        self.entry.nested = ranks
+        for rank in ranks:
+            rank.nested = [other for other in ranks if rank.process.pid in other.probe.ancestors]
+        self._number()
+        self.changed.set()
+        self._claimed()
+
+    def _is_rank(self, probe: ProbeLink) -> bool:
+        claim = probe.claim
+        above = filter(None, (p.claim for p in map(self.probe_of, probe.ancestors) if p))
+        if not (parent := next((c for c in above if c.size > 1), None)):
+            return probe.is_assigned or bool(claim and claim.size > 1)
+        # A rank's own helpers may form a group too, as an inference launcher does.
+        if claim:
+            return claim.size == parent.size and claim.rank != parent.rank
+        return probe.is_assigned and parent.launcher == "Lightning"
+
+    def _is_awaited_in_vain(self, probe: ProbeLink) -> bool:
+        """It has raised, and a rank that was started with it still waits in the rendezvous."""
+        return bool(probe.crash and not (probe.claim or probe.is_first)) and any(
+            other.claim.stage == "waiting"
+            and other.ancestors[0] == probe.ancestors[0]
+            and abs(other.process.create_time() - probe.process.create_time()) < _TOGETHER
+            for other in self.probes
+            if other.claim
+        )
+
+    def _number(self) -> None:
+        """Give each its global rank. A world that is smaller than the launcher's is not the job's."""
+        entry, least = self.entry, max(2, self._world_size)
+        # What to add to a local index. The first of Lightning's ranks has none.
+        offset = 0 if self._hosts == self._world_size == 1 else None
+        for rank in (entry, *self.nested):
+            if rank.claim:
+                rank.number = rank.claim.rank if rank.claim.size >= least else self.slot
+                if rank.claim.size >= least and rank.main_probe:
+                    offset = rank.number - (rank.main_probe.index or 0)
+        for member in self.nested:
+            index = member.probe.index
+            member.is_numbered = bool(member.claim) or not (offset is None or index is None)
+            if not member.claim and offset is not None and index is not None:
+                member.number = offset + index
+        if not entry.claim:
+            numbers = (rank.number for rank in self.nested if rank.is_numbered)
+            entry.number = min(numbers, default=self.slot)
+
+    def _forget_old_helpers(self) -> None:
+        over = [m for m in self.descendants.values() if m.ended.is_set() and m not in self.nested]
+        for member in over[:-_MOST_HELPERS]:
+            del self.descendants[member.process.pid]
+
+
+def _is_replaced(earlier: Descendant, later: Descendant) -> bool:
+    """Whether the later one has taken the other's place, in a new world."""
+    old, new = earlier.probe, later.probe
+    same_index = new.index is not None and new.index == old.index
+    same_rank = old.claim and new.claim and old.claim.rank == new.claim.rank
+    return earlier.ended_before(later) and bool(same_index or same_rank)

@@ -1,0 +1,170 @@
+"""A host's checkpoint folder. Nothing here follows a link, so no name leads out of it."""
+
+import os
+import stat
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from trainlaunch.job.compile_cache import CACHE_FOLDER, TORCH_NEURON_CACHES
+from trainlaunch.job.job import Job
+from trainlaunch.restart.checkpoints.catalog import Kind, parents
+
+# How our temporary files begin, and the ending that makes SageMaker's sync skip them.
+OURS, _IGNORED = ".trainlaunch-sharing-", ".sagemaker-ignore"
+_MARKERS = ".sagemaker-uploading", ".sagemaker-uploaded"
+_CACHE_VARIABLES = (
+    *("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "NEURON_COMPILE_CACHE_URL"),
+    *TORCH_NEURON_CACHES,
+)
+_KINDS = {stat.S_IFREG: Kind.FILE, stat.S_IFLNK: Kind.LINK, stat.S_IFDIR: Kind.FOLDER}
+# The kernel's clock for files moves in ticks of 1 to 10 ms, and on a few file systems of 1 s.
+_TICK, _MOST_TICKS = 0.001, 2000
+
+# Long work calls this often, to show the leader that the host has not stalled.
+Heartbeat = Callable[[], None]
+
+
+@dataclass(frozen=True, slots=True)
+class Stamp:
+    """What `lstat` says. Two stamps are equal if the file was not written in between."""
+
+    kind: Kind | None
+    inode: int
+    size: int
+    mtime: int
+    ctime: int = field(compare=False)
+    mode: int = field(compare=False)
+
+    @classmethod
+    def of(cls, status: os.stat_result, size: int | None = None) -> "Stamp":
+        kind, size = (
+            _KINDS.get(stat.S_IFMT(status.st_mode)),
+            status.st_size if size is None else size,
+        )
+        times = status.st_mtime_ns, status.st_ctime_ns
+        return cls(kind, status.st_ino, size, *times, status.st_mode & 0o777)
+
+
+def temporary(label: str) -> str:
+    return OURS + label + _IGNORED
+
+
+@dataclass(frozen=True)
+class Folder:
+    root: Path
+    # The names of compile caches in it, and of folders that were unreadable at the job's start.
+    skipped: set[str] = field(default_factory=lambda: {CACHE_FOLDER})
+
+    @classmethod
+    def of(cls, job: Job) -> "Folder":
+        root = job.paths.read_checkpoint_folder().absolute()
+        places = filter(None, map(job.environ.get, _CACHE_VARIABLES))
+        caches = (os.path.relpath(os.path.realpath(place), root.resolve()) for place in places)
+        return cls(root, {CACHE_FOLDER, ".triton", *caches} - {"."})
+
+    def admits(self, name: str) -> bool:
+        """Whether a scan could have given this name."""
+        with suppress(UnicodeError):
+            return (
+                b"\0" not in os.fsencode(name)
+                and os.fsdecode(os.fsencode(name)) == name
+                and not any(p in ("", ".", "..") or p.startswith(OURS) for p in name.split("/"))
+                and self.skipped.isdisjoint((name, *parents(name)))
+            )
+        return False
+
+    def scan(self, beat: Heartbeat, *, at_start: bool = False) -> dict[str, Stamp]:
+        """Files, links and folders, each folder before its contents."""
+        found, pending = {}, [""] if self.root.exists() else []
+        while pending:
+            folder = pending.pop()
+            if at_start and not os.access(self.root / folder, os.R_OK | os.X_OK):
+                self.skipped.add(folder)  # Such as lost+found.
+                continue
+            items = list(os.scandir(self.root / folder))
+            if folder:
+                found[folder] = Stamp.of(os.lstat(self.root / folder), size=len(items))
+            for item in items:
+                beat()
+                name = os.path.join(folder, item.name)
+                if item.name.startswith(OURS):
+                    if at_start:  # A host that died while sharing has left it.
+                        with suppress(OSError):
+                            os.unlink(item)
+                elif name in self.skipped or name.endswith(_MARKERS):
+                    pass
+                elif item.is_dir(follow_symlinks=False):
+                    pending.append(name)
+                elif item.is_symlink() or item.is_file():
+                    with suppress(FileNotFoundError):
+                        found[name] = Stamp.of(item.stat(follow_symlinks=False))
+        return found
+
+    def read_link(self, name: str) -> tuple[str, bool]:
+        """The link's text, and whether the folder's own path was cut from the start of it."""
+        target = os.readlink(self.root / name)
+        for root in (self.root, self.root.resolve()):
+            if f"{target}/".startswith(f"{root}/"):
+                return target.removeprefix(str(root)), True
+        return target, False
+
+    @contextmanager
+    def locate(self, name: str) -> Iterator[tuple[int, str]]:
+        """A descriptor of the folder that holds `name`, and the last part of `name`."""
+        *folders, base = name.split("/")
+        parent = os.open(self.root, os.O_DIRECTORY)
+        try:
+            for part in folders:
+                outer = parent
+                parent = os.open(part, os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=outer)
+                os.close(outer)
+            yield parent, base
+        except OSError as error:
+            error.filename = error.filename and name
+            raise
+        finally:
+            os.close(parent)
+
+    def open(self, name: str, flags: int) -> int:
+        with self.locate(name) as (parent, base):
+            # Without O_NONBLOCK, a FIFO that has taken the name would hold us for ever.
+            return os.open(base, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600, dir_fd=parent)
+
+    def require(self, name: str, stamp: Stamp | None) -> None:
+        """Raise if something has written the file since the scan. None stands for no file."""
+        found = None
+        with suppress(FileNotFoundError), self.locate(name) as (parent, base):
+            found = Stamp.of(os.lstat(base, dir_fd=parent))
+        if found != stamp:
+            raise OSError(f"{name!r} has changed since the attempt ended")
+
+    def remove(self, name: str, stamp: Stamp) -> None:
+        """SageMaker's markers do not keep a folder from being removed."""
+        with self.locate(name) as (parent, base):
+            if stamp.kind is not Kind.FOLDER:
+                self.require(name, stamp)
+                os.unlink(base, dir_fd=parent)
+                return
+            for marker in os.listdir(self.root / name):
+                if marker.endswith(_MARKERS):
+                    with suppress(FileNotFoundError), self.locate(f"{name}/{marker}") as (inner, _):
+                        os.unlink(marker, dir_fd=inner)
+            os.rmdir(base, dir_fd=parent)
+
+    def restamp(self, name: str, mode: int, mtime: int, least_ctime: int) -> int:
+        """Set the mode and the mtime, and return the ctime, which only waiting can set."""
+        with self.locate(name) as (parent, base):
+            found = Stamp.of(os.lstat(base, dir_fd=parent))
+            if found.mode != mode and found.kind is not Kind.LINK:
+                os.chmod(base, mode, dir_fd=parent)
+            elif found.mtime == mtime and found.ctime >= least_ctime:
+                return found.ctime
+            for _ in range(_MOST_TICKS):
+                os.utime(base, ns=(mtime, mtime), dir_fd=parent, follow_symlinks=False)
+                if (ctime := Stamp.of(os.lstat(base, dir_fd=parent)).ctime) >= least_ctime:
+                    return ctime
+                time.sleep(_TICK)
+        raise OSError(f"the ctime of {name!r} does not advance")

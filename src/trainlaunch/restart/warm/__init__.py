@@ -1,0 +1,1 @@
+"""Imports done before they are needed: the fork server, the early launcher, and ready ranks."""

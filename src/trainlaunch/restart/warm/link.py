@@ -1,0 +1,86 @@
+"""A standby's end of its link to the supervisor. Both ways carry lines of JSON."""
+
+import json
+import os
+import select
+import socket
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+ADDRESS_VARIABLE = "_TRAINLAUNCH_STANDBY"
+# Told to a launcher as it goes.
+ATTEMPT_VARIABLE = "_TRAINLAUNCH_ATTEMPT"
+_OOM_SCORE = Path("/proc/self/oom_score_adj")
+# After a slice of work, it rests for this many times as long as it had to wait for a core.
+_SLICE, _REST, _LONGEST_REST = 0.01, 10, 1.0
+_HEARTBEAT = 1.0
+
+
+def is_ours(variable: str) -> bool:
+    """A standby gets these only as it goes. The launcher names a new error file for each attempt."""
+    ours = ("_TRAINLAUNCH_", "_trainlaunch_", "TORCHELASTIC_ERROR_FILE")
+    return variable.startswith(ours)
+
+
+class Link:
+    """It first gets its `order`. Then it is claimed, which it confirms, and told to go."""
+
+    def __init__(self) -> None:
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.connect(f"\0{os.environ.pop(ADDRESS_VARIABLE)}")
+        self._unread = b""
+        self.order = self._receive()
+        self._score = ""
+        self._since, self._worked = time.monotonic(), time.thread_time()
+        self._told = self._since
+        if self.order["is_spare"]:
+            with suppress(OSError):
+                self._score = _OOM_SCORE.read_text()
+                _OOM_SCORE.write_text("1000")
+
+    def tell(self, **news: object) -> None:
+        self._told = time.monotonic()
+        self._socket.sendall(json.dumps(news).encode() + b"\n")
+
+    def quit(self, **news: object) -> NoReturn:
+        """With no exception, which a library might catch."""
+        with suppress(OSError):
+            self.tell(**news)
+        os._exit(0)
+
+    def is_claimed(self, within: float | None = 0) -> bool:
+        return bool(self._unread or select.select([self._socket], [], [], within)[0])
+
+    def find_spec(self, *_: object) -> None:
+        """As a finder it finds nothing, but rests between imports if others want this core.
+
+        A lower priority would do that better, but only root could undo it.
+        """
+        now, worked = time.monotonic(), time.thread_time()
+        if self.order["is_spare"] and now - self._since > _SLICE:
+            if now - self._told > _HEARTBEAT:
+                self.tell()
+            waited = now - self._since - (worked - self._worked)
+            self.is_claimed(within=max(0, min(_REST * waited, _LONGEST_REST)))
+            self._since, self._worked = time.monotonic(), time.thread_time()
+
+    def wait_for_go(self) -> None:
+        self._receive()
+        if self._score:
+            with suppress(OSError):
+                _OOM_SCORE.write_text(self._score)
+        self.tell(claimed=True)
+        env = self._receive()["env"]
+        os.environ.update({name: value for name, value in env.items() if is_ours(name)})
+        self._socket.close()
+
+    def _receive(self) -> dict[str, Any]:
+        while b"\n" not in self._unread:
+            if not (data := self._socket.recv(2**16)):
+                sys.exit()
+            self._unread += data
+        line, _, self._unread = self._unread.partition(b"\n")
+        return dict(json.loads(line))

@@ -1,0 +1,94 @@
+"""A rank of the next attempt. It does the script's opening imports, and waits to run the script.
+
+Half an import cannot be undone. So one that must not be done ahead ends the process, and the
+supervisor starts another, which stops before that import.
+"""
+
+import importlib
+import os
+import sys
+from importlib.machinery import ModuleSpec
+from typing import Any, NoReturn
+
+from trainlaunch.probe import as_main, bootstrap
+from trainlaunch.restart.warm import rank
+from trainlaunch.restart.warm.devices import DeviceGuard
+from trainlaunch.restart.warm.link import Link, is_ours
+from trainlaunch.restart.warm.opening import Import, opening_imports
+from trainlaunch.restart.warm.ownership import Ownership
+
+
+def main() -> NoReturn:
+    link = Link()
+    argv, env = link.order["argv"], link.order["env"]
+    as_main.take_command(argv)
+    os.environ.clear()
+    # Without ours, a Python that an import starts is not taken for a part of the running rank.
+    os.environ.update({name: value for name, value in env.items() if not is_ours(name)})
+    ready_rank = ReadyRank(link)
+    if why := rank.enter_code(argv):
+        link.quit(unfit=why)
+    bootstrap.hide_site(has_pth=rank.has_pth())
+    as_main.run_as_main(as_main.module_of(argv), argv[1], first=ready_rank.import_and_wait)
+
+
+class ReadyRank:
+    """While it imports it is a finder too, to see all that a library imports in turn."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._preload = as_main.preloads(link.order["env"])
+        self._ownership = Ownership(link.order["job_folders"], self._preload, sys.path)
+
+    def import_and_wait(self) -> None:
+        link, path = self._link, sys.path[:]
+        imports, installed = self._opening(path), self._ownership.installed()
+        done = []
+        sys.meta_path.insert(0, self)
+        with DeviceGuard(self._refuse) as guard:
+            for one in imports:
+                if one.statement in link.order["stops_before"] or link.is_claimed():
+                    break
+                link.tell(importing=one.statement, has_torch="torch" in sys.modules)
+                self._import(one)
+                guard.check()
+                done += [] if one.is_standard else [one.package]
+            sys.meta_path.remove(self)
+            link.tell(importing="", idle=done)
+            link.is_claimed(within=None)
+        importlib.invalidate_caches()
+        if (imports, installed) != (self._opening(path), self._ownership.installed()):
+            link.quit()  # The code or the packages have changed since, so the rank starts anew.
+        link.wait_for_go()
+        rank.start_probe()
+
+    def find_spec(self, name: str, *where: Any) -> ModuleSpec | None:
+        self._link.find_spec()
+        others = [getattr(f, "find_spec", None) for f in sys.meta_path if f is not self]
+        spec = next(filter(None, (find(name, *where) for find in others if find)), None)
+        # Libraries also ask finders what is installed, which runs nothing.
+        is_import = sys._getframe(2).f_code.co_name == "_find_and_load_unlocked"
+        if is_import and spec and spec.has_location and self._ownership.is_users(str(spec.origin)):
+            self._refuse(f"it imports {name}, which is the job's own code")
+        return spec
+
+    def _opening(self, path: list[str]) -> list[Import]:
+        argv, cwd = self._link.order["argv"], self._link.order["job_folders"][0]
+        is_users = self._ownership.is_users
+        return list(opening_imports(argv, cwd, self._preload, path, lambda _, it: is_users(it)))
+
+    def _import(self, one: Import) -> None:
+        module = as_main.module_of(self._link.order["argv"])
+        is_script = bool(module) and one.importer in (module, f"{module}.__main__")
+        if is_script:  # Python names the module's file once it has imported its packages.
+            sys.argv[0] = sys.modules["__main__"].__file__ = one.file
+        # It stands on its own line of its own file, so that a warning points there.
+        source = "\n" * (one.line - 1) + one.statement
+        code = compile(source, one.file, "exec", dont_inherit=True)
+        try:
+            exec(code, {"__name__": "__main__" if is_script else one.importer})
+        except BaseException as error:
+            self._refuse(f"it raises {type(error).__name__}: {error}")
+
+    def _refuse(self, why: str) -> NoReturn:
+        self._link.quit(why=why)

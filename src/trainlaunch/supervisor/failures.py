@@ -1,0 +1,236 @@
+"""Collects why this host's ranks failed in one launch, and tells the other hosts."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from trainlaunch.coordinator.events import Unwinding
+from trainlaunch.coordinator.messages import Done
+from trainlaunch.diagnose import chains
+from trainlaunch.diagnose.broken import Placement, as_lost
+from trainlaunch.diagnose.cause import NO_RANK, Cause, RankExit
+from trainlaunch.diagnose.evidence import awaited_function
+from trainlaunch.diagnose.failure import SCRIPT, ExitEvidence, explain
+from trainlaunch.diagnose.tracebacks import last_traceback, user_frames
+from trainlaunch.diagnose.verdict import TERMINATED
+from trainlaunch.hardware.devices import visible_ids
+from trainlaunch.job.job import Job
+from trainlaunch.planning import program_of
+from trainlaunch.ranks.blind import Blindness
+from trainlaunch.ranks.culprit import (
+    behind,
+    find_culprit,
+    follows_our_signal,
+    is_victim,
+    last_words_since,
+    lost_a_peer,
+)
+from trainlaunch.ranks.process_tree import ProcessTree
+from trainlaunch.ranks.rank import Descendant, Life, Rank
+from trainlaunch.runners.plan import Plan
+from trainlaunch.supervisor.halting import Halting
+from trainlaunch.supervisor.outcome import script_reason
+from trainlaunch.supervisor.reporter import Reporter
+
+
+class Failures:
+    """The cause of each rank that has failed."""
+
+    def __init__(
+        self,
+        job: Job,
+        plan: Plan,
+        halting: Halting,
+        reporter: Reporter,
+        blindness: Blindness,
+        oom_kills: Callable[[], int | None],
+    ) -> None:
+        self.causes: dict[Rank, Cause] = {}
+        self._job = job
+        self._halting = halting
+        self._reporter = reporter
+        self._blindness = blindness
+        self._plan = plan
+        self._code_folder = plan.code_folder
+        self._oom_kills, self._earlier_oom_kills = oom_kills, oom_kills()
+        # The rank of the first cause of each sort here. The leader needs no more.
+        self._reported: dict[tuple[bool, ...], Rank] = {}
+
+    def note(self, tree: ProcessTree) -> None:
+        """For an uncaught exception, this is called at once, and again when the rank has ended."""
+        entry, rank = tree.entry, find_culprit(tree)
+        # Of nested ranks, the one on a broken device need not be the first to fail.
+        failed = (nested for nested in tree.nested if nested.has_failed)
+        if tree.nested and (found := self._find_broken(tree, [rank, *failed])):
+            rank, _ = found
+        if not rank.has_failed or (rank not in tree.trainers and follows_our_signal(tree)):
+            return
+        if self._was_only_slow(rank):
+            return
+        known, cause = self.causes.get(rank), self._explain(tree, rank)
+        if rank is not entry and (later := self._later_failure(tree, rank)):
+            cause = replace(cause, advice=f"{cause.advice} {later}".strip())
+        if known and _is_clouded(cause, known, rank):
+            cause = replace(known, exit_code=cause.exit_code)
+        # What fails only once we or its launcher are ending it is no cause.
+        is_being_ended = rank.state is Life.DOOMED or (rank.was_signalled and self._halting.cause)
+        # An exception may be much older than the halt, and only now be heard of.
+        is_late_news = rank.error and self._halting.begun.is_set()
+        is_old = rank.raised or (rank is not entry and not rank.was_signalled)
+        if is_being_ended and is_victim(rank) and not cause.broken:
+            cause = replace(cause, is_secondary=True)
+        elif not cause.is_secondary and (known.unwinding if known else is_late_news and is_old):
+            cause = replace(cause, unwinding=True)
+        self._report(rank, cause)
+
+    async def look_for_exceptions(self, trees: Sequence[ProcessTree]) -> None:
+        """A host that does not share its fate is never halted, so it looks when it is asked."""
+        for tree in trees:
+            await tree.look_for_exceptions(tree.members)
+            await tree.settle()
+            rank = find_culprit(tree)
+            if rank.error or (rank is not tree.entry and rank.has_failed):
+                cause = self._explain(tree, rank)
+                self._reporter.post(Unwinding(cause.cleaned(self._reporter.redact)))
+
+    def note_lost_gpus(self, lost: Mapping[int, str]) -> None:
+        if lost and not any(cause.broken for cause in self.causes.values()):
+            rank = min(self.causes, key=lambda rank: self.causes[rank].is_secondary)
+            self._report(rank, as_lost(self.causes[rank], lost))
+
+    def summary(self, trees: Sequence[ProcessTree]) -> Done:
+        if self._halting.cause or self.causes:
+            self._note_broken_devices(trees)
+        exits = [exit for tree in trees for exit in self._exits(tree)]
+        # A rank that never started counts as one that the signal ended.
+        unstarted = self._plan.local_ranks - len(trees)
+        exits += [RankExit(NO_RANK, self._job.host, TERMINATED)] * unstarted
+        causes = tuple(self.causes[rank] for rank in dict.fromkeys(self._reported.values()))
+        return Done(self._reporter.step, exits=tuple(exits), causes=causes)
+
+    def _was_only_slow(self, rank: Rank) -> bool:
+        """The others timed out while it worked in an `except` block, as on a missing cache."""
+        cause, probe = self._halting.cause, rank.own_probe
+        if not (cause and cause.timed_out and probe and rank.error) or rank.crash:
+            return False
+        return not awaited_function(probe.snapshot.stack)
+
+    def _report(self, rank: Rank, cause: Cause) -> None:
+        self.causes[rank] = cause
+        sort = cause.is_secondary, cause.unwinding, cause.on_device, bool(cause.broken)
+        if sort not in self._reported:
+            self._reported[sort] = rank
+            self._reporter.trouble(cause)
+
+    def _note_broken_devices(self, trees: Sequence[ProcessTree]) -> None:
+        """A rank may tell of a broken device and then hang, until we end it."""
+        for tree in trees:
+            if any(cause.broken for cause in self.causes.values()):
+                return
+            ended = (rank for rank in (*tree.nested, tree.entry) if rank.state >= Life.DOOMED)
+            if found := self._find_broken(tree, ended):
+                self._report(*found)
+
+    def _find_broken(self, tree: ProcessTree, ranks: Iterable[Rank]) -> tuple[Rank, Cause] | None:
+        """Nested ranks share their output, so one that has lost a peer may only seem to be it."""
+        for rank in sorted(ranks, key=lambda rank: (lost_a_peer(rank), rank.ended_at)):
+            if (cause := self._explain(tree, rank)).broken:
+                return rank, cause
+        return None
+
+    def _placement(self, rank: Rank) -> Placement:
+        job, probe = self._job, rank.main_probe
+        given = self._plan.rank_environment(job.environ, rank.process.keeper_env).get("LOCAL_RANK")
+        index = int(given) if given and given.isdecimal() else None
+        visible = visible_ids(job.machine, job.environ)
+        return Placement(probe.index if probe and probe.is_assigned else index, visible)
+
+    def _later_failure(self, tree: ProcessTree, culprit: Rank) -> str:
+        """Nothing says whether that followed from the ranks' failure, so the reason has both."""
+        entry, last = tree.entry, behind(tree, tree.entry)
+        if tree.entry_is_rank or entry.was_signalled or last in (culprit, *tree.nested):
+            return ""
+        error = last.crash or (last.exit_call and last.exit_call.error)
+        if not error or chains.about_a_child(error) or not user_frames(error.frames):
+            return ""
+        cause = self._explain(tree, last)
+        return f"The script went on after that, and then failed: {cause.brief} ({cause.place})."
+
+    def _exits(self, tree: ProcessTree) -> list[RankExit]:
+        """An entry point that has only started ranks counts for what those do not show."""
+        entry, own = tree.entry, self._exit(tree.entry)
+        ended = [self._exit(r) for r in tree.trainers if r.was_signalled and r.status_is_known]
+        if not tree.nested and entry.was_cut_short:  # Those below may have been its helpers.
+            ended = []
+        failed = [
+            self._exit(rank)
+            for rank in tree.nested
+            if entry.status and rank.status and not rank.was_signalled
+        ]
+        if follows_our_signal(tree):
+            return [*(ended or [replace(own, code=TERMINATED)]), *failed]
+        succeeded_alone = not entry.status and not any(exit.code == 0 for exit in ended)
+        if tree.entry_is_rank or entry in self.causes or succeeded_alone or not ended:
+            return [own, *ended, *failed]
+        if own.killed and not (tree.only_launcher_was_left or any(e.killed for e in ended)):
+            return [replace(own, rank=NO_RANK), *ended, *failed]
+        return [*ended, *failed]
+
+    def _exit(self, rank: Rank) -> RankExit:
+        cause, had_handler = self.causes.get(rank), rank.state is Life.ASKED
+        # mp.spawn's workers exit with 0 when they are interrupted, or their parent dies.
+        unsaved = isinstance(rank, Descendant) and rank.was_signalled and not had_handler
+        return RankExit(
+            rank.number,
+            self._job.host,
+            rank.exit_code or (TERMINATED if unsaved else 0),
+            terminated=rank.was_signalled,
+            killed=rank.state is Life.KILLED,
+            is_secondary=cause.is_secondary if cause else lost_a_peer(rank),
+            had_handler=had_handler,
+            timed_out=bool(cause and cause.timed_out),
+        )
+
+    def _explain(self, tree: ProcessTree, rank: Rank) -> Cause:
+        job, entry, probe, kills = self._job, tree.entry, rank.own_probe, self._oom_kills()
+        for relay in rank.process.relays:
+            relay.read_ahead()
+        stdout, stderr = rank.output()
+        # Where we have cut a rank short, its exception stands, and not our signal.
+        is_ours = rank.running or rank.was_cut_short
+        evidence = ExitEvidence(
+            host=job.host,
+            rank=rank.number,
+            code_folder=self._code_folder,
+            status=1 if is_ours and rank.error else rank.status,
+            crash=rank.error,
+            exit_call=rank.exit_call.error if rank.exit_call else None,
+            fault=rank.fault,
+            children={it.pid: it.status for it in probe.failed_children} if probe else {},
+            worker_faults=tree.worker_faults,
+            stdout=stdout,
+            stderr=stderr,
+            last_words=rank.output(since=last_words_since(tree, rank)),
+            oom_killed=None if kills is None else kills != self._earlier_oom_kills,
+            script_reason=script_reason(job.paths),
+            program=program_of(self._plan) or SCRIPT,
+            placement=self._placement(rank),
+        )
+        if job.settings.probe and not tree.probes and rank.status == 1 and last_traceback(stderr):
+            self._blindness.warn("the Python that failed")
+        cause = explain(evidence)
+        if (
+            entry.status > 0 and not entry.was_signalled
+        ):  # The script has the last word on its code.
+            cause = replace(cause, exit_code=entry.exit_code)
+        elif is_ours:
+            cause = replace(cause, exit_code=1)
+        is_numbered = not isinstance(rank, Descendant) or rank.is_numbered
+        return cause if is_numbered else replace(cause, rank=None)
+
+
+def _is_clouded(later: Cause, known: Cause, rank: Rank) -> bool:
+    """Output since its exception may bury a broken device, or tell of the peers that it failed."""
+    if known.broken:
+        return not later.broken
+    by_its_log = later.is_secondary and rank.crash is not None and not lost_a_peer(rank)
+    return by_its_log and not known.is_secondary

@@ -1,0 +1,100 @@
+"""Installs what the user's code needs, once for each Python."""
+
+import logging
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainlaunch.background import in_background
+from trainlaunch.diagnose.cause import Cause, Failure
+from trainlaunch.diagnose.failure import ending, exit_code
+from trainlaunch.job.job import Job
+from trainlaunch.job.packages import installed_version
+from trainlaunch.job.secrets import Redactor
+from trainlaunch.process.keepers import Keepers
+from trainlaunch.process.scratch import require_scratch
+from trainlaunch.runners.plan import Request
+from trainlaunch.source.install import plan_install, quicker_ways
+from trainlaunch.source.install_commands import Commands, InstallError, Result
+from trainlaunch.source.install_lock import install_lock
+from trainlaunch.source.progress import wait_showing_progress
+
+log = logging.getLogger("trainlaunch")
+
+_LAST_WORDS = 1.0
+
+
+@dataclass(frozen=True)
+class Installing:
+    """One host's install."""
+
+    job: Job
+    keepers: Keepers
+    redact: Redactor
+    before_install: Callable[[], Awaitable[None]]
+
+    async def run(self, request: Request) -> bool:
+        """Say whether anything was installed."""
+        job = self.job
+        if not job.instance_type.startswith("local") or len(job.hosts) == 1:
+            return await self._install(request)
+        async with install_lock(request.code):
+            if not job.placement.local_run:
+                return await self._install(request)
+            # Its hosts share one Python: a second install would pull files from under a script.
+            done = job.paths.base.with_name(".installed")
+            return done.exists() or await self._install(request, done)
+
+    async def _install(self, request: Request, done: Path | None = None) -> bool:
+        job = self.job
+        install = await in_background(
+            lambda: plan_install(
+                request.code,
+                request.entry,
+                job.settings.install,
+                job.environ,
+                job.settings.installer,
+                job.requirements,
+            )
+        )
+        if install is None:
+            return False
+        await self.before_install()
+        self.redact.add(install.secrets)
+        commands = Commands(self._run, request.code, {**job.environ, **install.env})
+        try:
+            if job.settings.installer == "uv":
+                from trainlaunch.source.uv.installer import install_with_uv
+
+                await install_with_uv(install, commands, require_scratch(request.scratch, "uv"))
+            else:
+                await commands.pip(install.targets)
+        except InstallError as error:
+            status, output = error.result.status, error.result.output
+            cause = Cause(str(error), job.host, detail=output, exit_code=exit_code(status))
+            raise Failure(cause) from None
+        if done:
+            done.touch()
+        if advice := quicker_ways(commands.pip_seconds, job.settings.installer, job.environ):
+            log.info("%s", advice)
+        if (torch := installed_version("torch")) != job.torch_version and job.torch_version:
+            log.warning(
+                "The install replaced the image's torch %s with %s, which may not fit its drivers "
+                "and libraries. To keep the image's, take torch out of the requirements or widen "
+                "them.",
+                job.torch_version,
+                torch,
+            )
+        return True
+
+    async def _run(
+        self, name: str, argv: Sequence[str], env: Mapping[str, str], cwd: Path
+    ) -> Result:
+        process = await self.keepers.start(argv, env, cwd)
+        await wait_showing_progress("installing", process.exited)
+        await process.drain(_LAST_WORDS)
+        await self.keepers.end([process])
+        result = Result(process.status or 0, process.output())
+        if result.status < 0:
+            raise InstallError(f"The install failed: {name} {ending(result.status)}.", result)
+        return result

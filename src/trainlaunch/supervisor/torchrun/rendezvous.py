@@ -1,0 +1,122 @@
+"""The supervisor's side of the first rendezvous, before there is a Job."""
+
+import asyncio
+import logging
+import os
+import secrets
+import signal
+import socket
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import filterfalse
+from pathlib import Path
+from typing import Any
+
+from trainlaunch.background import any_of
+from trainlaunch.diagnose.cause import Failure
+from trainlaunch.job.gathering import Gathering, Invitation
+from trainlaunch.process.keepers import Keepers
+from trainlaunch.restart.warm.standby import Standby
+from trainlaunch.serial import dump, load
+from trainlaunch.startup import STOP_SIGNALS, TORCHRUN, is_under_nohup
+
+log = logging.getLogger("trainlaunch")
+
+_REMINDER = 10.0
+# How torchrun ends after --help, and after a mistake in its options.
+_USAGE_CODES = (0, 2)
+
+
+class CannotSupervise(Exception):
+    """Its text says why."""
+
+
+class Stopped(Exception):
+    """Its text names the signal."""
+
+
+class Usher:
+    def __init__(self, keepers: Keepers) -> None:
+        self.launcher = Standby(keepers, self._hear)
+        # Any free port, so that jobs can share a machine. Only the first host listens on it.
+        self.door = _bound_socket()
+        name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+        self._invitation = Invitation(name, self.door.getsockname()[1], secrets.token_hex(32))
+        self._stopped = asyncio.Event()
+        self._stop = ""
+        self._is_over = False
+
+    async def start(self, arguments: Sequence[str], max_restarts: int) -> None:
+        order = {"invitation": dump(self._invitation), "max_restarts": max_restarts}
+        argv = (*TORCHRUN, *arguments)
+        await self.launcher.start_dropin(argv, os.environ, Path.cwd(), {**order, "is_spare": False})
+        self._heed(STOP_SIGNALS)
+
+    async def gathering(self) -> Gathering | int:
+        """Or the exit code, if torchrun has only printed its usage."""
+        launcher, process = self.launcher, self.launcher.process
+        assert process
+        awaited = launcher.idle, self._stopped, process.exited, process.keeper_gone
+        while not await any_of(*awaited, timeout=_REMINDER):
+            if "meeting" in launcher.news:
+                log.info("Waiting for the other hosts at %s.", launcher.news["meeting"])
+                await any_of(*awaited)
+        self._is_over = True
+        asyncio.get_running_loop().remove_reader(self.door)
+        if self._stop:
+            raise Stopped(self._stop)
+        if launcher.idle.is_set():
+            return load(Gathering, launcher.news["idle"])
+        await launcher.end()
+        if why := launcher.news.get("obstacle"):
+            raise CannotSupervise(why)
+        if process.status in _USAGE_CODES:
+            return process.status
+        raise self._failure(process.status or -signal.SIGKILL, process.output())
+
+    def _failure(self, status: int, output: str) -> Failure:
+        from trainlaunch.diagnose.failure import explain_launcher
+
+        host = socket.gethostname()
+        cause = explain_launcher("torchrun", host, status, output, ranks_were_running=False)
+        advice = ""
+        if "Rendezvous" in cause.headline or "Dist" in cause.headline:
+            advice = (
+                "The hosts did not meet. Check that all have started, with the same --nnodes and "
+                "--rdzv-id, and that they reach the same address and port, which no other job uses."
+            )
+        return Failure(replace(cause, advice=advice, detail=""))
+
+    def _heed(self, numbers: Iterable[signal.Signals]) -> None:
+        for number in filterfalse(is_under_nohup, numbers):
+            asyncio.get_running_loop().add_signal_handler(number, self._note_signal, number)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+
+    def _note_signal(self, number: signal.Signals) -> None:
+        if self._is_over:
+            signal.raise_signal(number)  # Until the agent has put its own handler here.
+        else:
+            self._stop = number.name
+            self._stopped.set()
+
+    def _hear(self, news: dict[str, Any]) -> None:
+        self._heed(signal.Signals[name] for name in news.get("signals", ()))
+        if news.get("leads"):
+            self.door.listen(socket.SOMAXCONN)
+            asyncio.get_running_loop().add_reader(self.door, self._answer_knock)
+
+    def _answer_knock(self) -> None:
+        with suppress(OSError), self.door.accept()[0] as link:
+            link.send(self._invitation.job.encode())
+
+
+def _bound_socket() -> socket.socket:
+    both = socket.has_dualstack_ipv6()
+    bound = socket.socket(socket.AF_INET6 if both else socket.AF_INET)
+    if both:
+        bound.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+    bound.bind(("", 0))
+    bound.setblocking(False)
+    return bound

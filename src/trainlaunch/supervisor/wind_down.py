@@ -1,0 +1,284 @@
+"""Passes a signal to a process tree's ranks, after a failure or a stop, without cutting a save short.
+
+`monitor/route.py` says who gets it, and `monitor/hold.py` whether it has to wait. No wait lasts to
+the end of the grace, so that each rank has the signal before it is killed.
+"""
+
+import asyncio
+import logging
+import math
+import signal
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import psutil
+
+from trainlaunch.background import any_of
+from trainlaunch.diagnose import chains
+from trainlaunch.diagnose.cause import Cause
+from trainlaunch.diagnose.native import complaint_of
+from trainlaunch.diagnose.tracebacks import place
+from trainlaunch.job.secrets import MASKED, Redactor
+from trainlaunch.probe.link import HOLD, RESUME
+from trainlaunch.process import signals
+from trainlaunch.process.busy import open_for_writing
+from trainlaunch.process.signals import Kills, Stopping
+from trainlaunch.ranks.hold import Hold
+from trainlaunch.ranks.process_tree import ProcessTree
+from trainlaunch.ranks.rank import Life, Rank
+from trainlaunch.ranks.route import Program, Role, Route, find_route, identify
+
+log = logging.getLogger("trainlaunch")
+
+_ANSWER_TIMEOUT = 1.0
+_LOOK_INTERVAL = 0.1
+# Of the grace, so much is kept for acting on the signal: in seconds, and at most as a share.
+_TIME_TO_ACT, _SHARE_TO_ACT = 5.0, 0.2
+# Any exit takes a moment, and that is not worth a line in the log.
+_QUIET = 2.0
+# Most launchers leave by themselves when their ranks have, and then have no signal to complain of.
+_LAUNCHER_PATIENCE = 0.5
+# For a Python whose child has handled the signal, though it was no rank. It may be the trainer.
+_PARENT_PATIENCE = 10.0
+# An interrupted script may wait for its workers, which a terminal would have interrupted too.
+_WORKER_PATIENCE = 3.0
+
+
+@dataclass(frozen=True)
+class Termination:
+    """Why and how the ranks of a launch are being ended."""
+
+    # None for a stop.
+    cause: Cause | None
+    stopping: Stopping
+    code_folder: str
+    kills: Kills
+    redact: Redactor
+
+
+class WindDown:
+    """For one process tree. Each of its processes gets the signal once."""
+
+    def __init__(self, tree: ProcessTree, terms: Termination) -> None:
+        self.over = asyncio.Event()
+        self._tree = tree
+        self._terms = terms
+        self._hold = Hold(tree, terms.cause, terms.stopping)
+        self._start, self._grace = time.monotonic(), terms.stopping.grace
+        self._last_call = self._start + self._grace - min(_TIME_TO_ACT, _SHARE_TO_ACT * self._grace)
+        self._signalled: dict[psutil.Process, Program] = {}
+        self._commands: list[list[str]] = []
+        # Launchers and a trap's background jobs, which get the signal if they outlast the rest.
+        self._left_over: list[Program] = []
+        # When the parents that were spared get the signal too.
+        self._spared_until = math.inf
+        self._announced: set[Rank] = set()
+
+    async def run(self) -> None:
+        entry = self._tree.entry
+        try:
+            await any_of(entry.process.started, entry.ended)
+            while True:
+                await self._look()
+                if (route := self._next_route()).targets:
+                    await self._follow(route)
+                elif entry.running:
+                    for rank in self._tree.nested:
+                        if rank.crash and not rank.was_signalled:
+                            self._announce(rank)
+                    await self._pause()
+                else:
+                    return
+        finally:
+            self.over.set()
+
+    def release(self, rank: Rank) -> None:
+        """Hold the signal back no longer, as this rank cannot finish what it is doing."""
+        if probe := rank.main_probe:
+            self._signal(identify(self._tree, probe.process))
+
+    @property
+    def _is_ctrl_c(self) -> bool:
+        return self._terms.stopping.signal == signal.SIGINT
+
+    def _next_route(self) -> Route:
+        tree, entry, cause = self._tree, self._tree.entry, self._terms.cause
+        ranks = [identify(tree, rank.probe.process) for rank in tree.nested if rank.running]
+        if entry.running:
+            route = find_route(tree, entry.process.handle)
+            if self._is_left_to_finish():
+                route = self._newcomers(route)
+            if cause and cause.hung:  # A rank that would pass the signal on may be blocked.
+                route.targets += [rank for rank in ranks if rank not in route.targets]
+        else:
+            # A script that had a stop to itself has answered for its ranks.
+            answered = any(p.handles and p.role is not Role.SHELL for p in self._signalled.values())
+            orphans = ranks if cause or not answered else []
+            route = Route(list(dict.fromkeys([*orphans, *self._left_over])))
+        route.targets = list(filter(self._is_due, route.targets))
+        return route
+
+    def _is_left_to_finish(self) -> bool:
+        """Once its ranks have had the signal or have failed, a script is already ending."""
+        ranks = self._tree.nested
+        failed = any(rank.status for rank in ranks) and not any(rank.running for rank in ranks)
+        failed &= not (self._tree.entry_is_rank or self._is_ctrl_c)
+        return bool(self._signalled or failed) and time.monotonic() < self._spared_until
+
+    def _newcomers(self, route: Route) -> Route:
+        """Of what such a script runs, the signal goes only to what would train on."""
+        ended = [rank for rank in self._tree.nested if not rank.running]
+        went_well = not (self._terms.cause or any(rank.status for rank in ended))
+        targets = [
+            it
+            for it in filter(self._is_due, route.targets)
+            if (it.handles and it.role in (Role.RANK, Role.SCRIPT))
+            or (it.role in (Role.RANK, Role.LAUNCHER) and not went_well)
+        ]
+        parents = [*route.parents, *route.passed]
+        launchers = [it for it in parents if it.role is Role.LAUNCHER]
+        # A loop that runs the same command again, as a sweep or a retry does, has to be ended.
+        if any(_command(it) in self._commands for it in targets if it.role is not Role.LAUNCHER):
+            return Route(targets, [it for it in parents if it not in launchers], launchers)
+        return Route(targets, route.parents if self._signalled else [], route.passed)
+
+    async def _follow(self, route: Route) -> None:
+        """Signal the targets of a route, and wait for them to end."""
+        tree = self._tree
+        self._commands += map(_command, route.targets)
+        self._left_over += [*route.delegated, *(p for p in route.passed if p.role is Role.LAUNCHER)]
+        # A launcher would kill its other ranks as soon as it saw one die.
+        self._order([*route.passed, *route.parents], HOLD)
+        if all(it.role is Role.LAUNCHER for it in route.targets) and tree.nested:
+            await any_of(tree.entry.process.exited, timeout=_LAUNCHER_PATIENCE)
+        # Only its end tells whether a script catches Ctrl-C, and so whether its shells may go on.
+        only_shells = all(it.role is Role.SHELL for it in route.parents)
+        may_be_caught = self._is_ctrl_c and route.has(Role.RANK, Role.SCRIPT)
+        paused = route.parents if may_be_caught and only_shells else []
+        signals.send([it.process for it in paused], signal.SIGSTOP)
+        while True:
+            self._signal_those_ready(replace(route, parents=[]) if paused else route)
+            if not any(it.role is not Role.SHELL and self._is_running(it) for it in route.targets):
+                break
+            await self._pause()
+            await self._look()
+        self._order([*route.passed, *route.parents], RESUME)
+        await self._resume(paused, route.targets)
+        is_unsure = any(it.role is Role.SCRIPT for it in route.passed) and not tree.nested
+        if is_unsure and not route.has(Role.RANK):
+            patience = _LAUNCHER_PATIENCE if self._is_ctrl_c else _PARENT_PATIENCE
+            self._spared_until = time.monotonic() + min(patience, self._grace / 2)
+
+    async def _resume(self, shells: list[Program], targets: list[Program]) -> None:
+        if shells:
+            await self._tree.settle()
+            if any(self._tree.member_of(it.process).status for it in targets):
+                for shell in shells:
+                    self._signal(shell)
+            signals.send([it.process for it in shells], signal.SIGCONT)
+
+    def _signal_those_ready(self, route: Route) -> None:
+        tree = self._tree
+        due = list(filter(self._is_due, route.targets))
+        held = [it for it in due if self._hold.applies_to(it.process)]
+        is_last_call = time.monotonic() >= self._last_call
+        ready = due if is_last_call else [it for it in due if it not in held]
+        if ready or any(it.process in self._signalled for it in route.targets):
+            if tree.entry.process.handle not in [it.process for it in route.targets]:
+                tree.entry.advance(Life.ASKED if route.saves else Life.TERMINATED)
+            # Parents first, so that none goes on to its next line. None dies before a save's end.
+            ready = ready if held and not is_last_call else [*route.parents, *ready]
+        for program in ready:
+            self._signal(program, cuts_short=program in held)
+        if is_last_call:  # Their parent had the signal to itself, and may not have passed it on.
+            for rank in tree.nested:
+                self._signal(identify(tree, rank.probe.process))
+        else:
+            for program in held:
+                self._announce(tree.member_of(program.process))
+
+    def _signal(self, program: Program, *, cuts_short: bool = False) -> None:
+        if not self._is_due(program):
+            return
+        process, member = program.process, self._tree.member_of(program.process)
+        self._signalled[process] = program
+        number = self._hold.signal_for(process)
+        if number == signal.SIGINT:
+            state = Life.INTERRUPTED
+            asyncio.get_running_loop().call_later(_WORKER_PATIENCE, self._interrupt_workers, member)
+        elif signals.has_own_handler(process, number):
+            state = Life.ASKED
+        else:
+            state = Life.TERMINATED
+            if not signals.ignores(process, number):
+                self._note_death(program, cuts_short=cuts_short)
+        if member.process.pid == process.pid:
+            member.advance(state)
+        if probe := self._tree.probe_of(process.pid):
+            probe.stack_when_signalled = probe.snapshot.stack
+        # SIGCONT, because a stopped process would not act on the first.
+        signals.send([process], number, signal.SIGCONT)
+
+    def _note_death(self, program: Program, *, cuts_short: bool) -> None:
+        """The signal is about to kill this program, and may cut its files short."""
+        files, kills = open_for_writing([program.process]), self._terms.kills
+        name = self._tree.member_of(program.process).name
+        if cuts_short:
+            kills.note(name, "it was still cleaning up or writing as stop_grace ran out", files)
+        elif program.role is not Role.SHELL and not all(file.appends for file in files):
+            kills.note(name, "it has no handler", files, routine=True)
+
+    def _interrupt_workers(self, rank: Rank) -> None:
+        if rank.running and rank.process.handle:
+            below = filter(signals.is_python_worker, signals.descendants(rank.process.handle))
+            workers = [it for it in below if not signals.is_loader_worker(it)]
+            signals.send([it for it in workers if it not in self._signalled], signal.SIGINT)
+
+    def _is_due(self, program: Program) -> bool:
+        return program.process not in self._signalled and self._is_running(program)
+
+    def _is_running(self, program: Program) -> bool:
+        finalizing = self._tree.entry.process.finalizing
+        return signals.is_alive(program.process) and program.process not in finalizing
+
+    async def _look(self) -> None:
+        """Learn what each Python is doing."""
+        timeout = min(_ANSWER_TIMEOUT, max(_LOOK_INTERVAL, self._last_call - time.monotonic()))
+        running = [member for member in self._tree.members if member.running]
+        await asyncio.gather(*(member.look(timeout) for member in running))
+
+    async def _pause(self) -> None:
+        self._tree.changed.clear()
+        await any_of(self._tree.changed, timeout=_LOOK_INTERVAL)
+
+    def _order(self, programs: Iterable[Program], order: bytes) -> None:
+        for probe in filter(None, (self._tree.probe_of(it.process.pid) for it in programs)):
+            probe.order(order)
+
+    def _announce(self, rank: Rank) -> None:
+        terms, cause = self._terms, self._terms.cause
+        # Python prints an exception only when the clean-up is over, which it may never be.
+        raised = rank.error if not cause or cause.is_secondary else None
+        is_news = raised and not complaint_of(chains.trigger(raised))
+        is_quiet = time.monotonic() < self._start + _QUIET and not (is_news and not rank.crash)
+        if rank in self._announced or is_quiet:
+            return
+        self._announced.add(rank)
+        text = (
+            f"Rank {rank.number} is cleaning up or saving, and has {self._grace:g} s (stop_grace)."
+        )
+        if raised and is_news:
+            headline, frames = chains.summarize(raised)
+            what = f"{terms.redact(headline)} ({place(frames, terms.code_folder)})"
+            log.warning("%s It has raised %s.", text, what, extra=MASKED)
+        else:
+            log.info("%s", text)
+
+
+def _command(program: Program) -> list[str]:
+    """Without the options: for a Python, up to its script or module."""
+    with suppress(psutil.Error):
+        return [word for word in program.process.cmdline() if not word.startswith("-")][:2]
+    return []

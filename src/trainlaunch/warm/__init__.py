@@ -1,1 +1,0 @@
-"""Imports done before they are needed: the template, the early engine, and ready ranks."""
