@@ -26,8 +26,8 @@ from trainlaunch.job.secrets import Redactor
 from trainlaunch.job.settings import Settings
 from trainlaunch.metrics.aggregator import report_interval
 from trainlaunch.runners.plan import TRAINING
-from trainlaunch.supervisor.journal import Journal
 from trainlaunch.supervisor.progress import Progress
+from trainlaunch.supervisor.record_writer import Journal
 
 HOSTS = tuple(f"algo-{number + 1}" for number in range(1000))
 RANKS, SLOW_HOST, ROUNDS = 8, 617, 5

@@ -8,9 +8,9 @@ from contextlib import ExitStack, closing, suppress
 from itertools import product
 
 from trainlaunch.coordinator.transport.side_links import LinkClosed, SideLink
+from trainlaunch.restart.checkpoints.exchange import lead, take_part
 from trainlaunch.restart.checkpoints.folder import Folder
 from trainlaunch.restart.checkpoints.ledger import Ledger
-from trainlaunch.supervisor.checkpoint_exchange import lead, take_part
 
 
 def tick():

@@ -6,9 +6,9 @@ from dataclasses import replace
 from itertools import pairwise
 
 from trainlaunch.diagnose.cause import Cause
-from trainlaunch.diagnose.record import FORMAT, Phase, Record
 from trainlaunch.diagnose.training import Lateness, Memory, Seconds, Straggler, Stretch, Training
 from trainlaunch.diagnose.verdict import Verdict
+from trainlaunch.record.format import FORMAT, Phase, Record
 from trainlaunch.serial import dump
 
 GIB = 2**30

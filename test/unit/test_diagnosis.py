@@ -13,8 +13,7 @@ from trainlaunch.diagnose.evidence import (
     awaited_function,
     rank_state,
 )
-from trainlaunch.diagnose.hang import behind_secondary, explain_hang
-from trainlaunch.diagnose.misorder import find_misorder
+from trainlaunch.diagnose.hang import behind_secondary, explain_hang, find_misorder
 from trainlaunch.diagnose.reason import reason
 from trainlaunch.diagnose.tracebacks import Frame
 from trainlaunch.diagnose.verdict import Verdict

@@ -8,10 +8,9 @@ import pytest
 
 from trainlaunch.coordinator.judging import judge_step
 from trainlaunch.coordinator.messages import Done
-from trainlaunch.diagnose.broken import Placement
 from trainlaunch.diagnose.cause import Cause, RankExit
 from trainlaunch.diagnose.evidence import RankState
-from trainlaunch.diagnose.failure import ExitEvidence, explain
+from trainlaunch.diagnose.failure import ExitEvidence, RankDevice, explain
 from trainlaunch.diagnose.native import read_logs, read_words
 from trainlaunch.diagnose.native_table import ROWS
 from trainlaunch.diagnose.tracebacks import Crash, Frame
@@ -272,13 +271,13 @@ def test_a_broken_device_is_found_behind_a_progress_bar_and_a_launchers_report()
 @pytest.mark.parametrize(
     ("message", "stdout", "placement", "device"),
     [
-        (ECC, "", Placement(), "A GPU"),
-        (ECC, "", Placement(None, ("6",)), "GPU 6"),
-        (ECC, "", Placement(1, ("4", "GPU-aa")), "GPU GPU-aa"),
-        (ECC, LOGS[0][0], Placement(3), "GPU 5"),
-        (LAUNCH_FAILURE, LOGS[3][0], Placement(3), "GPU 0000:10:1c"),
-        ("it failed", LOGS[1][0], Placement(3), "Neuron device 4"),
-        ("NRT_EXEC_HW_ERR_NC_UE", "", Placement(3), "NeuronCore 3"),
+        (ECC, "", RankDevice(), "A GPU"),
+        (ECC, "", RankDevice(None, ("6",)), "GPU 6"),
+        (ECC, "", RankDevice(1, ("4", "GPU-aa")), "GPU GPU-aa"),
+        (ECC, LOGS[0][0], RankDevice(3), "GPU 5"),
+        (LAUNCH_FAILURE, LOGS[3][0], RankDevice(3), "GPU 0000:10:1c"),
+        ("it failed", LOGS[1][0], RankDevice(3), "Neuron device 4"),
+        ("NRT_EXEC_HW_ERR_NC_UE", "", RankDevice(3), "NeuronCore 3"),
     ],
 )
 def test_the_device_is_the_messages_or_else_the_ranks(message, stdout, placement, device):

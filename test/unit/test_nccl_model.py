@@ -12,8 +12,7 @@ import pytest
 from harness.nccl_model import Job, Op
 from harness.nccl_programs import Shape
 
-from trainlaunch.diagnose.hang import explain_hang
-from trainlaunch.diagnose.misorder import find_misorder
+from trainlaunch.diagnose.hang import explain_hang, find_misorder
 from trainlaunch.report.collectives import compare
 
 SEEDS = range(int(os.environ.get("NCCL_MODEL_SEEDS", "6")))

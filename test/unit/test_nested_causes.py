@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from trainlaunch.diagnose import chains
+from trainlaunch.diagnose import exceptions
 from trainlaunch.diagnose.failure import ExitEvidence, explain
 from trainlaunch.diagnose.tracebacks import last_traceback
 
@@ -41,4 +41,4 @@ def test_one_that_the_script_survived_does_not():
 def test_an_exception_is_about_a_child_only_if_that_failure_was_not_dealt_with(survived):
     call = replace(last_traceback(CALL), survived=survived)
     later = replace(last_traceback(HELPER), origin=call)
-    assert chains.about_a_child(later) == (None if survived else call)
+    assert exceptions.about_a_child(later) == (None if survived else call)

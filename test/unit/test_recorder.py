@@ -6,8 +6,7 @@ from random import Random
 import pytest
 from harness.nccl_model import Job, Op
 
-from trainlaunch.diagnose.hang import explain_hang
-from trainlaunch.diagnose.misorder import find_misorder
+from trainlaunch.diagnose.hang import explain_hang, find_misorder
 from trainlaunch.probe.recorder import SIZE_VARIABLES
 from trainlaunch.runners.environment import Environment, keep_recorder
 

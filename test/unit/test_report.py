@@ -19,8 +19,8 @@ import pytest
 from trainlaunch.cli import main
 from trainlaunch.diagnose.cause import Cause
 from trainlaunch.diagnose.evidence import Call, RankState
-from trainlaunch.diagnose.record import FORMAT, Phase, PlanSummary, Record
 from trainlaunch.diagnose.verdict import Verdict
+from trainlaunch.record.format import FORMAT, Phase, PlanSummary, Record
 from trainlaunch.report.collectives import compare
 from trainlaunch.report.overview import Overview
 from trainlaunch.report.page import as_page

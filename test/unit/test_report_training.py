@@ -9,7 +9,6 @@ import pytest
 from pages.jobs import GIB, stored, trained
 
 from trainlaunch.diagnose.cause import Cause
-from trainlaunch.diagnose.record import Phase
 from trainlaunch.diagnose.training import (
     Lateness,
     Memory,
@@ -23,6 +22,7 @@ from trainlaunch.diagnose.training import (
     straggler_line,
 )
 from trainlaunch.diagnose.verdict import Verdict
+from trainlaunch.record.format import Phase
 from trainlaunch.report.charts.lateness import lateness_chart
 from trainlaunch.report.charts.memory import memory_chart
 from trainlaunch.report.charts.plot import time_axis

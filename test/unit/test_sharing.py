@@ -13,8 +13,8 @@ from harness.disks import Disk, SeparateDisks, tick
 from trainlaunch.coordinator.transport import wire
 from trainlaunch.restart.checkpoints import mirror
 from trainlaunch.restart.checkpoints.catalog import CannotShare, Catalog, Entry, Kind
+from trainlaunch.restart.checkpoints.exchange import Digest, Named, Proceed
 from trainlaunch.restart.checkpoints.folder import OURS, Stamp
-from trainlaunch.supervisor.checkpoint_exchange import Digest, Named, Proceed
 
 
 def by_time(disk, key, pattern="*"):

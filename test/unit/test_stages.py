@@ -9,7 +9,7 @@ import pytest
 
 from trainlaunch.diagnose.cause import Cause
 from trainlaunch.diagnose.failure import ExitEvidence, explain
-from trainlaunch.diagnose.stages import in_stage
+from trainlaunch.diagnose.reason import in_stage
 from trainlaunch.diagnose.tracebacks import Crash
 from trainlaunch.diagnose.verdict import Verdict
 from trainlaunch.errors import JobError

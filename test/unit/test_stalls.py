@@ -7,12 +7,11 @@ import pytest
 from trainlaunch.coordinator.messages import Evidence, Stalled
 from trainlaunch.coordinator.stalls import Stalls
 from trainlaunch.diagnose.evidence import RankState
-from trainlaunch.diagnose.stall import Stall, StallTimer
+from trainlaunch.diagnose.stall import Cadence, Stall, StallTimer
 from trainlaunch.errors import JobError
 from trainlaunch.hardware.load import Load
 from trainlaunch.job.settings import Limits, Settings, parse_setting
-from trainlaunch.metrics.cadence import Cadence
-from trainlaunch.ranks.activity import Activity
+from trainlaunch.ranks.watch import Activity
 
 WORKS, WAITS, IDLE = Load(True, True, 1), Load(True, False, 1), Load(False, False, 1)
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from trainlaunch.diagnose import chains
+from trainlaunch.diagnose import exceptions
 from trainlaunch.diagnose.cause import clip
 from trainlaunch.diagnose.native import Complaint, complaint_in, complaint_of, timed_out_operation
 from trainlaunch.diagnose.tracebacks import Crash, Frame, Refusal, describe, place, user_frames
@@ -101,13 +101,15 @@ class Snapshot:
     @property
     def is_handling(self) -> bool:
         """It handles an exception, and has made no step since that was raised."""
-        return bool(self.handling and chains.being_handled(self.handling, self.stack))
+        return bool(self.handling and exceptions.being_handled(self.handling, self.stack))
 
     @property
     def unwinding(self) -> Crash | None:
         """The error that it handles. What never reached the script's code is a library's affair."""
-        handled = chains.being_handled(self.handling, self.stack) if self.handling else []
-        errors = (link for link in handled if chains.is_error(link) and user_frames(link.frames))
+        handled = exceptions.being_handled(self.handling, self.stack) if self.handling else []
+        errors = (
+            link for link in handled if exceptions.is_error(link) and user_frames(link.frames)
+        )
         return next((link for link in errors if not self.has_trained_in(link.handler)), None)
 
     def has_trained_in(self, block: Frame | None) -> bool:
@@ -200,10 +202,10 @@ def rank_state(
     redact: Callable[[str], str],
 ) -> RankState:
     handling = _handling(crash or snapshot.handling, snapshot, code, redact)
-    if not crash and (victim := snapshot.unwinding) and complaint_of(chains.trigger(victim)):
+    if not crash and (victim := snapshot.unwinding) and complaint_of(exceptions.trigger(victim)):
         crash = victim
     # A victim stands where it lost its peer, whatever it has done since.
-    lost = [link for link in chains.links(crash) if complaint_of(link)][-1:] if crash else []
+    lost = [link for link in exceptions.links(crash) if complaint_of(link)][-1:] if crash else []
     crash = lost[0] if lost else crash
     frames = crash.frames if crash else snapshot.stack
     # Under check_order, a rank can fail in the wait before its call, which is not recorded yet.
@@ -251,10 +253,10 @@ def aborted_state(state: RankState, dying_words: str) -> RankState:
 def _handling(
     crash: Crash | None, snapshot: Snapshot, code: str, redact: Callable[[str], str]
 ) -> str:
-    own = [link for link in chains.links(crash) if not complaint_of(link)] if crash else []
+    own = [link for link in exceptions.links(crash) if not complaint_of(link)] if crash else []
     for link in own:
         if link.handler and not (link.survived or snapshot.has_trained_in(link.handler)):
-            message = clip(redact(chains.name(link)).partition("\n")[0], _MESSAGE)
+            message = clip(redact(exceptions.name(link)).partition("\n")[0], _MESSAGE)
             return f"{message} ({place(link.frames, code)})"
     return ""
 

@@ -3,32 +3,29 @@
 import re
 import signal
 import traceback
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from trainlaunch.diagnose import chains
-from trainlaunch.diagnose.broken import Placement, as_broken
+from trainlaunch.diagnose import exceptions
 from trainlaunch.diagnose.cause import Cause, Failure, clip
-from trainlaunch.diagnose.last_words import (
-    dying_words,
-    python_dump,
-    telling_lines,
-    without_afterthoughts,
-)
+from trainlaunch.diagnose.exceptions import find_dead_worker
 from trainlaunch.diagnose.native import (
     Complaint,
     Reading,
     complaint_in,
     complaint_of,
+    dying_words,
     ends_in_log,
     has_native_type,
+    python_dump,
     read_crash,
     read_logs,
     read_words,
+    telling_lines,
+    without_afterthoughts,
 )
-from trainlaunch.diagnose.native_table import CUDA
+from trainlaunch.diagnose.native_table import CUDA, NEURON
 from trainlaunch.diagnose.tracebacks import Crash, dumped_stack, last_traceback, place, user_frames
-from trainlaunch.diagnose.workers import find_dead_worker
 from trainlaunch.errors import JobError
 
 _REPEATS = re.compile(r"(Syntax|Indentation|Tab|Import|ModuleNotFound)Error")
@@ -56,6 +53,18 @@ SCRIPT = "The script"
 
 
 @dataclass(frozen=True)
+class RankDevice:
+    """What is known of a rank's device, for a message that names none."""
+
+    local_rank: int | None = None
+    # The host's own numbers or UUIDs of the devices that the job can see.
+    visible: tuple[str, ...] = ()
+
+    def name(self, index: int) -> str:
+        return self.visible[index] if index < len(self.visible) else str(index)
+
+
+@dataclass(frozen=True)
 class ExitEvidence:
     """All that is known of how one rank ended."""
 
@@ -80,7 +89,7 @@ class ExitEvidence:
     script_reason: str = ""
     # What to call the program that it ran.
     program: str = SCRIPT
-    placement: Placement = field(default_factory=Placement)
+    placement: RankDevice = field(default_factory=RankDevice)
 
 
 def exit_code(status: int) -> int:
@@ -125,7 +134,7 @@ def explain(evidence: ExitEvidence) -> Cause:
         frames, trace, readings = worker.frames, worker.fault or crash.text, []
         killed = worker.status == -signal.SIGKILL
     elif crash:
-        (headline, frames), trace = chains.summarize(crash), crash.text
+        (headline, frames), trace = exceptions.summarize(crash), crash.text
         readings = _readings_of(crash)
     else:
         said, readings = _last_words(own)
@@ -140,7 +149,7 @@ def explain(evidence: ExitEvidence) -> Cause:
     crashed = not crash and exit_code(status) - 128 in _FAULTS
     native = readings[0] if readings and not crashed else None
     complaint = native.complaint if native else None
-    if crash and chains.trigger(crash).refusal:
+    if crash and exceptions.trigger(crash).refusal:
         complaint = Complaint.MISMATCH
     if native and native.from_log and native.line not in headline:
         headline = f"{native.line}\nThen: {headline}"
@@ -180,7 +189,7 @@ def explain_launcher(
 ) -> Cause:
     crash = last_traceback(output)
     said = f"{crash.kind}: {crash.message}" if crash else _mpirun_message(output)
-    complaint = complaint_of(chains.trigger(crash)) if crash else complaint_in(output)
+    complaint = complaint_of(exceptions.trigger(crash)) if crash else complaint_in(output)
     return Cause(
         f"The {runner} launcher {ending(status)}. {said}".strip(),
         host,
@@ -218,20 +227,20 @@ def _handled_at(exit_call: Crash, code_folder: str) -> str:
     handled = exit_call.origin
     if not handled or handled.survived or not user_frames(handled.frames):
         return ""
-    headline, frames = chains.summarize(handled)
+    headline, frames = exceptions.summarize(handled)
     return f"It was handling {clip(headline, _NOTE)} ({place(frames, code_folder)})."
 
 
 def _readings_of(crash: Crash) -> list[Reading]:
     """Only the exception that set the chain off can make a victim. Any can tell of a device."""
-    others = filter(None, map(read_crash, chains.links(crash)))
-    first = read_crash(chains.trigger(crash))
+    others = filter(None, map(read_crash, exceptions.links(crash)))
+    first = read_crash(exceptions.trigger(crash))
     return [*filter(None, [first]), *(other for other in others if not other.complaint)]
 
 
 def _with_logs(said: list[Reading], crash: Crash | None, evidence: ExitEvidence) -> list[Reading]:
     """Add what libraries logged just before the end: in front, where the error says little."""
-    first = chains.trigger(crash) if crash else None
+    first = exceptions.trigger(crash) if crash else None
     if first and not (has_native_type(first) or _GENERIC.fullmatch(first.kind)):
         return said
     aborted = not crash and exit_code(evidence.status) == 128 + signal.SIGABRT
@@ -311,3 +320,68 @@ def _signal_name(number: int) -> str:
         return signal.Signals(number).name
     except ValueError:
         return f"signal {number}"
+
+
+# JOINED: Words the failure of a broken device.
+_NO_RESTART = (
+    "No restart in place can mend that, so the job fails now. SageMaker repairs hosts only after a "
+    "job has failed"
+)
+_GPU_REPAIR = (
+    ": it checks the GPUs, reboots or replaces the host, and starts the job again. On another "
+    "cluster, take the host out of service."
+)
+_NEURON_REPAIR = ", and documents that for GPUs alone. If it does not, start the job on new hosts."
+_NEURON_DEVICE = re.compile(r"(?:\[ND |\[MLA |Neuron Device |\bnd)(\d+)")
+_PCI_ADDRESS = re.compile(r"Xid \(PCI:([\w:.]+)\)")
+
+
+def as_broken(cause: Cause, readings: Sequence[Reading], placement: RankDevice) -> Cause:
+    """`readings` all tell of a broken device, the most telling first."""
+    first = readings[0]
+    on_neuron = first.row.library == NEURON
+    kind = "NeuronCore" if on_neuron else "GPU"
+    named = next(filter(None, (_named_device(reading, placement) for reading in readings)), "")
+    notes = [first.row.advice]
+    if named:
+        device = named
+    elif len(placement.visible) == 1:
+        device = f"{kind} {placement.name(0)}"
+    elif placement.local_rank is not None:
+        device = f"{kind} {placement.name(placement.local_rank)}"
+        notes.append("The message names no device, so that is the one of its local rank.")
+    else:
+        device = f"A {kind}"
+    cause = replace(cause, advice=" ".join(filter(None, notes)))
+    return blame_device(cause, device, first.line, on_neuron=on_neuron)
+
+
+def as_lost(cause: Cause, lost: Mapping[int, str]) -> Cause:
+    """The ranks of a GPU that has fallen off the bus see only an unspecified failure."""
+    gpu = min(lost)
+    why = f'its driver says "{lost[gpu].strip("[]")}".'
+    seen = f"The rank had failed with: {cause.brief}" if cause.headline else ""
+    return blame_device(replace(cause, advice=seen), f"GPU {gpu}", why)
+
+
+def blame_device(cause: Cause, device: str, why: str, *, on_neuron: bool = False) -> Cause:
+    repair = _NEURON_REPAIR if on_neuron else _GPU_REPAIR
+    return replace(
+        cause,
+        headline=f"{device} on {cause.host} is broken: {why}",
+        advice=f"{_NO_RESTART}{repair} {cause.advice}".strip(),
+        broken=device,
+        is_secondary=False,
+        timed_out=False,
+        gave_up=False,
+        retry=False,
+    )
+
+
+def _named_device(reading: Reading, placement: RankDevice) -> str:
+    if reading.gpu is not None:
+        return f"GPU {placement.name(reading.gpu)}"
+    if found := _PCI_ADDRESS.search(reading.line):
+        return f"GPU {found[1]}"
+    found = _NEURON_DEVICE.search(reading.line) if reading.row.library == NEURON else None
+    return f"Neuron device {found[1]}" if found else ""

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import mkdtemp
 
-from trainlaunch.diagnose import record
 from trainlaunch.errors import JobError
 from trainlaunch.job import config
 from trainlaunch.job.compile_cache import CACHE_FOLDER
@@ -18,6 +17,7 @@ from trainlaunch.job.documents import read_object
 from trainlaunch.job.paths import Paths
 from trainlaunch.local.description import Description
 from trainlaunch.local.disks import Disks
+from trainlaunch.record import format
 from trainlaunch.report.reading import DEFAULT_PARENT, RUN_MARK, parse_record
 
 log = logging.getLogger("trainlaunch")
@@ -119,10 +119,10 @@ class Layout:
         for folder in list(self.hosts.iterdir()):
             if _HOST.fullmatch(folder.name) and folder.is_dir():
                 _forget_host(Paths(folder))
-        for path in list((self.data / record.FOLDER).glob("*.json")):
+        for path in list((self.data / format.FOLDER).glob("*.json")):
             if _HOST.fullmatch(path.stem) and path.is_file():
                 with path.open("rb") as file:
-                    if isinstance(parse_record(file), record.Record):
+                    if isinstance(parse_record(file), format.Record):
                         path.unlink()
 
 

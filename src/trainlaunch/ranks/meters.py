@@ -12,16 +12,15 @@ from weakref import WeakKeyDictionary
 
 from trainlaunch.background import all_of
 from trainlaunch.diagnose.cause import StepRange
+from trainlaunch.diagnose.stall import Cadence
 from trainlaunch.hardware.counters import scheduling
 from trainlaunch.hardware.load import Load
-from trainlaunch.metrics.cadence import Cadence
 from trainlaunch.metrics.feed import Feed, ReportedStep
 from trainlaunch.metrics.reports import Metrics
 from trainlaunch.metrics.windows import WindowBuilder, host_metrics
 from trainlaunch.probe.link import COUNTERS, WORKER
 from trainlaunch.probe.step_number import SETTLED_AFTER
-from trainlaunch.ranks.probes import ProbeLink
-from trainlaunch.ranks.source import line_at
+from trainlaunch.ranks.probes import ProbeLink, line_at
 
 # For the last lines of ranks that have ended. A child of theirs may keep a link open.
 _LAST_LINES = 0.1

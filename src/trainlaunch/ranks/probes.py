@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import linecache
 import logging
 import math
 import os
@@ -18,7 +19,7 @@ from typing import Any, Protocol
 import psutil
 
 from trainlaunch import start
-from trainlaunch.background import any_of
+from trainlaunch.background import any_of, briefly
 from trainlaunch.diagnose.evidence import Counters, Registration, Snapshot
 from trainlaunch.diagnose.tracebacks import Crash, Frame, dumped_stack, with_text
 from trainlaunch.probe import as_main, bootstrap
@@ -26,7 +27,6 @@ from trainlaunch.probe.link import COUNTERS, MARK, RESUME, SCRIPT, STACK_SIGNAL,
 from trainlaunch.process import signals
 from trainlaunch.process.busy import WriteRate
 from trainlaunch.process.keepers import LINE_LIMIT, peer_pid
-from trainlaunch.ranks.source import line_at
 from trainlaunch.serial import load
 
 log = logging.getLogger("trainlaunch")
@@ -320,3 +320,16 @@ class ProbeServer:
                 probe.order(RESUME)  # The welcome, for which the process waits.
                 await probe.read(reader, self.measure)
         link.close()
+
+
+# JOINED: Reads the script's lines for the event loop, which must not wait for a stalled disk.
+_asked: set[str] = set()
+
+
+def line_at(frame: Frame) -> str:
+    """The line is empty for as long as the disk has not answered."""
+    file = frame.file
+    if file not in _asked:
+        _asked.add(file)
+        briefly(lambda: linecache.getline(file, 1), "")
+    return linecache.getline(file, frame.line) if file in linecache.cache else ""

@@ -9,7 +9,7 @@ from typing import Any
 import psutil
 
 from trainlaunch.background import all_of, any_of
-from trainlaunch.diagnose import chains
+from trainlaunch.diagnose import exceptions
 from trainlaunch.diagnose.evidence import Registration
 from trainlaunch.diagnose.native import complaint_of
 from trainlaunch.probe.link import FORK, RESUME, WORKER
@@ -192,7 +192,7 @@ class ProcessTree:
 
     async def _see_off(self, member: Rank, probe: ProbeLink) -> None:
         """A rank that has lost a peer waits here, as its exit would get that peer killed."""
-        if self.nested and probe.crash and complaint_of(chains.trigger(probe.crash)):
+        if self.nested and probe.crash and complaint_of(exceptions.trigger(probe.crash)):
             await self.look_for_exceptions(r for r in self.ranks if r.state is Life.RUNNING)
         if probe.crash:
             member.crashed.set()

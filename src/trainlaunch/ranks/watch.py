@@ -3,29 +3,228 @@
 import asyncio
 import logging
 import math
+import re
+import signal
 import time
+from collections import deque
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
+from itertools import dropwhile
 
 from trainlaunch.background import in_background
-from trainlaunch.diagnose.evidence import Counters, RankState
+from trainlaunch.diagnose.evidence import (
+    Counters,
+    RankState,
+    Snapshot,
+    aborted_state,
+    awaited_function,
+    rank_state,
+    synchronizes,
+)
+from trainlaunch.diagnose.native import dying_words, python_dump
 from trainlaunch.diagnose.stall import Stall, StallTimer
-from trainlaunch.hardware.load import Gauge
+from trainlaunch.diagnose.tracebacks import Frame, dumped_stack, place, user_frames
+from trainlaunch.hardware.counters import Census, Traffic, Usage, growth, read_traffic
+from trainlaunch.hardware.load import Gauge, Load
 from trainlaunch.job.job import Job
 from trainlaunch.job.secrets import Redactor
 from trainlaunch.job.settings import Limits
-from trainlaunch.ranks.activity import Activity
+from trainlaunch.metrics.samples import fetching
+from trainlaunch.probe.link import HISTORY, HISTORY_WITH_LINES, STACK, WORKER
+from trainlaunch.process import signals
+from trainlaunch.process.busy import Rates, busiest_thread, rates_between
 from trainlaunch.ranks.meters import Meters
-from trainlaunch.ranks.probes import ProbeLink
+from trainlaunch.ranks.probes import ProbeLink, line_at
 from trainlaunch.ranks.process_tree import ProcessTree
 from trainlaunch.ranks.rank import Rank
-from trainlaunch.ranks.states import Questioning
 from trainlaunch.runners.plan import Plan
+
+
+# JOINED: Tells whether any of this host's ranks is busy, while the job makes no progress.
+class Activity:
+    """Since the last progress."""
+
+    def __init__(self, trees: Sequence[ProcessTree]) -> None:
+        # How many ranks waited in a collective at the last look.
+        self.waiters = 0
+        self._trees = trees
+        self._usages: dict[Rank, Usage] = {}
+        self._traffic = Traffic()
+        self._positions: dict[Rank, int] = {}
+        # Of each look: when it was, the seconds since the one before, and what each rank had done.
+        self._looks: deque[tuple[float, float, dict[Rank, Rates]]] = deque()
+
+    async def is_busy(self, span: float) -> bool:
+        """On average over the last `span` seconds, which evens out the bursts of monitors."""
+        ranks = [rank for tree in self._trees for rank in tree.ranks if rank.running]
+        waits = {rank: self._waits(rank) for rank in ranks}
+        self.waiters = sum(waits.values())
+        census, traffic = await in_background(lambda: (Census(), read_traffic()))
+        shares = {r: s for f in self._trees for r, s in _shares(f, census).items() if r in waits}
+        readers = {it.process.pid for f in self._trees for it in (*f.probes, *f.workers)}
+        # A GPU host has a thousand threads to read.
+        usages = await in_background(
+            lambda: {r: census.usage(pids, traffic.sockets, readers) for r, pids in shares.items()}
+        )
+        self._note(usages, traffic, waits)
+        while self._looks and self._looks[-1][0] - self._looks[0][0] >= span:
+            self._looks.popleft()
+        seconds = max(span, sum(length for _, length, _ in self._looks))
+        return any(self._mean(rank, seconds).is_busy for rank in usages)
+
+    def uses_a_device(self, loads: Sequence[Load]) -> bool:
+        """Each rank that waits in NCCL keeps a GPU busy, though with no traffic to its memory."""
+        busy = [load for load in loads if load.busy]
+        return len(busy) > self.waiters or any(load.moves_memory for load in busy)
+
+    def _waits(self, rank: Rank) -> bool:
+        """By its latest pulse it stands in a collective, where it stood at the last look."""
+        pulse = rank.main_probe.pulse if rank.main_probe else Counters()
+        before, self._positions[rank] = self._positions.get(rank), pulse.position
+        if not pulse.stack or pulse.position != before:
+            return False
+        # Under NCCL, any line that needs the GPU may wait for a collective that was issued earlier.
+        if pulse.pending == "nccl" or awaited_function(pulse.stack):
+            return True
+        return bool(pulse.pending) and synchronizes(pulse.stack, line_at(pulse.stack[-1]))
+
+    def _note(self, usages: dict[Rank, Usage], traffic: Traffic, waits: dict[Rank, bool]) -> None:
+        before, self._usages = self._usages, usages
+        earlier, self._traffic = self._traffic, traffic
+        # The kernel does not say whose traffic went through UDP, or through connections now closed.
+        unowned = max(0, traffic.total - earlier.total - growth(earlier.sockets, traffic.sockets))
+        rates, time, seconds = {}, 0.0, 0.0
+        for rank in usages.keys() & before.keys():
+            time, seconds = usages[rank].time, usages[rank].time - before[rank].time
+            own = rates_between(before[rank], usages[rank])
+            # While native code holds the GIL, each thread that wants it keeps waking up.
+            if (probe := rank.main_probe) and probe.is_silent:
+                own = Rates(busiest_thread(before[rank], usages[rank]), own.bytes)
+            # A rank may spin as it waits. If data moves, its collective is only slow.
+            if waits[rank]:
+                rates[rank] = Rates(0.0, own.bytes)
+            else:
+                rates[rank] = Rates(own.cores, own.bytes + unowned / seconds)
+        if rates:
+            self._looks.append((time, seconds, rates))
+
+    def _mean(self, rank: Rank, seconds: float) -> Rates:
+        parts = [(length / seconds, it[rank]) for _, length, it in self._looks if rank in it]
+        cores = sum(share * rates.cores for share, rates in parts)
+        return Rates(cores, sum(share * rates.bytes for share, rates in parts))
+
+
+def _shares(tree: ProcessTree, census: Census) -> dict[Rank, list[int]]:
+    """Each running rank's processes. What belongs to none counts for the first, as it may wait."""
+    ranks = [rank for rank in tree.ranks if rank.running]
+    # A launcher keeps polling its store.
+    taken = {probe.process.pid for probe in tree.launchers}
+    shares = {}
+    for rank in reversed(ranks):  # Children come after their parents.
+        top = tree.entry.process.keeper.pid if rank is ranks[0] else rank.process.pid
+        pids = dict.fromkeys((rank.process.pid, *census.below(top)))
+        shares[rank] = [pid for pid in pids if pid not in taken]
+        taken.update(shares[rank])
+    return shares
+
+
+# JOINED: Says where a rank stands: its stack, its workers' lines and its last collectives.
+_ANSWER_TIMEOUT = 1.0
+_MOST_WORKERS = 4
+# A native call has no frame, so only its line shows it.
+_RUNS_A_CHILD = re.compile(r"\b(system|waitpid|popen)\(")
+_LOADER, _POOLS = "torch/utils/data/", ("/multiprocessing/", "/concurrent/futures/")
+
+
+@dataclass(frozen=True)
+class Questioning:
+    host: str
+    code: str
+    redact: Redactor
+    # The ranks are about to be ended. Only then do they get signals, which can cut a native call
+    # short, and only then are the recorder's lines read.
+    is_final: bool
+
+    async def state_of(self, tree: ProcessTree, rank: Rank) -> RankState:
+        agent = next((claim for claim in tree.claims if claim.of_agent), None)
+        base = RankState(rank.number, self.host, "unknown", claim=rank.claim or agent)
+        probe, snapshot, crash = rank.main_probe, Snapshot(), None
+        if probe and rank.running and not rank.crashed.is_set():
+            base, snapshot = await self._question(base, tree, probe)
+            # A script that only waits for another says less than that one.
+            while not probe.claim and _runs_a_child(snapshot) and (child := _child(tree, probe)):
+                probe = child
+                base, snapshot = await self._question(base, tree, probe)
+        # It may have ended while it was being asked.
+        if rank.crashed.is_set() or (not rank.running and rank.exit_code):
+            base = replace(base, state="failed")
+            if probe and probe.crash:
+                snapshot, crash = probe.crash_snapshot, probe.crash
+            elif rank.exit_code == 128 + signal.SIGABRT:
+                return self._aborted_state(rank, base)
+        elif not rank.running:
+            base, snapshot = replace(base, state="exited"), Snapshot()
+        return rank_state(base, snapshot, crash, self.code, self.redact)
+
+    def _aborted_state(self, rank: Rank, base: RankState) -> RankState:
+        _, stderr = rank.output()
+        # The main thread's. The one that aborts is the transport's own.
+        stack = dumped_stack(rank.fault or python_dump(stderr), thread=None)
+        state = rank_state(base, Snapshot(stack), None, self.code, self.redact)
+        return aborted_state(state, dying_words(stderr))
+
+    async def _question(
+        self, base: RankState, tree: ProcessTree, probe: ProbeLink
+    ) -> tuple[RankState, Snapshot]:
+        processes = signals.tree(probe.process)
+        stopped = any(map(signals.is_stopped, processes[:1]))
+        if stopped and self.is_final:
+            signals.send(processes[:1], signal.SIGCONT)
+        state, snapshot = "stopped" if stopped else "running", Snapshot()
+        if await probe.ask(HISTORY_WITH_LINES if self.is_final else HISTORY, _ANSWER_TIMEOUT):
+            snapshot = probe.snapshot
+        elif processes and not stopped:
+            state = "holds the GIL"
+            snapshot = Snapshot(await probe.stack_by_signal() if self.is_final else ())
+        stacks: list[Sequence[Frame]] = []
+        in_loader = any(_LOADER in frame.file for frame in snapshot.stack)
+        if in_loader or any(pool in frame.file for pool in _POOLS for frame in snapshot.stack):
+            below = (it for it in tree.workers if probe.process.pid in it.ancestors)
+            workers = [it for it in below if (it.role == WORKER) == in_loader]
+            stacks += await asyncio.gather(*map(self._work_of, workers))
+        if not (in_loader or any(stacks)):
+            stacks += filter(user_frames, snapshot.threads)
+        places = dict.fromkeys(place(stack, self.code) for stack in stacks if stack)
+        return replace(base, state=state, workers=tuple(places)[:_MOST_WORKERS]), snapshot
+
+    async def _work_of(self, worker: ProbeLink) -> Sequence[Frame]:
+        """Its own part of its stack, which begins with its parent's. Empty if it is idle."""
+        stack: Sequence[Frame] = ()
+        if await worker.ask(STACK, _ANSWER_TIMEOUT):
+            stack = worker.snapshot.stack
+        elif self.is_final:
+            stack = await worker.stack_by_signal()
+        if worker.role == WORKER:
+            return fetching(stack)
+        return user_frames(list(dropwhile(lambda frame: frame.function != "_bootstrap", stack)))
+
+
+def _runs_a_child(snapshot: Snapshot) -> bool:
+    in_library = any(frame.file.endswith("/subprocess.py") for frame in snapshot.stack[-3:])
+    return in_library or bool(_RUNS_A_CHILD.search(snapshot.source))
+
+
+def _child(tree: ProcessTree, parent: ProbeLink) -> ProbeLink | None:
+    """The nearest Python below it that has a probe, and of several the latest."""
+    live = [it for it in reversed(tree.probes) if it.listens and not it.closed.is_set()]
+    below = [probe for probe in live if parent.process.pid in probe.ancestors]
+    return min(below, key=lambda probe: len(probe.ancestors), default=None)
+
 
 log = logging.getLogger("trainlaunch")
 
-_ANSWER_TIMEOUT = 0.25
+_COUNTERS_TIMEOUT = 0.25
 # Seconds between looks, at most: where a job may be ended, and elsewhere.
 _CLOSE_LOOKS, _RARE_LOOKS = 1.5, 10.0
 # Whether a rank is busy is judged over this many seconds, at most.
@@ -117,7 +316,7 @@ class Watch:
     async def _read_counters(self) -> bool:
         """Say whether a collective has finished or a batch has come."""
         probes = [it for tree in self._trees for it in tree.probes if not it.closed.is_set()]
-        await asyncio.gather(*(probe.read_counters(_ANSWER_TIMEOUT) for probe in probes))
+        await asyncio.gather(*(probe.read_counters(_COUNTERS_TIMEOUT) for probe in probes))
         before, self._pulses = self._pulses, {probe: probe.pulse for probe in probes}
         pairs = [(before.get(probe, Counters()), pulse) for probe, pulse in self._pulses.items()]
         if has_completed := any(now.completed > was.completed for was, now in pairs):

@@ -8,10 +8,10 @@ from datetime import datetime, timezone
 
 from trainlaunch.diagnose.evidence import RankState
 from trainlaunch.diagnose.reason import summary
-from trainlaunch.diagnose.record import Phase, Record
 from trainlaunch.diagnose.training import Seconds, Training
 from trainlaunch.diagnose.verdict import Verdict
 from trainlaunch.diagnose.wording import duration, grouped_stacks, name_hosts
+from trainlaunch.record.format import Phase, Record
 from trainlaunch.report.answer import answer
 from trainlaunch.report.words import counted, ending
 

@@ -9,9 +9,9 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from trainlaunch import __version__
-from trainlaunch.diagnose.record import FOLDER, FORMAT, Record
 from trainlaunch.diagnose.training import Memory, Training
 from trainlaunch.errors import JobError
+from trainlaunch.record.format import FOLDER, FORMAT, Record
 from trainlaunch.report.words import printable
 from trainlaunch.serial import load
 

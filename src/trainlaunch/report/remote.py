@@ -5,8 +5,8 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from trainlaunch.diagnose.record import FOLDER, Record
 from trainlaunch.errors import JobError
+from trainlaunch.record.format import FOLDER, Record
 from trainlaunch.report.reading import in_archive, latest_job, parse_record
 from trainlaunch.report.words import printable
 from trainlaunch.source import aws, s3

@@ -26,13 +26,11 @@ from trainlaunch.ranks.rank import Rank
 from trainlaunch.ranks.watch import Watch
 from trainlaunch.runners.plan import TRAINING, Plan
 from trainlaunch.startup import FINISH_SIGNAL
-from trainlaunch.supervisor.blocked import BlockedRanks
 from trainlaunch.supervisor.claims import RegistrationsReport
 from trainlaunch.supervisor.failures import Failures
-from trainlaunch.supervisor.halting import Halting
-from trainlaunch.supervisor.reporter import Reporter
+from trainlaunch.supervisor.reporter import Halting, Reporter
+from trainlaunch.supervisor.shutdown import BlockedRanks, Termination, WindDown
 from trainlaunch.supervisor.starter import Starter
-from trainlaunch.supervisor.wind_down import Termination, WindDown
 
 log = logging.getLogger("trainlaunch")
 

@@ -41,11 +41,11 @@ from trainlaunch.process.scratch import remove_scratch
 from trainlaunch.process.signals import Stopping
 from trainlaunch.runners.process import wants_watch
 from trainlaunch.supervisor.head_start import HeadStart
-from trainlaunch.supervisor.journal import Journal
 from trainlaunch.supervisor.narration import conclusion, narrate
 from trainlaunch.supervisor.os_signals import heed_signals
 from trainlaunch.supervisor.outcome import Outcome, log_outcome
 from trainlaunch.supervisor.progress import Progress
+from trainlaunch.supervisor.record_writer import Journal
 from trainlaunch.supervisor.reporter import Reporter
 from trainlaunch.supervisor.stand_in import with_host_names
 from trainlaunch.supervisor.work import Work

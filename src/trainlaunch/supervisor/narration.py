@@ -15,9 +15,8 @@ from trainlaunch.coordinator.orders import (
     Restarting,
     StayedApart,
 )
-from trainlaunch.diagnose.reason import one_line, reason, stall_warning, summary
+from trainlaunch.diagnose.reason import in_stage, one_line, reason, stall_warning, summary
 from trainlaunch.diagnose.restarts import with_leading_cause
-from trainlaunch.diagnose.stages import in_stage
 from trainlaunch.diagnose.verdict import Verdict
 from trainlaunch.diagnose.wording import duration, name_hosts
 from trainlaunch.job.secrets import MASKED

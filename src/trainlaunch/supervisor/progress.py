@@ -5,30 +5,89 @@ Nothing here decides to halt or end anything, so the coordinator does not hear o
 
 import asyncio
 import logging
+import random
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import replace
 from typing import Any
 
+import psutil
+
+from trainlaunch.background import in_background
 from trainlaunch.coordinator.messages import Halt
 from trainlaunch.diagnose.cause import StepRange
-from trainlaunch.diagnose.record import Record
+from trainlaunch.diagnose.stall import Cadence
 from trainlaunch.diagnose.training import (
+    Gpu,
+    Memory,
     Training,
     closing_line,
     gpu_sentence,
     progress_line,
     uncounted_line,
 )
+from trainlaunch.hardware.load import Gauge, Load
 from trainlaunch.job.job import Job
 from trainlaunch.job.secrets import Redactor
 from trainlaunch.metrics.aggregator import Aggregator, LogLine, report_interval
-from trainlaunch.metrics.cadence import Cadence
 from trainlaunch.metrics.reports import Metrics
+from trainlaunch.metrics.series import Series
 from trainlaunch.ranks.meters import Meters
+from trainlaunch.record.format import Record
 from trainlaunch.runners.plan import TRAINING, Plan
-from trainlaunch.supervisor.journal import Journal
-from trainlaunch.supervisor.resources import Resources
+from trainlaunch.supervisor.record_writer import Journal
+
+# JOINED: Reads this host's memory and its GPUs about once a second, for the record and the metrics.
+_INTERVAL = 1.0
+
+
+class Resources:
+    def __init__(self, job: Job, now: Callable[[], float]) -> None:
+        self.on_gpus: Callable[[Sequence[Load]], None] = lambda _: None
+        self._now = now
+        # Neuron's tool takes seconds for each reading, so NeuronCores are not followed.
+        self._gauge = Gauge(job.machine, job.environ) if job.machine.gpus else None
+        self._memory, self._total = Series(), 0
+        # By index: its load, its memory in use, and all of its memory.
+        self._gpus: dict[int, tuple[Series, Series, int]] = {}
+        self._is_closed = False
+
+    def memory(self) -> Memory:
+        return Memory(self._total, self._memory.times, self._memory.peaks)
+
+    def gpus(self) -> tuple[Gpu, ...]:
+        return tuple(
+            Gpu(index, total, load.times, load.means, used.peaks)
+            for index, (load, used, total) in self._gpus.items()
+        )
+
+    async def follow(self) -> None:
+        while not self._is_closed:
+            self._note_memory()
+            if self._gauge and (loads := await in_background(self._gauge.read)):
+                self._note_gpus(loads)
+            # With an even interval, the readings could always fall on the same part of a step.
+            await asyncio.sleep(_INTERVAL * random.uniform(0.75, 1.25))
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._note_memory()
+        if self._gauge:
+            self._gauge.close()
+
+    def _note_memory(self) -> None:
+        memory = psutil.virtual_memory()
+        self._total = memory.total
+        self._memory.add(self._now(), memory.total - memory.available)
+
+    def _note_gpus(self, loads: Sequence[Load]) -> None:
+        now = self._now()
+        for load in loads:
+            busy, used, _ = self._gpus.setdefault(load.index, (Series(), Series(), load.total or 0))
+            busy.add(now, load.utilization or 0)
+            used.add(now, load.used or 0)
+        self.on_gpus(loads)
+
 
 log = logging.getLogger("trainlaunch")
 

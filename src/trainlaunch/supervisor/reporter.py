@@ -1,10 +1,11 @@
 """Tells the coordinator what happens in one step."""
 
+import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from trainlaunch.coordinator.events import Event
-from trainlaunch.coordinator.messages import Done, Trouble
+from trainlaunch.coordinator.messages import Done, Gone, Trouble
 from trainlaunch.diagnose.cause import Cause
 from trainlaunch.job.secrets import Redactor
 
@@ -21,3 +22,12 @@ class Reporter:
 
     def done(self, done: Done) -> None:
         self.post(replace(done, causes=tuple(cause.cleaned(self.redact) for cause in done.causes)))
+
+
+# JOINED: What the coordinator has said about the early end of a launch.
+@dataclass
+class Halting:
+    begun: asyncio.Event = field(default_factory=asyncio.Event)
+    # None if it is for a stop.
+    cause: Cause | None = None
+    gone: Gone = field(default_factory=lambda: Gone(0))

@@ -18,9 +18,9 @@ from trainlaunch.diagnose.wording import name_hosts
 from trainlaunch.job.job import Job
 from trainlaunch.job.text import readable_size
 from trainlaunch.restart.checkpoints.catalog import CannotShare, Entry, Kind
+from trainlaunch.restart.checkpoints.exchange import Mirrored, lead, take_part
 from trainlaunch.restart.checkpoints.folder import Folder
 from trainlaunch.restart.checkpoints.ledger import Ledger
-from trainlaunch.supervisor.checkpoint_exchange import Mirrored, lead, take_part
 
 log = logging.getLogger("trainlaunch")
 

@@ -34,14 +34,13 @@ from trainlaunch.restart.compile_cache.cache import CompileCache
 from trainlaunch.runners.plan import TRAINING, Hooks, Plan, Site
 from trainlaunch.supervisor.banner import announce
 from trainlaunch.supervisor.device_memory import DeviceMemory
-from trainlaunch.supervisor.halting import Halting
 from trainlaunch.supervisor.head_start import HeadStart
 from trainlaunch.supervisor.intermediate import IntermediateSync
-from trainlaunch.supervisor.journal import Journal
 from trainlaunch.supervisor.launch import Launch
 from trainlaunch.supervisor.prepare import Preparation
 from trainlaunch.supervisor.progress import Progress
-from trainlaunch.supervisor.reporter import Reporter
+from trainlaunch.supervisor.record_writer import Journal
+from trainlaunch.supervisor.reporter import Halting, Reporter
 from trainlaunch.supervisor.starter import Starter
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from trainlaunch.diagnose.record import Record
+from trainlaunch.record.format import Record
 from trainlaunch.report.charts.plot import Axis, Plot, Point
 
 # charts.css has this many kinds of line.

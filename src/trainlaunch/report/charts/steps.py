@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from trainlaunch.diagnose.record import Phase
 from trainlaunch.diagnose.training import Stretch, Training
+from trainlaunch.record.format import Phase
 from trainlaunch.report.answer import culprit, worst_stragglers
 from trainlaunch.report.charts.plot import Axis, Plot, time_axis
 

@@ -13,9 +13,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from trainlaunch.background import in_background
-from trainlaunch.diagnose import record
 from trainlaunch.errors import JobError
 from trainlaunch.job.paths import make_private
+from trainlaunch.record import format
 from trainlaunch.runners.plan import Hooks, Plan, Site
 from trainlaunch.stages.precompile.planner import stand_in
 
@@ -26,7 +26,7 @@ def hooks(plan: Plan) -> Hooks:
     rollbacks = []
 
     async def save(site: Site) -> None:
-        records = site.job.paths.output_data / record.FOLDER
+        records = site.job.paths.output_data / format.FOLDER
         rollback = OutputRollback(plan.rolled_back, (*plan.not_rolled_back, records), site.scratch)
         rollbacks.append(rollback)
         await in_background(rollback.save)

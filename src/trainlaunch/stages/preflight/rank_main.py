@@ -5,7 +5,7 @@ import threading
 import time
 import traceback
 
-from trainlaunch.diagnose.last_words import without_frames
+from trainlaunch.diagnose.native import without_frames
 from trainlaunch.stages.preflight.contract import Breakdown, Config, Fault, fail
 
 # The deadline includes the import of torch.

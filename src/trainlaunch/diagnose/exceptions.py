@@ -1,12 +1,49 @@
 """Reads a chain of exceptions: which one set it off, and how to say so in one headline."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from itertools import takewhile
+import re
+import signal
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import dropwhile, takewhile
 
-from trainlaunch.diagnose.last_words import without_frames
-from trainlaunch.diagnose.native import complaint_of
-from trainlaunch.diagnose.tracebacks import Crash, Frame, last_traceback, user_frames
+from trainlaunch.diagnose.native import complaint_of, without_frames
+from trainlaunch.diagnose.tracebacks import Crash, Frame, dumped_stack, last_traceback, user_frames
+
+# JOINED: Finds the data-loader worker behind a rank's exception, which torch raises wherever it stands.
+_DEATH = re.compile(
+    r"DataLoader worker \(pid(?:\(s\))? (\d+)[\d, ]*\) (?:is killed by signal: ([^.]+)\.(.*)"
+    r"|exited unexpectedly(?: with exit code (\d+))?)"
+)
+_SIGNALS = {signal.strsignal(number): number for number in signal.Signals}
+
+
+@dataclass(frozen=True)
+class DeadWorker:
+    pid: int
+    # The exit code, or minus the signal. None if nobody has told.
+    status: int | None
+    # faulthandler's dump, and the worker's own part of the stack in it.
+    fault: str
+    frames: tuple[Frame, ...]
+    # What torch adds, as it does of shared memory after SIGBUS.
+    hint: str
+
+
+def find_dead_worker(
+    crash: Crash, statuses: Mapping[int, int], faults: Mapping[int, str]
+) -> DeadWorker | None:
+    """`statuses` and `faults` are those of the rank's children, by pid."""
+    of_torch = (link for link in links(crash) if not user_frames(link.frames[-1:]))
+    if not (deaths := [found for link in of_torch if (found := _DEATH.match(link.message))]):
+        return None
+    pid, name, hint, code = deaths[-1].groups("")
+    status = -_SIGNALS[name] if name in _SIGNALS else int(code) if code else statuses.get(int(pid))
+    fault = faults.get(int(pid), "").partition("Extension modules:")[0]
+    # A fork's stack begins with that of its parent.
+    stack = dumped_stack(fault)
+    own = tuple(dropwhile(lambda frame: frame.function != "_worker_loop", stack)) or stack
+    return DeadWorker(int(pid), status, fault, own, hint.strip())
+
 
 # What subprocess, torchrun and mp.spawn raise when a child has failed, and torchrun for a signal.
 _ABOUT_A_CHILD = (

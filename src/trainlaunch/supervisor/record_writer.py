@@ -13,10 +13,10 @@ from trainlaunch.background import in_background
 from trainlaunch.coordinator.course import JOIN, LINGER, MEET, PREPARE
 from trainlaunch.coordinator.messages import Begin
 from trainlaunch.diagnose.evidence import RankState
-from trainlaunch.diagnose.record import FOLDER, FORMAT, Phase, PlanSummary, Record
 from trainlaunch.diagnose.verdict import Verdict
 from trainlaunch.job.job import Job
 from trainlaunch.job.secrets import Redactor
+from trainlaunch.record.format import FOLDER, FORMAT, Phase, PlanSummary, Record
 from trainlaunch.runners.environment import CONTRACT
 from trainlaunch.runners.plan import Plan
 from trainlaunch.serial import dump
