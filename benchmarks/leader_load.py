@@ -19,9 +19,9 @@ from types import SimpleNamespace
 
 from harness import generated
 
-from trainlaunch.coordinator.events import Heard
-from trainlaunch.coordinator.terms import Terms
-from trainlaunch.coordinator.transport.channel import Channel, Venue
+from trainlaunch.coordinator.events import Heard, HostConfig
+from trainlaunch.coordinator.transport.channel import Channel
+from trainlaunch.coordinator.transport.endpoint import Endpoint
 from trainlaunch.job.secrets import Redactor
 from trainlaunch.job.settings import Settings
 from trainlaunch.metrics.aggregator import report_interval
@@ -53,10 +53,10 @@ def renumbered(metrics, host):
     return replace(metrics, windows=tuple(windows))
 
 
-async def follow(venue, rounds):
+async def follow(endpoint, rounds):
     async def host(index):
-        channel = Channel(Terms(HOSTS[index], HOSTS, Settings()), lambda _: None)
-        link = asyncio.create_task(channel.dial(venue))
+        channel = Channel(HostConfig(HOSTS[index], HOSTS, Settings()), lambda _: None)
+        link = asyncio.create_task(channel.dial(endpoint))
         await asyncio.sleep(INTERVAL * index / len(HOSTS) + 5)
         for reports in rounds:
             channel.send(renumbered(reports[0 if index == SLOW_HOST else 1 + index % 2], index))
@@ -67,7 +67,7 @@ async def follow(venue, rounds):
     await asyncio.gather(*map(host, range(1, len(HOSTS))))
 
 
-async def lead(venue, folder):
+async def lead(endpoint, folder):
     job = SimpleNamespace(
         name="job",
         host=HOSTS[0],
@@ -88,7 +88,7 @@ async def lead(venue, folder):
             heard.append(event.host)
             progress.hear(event.host, event.message)
 
-    await Channel(Terms(HOSTS[0], HOSTS, Settings()), post).listen(venue)
+    await Channel(HostConfig(HOSTS[0], HOSTS, Settings()), post).listen(endpoint)
     progress.start()
     progress.begin_launch(SimpleNamespace(stage=TRAINING, code_folder=str(folder)), 1)
     await asyncio.sleep(INTERVAL + 5)
@@ -105,15 +105,15 @@ def main():
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    venue = Venue("job", port, dict.fromkeys(HOSTS, ("127.0.0.1",)), ["127.0.0.1"])
+    endpoint = Endpoint("job", port, dict.fromkeys(HOSTS, ("127.0.0.1",)), ["127.0.0.1"])
     rounds = list(generate())
-    followers = multiprocessing.Process(target=lambda: asyncio.run(follow(venue, rounds)))
+    followers = multiprocessing.Process(target=lambda: asyncio.run(follow(endpoint, rounds)))
     followers.start()
     loop = asyncio.new_event_loop()
     try:
         with tempfile.TemporaryDirectory() as folder:
             # Unlike `asyncio.run`, it does not cancel a thousand links, each with a complaint.
-            loop.run_until_complete(lead(venue, Path(folder)))
+            loop.run_until_complete(lead(endpoint, Path(folder)))
     finally:
         followers.kill()
     sys.stdout.flush()

@@ -1,7 +1,7 @@
 """The control channel with many hosts: python benchmarks/transport.py
 
 The real coordinator and transport, on loopback. The leader has a process to itself, under the usual
-soft limit of 1,024 descriptors. Its followers share another, and their agents do no work.
+soft limit of 1,024 descriptors. Its followers share another, and their supervisors do no work.
 """
 
 import asyncio
@@ -11,14 +11,13 @@ import socket
 import statistics
 import time
 
-from trainlaunch.coordinator import orders
-from trainlaunch.coordinator.course import LAUNCH, PREPARE, Outline
-from trainlaunch.coordinator.events import Started
-from trainlaunch.coordinator.machine import advance
+from trainlaunch.coordinator import events
+from trainlaunch.coordinator.events import HostConfig, Started
+from trainlaunch.coordinator.machine import State, advance
 from trainlaunch.coordinator.messages import Begin, Done, Halt, Trouble
-from trainlaunch.coordinator.state import State
-from trainlaunch.coordinator.terms import Terms
-from trainlaunch.coordinator.transport.channel import Channel, Venue
+from trainlaunch.coordinator.phases import LAUNCH, PREPARE, Outline
+from trainlaunch.coordinator.transport.channel import Channel
+from trainlaunch.coordinator.transport.endpoint import Endpoint
 from trainlaunch.diagnose.cause import Cause, RankExit
 from trainlaunch.job.settings import Settings
 
@@ -27,10 +26,10 @@ RUNS = 7
 TRACEBACK = '  File "/opt/ml/code/train.py", line 88, in load_shard\n' * 40
 
 
-class LightAgent:
-    def __init__(self, host, hosts, venue):
-        terms = Terms(host, hosts, Settings())
-        self.host, self.venue, self.state = host, venue, State.initial(terms)
+class LightSupervisor:
+    def __init__(self, host, hosts, endpoint):
+        terms = HostConfig(host, hosts, Settings())
+        self.host, self.endpoint, self.state = host, endpoint, State.initial(terms)
         self.events = asyncio.Queue()
         self.channel = Channel(terms, self.events.put_nowait)
         self.joined, self.launched, self.halted = (asyncio.Event() for _ in range(3))
@@ -43,30 +42,30 @@ class LightAgent:
             self.state, given = advance(self.state, await self.events.get())
             for order in given:
                 match order:
-                    case orders.Listen():
-                        await self.channel.listen(self.venue)
+                    case events.Connect() if listening:
+                        await self.channel.listen(self.endpoint)
                         listening.set()
-                    case orders.Dial():
-                        self.tasks.append(asyncio.create_task(self.channel.dial(self.venue)))
-                    case orders.Send(message, to):
+                    case events.Connect():
+                        self.tasks.append(asyncio.create_task(self.channel.dial(self.endpoint)))
+                    case events.Send(message, to):
                         self.channel.send(message, to)
-                    case Begin(step) if step.task == LAUNCH:
+                    case Begin(phase) if phase.name == LAUNCH:
                         self.launched.set()
-                    case Begin(step) if step.task == PREPARE:
+                    case Begin(phase) if phase.name == PREPARE:
                         self.joined.set()
-                        post(Done(step.number, course=(Outline("train"),)))
-                    case Begin(step):
-                        post(Done(step.number))
-                    case Halt(step):
+                        post(Done(phase.number, launches=(Outline("train"),)))
+                    case Begin(phase):
+                        post(Done(phase.number))
+                    case Halt(phase):
                         self.halted.set()
-                        post(Done(step, exits=(RankExit(0, self.host, 143, terminated=True),)))
-                    case orders.Finish(verdict):
+                        post(Done(phase, exits=(RankExit(0, self.host, 143, terminated=True),)))
+                    case events.Finish(verdict):
                         return verdict
 
 
-def lead(hosts, venue, listening):
+def lead(hosts, endpoint, listening):
     async def run():
-        agent = LightAgent(hosts[0], hosts, venue)
+        agent = LightSupervisor(hosts[0], hosts, endpoint)
         await agent.run(listening)
         await agent.channel.leave()
 
@@ -74,9 +73,9 @@ def lead(hosts, venue, listening):
     asyncio.run(run())
 
 
-async def follow(hosts, venue):
+async def follow(hosts, endpoint):
     """Seconds until all have joined; and from a failure until all know of it, and have ended."""
-    agents = [LightAgent(host, hosts, venue) for host in hosts[1:]]
+    agents = [LightSupervisor(host, hosts, endpoint) for host in hosts[1:]]
 
     async def until_all(name):
         for agent in agents:
@@ -88,7 +87,7 @@ async def follow(hosts, venue):
     joined = await until_all("joined")
     failed = await until_all("launched")
     cause = Cause("ValueError: shard 17 is corrupt", hosts[-1], len(hosts), detail=TRACEBACK)
-    agents[-1].events.put_nowait(Trouble(agents[-1].state.step.number, cause))
+    agents[-1].events.put_nowait(Trouble(agents[-1].state.phase.number, cause))
     halted = await until_all("halted")
     verdicts = await running
     ended = time.perf_counter()
@@ -105,12 +104,12 @@ def measure(size):
     hosts = tuple(f"algo-{number + 1}" for number in range(size))
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    venue = Venue("bench", port, {host: ["127.0.0.1"] for host in hosts}, ["127.0.0.1"])
+    endpoint = Endpoint("bench", port, {host: ["127.0.0.1"] for host in hosts}, ["127.0.0.1"])
     listening = multiprocessing.Event()
-    leader = multiprocessing.Process(target=lead, args=(hosts, venue, listening))
+    leader = multiprocessing.Process(target=lead, args=(hosts, endpoint, listening))
     leader.start()
     listening.wait()
-    seconds = asyncio.run(follow(hosts, venue))
+    seconds = asyncio.run(follow(hosts, endpoint))
     leader.join()
     return seconds
 

@@ -11,30 +11,29 @@ from trainlaunch.job.instance_types import usual_ranks
 from trainlaunch.job.job import Job
 from trainlaunch.job.packages import installed_version, release_of
 from trainlaunch.job.runner_table import DEFAULT_RUNNER, RUNNERS, SWITCHES, Runner
+from trainlaunch.job.settings import Settings
 from trainlaunch.restart.warm.planner import warmed
-from trainlaunch.runners.dropin import as_given
 from trainlaunch.runners.plan import Hooks, Plan, Planner, Request
-from trainlaunch.runners.process import watched
+from trainlaunch.runners.process import ties_hosts
 from trainlaunch.stages.precompile import output_rollback
 from trainlaunch.stages.precompile import planner as precompile
 from trainlaunch.stages.preflight import planner as preflight
 
 
-# JOINED: The type behind which every stage stands.
 @dataclass(frozen=True)
 class Stage:
-    # Given the training's plan and the job's runner: the launches to come first.
+    """Something that runs before the training, such as the preflight."""
+
+    # From the training's plan and its planner, this makes the launches that come first.
     plans: Callable[[Request, Plan, Planner], list[Plan]]
-    # By launch, for those that do not run the user's script: what a reason calls their program.
+    # A launch may run a program of ours. This says what a failure's reason calls it, by launch.
     programs: Mapping[str, str] = field(default_factory=dict)
-    # Whether its launches are all that the job is to do.
     replaces_training: Callable[[Request, Plan], bool] = lambda *_: False
     hooks: Callable[[Plan], Hooks] = lambda _: Hooks()
-    # What to say beside the training's plan.
     warnings: Callable[[Request], tuple[str, ...]] = lambda _: ()
 
 
-# JOINED: The stages, in the order in which they run.
+# The stages run in this order.
 STAGES = (
     Stage(preflight.plans, preflight.PROGRAMS),
     Stage(
@@ -49,8 +48,6 @@ STAGES = (
 
 def choose_runner(job: Job) -> tuple[Runner, str]:
     """Return the runner, and why."""
-    if job.gathering:
-        return RUNNERS["torchrun"], "the command line is torchrun's"
     chosen = [(name, f"sagemaker_{key} is on") for key, name in SWITCHES if job.platform.get(key)]
     if job.settings.runner:
         chosen.insert(0, (job.settings.runner, f"the runner setting is {job.settings.runner}"))
@@ -64,23 +61,34 @@ def choose_runner(job: Job) -> tuple[Runner, str]:
     return runner, why
 
 
+def shares_fate(runner: Runner, settings: Settings) -> bool:
+    """Say whether the hosts start, halt, restart and end together."""
+    return runner.shares_fate or ties_hosts(settings)
+
+
 def make_plans(request: Request) -> tuple[Plan, ...]:
     """Plan this host's launches, in order. Each ends on all hosts before the next begins."""
-    job = request.job
-    runner, why = choose_runner(job)
+    runner, why = choose_runner(request.job)
     planner: Planner = _module(runner.planner).plan
-    training = replace(planner(request), why=why)
+    return with_stages(request, planner, replace(planner(request), why=why))
+
+
+def with_stages(request: Request, planner: Planner, training: Plan) -> tuple[Plan, ...]:
+    """Put the stages' launches before the training, and apply the settings to the training."""
+    job, settings = request.job, request.job.settings
     plans = [plan for stage in STAGES for plan in stage.plans(request, training, planner)]
     if not any(stage.replaces_training(request, training) for stage in STAGES):
         warnings = [warning for stage in STAGES for warning in stage.warnings(request)]
+        if settings.restart_args and not settings.max_restarts:
+            warnings.append("restart_args has no effect, as max_restarts is 0.")
         training = replace(
             training,
             warnings=(*training.warnings, *warnings),
             world_size=_world_size(training, job),
+            watched=shares_fate(training.abilities, settings),
+            checks_order=settings.check_order,
         )
-        if job.gathering:
-            training = as_given(training, job, job.gathering)
-        plans.append(warmed(watched(training, job), request))
+        plans.append(warmed(training, request))
     given = {f"sagemaker_{key}": value for key, value in job.platform.items()}
     for plan in plans:
         script = (*plan.script, *job.settings.restart_args)
@@ -99,12 +107,12 @@ def _world_size(plan: Plan, job: Job) -> int:
 
 
 def program_of(plan: Plan) -> str | None:
-    """What to call a plan's program, unless it is the user's script."""
+    """Say what to call a plan's program. None means that it is the user's script."""
     return next((s.programs[plan.stage] for s in STAGES if plan.stage in s.programs), None)
 
 
 def survey(job: Job) -> dict[str, str]:
-    """Find out what the runner must know, but may not find out itself. This may start processes."""
+    """Planning starts no process, so the runner finds out here what it needs one for."""
     runner, _ = choose_runner(job)
     return dict(_module(runner.hooks).survey(job)) if runner.hooks else {}
 
@@ -118,12 +126,12 @@ def hooks_of(plan: Plan) -> Hooks:
 
 
 def _module(name: str) -> Any:
-    """Imported when needed, as `train` is on every job's critical path."""
+    """Only the chosen runner is imported, as every import delays the job's start."""
     return import_module(f"trainlaunch.runners.{name}")
 
 
-# JOINED: Checks that the software that a plan needs is installed.
 def unmet_prerequisites(plan: Plan, environ: Mapping[str, str]) -> list[str]:
+    """Return a message for each piece of software that the plan needs and this host lacks."""
     path = environ.get("PATH")
     programs = [
         item for item in plan.required_programs.items() if not shutil.which(item[0], path=path)

@@ -10,7 +10,7 @@ from harness.cases import in_full
 from harness.cluster import ANY_LAUNCHER, ENTRYPOINT, STOCK, write_files
 
 from trainlaunch.coordinator.messages import Stop
-from trainlaunch.coordinator.transport.wire import Hello, encode
+from trainlaunch.coordinator.transport.connection import Hello, encode
 from trainlaunch.job.placement import Placement
 
 WAIT = "import marks\nmarks.mark('up')\nmarks.await_marks('go')"

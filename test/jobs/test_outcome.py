@@ -433,8 +433,8 @@ def test_a_log_whose_reader_left_changes_no_outcome(cluster):
         "trainlaunch.supervisor.prepare.make_plans",
         "trainlaunch.supervisor.failures.explain",
         "trainlaunch.supervisor.failures.Failures.summary",
-        "trainlaunch.coordinator.judging.judge_failure",
-        "trainlaunch.supervisor.work.announce",
+        "trainlaunch.coordinator.controller.judge_failure",
+        "trainlaunch.supervisor.work.log_banner",
     ],
 )
 def test_a_bug_of_ours_is_a_failure(cluster, broken):

@@ -12,18 +12,17 @@ from simulation.world import World
 
 def play(seed):
     try:
-        world = World((Scenario.with_claims if seed % 3 == 0 else Scenario.of)(seed)).run()
+        world = World((Scenario.with_rendezvous if seed % 3 == 0 else Scenario.of)(seed)).run()
     except Exception:
         return seed, {"no exception": traceback.format_exc()}, set()
-    steps = [began.step for began in world.hosts[0].begun]
+    phases = [began.phase for began in world.hosts[0].begun]
     verdicts = [finish.verdict for host in world.hosts for finish in host.finishes]
     seen = {
         *(f"a {mishap.kind}" for mishap in world.struck),
         "several mishaps" * (len(world.struck) > 1),
-        "a restart" * any(step.attempt > 1 for step in steps),
+        "a restart" * any(phase.attempt > 1 for phase in phases),
         "success" * any(verdict.completed for verdict in verdicts),
-        "hosts that united" * any(host.united_in for host in world.hosts),
-        "a host that withdrew too late" * bool(world.hosts[0].state.withdrawn),
+        "hosts that end by themselves" * (not world.scenario.shares_fate),
         "over 100 hosts" * (len(world.hosts) > 100),
     }
     return seed, breaches(world), seen - {""}

@@ -3,27 +3,26 @@
 from itertools import pairwise
 
 from simulation.host import STALLS
-from trainlaunch.coordinator.course import LAUNCH, MEET, SHARE
-from trainlaunch.coordinator.uniting import HOLD
+from trainlaunch.coordinator.phases import LAUNCH, RESET, SHARE
 
 
 def shares_fate(host):
-    return host.world.scenario.shares_fate or host.united_in is not None
+    return host.world.scenario.shares_fate
 
 
 def every_live_host_ends(world):
     for host in world.hosts:
         if host.is_running or len(host.finishes) > 1 or (host.has_left and not host.finishes):
-            yield f"{host.name} is {host.state.phase.name} after {len(host.finishes)} verdict(s)"
+            yield f"{host.name} is {host.state.status.name} after {len(host.finishes)} verdict(s)"
 
 
 def orders_make_sense(world):
     for host in world.hosts:
         yield from (f"{host.name} {offence}" for offence in host.offences)
-        if [beginning.step.number for beginning in host.begun] != list(range(len(host.begun))):
-            yield f"{host.name} skipped or repeated a step"
+        if [beginning.phase.number for beginning in host.begun] != list(range(len(host.begun))):
+            yield f"{host.name} skipped or repeated a phase"
         if any(f.verdict.cause and f.verdict.cause.headline == "late" for f in host.finishes):
-            yield f"{host.name} heeded a message from an earlier step"
+            yield f"{host.name} heeded a message from an earlier phase"
 
 
 def linked_hosts_give_one_verdict(world):
@@ -35,44 +34,45 @@ def linked_hosts_give_one_verdict(world):
 
 
 def no_host_restarts_alone(world):
-    """Nor does it launch at all, unless every host was there at the end of the step before."""
+    """Nor does it launch at all, unless every host was there at the end of the phase before."""
     for host in filter(shares_fate, world.hosts):
-        for began in host.begun[host.united_in + 1 if host.united_in else 0 :]:
+        for began in host.begun:
             together = began.leader_has_begun and began.hosts_ready == len(world.hosts)
-            if began.step.task in (MEET, LAUNCH) and (began.after_loss or not together):
-                yield f"{host.name} began {began.step} without the others"
+            if began.phase.name in (RESET, LAUNCH) and (began.after_loss or not together):
+                yield f"{host.name} began {began.phase} without the others"
 
 
 def no_restart_after_a_stop(world):
     """A follower may be told to, while its stop is on its way to the leader. It starts nothing."""
     for host in (h for h in world.hosts if not (h.number and shares_fate(h))):
         for began in host.begun:
-            if began.step.task in (MEET, LAUNCH) and began.after_stop:
-                yield f"{host.name} began {began.step} after a stop"
+            if began.phase.name in (RESET, LAUNCH) and began.after_stop:
+                yield f"{host.name} began {began.phase} after a stop"
 
 
 def no_restart_without_the_checkpoints(world):
     task, _ = world.scenario.failing_task or ("", 0)
     for host in world.hosts:
-        for before, step in pairwise(began.step for began in host.begun):
-            restarts = step.task == MEET and step.attempt > 1 and step.outline.shares_checkpoints
-            if restarts and (before.task != SHARE or task == SHARE):
-                yield f"{host.name} began {step} without the others' checkpoints"
+        for before, phase in pairwise(began.phase for began in host.begun):
+            restarts = (
+                phase.name == RESET and phase.attempt > 1 and phase.outline.shares_checkpoints
+            )
+            if restarts and (before.name != SHARE or task == SHARE):
+                yield f"{host.name} began {phase} without the others' checkpoints"
 
 
 def no_success_unless_every_rank_succeeded(world):
-    checked, withdrawn = set(), world.hosts[0].state.withdrawn
+    checked = set()
     for host in world.hosts:
         if not host.finishes or (verdict := host.finishes[0].verdict).exit_code:
             continue
-        last = [began.step for began in host.begun if began.step.task == LAUNCH][-1]
+        last = [began.phase for began in host.begun if began.phase.name == LAUNCH][-1]
         if shares_fate(host) and (last, verdict) in checked:
             continue
         peers = [host]
         if shares_fate(host):
             checked.add((last, verdict))
-            # A stop that only a withdrawn host got is that host's own affair.
-            peers = [h for h in world.hosts if not (h.stopped and h.name in withdrawn)]
+            peers = world.hosts
         exits = [peer.exits.get(last.number) for peer in peers]
         if None in exits:
             is_right = False
@@ -105,36 +105,28 @@ def is_undisturbed(world):
 
 
 def hosts_that_are_apart_only_share_news(world):
-    job = world.scenario
-    for host in world.hosts if len(world.hosts) > 1 else ():
-        if host.united_in and not (job.may_unite and job.world in ("one", "rank 0 everywhere")):
-            yield f"{host.name} united with hosts that train alone"
-        if shares_fate(host):
-            continue
-        if any(began.step.attempt > 1 for began in host.begun):
+    for host in () if world.scenario.shares_fate else world.hosts:
+        if any(began.phase.attempt > 1 for began in host.begun):
             yield f"{host.name} restarted"
         cause = host.finishes and host.finishes[0].verdict.cause
         if cause and cause.hung:
             yield f"{host.name} was ended for a stall of its own ranks"
-        last = host.begun[-1].step if host.begun else None
+        last = host.begun[-1].phase if host.begun else None
         exit = host.exits.get(max(host.exits, default=0))
         trained = last and last.is_training and last.follows_launch
         if trained and exit and exit.terminated and not host.stopped:
             yield f"{host.name} was halted by another host"
 
 
-def prompt_ranks_of_one_world_unite(world):
-    """Even if one crashes at once. Hosts that are apart may begin some seconds after each other."""
-    job = world.scenario
-    prompt = job.latest_claim < 1 and job.longest_delay < 1
-    if is_undisturbed(world) and prompt and job.may_unite and job.world == "one":
-        starts = [b.time for host in world.hosts for b in host.begun if is_first_training(b.step)]
-        if len(starts) == len(world.hosts) > 1 and max(starts) - min(starts) < HOLD - 1:
-            yield from (f"{host.name} stayed apart" for host in world.hosts if not host.united_in)
-
-
-def is_first_training(step):
-    return step.task == LAUNCH and step.is_training and step.attempt == 1
+def hosts_that_are_apart_hear_the_first_cause(world):
+    """A host has it soon after the leader does, even if it joins only later."""
+    leader, *others = world.hosts
+    if not is_undisturbed(world) or leader.heard_at >= leader.left_at:
+        return
+    for host in others:
+        due = max(leader.heard_at, host.admitted_at) + 10 * world.scenario.longest_delay
+        if host.left_at > due and host.state.first_cause != leader.state.first_cause:
+            yield f"{host.name} knows of {host.state.first_cause}, not {leader.state.first_cause}"
 
 
 def the_rendezvous_is_explained_truly_and_once(world):
@@ -158,7 +150,7 @@ def an_undisturbed_job_does_what_its_script_says(world):
     if not (is_undisturbed(world) and all(map(shares_fate, world.hosts))):
         return
     scripts, stalls, fails = (script for script, _ in job.scripts), 0, False
-    for outline in job.course:
+    for outline in job.launches:
         hangs = outline.restartable and job.settings.hang_timeout
         for _ in range(1 + job.settings.max_restarts * outline.restartable):
             script = next(scripts)
@@ -186,7 +178,7 @@ CHECKS = (
     a_lone_mishap_is_blamed_on_its_host,
     an_undisturbed_job_does_what_its_script_says,
     hosts_that_are_apart_only_share_news,
-    prompt_ranks_of_one_world_unite,
+    hosts_that_are_apart_hear_the_first_cause,
     the_rendezvous_is_explained_truly_and_once,
 )
 

@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass, replace
 
-from trainlaunch.coordinator.course import END_ATTEMPT, SHARE, Outline
+from trainlaunch.coordinator.phases import END_ATTEMPT, SHARE, Outline
 from trainlaunch.job.settings import Settings
 
 HOST_TIMEOUT = 8.0
@@ -11,7 +11,7 @@ HOST_TIMEOUT = 8.0
 MISHAPS = ("kill", "power cut", "freeze", "partition", "stop")
 # What the ranks do in a launch, and how often.
 SCRIPTS = {"succeed": 5, "crash": 4, "crash for good": 1, "lose a peer": 1, "hang": 1, "stall": 1}
-# What the ranks claim, where the script starts them itself, and how often.
+# Which groups the ranks join, where the script starts them itself, and how often.
 WORLDS = {"one": 8, "one each": 2, "rank 0 everywhere": 1, "none": 1}
 
 
@@ -31,7 +31,7 @@ class Scenario:
     shares_fate: bool
     exits_together: bool
     settings: Settings
-    course: tuple[Outline, ...]
+    launches: tuple[Outline, ...]
     # For each launch of the job in turn: what happens, and on which host.
     scripts: tuple[tuple[str, int], ...]
     # The ranks wait for each other in collectives.
@@ -41,26 +41,24 @@ class Scenario:
     mishaps: tuple[Mishap, ...]
     longest_delay: float
     world: str = "none"
-    may_unite: bool = False
-    # The most seconds that a rank takes to make its claim.
-    latest_claim: float = 1.0
+    # A rank takes at most so many seconds to register.
+    latest_registration: float = 1.0
 
     @classmethod
-    def with_claims(cls, seed, hosts=None):
-        """The job of this seed, with ranks that make claims. Most such hosts begin apart."""
-        job, dice = cls.of(seed, hosts), random.Random(f"claims {seed}")
-        shares_fate = dice.random() < 0.15
-        may_unite = not shares_fate and dice.random() < 0.9
-        world = "one" if shares_fate else dice.choices(list(WORLDS), list(WORLDS.values()))[0]
-        *stages, training = job.course
+    def with_rendezvous(cls, seed, hosts=None):
+        """The job of this seed, with ranks that register, as under the process runner."""
+        job, dice = cls.of(seed, hosts), random.Random(f"rendezvous {seed}")
+        shares_fate = job.hosts == 1 or dice.random() < 0.5
+        world = dice.choices(list(WORLDS), list(WORLDS.values()))[0]
+        *stages, training = job.launches
         return replace(
             job,
             shares_fate=shares_fate,
-            may_unite=may_unite,
-            course=(*stages, replace(training, restartable=shares_fate or may_unite)),
+            settings=job.settings if shares_fate else _alone(job.settings),
+            launches=(*stages, replace(training, restartable=shares_fate)),
             world=world,
             coupled=world == "one" and dice.random() < 0.5,
-            latest_claim=dice.choice((0.1, 0.1, 8.0, 40.0)),
+            latest_registration=dice.choice((0.1, 0.1, 8.0, 40.0)),
         )
 
     @classmethod
@@ -68,7 +66,7 @@ class Scenario:
         dice = random.Random(seed)
         most = dice.choices((4, 12, 100, 1000), (900, 90, 9, 1))[0]
         hosts = hosts or dice.randint(1 + most // 10, most)
-        shares_fate = dice.random() < 0.85
+        shares_fate = dice.random() < 0.85 or hosts == 1
         settings = Settings(
             max_restarts=dice.choice((0, 1, 3)),
             hang_timeout=dice.choice((None, 20.0)),
@@ -81,17 +79,17 @@ class Scenario:
             Outline("preflight", is_training=False, before=ssh),
             Outline("trial run", is_training=False, before=("save", *ssh), after=("roll back",)),
         )
-        course = (
+        launches = (
             *(stage for stage in stages if dice.random() < 0.15),
             Outline(
                 "train",
-                restartable=shares_fate or hosts == 1,
+                restartable=shares_fate,
                 before=ssh,
                 shares_checkpoints=seed % 2 == 1,
             ),
         )
-        tasks = ("join", "prepare", *(task for outline in course for task in outline.tasks))
-        tasks += (END_ATTEMPT, SHARE) * course[-1].shares_checkpoints
+        tasks = ("join", "prepare", *(task for outline in launches for task in outline.phases))
+        tasks += (END_ATTEMPT, SHARE) * launches[-1].shares_checkpoints
 
         def any_host():
             return 0 if dice.random() < 0.3 else dice.randrange(hosts)
@@ -110,10 +108,10 @@ class Scenario:
             hosts=hosts,
             shares_fate=shares_fate,
             exits_together=dice.random() < 0.3,
-            settings=settings,
-            course=course,
+            settings=settings if shares_fate else _alone(settings),
+            launches=launches,
             scripts=(
-                *[("succeed", 0)] * dice.randrange(len(course)),
+                *[("succeed", 0)] * dice.randrange(len(launches)),
                 *(any_script() for _ in range(6)),
             ),
             coupled=shares_fate and dice.random() < 0.6,
@@ -121,3 +119,8 @@ class Scenario:
             mishaps=tuple(any_mishap() for _ in range(dice.choice((0, 1, 1, 1, 2, 2, 3, 5)))),
             longest_delay=dice.choice((0.001, 0.1, 3.0)),
         )
+
+
+def _alone(settings):
+    """With either of these settings, the hosts would share their fate."""
+    return replace(settings, max_restarts=0, hang_timeout=None)

@@ -9,14 +9,14 @@ from dataclasses import dataclass, field
 from simulation.host import Host
 from simulation.scenario import HOST_TIMEOUT
 from trainlaunch.coordinator.events import (
-    Ending,
     Heard,
+    LinkEnd,
     LinkEnded,
     LinkOpened,
     Started,
     StopRequested,
 )
-from trainlaunch.coordinator.terms import beat_interval
+from trainlaunch.coordinator.transport.connection import beat_interval
 
 # A host that has not ended by now never will.
 END_OF_TIME = 50_000.0
@@ -41,7 +41,7 @@ class World:
         self.names = tuple(f"algo-{number + 1}" for number in range(scenario.hosts))
         self.hosts = [Host(self, number) for number in range(scenario.hosts)]
         self.struck = []
-        # By the number of a step: the hosts that have done it, and those whose ranks are down.
+        # By the number of a phase: the hosts that have done it, and those whose ranks are down.
         self.done = {}
         self.ranks_down = {}
         self.ranks_up = {}
@@ -92,7 +92,7 @@ class World:
         """Close this end, which the other will notice."""
         if end.is_open:
             end.is_open = False
-            if how is not Ending.GOODBYE and self.dice.random() < 0.5:
+            if how is not LinkEnd.GOODBYE and self.dice.random() < 0.5:
                 del end.far.on_its_way[self.dice.randint(0, len(end.far.on_its_way)) :]
             self._carry(end.far, how)
 
@@ -107,15 +107,15 @@ class World:
             return
         if wait := self._unreachable_for(host, end.far.host):
             self.after(wait, host, self._arrive, end)
-        elif isinstance(item := end.on_its_way.pop(0), Ending):
+        elif isinstance(item := end.on_its_way.pop(0), LinkEnd):
             self._end_link(end, item)
         else:
             host.handle(item)
 
     def _end_link(self, end, how):
         if end.is_open:
-            end.gave_up_at = self.now if how is Ending.SILENT else math.inf
-            self.close(end, Ending.CLOSED)
+            end.gave_up_at = self.now if how is LinkEnd.SILENT else math.inf
+            self.close(end, LinkEnd.CLOSED)
             peer = end.far.host.name
             if end.host.number and not end.host.was_admitted:  # Its knock has failed.
                 return
@@ -135,7 +135,7 @@ class World:
         elif mishap.kind == "kill":
             host.die()
             for end in ends:
-                self.close(end, Ending.CLOSED)
+                self.close(end, LinkEnd.CLOSED)
         elif mishap.kind == "power cut":
             host.die()
             for end in ends:
@@ -152,7 +152,7 @@ class World:
                 self._fall_silent(end.far, mishap.seconds)
 
     def _ask_to_stop(self, host):
-        """The agent heeds signals only once it has posted Started."""
+        """The supervisor heeds signals only once it has posted Started."""
         if host.has_started:
             host.handle(StopRequested("SIGTERM"))
         else:
@@ -162,4 +162,4 @@ class World:
         """`end` hears nothing for so long. It counts that in beats, and so may be one late."""
         patience = HOST_TIMEOUT + self.dice.uniform(0, beat_interval(HOST_TIMEOUT))
         if seconds > patience:
-            self.after(patience, end.host, self._end_link, end, Ending.SILENT)
+            self.after(patience, end.host, self._end_link, end, LinkEnd.SILENT)

@@ -4,46 +4,41 @@ from dataclasses import replace
 
 import pytest
 
-from trainlaunch.coordinator import orders
-from trainlaunch.coordinator.course import (
-    END_LAUNCHER,
-    LAUNCH,
-    LINGER,
-    MEET,
-    PREPARE,
-    SHARE,
-    Outline,
-)
+from trainlaunch.coordinator import events
 from trainlaunch.coordinator.events import (
     CannotListen,
-    Ending,
     Heard,
+    HostConfig,
+    LinkEnd,
     LinkEnded,
     LinkOpened,
+    OutcomeWritten,
     Started,
     StopRequested,
-    Tidied,
     Timer,
     TimerRang,
 )
-from trainlaunch.coordinator.machine import advance
+from trainlaunch.coordinator.machine import State, Status, advance
 from trainlaunch.coordinator.messages import (
     Begin,
     Done,
     Gone,
     Halt,
-    Inquiry,
     Registrations,
-    Stalled,
+    RendezvousWarning,
     Trouble,
-    Unite,
-    Unmet,
 )
-from trainlaunch.coordinator.state import Phase, State
-from trainlaunch.coordinator.terms import Terms
+from trainlaunch.coordinator.phases import (
+    END_LAUNCHER,
+    LAUNCH,
+    LINGER,
+    PREPARE,
+    RESET,
+    SHARE,
+    Outline,
+)
 from trainlaunch.diagnose.cause import Cause, RankExit
 from trainlaunch.diagnose.evidence import Registration
-from trainlaunch.diagnose.stall import Stall
 from trainlaunch.job.settings import Settings
 
 TRAIN = Outline("train", restartable=True)
@@ -56,8 +51,8 @@ class Job:
     """Hosts a, b and c, whose messages arrive at once."""
 
     def __init__(self, *, hosts="abc", shares_fate=True, exits_together=False, **settings):
-        terms = (tuple(hosts), Settings(**settings), shares_fate, exits_together, bool(settings))
-        self.states = {host: State.initial(Terms(host, *terms)) for host in hosts}
+        config = (tuple(hosts), Settings(**settings), shares_fate, exits_together)
+        self.states = {host: State.initial(HostConfig(host, *config)) for host in hosts}
         self.given = {host: [] for host in hosts}
         self.linked = set()
         for host in hosts:
@@ -68,7 +63,7 @@ class Job:
         for host, event in pending:
             self.states[host], given = advance(self.states[host], event)
             self.given[host] += given
-            for send in (order for order in given if isinstance(order, orders.Send)):
+            for send in (order for order in given if isinstance(order, events.Send)):
                 peers = self.linked if host == "a" else {"a"} if host in self.linked else ()
                 pending += [(p, Heard(host, send.message)) for p in peers if send.to in (None, p)]
 
@@ -78,38 +73,37 @@ class Job:
         self.tell(host, LinkOpened("a"))
 
     def report(self, host, kind, *values, **fields):
-        self.tell(host, kind(self.states[host].step.number, *values, **fields))
+        self.tell(host, kind(self.states[host].phase.number, *values, **fields))
 
     def ring(self, host, timer):
-        self.tell(host, TimerRang(timer, self.states[host].step.number))
+        self.tell(host, TimerRang(timer, self.states[host].phase.number))
 
-    def claim(self, ranks, stage="joined", address="a:7777"):
+    def register(self, ranks, stage="joined", address="a:7777"):
         for host, rank in ranks.items():
-            self.report(
-                host, Registrations, (Registration(rank, len(self.states), address, stage),)
-            )
+            place = Registration(rank, len(self.states), address, stage)
+            self.tell(host, Registrations(self.states[host].phase.attempt, (place,)))
 
-    def ring_roll(self, timer=Timer.REGISTRATIONS_BATCH, host="a"):
-        self.tell(host, TimerRang(timer, self.states[host].roll.opened))
+    def review(self, timer=Timer.REGISTRATIONS_BATCH, host="a"):
+        self.tell(host, TimerRang(timer, self.states[host].registry.attempt))
 
     def done(self, hosts=None, **fields):
         for host in hosts or self.states:
             self.report(host, Done, **fields)
 
-    def run_to(self, task, course=(TRAIN,)):
+    def run_to(self, task, launches=(TRAIN,)):
         if not self.linked:
             self.done()
             for host in list(self.states)[1:]:
                 self.link(host)
-        while (step := self.states["a"].step).task != task:
-            self.done(course=course if step.task == PREPARE else ())
+        while (phase := self.states["a"].phase).name != task:
+            self.done(launches=launches if phase.name == PREPARE else ())
         return self
 
     def orders(self, host, kind):
         return [order for order in self.given[host] if isinstance(order, kind)]
 
     def verdict(self, host):
-        (finish,) = self.orders(host, orders.Finish)
+        (finish,) = self.orders(host, events.Finish)
         return finish.verdict
 
     def clear_up(self, hosts=None):
@@ -117,20 +111,20 @@ class Job:
             self.done(hosts)
 
 
-def test_all_hosts_take_the_same_numbered_steps():
+def test_all_hosts_take_the_same_numbered_phases():
     mpi = Outline("train", before=("keys",), after=("sweep",))
     job = Job().run_to("sweep", (PREFLIGHT, mpi))
     job.done()
-    attempt = [MEET, LAUNCH, LINGER, END_LAUNCHER]
-    tasks = ["join", PREPARE, *attempt, MEET, "keys", *attempt[1:], "sweep"]
+    attempt = [RESET, LAUNCH, LINGER, END_LAUNCHER]
+    tasks = ["join", PREPARE, *attempt, RESET, "keys", *attempt[1:], "sweep"]
     for host in "abc":
-        steps = [(order.step.number, order.step.task) for order in job.orders(host, Begin)]
-        assert steps == list(enumerate(tasks))
+        phases = [(order.phase.number, order.phase.name) for order in job.orders(host, Begin)]
+        assert phases == list(enumerate(tasks))
         assert job.verdict(host).completed
 
 
 def test_the_leader_gets_all_facts_and_the_others_only_its_own():
-    job = Job().run_to(MEET)
+    job = Job().run_to(RESET)
     for host in "abc":
         job.done(host, facts={"key": host})
     assert job.orders("a", Begin)[-1].facts == {host: {"key": host} for host in "abc"}
@@ -147,8 +141,8 @@ def test_a_restart_begins_only_once_the_checkpoints_are_shared(fits):
         job.report("c", Trouble, Cause("No room.", "c", advice="Make some."))
     job.done()
     for host in "abc":
-        assert len(job.orders(host, orders.Restarting)) == fits
-        assert job.states[host].step.attempt == 1 + fits
+        assert len(job.orders(host, events.Restarting)) == fits
+        assert job.states[host].phase.attempt == 1 + fits
         if not fits:
             verdict = job.verdict(host)
             assert (verdict.cause, verdict.exit_code) == (CRASH, 42)
@@ -157,13 +151,13 @@ def test_a_restart_begins_only_once_the_checkpoints_are_shared(fits):
 
 def test_a_late_message_does_not_halt_the_next_attempt():
     job = Job(max_restarts=1).run_to(LAUNCH)
-    late = Trouble(job.states["b"].step.number, CRASH)
+    late = Trouble(job.states["b"].phase.number, CRASH)
     job.tell("b", late)
     job.clear_up()
     job.run_to(LAUNCH)
     for host, event in (("b", late), ("a", Heard("b", late)), ("c", Heard("a", Halt(3, CRASH)))):
         job.tell(host, event)
-    job.tell("a", TimerRang(Timer.PATIENCE, late.step))
+    job.tell("a", TimerRang(Timer.CAUSE_BEFORE_HALT, late.phase))
     job.clear_up()
     for host in "abc":
         assert len(job.orders(host, Halt)) == 1
@@ -175,16 +169,16 @@ def test_a_secondary_failure_waits_a_moment_for_its_cause():
     job.report("a", Trouble, VICTIM)
     assert not job.orders("c", Halt)
     job.report("b", Trouble, CRASH)
-    job.ring("a", Timer.PATIENCE)
+    job.ring("a", Timer.CAUSE_BEFORE_HALT)
     assert [halt.cause for halt in job.orders("c", Halt)] == [CRASH]
-    assert job.orders("c", orders.FailedElsewhere) == [orders.FailedElsewhere(CRASH)]
-    assert not job.orders("b", orders.FailedElsewhere)
+    assert job.orders("c", events.FailedElsewhere) == [events.FailedElsewhere(CRASH)]
+    assert not job.orders("b", events.FailedElsewhere)
 
 
 def test_ranks_that_are_gone_are_passed_on_together_and_only_after_a_halt():
     job = Job().run_to(LAUNCH)
     job.report("a", Gone, ended=(0,))
-    assert not [o for o in job.orders("a", orders.SetTimer) if o.timer is Timer.GONE_BATCH]
+    assert not [o for o in job.orders("a", events.SetTimer) if o.timer is Timer.GONE_BATCH]
     job.report("b", Trouble, CRASH)
     job.report("b", Gone, ended=(1,))
     job.ring("a", Timer.GONE_BATCH)
@@ -196,8 +190,8 @@ def test_a_host_that_loses_its_leader_ends_with_the_first_cause(task):
     job = Job(max_restarts=3).run_to(LAUNCH)
     job.report("b", Trouble, CRASH)
     job.run_to(task).linked.remove("c")
-    job.tell("c", LinkEnded("a", Ending.CLOSED))
-    assert job.states["c"].phase is Phase.LEADERLESS
+    job.tell("c", LinkEnded("a", LinkEnd.CLOSED))
+    assert not job.states["c"].follows_leader
     job.clear_up("c")
     verdict = job.verdict("c")
     assert (verdict.exit_code, verdict.cause) == (42, CRASH)
@@ -209,7 +203,7 @@ def test_its_own_exception_counts_though_the_leader_never_heard_of_it(gave_up, b
     job = Job().run_to(LAUNCH)
     job.linked.remove("b")
     job.report("b", Trouble, Cause("It failed", "b", 1, gave_up=gave_up))
-    job.tell("b", LinkEnded("a", Ending.SILENT))
+    job.tell("b", LinkEnded("a", LinkEnd.SILENT))
     job.clear_up("b")
     assert job.verdict("b").cause.host == blamed
 
@@ -218,23 +212,23 @@ def test_its_own_exception_counts_though_the_leader_never_heard_of_it(gave_up, b
 def test_a_host_that_was_frozen_blames_itself(own_silence, blamed):
     job = Job(host_timeout=8).run_to(LAUNCH)
     job.linked.remove("b")
-    job.tell("a", LinkEnded("b", Ending.CLOSED, own_silence))
+    job.tell("a", LinkEnded("b", LinkEnd.CLOSED, own_silence))
     job.clear_up("ac")
     assert job.verdict("a") == job.verdict("c")
     assert job.verdict("a").cause.host == blamed
 
 
-def test_a_host_that_says_goodbye_in_mid_step_is_not_waited_for():
+def test_a_host_that_says_goodbye_in_mid_phase_is_not_waited_for():
     job = Job(hosts="ab").run_to(PREPARE)
     job.done("a")
     job.report("b", Trouble, CRASH)
-    job.tell("a", LinkEnded("b", Ending.GOODBYE))
+    job.tell("a", LinkEnded("b", LinkEnd.GOODBYE))
     assert job.verdict("a").exit_code == 42
 
 
 def test_a_host_that_leaves_without_a_cause_is_no_success():
     job = Job(hosts="ab").run_to(LAUNCH)
-    job.tell("a", LinkEnded("b", Ending.GOODBYE))
+    job.tell("a", LinkEnded("b", LinkEnd.GOODBYE))
     job.clear_up("a")
     assert job.verdict("a").cause.headline == "Lost the host b: it left before the job's end."
 
@@ -246,10 +240,10 @@ def test_a_rank_that_fails_without_a_cause_is_no_success():
     assert job.verdict("a").exit_code == 3
 
 
-@pytest.mark.parametrize(("course", "code"), [((TRAIN,), 0), ((PREFLIGHT, TRAIN), 1)])
-def test_only_the_trainings_success_outlasts_a_lost_host(course, code):
-    job = Job(hosts="ab").run_to(LINGER, course)
-    job.tell("a", LinkEnded("b", Ending.SILENT))
+@pytest.mark.parametrize(("launches", "code"), [((TRAIN,), 0), ((PREFLIGHT, TRAIN), 1)])
+def test_only_the_trainings_success_outlasts_a_lost_host(launches, code):
+    job = Job(hosts="ab").run_to(LINGER, launches)
+    job.tell("a", LinkEnded("b", LinkEnd.SILENT))
     job.clear_up("a")
     assert job.verdict("a").exit_code == code
 
@@ -260,13 +254,13 @@ def test_a_stop_between_two_launches_begins_no_other():
     job.clear_up()
     for host in "abc":
         assert (job.verdict(host).exit_code, job.verdict(host).stop) == (143, "SIGTERM on c")
-        assert job.states[host].step.outline == PREFLIGHT
+        assert job.states[host].phase.outline == PREFLIGHT
 
 
 def test_hosts_that_have_planned_differently_do_not_launch():
     job = Job().run_to(PREPARE)
-    job.done("ab", course=(TRAIN,))
-    job.done("c", course=(PREFLIGHT, TRAIN))
+    job.done("ab", launches=(TRAIN,))
+    job.done("c", launches=(PREFLIGHT, TRAIN))
     assert job.verdict("b").cause.headline == (
         "c has planned other launches (preflight, train) than the leader (train)."
     )
@@ -278,7 +272,7 @@ def test_the_join_deadline_waits_for_names_and_then_names_the_absent():
         job.ring(host, Timer.JOIN_DEADLINE)
     job.done("b")
     job.link("b")
-    assert not job.orders("a", orders.Finish)
+    assert not job.orders("a", events.Finish)
     job.done("ac")
     assert job.verdict("a") == job.verdict("b")
     assert job.verdict("b").cause.headline.startswith("c did not join the job within join_timeout")
@@ -291,8 +285,11 @@ def test_the_log_is_told_who_is_awaited():
     job.link("b")
     for host in "abc":
         job.ring(host, Timer.JOIN_REMINDER)
-    assert job.orders("a", orders.AwaitingHosts) == [orders.AwaitingHosts(("c",))]
-    assert [len(job.orders(host, orders.AwaitingLeader)) for host in "bc"] == [0, 1]
+    assert job.orders("a", events.AwaitingJoin) == [events.AwaitingJoin(("c",))]
+    assert [job.orders(host, events.AwaitingJoin) for host in "bc"] == [
+        [],
+        [events.AwaitingJoin(("a",))],
+    ]
 
 
 @pytest.mark.parametrize("shares_fate", [True, False])
@@ -300,7 +297,7 @@ def test_a_port_in_use_fails_only_hosts_that_need_the_channel(shares_fate):
     job = Job(shares_fate=shares_fate)
     job.done("a")
     job.tell("a", CannotListen(Cause("In use", "a")))
-    assert bool(job.orders("a", orders.Finish)) == shares_fate
+    assert bool(job.orders("a", events.Finish)) == shares_fate
 
 
 def test_hosts_that_do_not_share_their_fate_only_hear_of_a_failure():
@@ -308,7 +305,7 @@ def test_hosts_that_do_not_share_their_fate_only_hear_of_a_failure():
     job.report("b", Trouble, CRASH)
     job.tell("a", StopRequested("SIGTERM"))
     job.clear_up("bc")
-    assert job.orders("c", orders.FailedElsewhere) == [orders.FailedElsewhere(CRASH)]
+    assert job.orders("c", events.FailedElsewhere) == [events.FailedElsewhere(CRASH)]
     assert (job.verdict("b").exit_code, job.verdict("c").completed) == (42, True)
 
 
@@ -317,11 +314,11 @@ def test_such_a_host_asks_for_the_cause_behind_its_secondary_failure(answered):
     job = Job(shares_fate=False).run_to(LAUNCH)
     job.report("a", Trouble, VICTIM)
     job.clear_up("a")
-    assert job.states["a"].phase is Phase.CONSULTING
-    assert job.orders("b", orders.LookForExceptions)
+    assert job.states["a"].status is Status.AWAITING_CAUSE
+    assert job.orders("b", events.LookForExceptions)
     if answered:
         job.report("b", Trouble, CRASH)
-    job.ring("a", Timer.NEIGHBOURS_ANSWER)
+    job.ring("a", Timer.CAUSE_BEFORE_VERDICT)
     assert job.verdict("a").cause == (CRASH if answered else VICTIM)
 
 
@@ -335,144 +332,89 @@ def test_where_all_exit_together_a_finished_host_waits_for_the_others():
     job = Job(shares_fate=False, exits_together=True).run_to(LAUNCH)
     job.clear_up()
     for host in "ab":
-        job.tell(host, Tidied())
-    assert [job.states[host].phase for host in "ab"] == [Phase.AWAITING_NEIGHBOURS] * 2
-    job.tell("a", LinkEnded("c", Ending.CLOSED))
-    assert [job.states[host].phase for host in "ab"] == [Phase.LEFT] * 2
+        job.tell(host, OutcomeWritten())
+    assert [job.states[host].status for host in "ab"] == [Status.AWAITING_EXIT] * 2
+    job.tell("a", LinkEnded("c", LinkEnd.CLOSED))
+    assert job.states["a"].status is Status.LEFT
+    job.tell("b", LinkEnded("a", LinkEnd.GOODBYE))
+    assert job.states["b"].status is Status.LEFT
 
 
-ONE_WORLD = {"a": 0, "b": 1, "c": 2}
-FAILED = (RankExit(1, "b", 42),)
+def apart():
+    return Job(shares_fate=False).run_to(LAUNCH)
 
 
-def apart(**settings):
-    return Job(shares_fate=False, **settings).run_to(LAUNCH)
-
-
-def test_a_rank_that_crashes_right_after_joining_is_restarted_with_the_others():
-    job = apart(max_restarts=1)
-    job.claim({"b": 1})
-    job.report("b", Trouble, CRASH)
-    job.done("b", exits=FAILED)
-    job.claim({"a": 0, "c": 2})
-    job.ring_roll()
-    job.ring("b", Timer.UNITING)
-    assert [halt.cause for halt in job.orders("c", Halt)] == [CRASH]
-    assert job.orders("c", orders.FailedElsewhere) == [orders.FailedElsewhere(CRASH)]
-    job.done("ac")
-    job.run_to(LAUNCH).clear_up()
-    for host in "abc":
-        assert len(job.orders(host, orders.Restarting)) == 1
-        assert job.verdict(host).completed
-        assert not job.orders(host, orders.StayedApart)
-
-
-def test_a_stall_ends_an_attempt_only_once_the_hosts_have_united():
-    job = apart(hang_timeout=5.0)
-    for host in "abc":
-        job.report(host, Stalled, Stall.STUCK)
-    assert [inquiry.is_final for inquiry in job.orders("b", Inquiry)] == [False]
-    job.claim(ONE_WORLD)
-    job.ring_roll()
-    assert [inquiry.is_final for inquiry in job.orders("b", Inquiry)] == [False, True]
-
-
-def test_without_the_settings_one_world_changes_nothing():
+def test_hosts_end_by_themselves_even_if_their_ranks_form_one_group():
     job = apart()
-    job.claim(ONE_WORLD)
-    job.ring_roll()
+    job.register({"a": 0, "b": 1, "c": 2})
+    job.review()
     job.report("b", Trouble, CRASH)
     job.clear_up()
     assert [job.verdict(host).exit_code for host in "abc"] == [0, 42, 0]
 
 
-def test_hosts_that_train_alone_end_at_once_and_say_that_they_stayed_apart():
-    job = apart(max_restarts=1)
+def test_a_host_that_joins_late_tells_and_hears_the_first_cause():
+    job = Job(shares_fate=False)
+    job.done()
+    job.report("b", Trouble, CRASH)
+    job.link("b")
+    job.link("c")
+    for host in "ac":
+        assert job.orders(host, events.FailedElsewhere) == [events.FailedElsewhere(CRASH)]
+
+
+def test_many_secondary_failures_cost_each_host_one_look():
+    job = apart()
     for host in "abc":
-        job.report(
-            host, Registrations, tuple(Registration(r, 2, "localhost:1", "joined") for r in (0, 1))
-        )
-    job.ring_roll()
+        job.report(host, Trouble, replace(VICTIM, host=host))
+    assert [len(job.orders(host, events.LookForExceptions)) for host in "abc"] == [1, 1, 1]
+
+
+def test_a_restart_forgets_the_ranks_of_the_attempt_before():
+    job = Job(max_restarts=1).run_to(LAUNCH)
+    job.register({"a": 0}, "waiting")
     job.report("b", Trouble, CRASH)
     job.clear_up()
-    assert [job.verdict(host).exit_code for host in "abc"] == [0, 42, 0]
-    assert [len(job.orders(host, orders.StayedApart)) for host in "abc"] == [1, 1, 1]
-
-
-@pytest.mark.parametrize(
-    "event", [TimerRang(Timer.UNITING, 3), StopRequested("SIGTERM"), LinkEnded("a", Ending.CLOSED)]
-)
-def test_a_host_that_waits_for_the_answer_can_give_up(event):
-    job = apart(max_restarts=1)
-    job.claim({"b": 1})
-    job.report("b", Trouble, CRASH)
-    job.done("b", exits=FAILED)
-    assert job.states["b"].step.task == LAUNCH
-    job.tell("b", event)
-    assert job.states["b"].step.task == LINGER
-    job.claim({"a": 0, "c": 2})
-    job.ring_roll()
-    assert not job.orders("c", Unite)
-
-
-def test_if_it_gives_up_as_the_answer_comes_the_others_end_without_a_restart():
-    job = apart(max_restarts=1)
-    job.claim(ONE_WORLD)
-    job.report("b", Trouble, CRASH)
-    job.done("b", exits=FAILED)
-    job.linked.remove("b")
-    job.ring_roll()
-    job.linked.add("b")
-    job.ring("b", Timer.UNITING)
-    job.clear_up("ac")
-    assert job.verdict("c").cause == CRASH
-    assert "b ended its launch before it heard" in job.verdict("c").aftermath
-
-
-def test_hosts_unite_in_the_training_and_not_in_the_preflight():
-    job = Job(shares_fate=False, max_restarts=1).run_to(LAUNCH, (PREFLIGHT, TRAIN))
-    for expected in ([], [Unite(7)]):
-        job.run_to(LAUNCH).claim(ONE_WORLD)
-        job.ring_roll()
-        assert job.orders("c", Unite) == expected
-        job.done()
+    job.run_to(LAUNCH).register({"b": 0}, "waiting")
+    job.review()
+    assert not job.orders("c", RendezvousWarning)
 
 
 @pytest.mark.parametrize("shares_fate", [True, False])
 def test_every_host_is_told_once_why_the_ranks_cannot_meet(shares_fate):
     job = Job(shares_fate=shares_fate).run_to(LAUNCH)
     for timer in (Timer.REGISTRATIONS_BATCH, Timer.RENDEZVOUS) * 2:
-        job.claim({"a": 0, "b": 0}, "waiting")
-        job.ring_roll(timer)
+        job.register({"a": 0, "b": 0}, "waiting")
+        job.review(timer)
     for host in "abc":
-        twice, missing = job.orders(host, Unmet)
+        twice, missing = job.orders(host, RendezvousWarning)
         assert twice.text.startswith("2 hosts (a, b) claim rank 0 of 3")
         assert missing.text.startswith("1 of 3 ranks came")
         assert not job.orders(host, Halt)
 
 
-def test_claims_cost_one_timer_however_many_hosts_make_them():
+def test_registrations_cost_one_timer_however_many_hosts_make_them():
     job = Job(hosts=["a", *map(str, range(50))]).run_to(LAUNCH)
-    job.claim({host: rank for rank, host in enumerate(job.states)})
-    timers = [order.timer for order in job.orders("a", orders.SetTimer)]
+    job.register({host: rank for rank, host in enumerate(job.states)})
+    timers = [order.timer for order in job.orders("a", events.SetTimer)]
     assert timers.count(Timer.REGISTRATIONS_BATCH) == 1
 
 
-def test_a_neighbour_that_torch_gives_up_on_has_the_explanation_in_its_verdict():
+def test_a_lone_host_that_torch_gives_up_on_has_the_explanation_in_its_verdict():
     job = apart()
-    job.claim({"b": 1, "c": 2}, "waiting")
-    job.ring_roll()
+    job.register({"b": 1, "c": 2}, "waiting")
+    job.review()
     job.report("b", Trouble, replace(VICTIM, host="b", timed_out=True))
     job.clear_up("b")
-    job.ring("b", Timer.NEIGHBOURS_ANSWER)
+    job.ring("b", Timer.CAUSE_BEFORE_VERDICT)
     assert job.verdict("b").aftermath.startswith("2 of 3 ranks came")
 
 
-def test_a_neighbour_explains_its_own_wait_once_the_first_host_has_left():
+def test_a_lone_host_explains_its_own_wait_once_the_first_host_has_left():
     job = apart()
-    job.claim({"b": 1}, "waiting")
-    job.tell("b", LinkEnded("a", Ending.GOODBYE))
+    job.register({"b": 1}, "waiting")
+    job.tell("b", LinkEnded("a", LinkEnd.GOODBYE))
     for timer in (Timer.REGISTRATIONS_BATCH, Timer.RENDEZVOUS):
-        job.ring_roll(timer, "b")
-    (unmet,) = job.orders("b", Unmet)
+        job.review(timer, "b")
+    (unmet,) = job.orders("b", RendezvousWarning)
     assert "still waits for the rest of 3 ranks at a:7777, and a has ended" in unmet.text

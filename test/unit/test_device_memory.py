@@ -7,8 +7,8 @@ import pytest
 
 from trainlaunch.diagnose.cause import Failure
 from trainlaunch.hardware.load import Load
-from trainlaunch.supervisor import device_memory
-from trainlaunch.supervisor.device_memory import DeviceMemory
+from trainlaunch.restart import device_memory
+from trainlaunch.restart.device_memory import DeviceMemory
 
 
 class Gauge:

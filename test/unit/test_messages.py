@@ -9,13 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trainlaunch.coordinator.messages import Done
-from trainlaunch.coordinator.transport import wire
+from trainlaunch.coordinator.transport import connection
 from trainlaunch.diagnose.cause import Cause
 from trainlaunch.diagnose.reason import reason
 from trainlaunch.diagnose.verdict import Verdict
 
 SEEDED = settings(derandomize=True, deadline=None, max_examples=150, database=None)
-KINDS = get_args(wire.Packet)
+KINDS = get_args(connection.Packet)
 st.register_type_strategy(float, st.floats(allow_nan=False, allow_infinity=False))
 ANY_JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
@@ -34,18 +34,18 @@ ANY_JSON = st.recursive(
 @given(st.one_of(*map(st.from_type, KINDS)), st.from_type(Cause))
 def test_messages_arrive_as_they_were_sent(message, cause):
     for sent in (message, Done(3, {"key": "v"}, causes=(cause,))):
-        frame = wire.encode(sent)
-        assert wire.body_size(frame[:4]) == len(frame) - 4
-        assert wire.decode(frame[4:]) == sent
+        frame = connection.encode(sent)
+        assert connection.body_size(frame[:4]) == len(frame) - 4
+        assert connection.decode(frame[4:]) == sent
 
 
 @SEEDED
 @given(st.binary(), st.sampled_from([kind.__name__ for kind in KINDS]) | ANY_JSON, ANY_JSON)
 def test_anything_else_is_a_protocol_error_or_a_whole_message(garbage, name, fields):
     for body in (garbage, json.dumps([name, fields]).encode()):
-        with suppress(wire.ProtocolError):
-            message = wire.decode(body)
-            assert wire.decode(wire.encode(message)[4:]) == message
+        with suppress(connection.ProtocolError):
+            message = connection.decode(body)
+            assert connection.decode(connection.encode(message)[4:]) == message
 
 
 @pytest.mark.parametrize(
@@ -60,8 +60,8 @@ def test_anything_else_is_a_protocol_error_or_a_whole_message(garbage, name, fie
     ids=["nesting", "missing", "type", "bool-for-int", "kind"],
 )
 def test_malformed_messages(body):
-    with pytest.raises(wire.ProtocolError):
-        wire.decode(body)
+    with pytest.raises(connection.ProtocolError):
+        connection.decode(body)
 
 
 LONG_TEXT = st.builds(str.__mul__, st.text(min_size=1, max_size=20), st.integers(1, 5000))

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from trainlaunch.coordinator.judging import judge_step
+from trainlaunch.coordinator.controller import PhaseReports, judge
 from trainlaunch.coordinator.messages import Done
 from trainlaunch.diagnose.cause import Cause, RankExit
 from trainlaunch.diagnose.evidence import RankState
@@ -289,7 +289,7 @@ def test_the_device_is_the_messages_or_else_the_ranks(message, stdout, placement
 
 def judged(causes, states=(), exits=(), final=()):
     done = Done(1, exits=tuple(exits), causes=tuple(final), states=tuple(states))
-    return judge_step(causes, [done], "", failed_first=True)
+    return judge(PhaseReports(tuple(causes), True, {"": done}), "")
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import fields
 from pathlib import Path
 from unittest import mock
 
@@ -12,6 +13,7 @@ import pytest
 
 import trainlaunch
 from trainlaunch.cli import main
+from trainlaunch.runners.plan import Plan
 
 CASES = {
     "process-cpu": "--instance-type ml.c5.xlarge",
@@ -115,9 +117,6 @@ def test_a_job_that_cannot_run_is_refused(plan):
     )
 
 
-def test_json_keeps_the_keys_of_the_first_release(plan):
+def test_json_gives_the_whole_plan(plan):
     (host,) = json.loads(plan("--json", "--instance-type", "ml.c5.xlarge").stdout)
-    released = """host runner hosts local_ranks world_size script cwd env unset launcher launcher_env
-        rank_variable await_launcher mpi watched checks_order warm stage deadline shielded unshielded
-        why needs_programs needs_packages needs_releases warnings"""
-    assert set(released.split()) <= host.keys()
+    assert host.keys() == {"host", *(field.name for field in fields(Plan))}

@@ -10,13 +10,13 @@ from pathlib import Path
 import pytest
 
 from trainlaunch.bundle import boot
-from trainlaunch.job.dropin import record_paths
-from trainlaunch.job.gathering import Invitation
 from trainlaunch.process.scratch import make_scratch, restore_scratch
 from trainlaunch.restart.compile_cache.files import link_headers
 from trainlaunch.sdk.sending import local_folder
+from trainlaunch.supervisor.torchrun.job import record_paths
+from trainlaunch.supervisor.torchrun.result import ChannelInfo
 
-INVITATION = Invitation("job", 1, "token")
+CHANNEL = ChannelInfo("job", 1, "token")
 NOBODY = 65534
 
 
@@ -49,9 +49,9 @@ def mode(path):
 
 
 def test_the_records_folder_is_private_also_when_it_is_made_again(shared):
-    paths = record_paths(INVITATION, "")
+    paths = record_paths(CHANNEL, "")
     assert (paths.base, mode(paths.base)) == (shared / "trainlaunch-job", 0o700)
-    assert record_paths(INVITATION, "") == paths  # As for a second host on this machine.
+    assert record_paths(CHANNEL, "") == paths  # As for a second host on this machine.
     shutil.rmtree(shared)
     paths.make_folder(paths.kept / "records")
     assert (mode(paths.base), (paths.kept / "records").is_dir()) == (0o700, True)
@@ -59,14 +59,14 @@ def test_the_records_folder_is_private_also_when_it_is_made_again(shared):
 
 def test_the_records_go_elsewhere_if_the_name_is_taken(shared, take):
     take(shared / "trainlaunch-job")
-    paths = record_paths(INVITATION, "")
+    paths = record_paths(CHANNEL, "")
     paths.make_folder(paths.kept / "records")
     assert (paths.base.parent, mode(paths.base)) == (shared, 0o700)
-    assert record_paths(INVITATION, "") == paths
+    assert record_paths(CHANNEL, "") == paths
 
 
 def test_no_record_is_written_if_the_name_is_taken_later(take):
-    paths = record_paths(INVITATION, "")
+    paths = record_paths(CHANNEL, "")
     paths.base.rmdir()
     take(paths.base)
     with pytest.raises(PermissionError):
@@ -74,7 +74,7 @@ def test_no_record_is_written_if_the_name_is_taken_later(take):
 
 
 def test_a_log_dir_has_the_users_usual_mode(tmp_path):
-    paths = record_paths(INVITATION, str(tmp_path / "logs"))
+    paths = record_paths(CHANNEL, str(tmp_path / "logs"))
     paths.make_folder(paths.kept / "records")
     assert mode(paths.base) == mode(tmp_path / "logs")
 

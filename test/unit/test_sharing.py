@@ -10,7 +10,7 @@ from dataclasses import replace
 import pytest
 from harness.disks import Disk, SeparateDisks, tick
 
-from trainlaunch.coordinator.transport import wire
+from trainlaunch.coordinator.transport import connection
 from trainlaunch.restart.checkpoints import mirror
 from trainlaunch.restart.checkpoints.catalog import CannotShare, Catalog, Entry, Kind
 from trainlaunch.restart.checkpoints.exchange import Digest, Named, Proceed
@@ -278,14 +278,14 @@ def test_no_folder_is_made_for_nothing(tmp_path):
 
 def test_memory_does_not_grow_with_a_file_and_no_descriptor_stays_open(tmp_path):
     hosts = SeparateDisks(tmp_path, 2)
-    os.truncate(hosts[1].write("large", ""), 5 * wire.MAX_SIZE)
+    os.truncate(hosts[1].write("large", ""), 5 * connection.MAX_SIZE)
     for number in range(30):
         hosts[1].write(f"{number % 7}/{number}", str(number))
     descriptors = len(os.listdir("/proc/self/fd"))
     tracemalloc.start()
     try:
         hosts.restart()
-        assert tracemalloc.get_traced_memory()[1] < 1.5 * wire.MAX_SIZE
+        assert tracemalloc.get_traced_memory()[1] < 1.5 * connection.MAX_SIZE
     finally:
         tracemalloc.stop()
     assert hosts[0].files == hosts[1].files
@@ -331,7 +331,7 @@ def offering(*entries, data=b"", then=(), wants=()):
         list(leader.receive_list(Entry))
         leader.send_list(map(Named, wants))
         leader.receive(Named)
-        leader.send_bytes(data + b"".join(map(wire.encode, then)))
+        leader.send_bytes(data + b"".join(map(connection.encode, then)))
         if then:
             leader.receive(Proceed)
 

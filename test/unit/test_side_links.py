@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from trainlaunch.coordinator.terms import Terms
-from trainlaunch.coordinator.transport.channel import Channel, Venue
-from trainlaunch.coordinator.transport.wire import Hello, encode
+from trainlaunch.coordinator.events import HostConfig
+from trainlaunch.coordinator.transport.channel import Channel
+from trainlaunch.coordinator.transport.connection import Hello, encode
+from trainlaunch.coordinator.transport.endpoint import Endpoint
 from trainlaunch.job.settings import Settings
 
 
@@ -16,11 +17,13 @@ async def joined(hosts, work):
     """algo-2 has joined algo-1, and any other host has not."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    venue = Venue("job", port, {host: ["127.0.0.1"] for host in hosts}, ["127.0.0.1"])
+    endpoint = Endpoint("job", port, {host: ["127.0.0.1"] for host in hosts}, ["127.0.0.1"])
     events = asyncio.Queue()
-    leader, follower = (Channel(Terms(h, hosts, Settings()), events.put_nowait) for h in hosts[:2])
-    await leader.listen(venue)
-    dialling = asyncio.create_task(follower.dial(venue))
+    leader, follower = (
+        Channel(HostConfig(h, hosts, Settings()), events.put_nowait) for h in hosts[:2]
+    )
+    await leader.listen(endpoint)
+    dialling = asyncio.create_task(follower.dial(endpoint))
     await events.get(), await events.get()
     await work(leader, follower, port)
     await asyncio.gather(leader.leave(), follower.leave(), dialling)
@@ -31,15 +34,19 @@ def test_with_a_token_nothing_else_admits_a_host(guess):
     async def work():
         door = socket.create_server(("127.0.0.1", 0))
         port, hosts, events = door.getsockname()[1], ("algo-1", "algo-2"), asyncio.Queue()
-        venue = Venue("job", port, dict.fromkeys(hosts, ("127.0.0.1",)), (), door.detach(), "right")
-        leader, follower = (Channel(Terms(h, hosts, Settings()), events.put_nowait) for h in hosts)
-        await leader.listen(venue)
+        endpoint = Endpoint(
+            "job", port, dict.fromkeys(hosts, ("127.0.0.1",)), (), door.detach(), "right"
+        )
+        leader, follower = (
+            Channel(HostConfig(h, hosts, Settings()), events.put_nowait) for h in hosts
+        )
+        await leader.listen(endpoint)
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
         writer.write(encode(Hello("job", "algo-2", token=guess)))
         assert await reader.read() == b""
         writer.close()
         assert events.empty()
-        dialling = asyncio.create_task(follower.dial(replace(venue, door=None)))
+        dialling = asyncio.create_task(follower.dial(replace(endpoint, bound_socket=None)))
         assert {(await events.get()).host, (await events.get()).host} == set(hosts)
         await asyncio.gather(leader.leave(), follower.leave(), dialling)
 

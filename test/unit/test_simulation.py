@@ -8,9 +8,11 @@ from simulation.invariants import breaches
 from simulation.scenario import Scenario
 from simulation.world import World
 
-from trainlaunch.coordinator import faults, machine, roll, uniting
-from trainlaunch.coordinator.leader import Leader
-from trainlaunch.coordinator.stalls import Stalls
+from trainlaunch.coordinator import machine
+from trainlaunch.coordinator.controller import Controller
+from trainlaunch.coordinator.events import Send
+from trainlaunch.coordinator.messages import Halt
+from trainlaunch.coordinator.registry import Registry
 
 
 def play(seed, hosts=None):
@@ -21,16 +23,13 @@ def test_no_invariant_breaks():
     assert {seed: found for seed in range(300) if (found := play(seed))} == {}
 
 
-def play_with_claims(seed, hosts=None):
-    return breaches(World(Scenario.with_claims(seed, hosts)).run())
+def play_with_rendezvous(seed, hosts=None):
+    return breaches(World(Scenario.with_rendezvous(seed, hosts)).run())
 
 
-def test_nor_where_hosts_may_unite():
-    worlds = (World(Scenario.with_claims(seed, 2 + seed % 3)).run() for seed in range(800, 1500))
-    results = [(breaches(world), world.hosts[0]) for world in worlds]
-    assert {seed: found for seed, (found, _) in enumerate(results) if found} == {}
-    assert any(first.united_in and first.begun[-1].step.attempt > 1 for _, first in results)
-    assert any(first.state.withdrawn for _, first in results)
+def test_nor_where_ranks_register():
+    found = {seed: play_with_rendezvous(seed, 2 + seed % 3) for seed in range(800, 1500)}
+    assert {seed: what for seed, what in found.items() if what} == {}
 
 
 @pytest.mark.parametrize("seed", [12314, 16859, 22199])
@@ -51,44 +50,49 @@ def test_advance_leaves_the_state_as_it_was_and_repeats_itself(monkeypatch):
     monkeypatch.setattr(machine, "advance", checked)
     for seed in range(30):
         play(seed, hosts=2)
-        play_with_claims(seed, hosts=2)
+        play_with_rendezvous(seed, hosts=2)
 
 
 def seeds(plant, count):
     """All of them, from near the first that shows a rare fault."""
-    first = {explain_only_the_first_stall: 480, hold_no_report: 430}.get(plant, 0)
+    first = {explain_only_the_first_stall: 480}.get(plant, 0)
     return [*range(first, count), *range(first)]
 
 
 def restart_without_the_leader(monkeypatch):
-    may_restart = Leader._may_restart
-    monkeypatch.setattr(Leader, "_may_restart", lambda it: may_restart(replace(it, setback=None)))
+    may_restart = Controller._may_restart
+    monkeypatch.setattr(
+        Controller, "_may_restart", lambda it: may_restart(replace(it, later_failure=None))
+    )
 
 
 def blame_the_peer_after_a_freeze(monkeypatch):
-    monkeypatch.setattr(faults, "_was_given_up", lambda *_: False)
+    lost_host = machine._lost_host
+    monkeypatch.setattr(
+        machine, "_lost_host", lambda end, config: lost_host(replace(end, own_silence=0), config)
+    )
 
 
 def explain_only_the_first_stall(monkeypatch):
-    hear = Stalls.hear
+    note_stall = Controller._note_stall
 
-    def never_forget(stalls, *report):
-        explained = stalls.explained
-        yield from hear(stalls, *report)
-        stalls.explained = max(explained, stalls.explained)
+    def never_forget(controller, *report):
+        explained = controller.reports.explained
+        yield from note_stall(controller, *report)
+        controller.reports.explained = max(explained, controller.reports.explained)
 
-    monkeypatch.setattr(Stalls, "hear", never_forget)
+    monkeypatch.setattr(Controller, "_note_stall", never_forget)
 
 
 def restart_after_a_stop(monkeypatch):
-    may_restart = Leader._may_restart
-    monkeypatch.setattr(Leader, "_may_restart", lambda it: may_restart(replace(it, stop="")))
+    may_restart = Controller._may_restart
+    monkeypatch.setattr(Controller, "_may_restart", lambda it: may_restart(replace(it, stop="")))
 
 
 def heed_late_messages(monkeypatch):
     report = machine._report
     monkeypatch.setattr(
-        machine, "_report", lambda state, it: report(state, replace(it, step=state.step.number))
+        machine, "_report", lambda state, it: report(state, replace(it, phase=state.phase.number))
     )
 
 
@@ -97,11 +101,11 @@ def overlook_a_lost_host(monkeypatch):
         leader.lost |= {host}
         return leader._conclude_if_all_done()
 
-    monkeypatch.setattr(Leader, "lose", lose)
+    monkeypatch.setattr(Controller, "lose", lose)
 
 
 def wait_for_a_lost_host(monkeypatch):
-    monkeypatch.setattr(Leader, "lose", lambda leader, _, cause: leader._note_trouble(cause))
+    monkeypatch.setattr(Controller, "lose", lambda leader, _, cause: leader._note_trouble(cause))
 
 
 @pytest.mark.parametrize(
@@ -121,31 +125,40 @@ def test_a_planted_fault_is_caught(monkeypatch, plant, check):
     assert any(check in play(seed, hosts=3) for seed in seeds(plant, 1000))
 
 
-def hold_no_report(monkeypatch):
-    monkeypatch.setattr(uniting, "HOLD", 0.0)
+def keep_a_failure_to_itself(monkeypatch):
+    hear = machine._hear_of_failure
+    monkeypatch.setattr(
+        machine, "_hear_of_failure", lambda *it: (o for o in hear(*it) if not isinstance(o, Send))
+    )
 
 
-def unite_any_hosts(monkeypatch):
-    monkeypatch.setattr(roll, "is_one_world", lambda *_, **__: True)
+def halt_on_hearing_of_a_failure(monkeypatch):
+    monkeypatch.setattr(machine, "FailedElsewhere", lambda cause: Halt(0, cause))
 
 
-def replay_nothing(monkeypatch):
-    monkeypatch.setattr(uniting.Candidate, "replay", ())
+def repeat_every_warning(monkeypatch):
+    review = Registry.review
+
+    def forgetful(registry, timer):
+        registry.warned_of = frozenset()
+        return review(registry, timer)
+
+    monkeypatch.setattr(Registry, "review", forgetful)
 
 
-def overlook_a_withdrawal(monkeypatch):
-    monkeypatch.setattr(machine, "go_on_without", lambda *_: ())
+def wait_for_a_cause_for_ever(monkeypatch):
+    monkeypatch.setattr(machine, "CAUSE_PATIENCE", 10**6)
 
 
 @pytest.mark.parametrize(
     ("plant", "check"),
     [
-        (hold_no_report, "prompt_ranks_of_one_world_unite"),
-        (unite_any_hosts, "hosts_that_are_apart_only_share_news"),
-        (replay_nothing, "every_live_host_ends"),
-        (overlook_a_withdrawal, "every_live_host_ends"),
+        (keep_a_failure_to_itself, "hosts_that_are_apart_hear_the_first_cause"),
+        (halt_on_hearing_of_a_failure, "hosts_that_are_apart_only_share_news"),
+        (repeat_every_warning, "the_rendezvous_is_explained_truly_and_once"),
+        (wait_for_a_cause_for_ever, "every_live_host_ends"),
     ],
 )
-def test_so_is_one_in_uniting(monkeypatch, plant, check):
+def test_so_is_one_among_hosts_that_end_by_themselves(monkeypatch, plant, check):
     plant(monkeypatch)
-    assert any(check in play_with_claims(seed, hosts=3) for seed in seeds(plant, 2000))
+    assert any(check in play_with_rendezvous(seed, hosts=3) for seed in seeds(plant, 2000))

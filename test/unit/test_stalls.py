@@ -4,8 +4,9 @@ import random
 
 import pytest
 
+from trainlaunch.coordinator.controller import Controller
+from trainlaunch.coordinator.events import HostConfig
 from trainlaunch.coordinator.messages import Evidence, Stalled
-from trainlaunch.coordinator.stalls import Stalls
 from trainlaunch.diagnose.evidence import RankState
 from trainlaunch.diagnose.stall import Cadence, Stall, StallTimer
 from trainlaunch.errors import JobError
@@ -115,13 +116,14 @@ def test_nothing_is_ended_within_the_timeout_of_progress_or_of_a_busy_rank(seed)
 
 
 def test_a_host_may_change_its_level_while_another_has_yet_to_answer():
-    stalls, settings = Stalls(), Settings(hang_timeout=600.0)
+    config = HostConfig("algo-1", ("algo-1", "algo-2"), Settings(hang_timeout=600.0))
+    controller = Controller(config, size=2)
     reports = [
-        ("algo-1", Stalled(1, Stall.BUSY, 300)),
-        ("algo-2", Stalled(1, Stall.STUCK, 600)),
-        ("algo-1", Evidence(1, Stall.BUSY, (RankState(0, "algo-1"),), 300)),
-        ("algo-1", Stalled(1, Stall.STILL, 30)),
-        ("algo-2", Evidence(1, Stall.STUCK, (RankState(1, "algo-2"),), 600)),
+        ("algo-1", Stalled(0, Stall.BUSY, 300)),
+        ("algo-2", Stalled(0, Stall.STUCK, 600)),
+        ("algo-1", Evidence(0, Stall.BUSY, (RankState(0, "algo-1"),), 300)),
+        ("algo-1", Stalled(0, Stall.STILL, 30)),
+        ("algo-2", Evidence(0, Stall.STUCK, (RankState(1, "algo-2"),), 600)),
     ]
-    orders = [order for report in reports for order in stalls.hear(*report, 2, settings)]
+    orders = [order for report in reports for order in controller.hear(*report)]
     assert orders[-1].cause.headline.startswith("No progress for 300 s")

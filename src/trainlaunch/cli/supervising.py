@@ -12,11 +12,11 @@ from trainlaunch.process.inherited import outlast_log_readers
 from trainlaunch.process.output import Console
 from trainlaunch.supervisor.outcome import Outcome, log_outcome
 
-Work = Coroutine[Any, Any, int]
+Running = Coroutine[Any, Any, int]
 
 
 def supervise(
-    run: Callable[[Console, Redactor, Outcome], Work], make_outcome: Callable[[], Outcome]
+    run: Callable[[Console, Redactor, Outcome], Running], make_outcome: Callable[[], Outcome]
 ) -> NoReturn:
     code = 1
     try:
@@ -37,7 +37,7 @@ def supervise(
 
 
 def end_early(verdict: Verdict, text: str, console: Console, outcome: Outcome) -> int:
-    """For an end that the agent does not see to."""
+    """End a job that has no Supervisor yet, or whose Supervisor has raised."""
     outcome.write(verdict, f"{text}\n")
     log_outcome(verdict, text)
     console.deliver(Settings().stop_grace)
@@ -45,8 +45,8 @@ def end_early(verdict: Verdict, text: str, console: Console, outcome: Outcome) -
     return verdict.exit_code
 
 
-def _complete(work: Work) -> int:
-    # Not `asyncio.run`: closing the loop would let a late signal change the exit code.
+def _complete(work: Running) -> int:
+    # `asyncio.run` would close the loop, and a late signal could then change the exit code.
     loop = asyncio.new_event_loop()
     ended: asyncio.Future[int] = loop.create_future()
 

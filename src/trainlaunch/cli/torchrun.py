@@ -23,7 +23,7 @@ from trainlaunch.process.keepers import Keepers, keepers_address
 from trainlaunch.process.output import Console
 from trainlaunch.startup import TORCHRUN
 from trainlaunch.supervisor.outcome import Outcome, TerminationLog
-from trainlaunch.supervisor.torchrun.rendezvous import CannotSupervise, Stopped, Usher
+from trainlaunch.supervisor.torchrun.rendezvous import CannotSupervise, RendezvousClient, Stopped
 
 log = logging.getLogger("trainlaunch")
 
@@ -50,35 +50,36 @@ async def _run(
     console.terminals, console.window = screen.terminals, screen.window
     keepers = Keepers(keepers_address(), console)
     await keepers.open()
-    usher = Usher(keepers)
-    await usher.start(arguments, settings.max_restarts)
-    # Only now, while torch is imported too.
+    client = RendezvousClient(keepers)
+    await client.start(arguments, settings.max_restarts)
+    # The rest of the supervisor is imported only now, while the launcher imports torch.
     from trainlaunch.diagnose.reason import summary
     from trainlaunch.hardware.machine import discover_machine
-    from trainlaunch.job.dropin import dropin_job
     from trainlaunch.supervisor.head_start import HeadStart
-    from trainlaunch.supervisor.loop import Agent
+    from trainlaunch.supervisor.loop import Supervisor
+    from trainlaunch.supervisor.torchrun.job import make_job, prepare
 
     machine = discover_machine(environ)
     try:
-        gathering = await usher.gathering()
+        result = await client.result()
     except CannotSupervise as why:
         _hand_over(arguments, f"{why}, so the job is not supervised", console)
     except Stopped as stop:
         await keepers.close()
         verdict = judge_stop(f"{stop} on {socket.gethostname()}", (), ())
         return end_early(verdict, summary(verdict), console, outcome)
-    if isinstance(gathering, int):
-        return gathering
+    if isinstance(result, int):
+        return result
 
-    placement = Placement(door=usher.door.detach())
-    job = dropin_job(gathering, settings, placement, environ, machine, time.monotonic() - began)
+    age = time.monotonic() - began
+    job = make_job(result, settings, client.socket.detach(), environ, machine, age)
     console.log_bars = settings.log_bars
-    if gathering.options.redirects or settings.log_prefix:
+    if result.options.redirects or settings.log_prefix:
         console.terminals = ()
     head_start = HeadStart(job, keepers)
-    head_start.launcher.adopt(usher.launcher)
-    return await Agent(job, console, redact, outcome, head_start).run()
+    head_start.launcher.adopt(client.launcher)
+    plans = partial(prepare, job, result, head_start.scratch)
+    return await Supervisor(job, plans, head_start, console, redact, outcome).run()
 
 
 def _hand_over(arguments: Sequence[str], why: str, console: Console) -> NoReturn:

@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+from functools import partial
 from typing import NoReturn
 
 from trainlaunch.cli.supervising import supervise
@@ -34,14 +35,17 @@ async def _run(console: Console, redact: Redactor, outcome: Outcome) -> int:
     await keepers.open()
     head_start = HeadStart(job, keepers)
     await head_start.guess()
-    from trainlaunch.supervisor.loop import Agent  # Only now, while torch is imported too.
+    # The rest of the supervisor is imported only now, while the launcher imports torch.
+    from trainlaunch.supervisor.loop import Supervisor
+    from trainlaunch.supervisor.prepare import prepare
 
-    return await Agent(job, console, redact, outcome, head_start).run()
+    plans = partial(prepare, job, head_start, redact)
+    return await Supervisor(job, plans, head_start, console, redact, outcome).run()
 
 
 def _set_up_output(console: Console, job: Job) -> None:
     console.log_bars = job.settings.log_bars
-    # Several ranks would draw over each other, and a bar over its prefix.
+    # On a terminal, the bars of several ranks would draw over each other, or over their prefixes.
     if job.placement.terminals and not job.settings.log_prefix and _has_one_rank(job):
         console.terminals, console.window = job.placement.terminals, job.placement.window
 

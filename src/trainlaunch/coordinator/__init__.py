@@ -1,1 +1,4 @@
-"""Decides the course of a job. All but `transport` is pure: start with `machine.advance`."""
+"""Decides when a job starts, halts, restarts and ends. Begin with `machine.advance`.
+
+Everything but `transport` is pure: it has no socket, clock or task.
+"""

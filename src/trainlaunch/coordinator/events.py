@@ -1,10 +1,68 @@
-"""All that can happen to a coordinator."""
+"""What passes between a supervisor and its coordinator: a config, then events in and orders out."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from trainlaunch.coordinator.messages import Message, Registrations, Report
+from trainlaunch.coordinator.messages import (
+    Begin,
+    Gone,
+    Halt,
+    Inquiry,
+    Message,
+    Registrations,
+    RendezvousWarning,
+    Report,
+    StallFound,
+    StallOver,
+    Stop,
+)
+from trainlaunch.coordinator.phases import Phase
 from trainlaunch.diagnose.cause import Cause
+from trainlaunch.diagnose.verdict import Verdict
+from trainlaunch.job.settings import Settings
+
+
+@dataclass(frozen=True)
+class HostConfig:
+    host: str
+    # The hosts on the control channel, in rank order. The first is the leader.
+    hosts: tuple[str, ...]
+    settings: Settings
+    # The hosts start, halt, restart and end together. If not, each goes at its own pace.
+    shares_fate: bool = True
+    # The platform ends all hosts when one exits, so a host that has succeeded waits for the others.
+    exits_together: bool = False
+
+    @property
+    def leader(self) -> str:
+        return self.hosts[0]
+
+    @property
+    def is_leader(self) -> bool:
+        return self.host == self.leader
+
+
+class Timer(Enum):
+    JOIN_REMINDER = auto()
+    JOIN_DEADLINE = auto()
+    # A secondary failure waits for the failure behind it: before the halt, or before the verdict.
+    CAUSE_BEFORE_HALT = auto()
+    CAUSE_BEFORE_VERDICT = auto()
+    GONE_BATCH = auto()
+    OTHER_HOSTS = auto()
+    REGISTRATIONS_BATCH = auto()
+    # Some ranks wait in a rendezvous, and the others are given this long to come.
+    RENDEZVOUS = auto()
+
+
+class LinkEnd(Enum):
+    GOODBYE = auto()
+    CLOSED = auto()
+    SILENT = auto()
+    GARBLED = auto()
+
+
+# Events
 
 
 @dataclass(frozen=True)
@@ -19,36 +77,22 @@ class StopRequested:
 
 @dataclass(frozen=True)
 class Unwinding:
-    """The answer to LookForExceptions: a rank has raised this, and has not ended yet."""
+    """This answers LookForExceptions: a rank has raised an exception, and has not ended yet."""
 
     cause: Cause
 
 
 @dataclass(frozen=True)
-class Tidied:
-    """The agent has written the outcome, and stored what was to be stored."""
-
-
-class Timer(Enum):
-    JOIN_REMINDER = auto()
-    JOIN_DEADLINE = auto()
-    # For the cause behind a secondary failure.
-    PATIENCE = auto()
-    GONE_BATCH = auto()
-    NEIGHBOURS_ANSWER = auto()
-    NEIGHBOURS_FINISH = auto()
-    REGISTRATIONS_BATCH = auto()
-    # For the ranks that others wait for in a rendezvous.
-    RENDEZVOUS = auto()
-    # For the news that the ranks show one world, once this host's have ended.
-    UNITING = auto()
+class OutcomeWritten:
+    """The supervisor has carried out Finish."""
 
 
 @dataclass(frozen=True)
 class TimerRang:
     timer: Timer
-    # The step in which it was set. Timers are never cancelled, so it may be an earlier one.
-    step: int
+    # Timers are never cancelled, so each has the number of the phase in which it was set. The two
+    # timers of the rendezvous have the number of the attempt.
+    number: int
 
 
 @dataclass(frozen=True)
@@ -67,18 +111,11 @@ class Heard:
     message: Message
 
 
-class Ending(Enum):
-    GOODBYE = auto()
-    CLOSED = auto()
-    SILENT = auto()
-    GARBLED = auto()
-
-
 @dataclass(frozen=True)
 class LinkEnded:
     host: str
-    how: Ending
-    # Seconds for which we ourselves sent no heartbeat, if the peer has not spoken since.
+    how: LinkEnd
+    # For so many seconds this host itself sent no heartbeat, and the peer has not spoken since.
     own_silence: float = 0.0
 
 
@@ -88,10 +125,95 @@ Event = (
     | Report
     | Registrations
     | Unwinding
-    | Tidied
+    | OutcomeWritten
     | TimerRang
     | CannotListen
     | LinkOpened
     | Heard
     | LinkEnded
+)
+
+
+# Orders. Most of the controller's decisions are also orders, just as they are.
+
+
+@dataclass(frozen=True)
+class Connect:
+    """Open the control channel: the leader listens, and the other hosts call it."""
+
+
+@dataclass(frozen=True)
+class Send:
+    message: Message
+    # With None, it goes to every host that this one has a link to.
+    to: str | None = None
+
+
+@dataclass(frozen=True)
+class SetTimer:
+    timer: Timer
+    number: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class LookForExceptions:
+    """Another host has lost a peer. Find out whether a rank here is handling the reason."""
+
+
+@dataclass(frozen=True)
+class Finish:
+    """Write the outcome, and store what is to outlast the job."""
+
+    verdict: Verdict
+    last_phase: Phase
+    failed_attempts: tuple[Verdict, ...] = ()
+
+
+@dataclass(frozen=True)
+class Leave:
+    """Close the control channel, and exit."""
+
+
+@dataclass(frozen=True)
+class Restarting:
+    verdict: Verdict
+    # The last phase of the attempt that has failed.
+    phase: Phase
+
+
+# These orders ask only for a line in the log.
+
+
+@dataclass(frozen=True)
+class AwaitingJoin:
+    hosts: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class AwaitingExit:
+    pass
+
+
+@dataclass(frozen=True)
+class FailedElsewhere:
+    cause: Cause
+
+
+Notice = AwaitingJoin | AwaitingExit | FailedElsewhere | StallFound | StallOver | RendezvousWarning
+
+Order = (
+    Connect
+    | Send
+    | SetTimer
+    | Begin
+    | Halt
+    | Stop
+    | Gone
+    | Inquiry
+    | LookForExceptions
+    | Restarting
+    | Finish
+    | Leave
+    | Notice
 )

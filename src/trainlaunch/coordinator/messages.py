@@ -1,79 +1,82 @@
-"""All that coordinators say to each other.
+"""Everything that the hosts' coordinators say to each other.
 
-A message that belongs to a step has its number, and counts for nothing in any other step.
+A message that belongs to a phase carries that phase's number, and is ignored in any other phase.
+That keeps a late message from halting the next attempt.
 """
 
 from dataclasses import dataclass, field
 
-from trainlaunch.coordinator.course import Course, Step
+from trainlaunch.coordinator.phases import Outline, Phase
 from trainlaunch.diagnose.cause import Cause, RankExit, StepRange
 from trainlaunch.diagnose.evidence import RankState, Registration
 from trainlaunch.diagnose.stall import Stall
 from trainlaunch.diagnose.verdict import Verdict
 from trainlaunch.metrics.reports import Metrics
 
-# By host: public facts that a step has brought forth, such as a port or a public key.
+# By host, the public facts that a phase has produced, such as a port or a public key.
 Facts = dict[str, dict[str, str]]
 
 
-# Reports. An agent makes them, and its coordinator passes them on to the leader.
+# Reports go from a supervisor to the controller.
 
 
 @dataclass(frozen=True)
 class Trouble:
-    step: int
+    """Something has failed on this host. It is sent at once, while the ranks may still run."""
+
+    phase: int
     cause: Cause
 
 
 @dataclass(frozen=True)
 class Done:
-    """A host has ended its part of a step, for better or worse."""
+    """A host has ended its part of a phase, whether that went well or not."""
 
-    step: int
+    phase: int
     facts: dict[str, str] = field(default_factory=dict)
-    # After PREPARE: what it has planned.
-    course: Course = ()
+    # PREPARE ends with the launches that the host has planned.
+    launches: tuple[Outline, ...] = ()
     exits: tuple[RankExit, ...] = ()
-    # Fuller versions of the causes that it sent as Trouble.
+    # The causes that were sent as Trouble, with all that has been learned since.
     causes: tuple[Cause, ...] = ()
-    # Where its ranks stood before they were ended.
+    # Where the ranks stood before they were ended.
     states: tuple[RankState, ...] = ()
-    # What it killed. And after a stop, whether its model or checkpoint folder has changed.
     killed: tuple[str, ...] = ()
+    # After a stop, this says whether the model or checkpoint folder has changed.
     wrote: bool = False
     step_range: StepRange | None = None
 
 
 @dataclass(frozen=True)
 class Gone:
-    """Ranks that will enter no more collectives. The leader passes it on once it has halted."""
+    """These ranks will enter no more collectives. After a halt, every host is told so."""
 
-    step: int
+    phase: int
     ended: tuple[int, ...] = ()
-    # The rank at fault, once it is itself blocked in a collective.
+    # The rank at fault counts too, once it is itself blocked in a collective.
     blocked: tuple[int, ...] = ()
     host_lost: bool = False
 
     def __or__(self, other: "Gone") -> "Gone":
         lost = self.host_lost or other.host_lost
-        return Gone(other.step, self.ended + other.ended, self.blocked + other.blocked, lost)
+        return Gone(other.phase, self.ended + other.ended, self.blocked + other.blocked, lost)
 
 
 @dataclass(frozen=True)
 class Stalled:
-    """A host's level has changed."""
+    """A host's stall level has changed."""
 
-    step: int
+    phase: int
     level: Stall
-    # The limit that has passed or, at a stall's end, how long it has lasted.
+    # The limit that has passed or, when a stall ends, how long it has lasted.
     seconds: float = 0.0
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """The answer to an Inquiry."""
+    """A host answers an Inquiry with its ranks' stacks and collectives."""
 
-    step: int
+    phase: int
     level: Stall
     states: tuple[RankState, ...]
     seconds: float = 0.0
@@ -82,29 +85,29 @@ class Evidence:
 Report = Trouble | Done | Gone | Stalled | Evidence
 
 
-# Decisions. The leader makes them, and every host heeds them.
+# Decisions go from the controller to every host that it decides for.
 
 
 @dataclass(frozen=True)
 class Begin:
-    step: Step
+    phase: Phase
     # How the latest launch has ended, as far as is known.
     verdict: Verdict = field(default_factory=Verdict)
-    # From the step before. The leader gets every host's, the others the leader's.
+    # The leader gets every host's facts from the phase before. The others get only the leader's.
     facts: Facts = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Halt:
-    """Cut this step short: because of `cause`, or without one because of a stop."""
+    """Cut this phase short. The reason is `cause` or, if there is none, a stop."""
 
-    step: int
+    phase: int
     cause: Cause | None = None
 
 
 @dataclass(frozen=True)
 class Stop:
-    """The job is to stop. Any host may ask the leader for this."""
+    """The job is to stop. Any host may send this to the controller, which repeats it to all."""
 
     by: str
     signal: str = "SIGTERM"
@@ -112,25 +115,25 @@ class Stop:
 
 @dataclass(frozen=True)
 class Inquiry:
-    """Say where the ranks stand."""
+    """Every host has stalled, and is asked where its ranks stand."""
 
-    step: int
-    # The attempt is about to be ended.
+    phase: int
+    # The attempt is about to be ended, so looking into a rank may disturb it.
     is_final: bool = False
 
 
 @dataclass(frozen=True)
 class StallFound:
-    """A stall that does not end the attempt."""
+    """This explains a stall that does not end the attempt."""
 
-    step: int
+    phase: int
     level: Stall
     cause: Cause
 
 
 @dataclass(frozen=True)
 class StallOver:
-    step: int
+    phase: int
     seconds: float
 
 
@@ -142,61 +145,39 @@ class End:
 Decision = Begin | Halt | Stop | Gone | Inquiry | StallFound | StallOver | End
 
 
-# News. It passes between hosts that do not share their fate, by way of the first.
-
-
-@dataclass(frozen=True)
-class FirstCause:
-    cause: Cause
-
-
-@dataclass(frozen=True)
-class CauseWanted:
-    """A host has a secondary failure, and asks for exceptions that are still unwinding."""
-
-
-@dataclass(frozen=True)
-class Finished:
-    """To the first host: the sender has finished. From it: all have."""
-
-
-News = FirstCause | CauseWanted | Finished
-
-
-# The rendezvous. Every host sends its Registrations to the first, whether or not they share their fate.
+# News passes between the leader and the other hosts, and belongs to no phase.
 
 
 @dataclass(frozen=True)
 class Registrations:
-    """Those of a host's ranks, whenever they have changed. A rank that ends keeps its claim."""
+    """The places that a host's ranks have in process groups. A rank that ends keeps its place."""
 
-    step: int
-    claims: tuple[Registration, ...]
+    attempt: int
+    ranks: tuple[Registration, ...]
 
 
 @dataclass(frozen=True)
-class Unmet:
-    """Why the ranks have not met. It ends nothing."""
+class RendezvousWarning:
+    """This says why the ranks have not met. It ends nothing."""
 
     text: str
-    # No rank that is only late could mend it.
+    # No rank that is merely late could mend it.
     is_final: bool = False
 
 
 @dataclass(frozen=True)
-class Unite:
-    """The ranks show one world. From now on the first host leads the others."""
+class Failed:
+    """A host that ends by itself has failed. The leader repeats the first cause to all hosts."""
 
-    step: int
+    cause: Cause
 
 
 @dataclass(frozen=True)
-class Withdrawal:
-    """The sender has ended its launch as a neighbour, and will heed no Unite."""
-
-    gone: Gone
-    cause: Cause | None = None
+class Finished:
+    """A host that ends by itself has written its outcome."""
 
 
-# Metrics go from agent to agent, as nothing is decided on them.
-Message = Report | Decision | News | Registrations | Unmet | Unite | Withdrawal | Metrics
+News = Registrations | RendezvousWarning | Failed | Finished
+
+# Nothing is decided on Metrics, so they go from supervisor to supervisor, past the coordinator.
+Message = Report | Decision | News | Metrics

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from trainlaunch.diagnose.cause import Cause
 from trainlaunch.diagnose.evidence import DEFAULT_GROUP, Call, RankState
-from trainlaunch.diagnose.rendezvous import Kind, Seat, find_obstacles
+from trainlaunch.diagnose.rendezvous import Member, ObstacleKind, find_obstacles
 from trainlaunch.diagnose.waits import Holdup, Wait, Waits, awaited
 from trainlaunch.diagnose.wording import grouped_stacks, name_ranks
 
@@ -118,14 +118,14 @@ def _find_culprit(states: Sequence[RankState], lead: str) -> Cause | None:
 
 def _find_unmet(states: Sequence[RankState], lead: str, *, overdue: bool) -> Cause | None:
     """Ranks that stand in a rendezvous. Several of them may have the same number."""
-    seats = [Seat(state.host, state.claim) for state in states if state.claim]
-    waiting = [state for state in states if state.claim and Seat(state.host, state.claim).waits]
-    obstacles = find_obstacles(seats, overdue=overdue) if waiting else []
+    members = [Member(state.host, state.claim) for state in states if state.claim]
+    waiting = [state for state in states if state.claim and Member(state.host, state.claim).waits]
+    obstacles = find_obstacles(members, overdue=overdue) if waiting else []
     if not obstacles:
         return None
     first, *others = obstacles
-    is_late = first.kind is Kind.MISSING
-    came = {seat.claim.rank for seat in seats if seat.claim.stage != "assigned"}
+    is_late = first.kind is ObstacleKind.MISSING
+    came = {member.place.rank for member in members if member.place.stage != "assigned"}
     # If the missing rank is running, its line says the most.
     if is_late and (absent := find_absent(states, lead)) and absent.rank not in came:
         return replace(absent, advice=f"{first.text} {absent.advice}".strip())

@@ -1,8 +1,13 @@
-"""Everything that is known of a job before its code arrives."""
+"""Everything that is known of a job before its code arrives.
+
+There are two sources of a Job. `build_job` reads SageMaker's files, and `supervisor/torchrun` makes
+one from torchrun's command line. The rest of the program does not ask which it was.
+"""
 
 import logging
+import signal
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from trainlaunch.errors import JobError
@@ -11,7 +16,6 @@ from trainlaunch.hardware.machine import Machine
 from trainlaunch.job import placement
 from trainlaunch.job.arguments import script_arguments
 from trainlaunch.job.config import RESOURCES, Config, decode_hyperparameters
-from trainlaunch.job.gathering import Gathering
 from trainlaunch.job.packages import Stack, installed_stack, installed_version
 from trainlaunch.job.paths import Paths
 from trainlaunch.job.placement import Placement
@@ -23,6 +27,21 @@ from trainlaunch.job.settings import (
     variable_warnings,
 )
 from trainlaunch.job.toolkit import read_contract
+from trainlaunch.startup import STOP_SIGNALS
+
+
+@dataclass(frozen=True)
+class ExitRules:
+    """What the platform around a job expects of its end. The defaults are for SageMaker."""
+
+    stop_signals: tuple[signal.Signals, ...] = STOP_SIGNALS
+    # The ranks get the very signal that stopped the job. Otherwise only SIGINT is passed on as it
+    # is, and any other as SIGTERM.
+    passes_signal_on: bool = False
+    # A stopped job exits with 0 if its ranks have saved. A scheduler would take that for finished.
+    stop_may_succeed: bool = True
+    # After a success, idle background children may outlive the job.
+    leaves_idle_children: bool = False
 
 
 @dataclass(frozen=True)
@@ -31,44 +50,47 @@ class Job:
     paths: Paths
     settings: Settings
     placement: Placement
-    # The container's own environment: the image's and the job's variables.
+    # The environment that we were started with.
     environ: Mapping[str, str]
-    # The script's hyperparameters, and the platform's without their "sagemaker_" prefix.
-    hyperparameters: Mapping[str, Any]
-    platform: Mapping[str, Any]
 
     host: str
     hosts: tuple[str, ...]
     # The hosts on this host's control channel, in rank order. The first leads them.
     peers: tuple[str, ...]
+    # The host of rank 0.
     master: str
-    in_distribution: bool
-
-    instance_type: str
-    # Of all hosts that are in an instance group, by host.
-    instance_types: Mapping[str, str]
     machine: Machine
     devices: Devices
-    interface: str
-
-    program: str | None
-    source: str
-    arguments: tuple[str, ...]
-    variables: Mapping[str, str]
     torch_version: str | None
-    warnings: tuple[str, ...]
-    # Which torch-neuronx the image has, where there are NeuronCores.
-    neuron_stack: Stack | None = None
+
+    # The script gets these variables. With `adds_defaults` it also gets ours, such as NCCL_DEBUG.
+    variables: Mapping[str, str]
+    adds_defaults: bool = True
+    exit_rules: ExitRules = ExitRules()
+    warnings: tuple[str, ...] = ()
+    # This host had run for so many seconds before it knew its job.
+    age: float = 0.0
+
+    # The remaining fields come from SageMaker's files. `platform` has the hyperparameters that are
+    # not for the script, without their "sagemaker_" prefix.
+    hyperparameters: Mapping[str, Any] = field(default_factory=dict)
+    platform: Mapping[str, Any] = field(default_factory=dict)
+    in_distribution: bool = True
+    instance_type: str = ""
+    # By host, the types of all hosts that are in an instance group.
+    instance_types: Mapping[str, str] = field(default_factory=dict)
+    interface: str = ""
+    program: str | None = None
+    source: str = ""
+    arguments: tuple[str, ...] = ()
     requirements: str | None = None
+    # Where there are NeuronCores, this says which torch-neuronx the image has.
+    neuron_stack: Stack | None = None
     # A bundle stands in for the image's entrypoint, or for ModelTrainer's script.
     replaces_shell: bool = False
     # We stand in for ModelTrainer's drivers. They also take a shell command in place of a program.
     replaces_drivers: bool = False
     command: str | None = None
-    # Only under `trainlaunch torchrun`.
-    gathering: Gathering | None = None
-    # Seconds for which this host had run before it knew its job.
-    age: float = 0.0
 
     @property
     def log_level(self) -> int:

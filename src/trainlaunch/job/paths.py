@@ -10,17 +10,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 PLATFORM_BASE = Path("/opt/ml")
-# The variable that names the folder which a warm pool keeps between jobs.
 REQUIREMENTS = "requirements.txt"
+# This variable names the folder that a warm pool keeps between jobs.
 WARM_POOL = "SAGEMAKER_MANAGED_WARMPOOL_CACHE_DIRECTORY"
 
 
 @dataclass(frozen=True)
 class Paths:
     base: Path = PLATFORM_BASE
-    # Where the code runs, if not in the usual folder.
+    # The code runs here, if that is not the usual folder.
     own_code: Path | None = None
-    # If not, `base` is for the records alone, and we do not know where the script saves.
+    # Off SageMaker, `base` holds only the records, and we do not know where the script saves.
     is_sagemakers: bool = True
     # `base` is in temporary space that other users share.
     is_temporary: bool = False
@@ -76,7 +76,7 @@ class Paths:
 
     @property
     def kept(self) -> Path:
-        """What holds the folder of records."""
+        """The folder of records is in here."""
         return self.output_data if self.is_sagemakers else self.base
 
     @property
@@ -92,9 +92,8 @@ class Paths:
         return self.output / "success"
 
 
-# JOINED: Folders in shared temporary space, where any user may have taken a name before us.
 def make_private(folder: Path) -> None:
-    """Make a folder that only this user can enter. Raise OSError if it can't be had."""
+    """Make a folder that only this user can enter. Raise OSError if another user has its name."""
     with suppress(FileExistsError):
         folder.mkdir(mode=0o700, parents=True)
     if not is_ours(folder):
@@ -106,7 +105,7 @@ def make_private(folder: Path) -> None:
 
 
 def is_ours(folder: Path) -> bool:
-    """A link never is, as it leads wherever its owner likes."""
+    """A link never counts as ours, as it leads wherever its owner likes."""
     with suppress(OSError):
         status = folder.lstat()
         return stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid()

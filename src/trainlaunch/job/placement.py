@@ -1,8 +1,8 @@
-"""Where a job's supervisors find each other. The defaults are for SageMaker."""
+"""Says how a job's supervisors find each other. The defaults are for SageMaker."""
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from trainlaunch.serial import dump, load
 
@@ -12,17 +12,21 @@ VARIABLE = "_TRAINLAUNCH_PLACEMENT"
 @dataclass(frozen=True)
 class Placement:
     control_port: int = 27183
-    # Set when all hosts are processes on this machine. It tells their sockets from another run's.
+    # If all hosts are processes on this machine, this name tells their sockets from another run's.
     local_run: str | None = None
-    # The `run` process. Should it be killed, the job stops.
+    # The pid of `trainlaunch run`. Should that be killed, the job stops.
     parent: int | None = None
-    # Set by `run --image`. Unlike the SDK's local mode, it lets each host end on its own.
+    # `run --image` sets this. Unlike the SDK's local mode, it lets each host end by itself.
     compose_run: bool = False
-    # Which of 1 and 2 lead to the user's terminal, and its columns and rows at the start.
+    # These descriptors lead to the user's terminal, which has so many columns and rows at first.
     terminals: tuple[int, ...] = ()
     window: tuple[int, ...] = (0, 0)
-    # In place of `control_port`: the descriptor of a socket that is bound already.
-    door: int | None = None
+
+    # The hosts may have met already. Then their addresses are known, the leader has a bound socket,
+    # and a token admits a host.
+    addresses: dict[str, str] | None = None
+    bound_socket: int | None = None
+    token: str = field(default="", repr=False)
 
     @classmethod
     def from_environ(cls, environ: Mapping[str, str]) -> "Placement":
@@ -32,4 +36,4 @@ class Placement:
         return {VARIABLE: json.dumps(dump(self))}
 
     def address_of(self, host: str) -> str:
-        return "127.0.0.1" if self.local_run else host
+        return "127.0.0.1" if self.local_run else (self.addresses or {}).get(host, host)

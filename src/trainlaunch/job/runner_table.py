@@ -6,27 +6,27 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Runner:
     name: str
-    # The module in `runners` that has its `plan(request)`. And the one, if it needs any, that has
-    # its `survey(job)` and `hooks(plan)`: see `runners.plan`.
+    # These are modules in `runners`. The first has `plan(request)`. The second is optional, and has
+    # `survey(job)` and `hooks(plan)`.
     planner: str
     hooks: str = ""
-    # The ranks of all hosts form one world, so the hosts halt, restart and end together.
+    # It starts one process group over all hosts. Otherwise it starts one process on each.
     shares_fate: bool = True
     # Its ranks can use NeuronCores: it sets the runtime up, or leaves that to the script.
     drives_neuron: bool = False
     # Its ranks reach every kind of device through XLA.
     drives_xla: bool = False
-    # The runner that takes its place where there are NeuronCores.
+    # This runner takes its place where there are NeuronCores.
     on_neuron: str = ""
     # Each host counts its own ranks, so hosts of different types may have different numbers.
     counts_by_host: bool = False
     # Its ranks may spin in a collective that no recorder shows.
     waits_in_mpi: bool = False
-    # Why its ranks cannot fork from a template. Empty if they can.
+    # This says why its ranks cannot come from the fork server, and is empty if they can.
     starts_cold: str = "warm_start works only under the torchrun runner"
     # A rank's variables are known before its launch, so it can be made ready for a restart.
     gets_ready: bool = False
-    # How the SDK's estimators ask for it.
+    # The SDK's estimators ask for it with this `distribution`.
     distribution: str = ""
 
 

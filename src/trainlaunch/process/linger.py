@@ -67,7 +67,11 @@ class Linger:
     @property
     def _leaves_running(self) -> bool:
         """Nothing outlives PID 1."""
-        return bool(self._job.gathering) and not self._is_cut_short and os.getpid() != 1
+        return (
+            self._job.exit_rules.leaves_idle_children
+            and not self._is_cut_short
+            and os.getpid() != 1
+        )
 
     async def _wait(self) -> bool:
         """Say whether the time ran out."""

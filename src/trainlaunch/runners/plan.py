@@ -11,28 +11,33 @@ from trainlaunch.job.job import Job
 from trainlaunch.job.runner_table import RUNNERS, Runner
 from trainlaunch.probe import keeper
 from trainlaunch.process.keepers import Keepers
-from trainlaunch.serial import KEY
 from trainlaunch.source.entry import Entry
 
-# JOINED: The part of a Plan that only Open MPI needs.
-# Both are in the scratch folder, which is mpirun's working folder.
+# Variables with this prefix pass between our own processes. Scripts do not get them.
+PRIVATE = "_TRAINLAUNCH_"
+KEEPER = keeper.COMMAND
+TRAINING = "train"
+
+# These two paths are in the scratch folder, which is mpirun's working folder.
 AGENT = "ssh/agent"
 SHARED_MEMORY = "shm"
-# In the survey: the library that makes gethostname() give the job's name for this host.
+# Under this key, the survey names the library that makes gethostname() give the host's job name.
 HOSTNAME_LIBRARY = "hostname library"
 _OWN_PREFIXES = ("OMPI_", "OPAL_", "ORTE_", "PMIX_", "PRTE_")
 
 
 @dataclass(frozen=True)
 class MpiLaunch:
-    # The hosts that mpirun reaches over ssh, and the server that they run.
+    """The part of a Plan that only Open MPI needs."""
+
+    # mpirun reaches these hosts over ssh, and they run this server.
     remote_hosts: tuple[str, ...]
     sshd: str
     # In a local run Open MPI sees one machine, and this host's ranks begin here.
     first_rank: int | None = None
 
     def rank_variables(self, keeper: Mapping[str, str], hidden: Collection[str]) -> dict[str, str]:
-        """What a rank takes from its keeper's environment. Only Open MPI's own beat `hidden`."""
+        """Pass a keeper's variables on to its rank, but of the `hidden` ones only Open MPI's."""
         taken = {
             name: value
             for name, value in keeper.items()
@@ -42,12 +47,6 @@ class MpiLaunch:
         if self.first_rank is not None:
             taken["OMPI_COMM_WORLD_LOCAL_RANK"] = str(int(rank) - self.first_rank)
         return taken | {"RANK": rank, "LOCAL_RANK": taken["OMPI_COMM_WORLD_LOCAL_RANK"]}
-
-
-# Variables of this prefix are between our own processes. Scripts do not get them.
-PRIVATE = "_TRAINLAUNCH_"
-KEEPER = keeper.COMMAND
-TRAINING = "train"
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,7 @@ class Request:
     job: Job
     entry: Entry
     code: Path
-    # A private folder, removed when the job ends.
+    # This private folder is removed when the job ends.
     scratch: Path
     # What the runner's `survey` has found out about this host.
     survey: Mapping[str, str] = field(default_factory=dict)
@@ -88,7 +87,7 @@ class Plan:
     """One launch on one host."""
 
     runner: str
-    # The hosts that share their fate, in rank order, and how many ranks run here and in all.
+    # The hosts of its process group, in rank order, and how many ranks run here and in all.
     hosts: tuple[str, ...]
     local_ranks: int
     world_size: int
@@ -98,10 +97,10 @@ class Plan:
     cwd: Path
     env: Mapping[str, Variable]
     unset: tuple[str, ...] = ()
-    # By rank, where the ranks' commands may differ.
+    # Where the ranks' commands differ, these replace `script`, by rank.
     own_scripts: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
-    # What starts the keepers of the ranks; empty where another host's launcher does.
+    # This command starts the ranks' keepers. It is empty where another host's launcher does that.
     launcher: tuple[str, ...] = KEEPER
     launcher_env: Mapping[str, str] = field(default_factory=dict)
     # The variable in which the launcher tells each keeper its rank.
@@ -109,8 +108,8 @@ class Plan:
     # The launcher has work to do after the ranks, and its exit status counts.
     await_launcher: bool = False
     mpi: MpiLaunch | None = None
-    # The launcher is the user's own torchrun command, and may send the ranks' output to files. After
-    # its first rendezvous, these options replace the user's.
+    # This is set if the launcher is the user's own torchrun command, which may send the ranks'
+    # output to files. After its first rendezvous, these options replace the user's.
     rejoin: Mapping[str, object] | None = None
 
     # The ranks are watched for hangs, and may be restarted.
@@ -123,27 +122,21 @@ class Plan:
 
     # Plans that come before the training itself are named for what they do.
     stage: str = TRAINING
-    # Seconds after which the launch counts as failed.
+    # After so many seconds, the launch counts as failed.
     deadline: float | None = None
-    # Folders that are put back as they were when the launch ends, and the caches in them.
-    rolled_back: tuple[Path, ...] = field(default=(), metadata={KEY: "shielded"})
-    not_rolled_back: tuple[Path, ...] = field(default=(), metadata={KEY: "unshielded"})
+    # When the launch ends, these folders are put back as they were, except for the caches in them.
+    rolled_back: tuple[Path, ...] = ()
+    not_rolled_back: tuple[Path, ...] = ()
     why: str = ""
-    # Programs and Python packages that must be there, each with how to get it.
-    required_programs: Mapping[str, str] = field(
-        default_factory=dict, metadata={KEY: "needs_programs"}
-    )
-    required_packages: Mapping[str, str] = field(
-        default_factory=dict, metadata={KEY: "needs_packages"}
-    )
-    required_releases: Mapping[str, Releases] = field(
-        default_factory=dict, metadata={KEY: "needs_releases"}
-    )
+    # These programs and Python packages must be there. Each maps to the way to get it.
+    required_programs: Mapping[str, str] = field(default_factory=dict)
+    required_packages: Mapping[str, str] = field(default_factory=dict)
+    required_releases: Mapping[str, Releases] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
 
     @cached_property
     def code_folder(self) -> str:
-        """As the ranks' frames name it. The disk is asked only once."""
+        """The ranks' stack frames name the folder with its links resolved."""
         return str(self.cwd.resolve())
 
     @property
@@ -182,7 +175,6 @@ class Plan:
 Planner = Callable[[Request], Plan]
 
 
-# JOINED: What a runner or a stage has done on each host, around a launch. Each hook is a step.
 @dataclass(frozen=True)
 class Site:
     """What the hooks of one attempt work with."""
@@ -190,16 +182,16 @@ class Site:
     job: Job
     plan: Plan
     scratch: Path
-    # Processes that are started with these end with the attempt.
+    # Processes that are started through these keepers end with the attempt.
     keepers: Keepers
-    # Clears up when the attempt is over.
+    # This is closed when the attempt is over.
     leftovers: ExitStack
-    # The launch is being cut short; it has ended on all hosts; the job is being stopped.
+    # These are set when the launch is cut short, when it has ended on all hosts, and on a stop.
     halted: asyncio.Event
     judged: asyncio.Event
     stopped: asyncio.Event
-    # By host: what the hooks so far have returned. Only the leader has every host's, and the
-    # others have the leader's.
+    # The hooks so far have returned these, by host. The leader has every host's facts, and the
+    # others have only the leader's.
     facts: dict[str, dict[str, str]] = field(default_factory=dict)
 
 
@@ -208,7 +200,10 @@ Hook = Callable[[Site], Awaitable[dict[str, str] | None]]
 
 @dataclass(frozen=True)
 class Hooks:
-    """By name, in order. Those `after` run once the launch's processes are gone, come what may."""
+    """Work that a runner or a stage adds around a launch, by name and in order.
+
+    Each hook is a phase on all hosts. Those `after` always run, once its processes are gone.
+    """
 
     before: Mapping[str, Hook] = field(default_factory=dict)
     after: Mapping[str, Hook] = field(default_factory=dict)

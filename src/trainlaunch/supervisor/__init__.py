@@ -1,1 +1,1 @@
-"""One host's part in a job: it carries out the coordinator's orders. Start with `agent.py`."""
+"""One host's part in a job. It carries out the coordinator's orders. Begin with `loop.py`."""

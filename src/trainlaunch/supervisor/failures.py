@@ -98,7 +98,7 @@ class Failures:
         unstarted = self._plan.local_ranks - len(trees)
         exits += [RankExit(NO_RANK, self._job.host, TERMINATED)] * unstarted
         causes = tuple(self.causes[rank] for rank in dict.fromkeys(self._reported.values()))
-        return Done(self._reporter.step, exits=tuple(exits), causes=causes)
+        return Done(self._reporter.phase, exits=tuple(exits), causes=causes)
 
     def _was_only_slow(self, rank: Rank) -> bool:
         """The others timed out while it worked in an `except` block, as on a missing cache."""

@@ -17,7 +17,7 @@ _ANY_SCRIPT = Entry((sys.executable, "train.py"), ("train.py",))
 
 
 class HeadStart:
-    """The fork server and the early launcher, and what it takes to start them."""
+    """Holds the two processes that import torch early: the fork server and the launcher."""
 
     def __init__(self, job: Job, keepers: Keepers) -> None:
         self.keepers = keepers
@@ -37,6 +37,6 @@ class HeadStart:
         await self.launcher.start(plans[0])
 
     async def end(self) -> None:
-        """For an install, which may replace what they have imported."""
+        """End both processes, as an install may replace what they have imported."""
         await self.fork_server.end()
         await self.launcher.end()

@@ -1,4 +1,9 @@
-"""Runs a Plan once on this host: the launcher, and the ranks that it starts."""
+"""Runs a Plan once on this host: the launcher, and the ranks that it starts.
+
+The launcher starts one keeper for each rank, and we run the script below each keeper. Every such
+process tree is followed to its end. A failure is reported at once, but the other ranks are shut
+down only when the coordinator halts the launch.
+"""
 
 import asyncio
 import logging
@@ -9,9 +14,9 @@ from dataclasses import replace
 from typing import Any
 
 from trainlaunch.background import all_of, any_of, in_background
-from trainlaunch.coordinator.messages import Done, Evidence, Gone, Inquiry, Stalled
+from trainlaunch.coordinator.messages import Done, Evidence, Gone, Inquiry, Registrations, Stalled
 from trainlaunch.diagnose.cause import Cause
-from trainlaunch.diagnose.evidence import RankState
+from trainlaunch.diagnose.evidence import RankState, Registration
 from trainlaunch.diagnose.failure import cause_of_error, explain_launcher
 from trainlaunch.diagnose.stall import Stall
 from trainlaunch.job.job import Job
@@ -26,7 +31,6 @@ from trainlaunch.ranks.rank import Rank
 from trainlaunch.ranks.watch import Watch
 from trainlaunch.runners.plan import TRAINING, Plan
 from trainlaunch.startup import FINISH_SIGNAL
-from trainlaunch.supervisor.claims import RegistrationsReport
 from trainlaunch.supervisor.failures import Failures
 from trainlaunch.supervisor.reporter import Halting, Reporter
 from trainlaunch.supervisor.shutdown import BlockedRanks, Termination, WindDown
@@ -35,15 +39,19 @@ from trainlaunch.supervisor.starter import Starter
 log = logging.getLogger("trainlaunch")
 
 _OUT_OF_GRACE = "it was still running after stop_grace"
-# A folder that takes longer to search is given the benefit of the doubt.
+# If the search for a saved file takes longer than this, we assume that there is one.
 _SEARCH_TIMEOUT = 3.0
-_LAST_WORDS = 0.5
-_LAST_LOOK = 2.0
+_LAUNCHER_DRAIN = 0.5
+_LOG_DRAIN = 2.0
+# So long before a stop's grace runs out, the remaining ranks are asked where they stand.
+_BEFORE_KILL = 2.0
+# Ranks start together, so their registrations are collected for this long.
+_REGISTRATIONS_BATCH = 0.1
 _WRITES_INTERVAL = 1.0
 
 
 class Launch:
-    """This host's part in a LAUNCH step, and in the steps that clear up after it."""
+    """This host's part in a LAUNCH phase, and in the phases that clean up after it."""
 
     def __init__(
         self,
@@ -63,17 +71,18 @@ class Launch:
         self._halting = halting
         self._reporter = reporter
         self._trees: list[ProcessTree] = []
-        self._wind_downs: dict[ProcessTree, WindDown] = {}
+        self._shutdowns: dict[ProcessTree, WindDown] = {}
         self._launcher: Process | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._all_started = asyncio.Event()
         self._all_ended = asyncio.Event()
-        self._over = False
+        self._is_over = False
         self._inquired = asyncio.Event()
         self._is_final_inquiry = False
         self._evidence: tuple[RankState, ...] = ()
         self._left_before_halt: list[Rank] = []
-        self._claims = RegistrationsReport(self._trees, reporter)
+        self._registered = asyncio.Event()
+        self._registrations: tuple[Registration, ...] = ()
         self._kills = Kills(job.host, reporter.redact)
         self._blindness = Blindness(self._trees, self._kills)
         self._failures = Failures(job, plan, halting, reporter, self._blindness, starter.oom_kills)
@@ -84,13 +93,13 @@ class Launch:
         return [tree.entry for tree in self._trees]
 
     async def run(self, attempt: int) -> Done:
-        plan, halted, met = self._plan, self._halting.begun, self._job.gathering
+        plan, halted = self._plan, self._halting.begun
         if plan.watched or plan.stage == TRAINING:
             self._spawn(self._keep_watch())
-        # Without the other hosts' claims, their ranks would seem to be missing.
-        tells_claims = plan.stage == TRAINING and not (met and met.apart)
-        if tells_claims:
-            self._spawn(self._claims.keep_current())
+        # The ranks of a host that is not on the control channel would seem to be missing.
+        registers = plan.stage == TRAINING and set(plan.hosts) <= set(self._job.peers)
+        if registers:
+            self._spawn(self._keep_registering(attempt))
         if plan.stage == TRAINING and self._job.settings.probe:
             self._spawn(self._blindness.watch())
         self._spawn(self._follow_writes())
@@ -107,16 +116,16 @@ class Launch:
             await self._halt()
         elif plan.await_launcher and self._launcher and not self._failures.causes:
             await self._await_launcher(self._launcher)
-        self._over = True
-        if tells_claims:
-            self._claims.post()
+        self._is_over = True
+        if registers:
+            self._register(attempt)
         if plan.watched and not self.states:
             self.states = await self._watch.states(is_final=True)
         if self._failures.causes and self._job.machine.gpus and not self._stopping.begun.is_set():
             self._failures.note_lost_gpus(await self._watch.lost_gpus())
         return replace(
             self._failures.summary(self._trees),
-            states=self._surviving_states(),
+            states=self._final_states(),
             killed=tuple(self._kills.notes),
             wrote=await self._wrote_since_stop(),
         )
@@ -133,9 +142,9 @@ class Launch:
         """Let the user's own torchrun pass on the rest of its ranks' log files."""
         if self._plan.rejoin and self._launcher and self._entries:
             stopping = self._stopping
-            await asyncio.gather(*(rank.process.drain(_LAST_LOOK) for rank in self._entries))
+            await asyncio.gather(*(rank.process.drain(_LOG_DRAIN) for rank in self._entries))
             self._launcher.signal(FINISH_SIGNAL)
-            patience = max(_LAST_LOOK, min(stopping.grace, stopping.time_left()))
+            patience = max(_LOG_DRAIN, min(stopping.grace, stopping.time_left()))
             await any_of(self._launcher.exited, stopping.hurry, timeout=patience)
 
     def end_launcher(self) -> None:
@@ -163,8 +172,8 @@ class Launch:
             running = filter(None, (rank.process.handle for rank in ranks if rank.running))
             return sum(signals.forward(process, number) for process in running)
 
-        # A rank behind a shell is found by the way through it.
-        count = sum(pass_on([f.entry]) or pass_on(f.nested) for f in self._trees)
+        # Nested ranks get the signal from us only if nothing on the way to them handles it.
+        count = sum(pass_on([tree.entry]) or pass_on(tree.nested) for tree in self._trees)
         if count:
             log.info("Passed %s on to the %d process(es) that handle it.", number.name, count)
         else:
@@ -184,8 +193,7 @@ class Launch:
         plan, hosts = self._plan, len(self._job.hosts)
         while len(self._trees) < plan.local_ranks:
             entry = await self._starter.next_rank(plan, attempt)
-            claimed = self._claims.may_have_changed.set
-            self._trees.append(ProcessTree(entry, plan.world_size, hosts, claimed))
+            self._trees.append(ProcessTree(entry, plan.world_size, hosts, self._registered.set))
             self._spawn(self._run_tree(self._trees[-1], attempt))
         self._all_started.set()
 
@@ -194,7 +202,7 @@ class Launch:
         try:
             await self._starter.start_rank(self._plan, tree, attempt)
             await any_of(rank.process.exited, rank.crashed)
-            # The others hear at once, unless an excepthook may have chosen to exit with 0.
+            # Report an exception at once, unless the script's excepthook may still exit with 0.
             if not (rank.own_probe and rank.own_probe.failing):
                 await any_of(rank.process.exited, timeout=self._job.settings.stop_grace)
             if rank.running and not rank.was_signalled:
@@ -202,41 +210,53 @@ class Launch:
                 self._failures.note(tree)
             await rank.process.exited.wait()
             tree.changed.set()
-            if wind_down := self._wind_downs.get(tree):
-                await wind_down.over.wait()
+            if shutdown := self._shutdowns.get(tree):
+                await shutdown.over.wait()
                 await tree.settle()
-            # The failure of a nested rank counts only now: a script may start its ranks again.
+            # A nested rank's failure counts only now, as a script may start its ranks again.
             if rank.status or (self._halting.cause and any(r.has_failed for r in tree.nested)):
                 await rank.last_words()
                 await tree.settle()
                 self._failures.note(tree)
             await self._outlast_orphans(tree)
         except Exception as error:
-            # Before the rank counts as ended, so that the step cannot end without this.
+            # Report this before the rank counts as ended, so that the phase cannot end without it.
             self._reporter.trouble(cause_of_error(error, self._job.host))
         finally:
             rank.ended.set()
             if self._plan.watched:
                 ended = dict.fromkeys(r.number for r in tree.ranks if not r.running)
-                self._reporter.post(Gone(self._reporter.step, ended=tuple(ended)))
+                self._reporter.post(Gone(self._reporter.phase, ended=tuple(ended)))
             if sum(other.ended.is_set() for other in self._entries) == self._plan.local_ranks:
                 self._all_ended.set()
 
     async def _outlast_orphans(self, tree: ProcessTree) -> None:
-        """After a failure, the ranks that have outlived the entry point are ended like any."""
+        """After a failure, nested ranks may outlive their entry point. Wait for them too."""
         halting = self._halting
         failed = halting.cause if halting.begun.is_set() else tree.entry.status
         if failed and any(rank.running for rank in tree.nested):
             await all_of(*(rank.ended for rank in tree.nested))
             self._failures.note(tree)
 
+    async def _keep_registering(self, attempt: int) -> None:
+        while await self._registered.wait():
+            await asyncio.sleep(_REGISTRATIONS_BATCH)
+            self._registered.clear()
+            self._register(attempt)
+
+    def _register(self, attempt: int) -> None:
+        ranks = tuple(registration for tree in self._trees for registration in tree.claims)
+        if ranks != self._registrations:
+            self._registrations = ranks
+            self._reporter.post(Registrations(attempt, ranks))
+
     async def _report_gone(self, rank: Rank) -> None:
         await rank.ended.wait()
-        self._reporter.post(Gone(self._reporter.step, ended=(rank.number,)))
+        self._reporter.post(Gone(self._reporter.phase, ended=(rank.number,)))
 
     async def _follow_writes(self) -> None:
-        """When a signal is due, there is no time to find out whether a rank is in a save."""
-        while not self._over:
+        """Sample all along, as there is no time to find out who is saving once a signal is due."""
+        while not self._is_over:
             await asyncio.sleep(_WRITES_INTERVAL)
             for tree in self._trees:
                 for probe in tree.probes:
@@ -244,7 +264,7 @@ class Launch:
                         probe.writes.update()
 
     async def _keep_watch(self) -> None:
-        """It outlasts this host's ranks, as the leader may still ask where they are."""
+        """This outlasts the host's ranks, as the leader may still ask where they stand."""
         watch, timer, reporter = self._watch, self._watch.timer, self._reporter
         while True:
             await any_of(self._inquired, *watch.recoveries, timeout=watch.interval)
@@ -253,29 +273,29 @@ class Launch:
             if self._inquired.is_set():
                 self._inquired.clear()
                 self._evidence = states = await watch.states(is_final=self._is_final_inquiry)
-                reporter.post(Evidence(reporter.step, timer.level, states, timer.seconds))
+                reporter.post(Evidence(reporter.phase, timer.level, states, timer.seconds))
                 continue
             try:
                 if await watch.update():
-                    reporter.post(Stalled(reporter.step, timer.level, timer.seconds))
+                    reporter.post(Stalled(reporter.phase, timer.level, timer.seconds))
             except Exception as error:  # A bug here costs the watch, and not the job.
                 log.warning("The job is no longer watched for hangs (%r).", error)
-                reporter.post(Stalled(reporter.step, Stall.MOVING))
+                reporter.post(Stalled(reporter.phase, Stall.MOVING))
                 return
 
     async def _enforce_deadline(self, seconds: float) -> None:
-        """The ranks get all of it, so that a slow launcher does not keep them from saying more."""
+        """The time counts from the ranks' start, as their own timeouts give better messages."""
         if await any_of(self._all_started, timeout=seconds):
             await asyncio.sleep(seconds)
-        if not self._over:
+        if not self._is_over:
             state = "are still running" if self._all_started.is_set() else "never started"
             headline = f"It did not end within {seconds:g} s: its ranks {state}."
             self._reporter.trouble(Cause(headline, self._job.host))
 
     async def _watch_launcher(self, launcher: Process) -> None:
         await launcher.exited.wait()
-        if not (self._over or self._all_ended.is_set() or self._halting.begun.is_set()):
-            await launcher.drain(_LAST_WORDS)
+        if not (self._is_over or self._all_ended.is_set() or self._halting.begun.is_set()):
+            await launcher.drain(_LAUNCHER_DRAIN)
             self._report_launcher(launcher)
 
     async def _await_launcher(self, launcher: Process) -> None:
@@ -308,18 +328,18 @@ class Launch:
         terms = Termination(cause, self._stopping, plan.code_folder, kills, redact)
         blocked = BlockedRanks(plan, watch, self._halting, self._reporter, kills)
         for tree in self._trees:
-            wind_down = self._wind_downs[tree] = WindDown(tree, terms)
-            self._spawn(wind_down.run())
+            shutdown = self._shutdowns[tree] = WindDown(tree, terms)
+            self._spawn(shutdown.run())
             if cause and plan.watched:
                 for rank in tree.ranks:
-                    self._spawn(blocked.follow(rank, wind_down.release))
-                # No earlier, as they might have been those of a world before the present one.
+                    self._spawn(blocked.follow(rank, shutdown.release))
+                # Until the halt, a nested rank that ended may have belonged to an earlier group.
                 for nested in tree.nested:
                     self._spawn(self._report_gone(nested))
         ending = asyncio.ensure_future(all_of(*(rank.ended for rank in ranks)))
         hurried = asyncio.ensure_future(hurry.wait())
         if not cause and plan.stage == TRAINING:
-            self._spawn(self._locate_late_ranks(max(grace / 2, grace - _LAST_LOOK)))
+            self._spawn(self._locate_late_ranks(max(grace / 2, grace - _BEFORE_KILL)))
         await asyncio.wait([ending, hurried], timeout=grace, return_when=asyncio.FIRST_COMPLETED)
         hurried.cancel()
         why = "a second SIGINT came" if hurry.is_set() else _OUT_OF_GRACE
@@ -332,11 +352,11 @@ class Launch:
         if not await any_of(self._all_ended, timeout=delay):
             self.states = await self._watch.states(is_final=False)
 
-    def _surviving_states(self) -> tuple[RankState, ...]:
-        """An exception that its rank has outlived is nobody's business."""
+    def _final_states(self) -> tuple[RankState, ...]:
+        """Leave out the exceptions that ranks were handling and have then outlived."""
         ranks = self._watch.ranks
         fine = {r.number for r in ranks if not r.status or (r.was_signalled and not r.raised)}
-        # Its peers notice its end long before a slow exit is over.
+        # A rank that had begun to exit counts as exited, as its peers notice that at once.
         gone = {rank.number for rank in self._left_before_halt if not rank.status}
         return tuple(
             RankState(state.rank, state.host, "exited", claim=state.claim)

@@ -1,6 +1,6 @@
-"""One host's loop. Events go to the coordinator, and its orders are carried out.
+"""One host's event loop: events go to the coordinator, and its orders are carried out.
 
-Nothing is decided here. When to halt, restart and end is all in `coordinator`.
+Nothing is decided here. The coordinator says when to halt, restart and end.
 """
 
 import asyncio
@@ -12,116 +12,113 @@ from dataclasses import replace
 from typing import Any
 
 from trainlaunch.background import briefly, in_background
-from trainlaunch.coordinator import orders
-from trainlaunch.coordinator.events import Event, Heard, Started, Tidied, TimerRang
-from trainlaunch.coordinator.machine import advance
-from trainlaunch.coordinator.messages import (
-    Begin,
-    Gone,
-    Halt,
-    Inquiry,
-    StallFound,
-    Stop,
-    Trouble,
-    Unite,
+from trainlaunch.coordinator.events import (
+    Connect,
+    Event,
+    Finish,
+    Heard,
+    HostConfig,
+    Leave,
+    LookForExceptions,
+    Order,
+    OutcomeWritten,
+    Restarting,
+    Send,
+    SetTimer,
+    Started,
+    StopRequested,
+    TimerRang,
 )
-from trainlaunch.coordinator.state import State
-from trainlaunch.coordinator.terms import Terms
-from trainlaunch.coordinator.transport.channel import Channel, Venue
+from trainlaunch.coordinator.machine import State, advance
+from trainlaunch.coordinator.messages import Begin, Gone, Halt, Inquiry, StallFound, Stop, Trouble
+from trainlaunch.coordinator.transport.channel import Channel
+from trainlaunch.coordinator.transport.endpoint import Endpoint
 from trainlaunch.diagnose.failure import cause_of_error
 from trainlaunch.diagnose.stall import Stall
 from trainlaunch.diagnose.verdict import Result, Verdict, as_unfinished, decide
 from trainlaunch.job.job import Job
 from trainlaunch.job.secrets import Redactor
 from trainlaunch.metrics.reports import Metrics
-from trainlaunch.planning import choose_runner
+from trainlaunch.planning import choose_runner, shares_fate
+from trainlaunch.probe.keeper import end_with_parent
 from trainlaunch.process.inherited import outlast_log_readers
 from trainlaunch.process.output import Console
 from trainlaunch.process.scratch import remove_scratch
 from trainlaunch.process.signals import Stopping
-from trainlaunch.runners.process import wants_watch
+from trainlaunch.startup import FORWARDED_SIGNALS
 from trainlaunch.supervisor.head_start import HeadStart
-from trainlaunch.supervisor.narration import conclusion, narrate
-from trainlaunch.supervisor.os_signals import heed_signals
+from trainlaunch.supervisor.log_lines import conclusion, log_order
 from trainlaunch.supervisor.outcome import Outcome, log_outcome
 from trainlaunch.supervisor.progress import Progress
 from trainlaunch.supervisor.record_writer import Journal
-from trainlaunch.supervisor.reporter import Reporter
-from trainlaunch.supervisor.stand_in import with_host_names
-from trainlaunch.supervisor.work import Work
+from trainlaunch.supervisor.reporter import Reporter, with_host_names
+from trainlaunch.supervisor.work import Prepare, Work
 
 log = logging.getLogger("trainlaunch")
 
-# For the log and the record after a stop, whose grace may have run out. And otherwise for a disk.
-_LAST_WORDS, _STALLED_DISK = 5.0, 10.0
+# After a stop, the log and the record get this long even if the grace has run out.
+_AFTER_GRACE = 5.0
+_STALLED_DISK = 10.0
 
 
-class Agent:
+class Supervisor:
     def __init__(
-        self, job: Job, console: Console, redact: Redactor, outcome: Outcome, head_start: HeadStart
+        self,
+        job: Job,
+        prepare: Prepare,
+        head_start: HeadStart,
+        console: Console,
+        redact: Redactor,
+        outcome: Outcome,
     ) -> None:
-        runner, _ = choose_runner(job)
-        terms = Terms(
-            job.host,
-            job.peers,
-            job.settings,
-            runner.shares_fate,
-            exits_together=job.in_sdk_local_mode,
-            may_unite=wants_watch(job.settings),
-        )
+        """`prepare` makes the code ready to run, and returns this host's plans."""
+        together = len(job.peers) == 1 or shares_fate(choose_runner(job)[0], job.settings)
+        config = HostConfig(job.host, job.peers, job.settings, together, job.in_sdk_local_mode)
         self._job = job
+        self._head_start = head_start
         self._console = console
         self._redact = redact
         self._outcome = outcome
-        self._state = State.initial(terms)
+        self._state = State.initial(config)
         self._events: asyncio.Queue[Event] = asyncio.Queue()
         self._post = self._events.put_nowait
-        self._finishes: asyncio.Queue[orders.Finish] = asyncio.Queue()
+        self._finishes: asyncio.Queue[Finish] = asyncio.Queue()
         self._may_leave = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
-        self._channel = Channel(terms, self._post, self._still_trains)
-        self._keepers = head_start.keepers
-        self._scratch = head_start.scratch
+        self._was_interrupted = False
+        self._channel = Channel(config, self._post, self._still_trains)
         self._stopping = Stopping(job.settings.stop_grace)
-        self._journal = Journal(job, redact)
-        self._progress = Progress(job, self._channel.send, self._journal, redact)
+        self._record = Journal(job, redact)
+        self._progress = Progress(job, self._channel.send, self._record, redact)
         self._work = Work(
-            job,
-            self._channel,
-            head_start,
-            self._stopping,
-            self._journal,
-            self._progress,
-            redact,
+            job, prepare, head_start, self._channel, self._stopping, self._record, self._progress
         )
 
     async def run(self) -> int:
-        self._spawn(self._obey())
-        finish = await self._finishes.get()
-        # Neighbours that have not united have only one attempt.
-        restarts = 0 if self._state.neighbours else self._job.settings.max_restarts
-        verdict, why = conclusion(finish, restarts, has_args=bool(self._job.settings.restart_args))
-        if self._job.gathering:  # A scheduler would take 0 for a finished job.
+        """Run the job to its end, and return the exit code."""
+        self._spawn(self._handle_events())
+        verdict, reason = conclusion(await self._finishes.get(), self._job.settings)
+        if not self._job.exit_rules.stop_may_succeed:
             verdict = as_unfinished(verdict)
-        # First, as a slow log can hold up all that follows until the platform kills us.
-        written = in_background(lambda: self._outcome.write(verdict, why))
+        # This comes first, as a slow log can hold up all the rest until the platform kills us.
+        written = in_background(lambda: self._outcome.write(verdict, reason))
         self._progress.close(has_succeeded=not (verdict.cause or verdict.stop))
-        self._journal.close(verdict)
+        self._record.close(verdict)
         await self._work.end_attempt()
-        log_outcome(verdict, why)
+        log_outcome(verdict, reason)
         await self._work.store()
         await self._await_disk(written)
-        self._post(Tidied())
+        self._post(OutcomeWritten())
         await self._may_leave.wait()
         await self._channel.leave()
-        await self._keepers.close()
-        remove_scratch(self._scratch)
+        await self._head_start.keepers.close()
+        remove_scratch(self._head_start.scratch)
         await self._deliver_output(verdict)
         return verdict.exit_code
 
-    async def _obey(self) -> None:
+    async def _handle_events(self) -> None:
         self._post(Started())
-        heed_signals(self._post, self._stopping.hurry, self._forward, self._job)
+        self._install_signal_handlers()
         await self._work.open()
         self._progress.start()
         while True:
@@ -131,27 +128,24 @@ class Agent:
         if isinstance(event, Heard) and isinstance(event.message, Metrics):
             self._progress.hear(event.host, event.message)
             return
-        self._state, given = advance(self._state, with_host_names(event, self._job))
-        for order in given:
-            narrate(order, self._job.settings)
+        self._state, orders = advance(self._state, with_host_names(event, self._job))
+        for order in orders:
+            log_order(order, self._state.config)
             self._carry_out(order)
 
-    def _carry_out(self, order: orders.Order) -> None:
-        work, launch = self._work, self._work.launch
+    def _carry_out(self, order: Order) -> None:
+        work, launch, channel = self._work, self._work.launch, self._channel
         match order:
-            case orders.Listen():
-                self._spawn(self._channel.listen(Venue.of(self._job, work.addresses)))
-            case orders.Dial(patient):
-                self._spawn(
-                    self._channel.dial(Venue.of(self._job, work.addresses), patient=patient)
-                )
-            case orders.Send(message, to):
-                self._channel.send(message, to)
-            case orders.SetTimer(timer, number, seconds):
+            case Connect():
+                connect = channel.listen if self._state.config.is_leader else channel.dial
+                self._spawn(connect(Endpoint.of(self._job, work.addresses)))
+            case Send(message, to):
+                channel.send(message, to)
+            case SetTimer(timer, number, seconds):
                 asyncio.get_running_loop().call_later(seconds, self._post, TimerRang(timer, number))
-            case Begin(step):
-                self._journal.note(order, launch.states if launch else ())
-                work.begin(order, Reporter(step.number, self._post, self._redact))
+            case Begin(phase):
+                self._record.note(order, launch.states if launch else ())
+                work.begin(order, Reporter(phase.number, self._post, self._redact))
             case Halt():
                 self._progress.note_halt(order)
                 work.halt(order)
@@ -159,22 +153,45 @@ class Agent:
                 self._progress.note_stall()
             case Stop(_, name):
                 self._stopping.begin()
-                if self._job.gathering or name == signal.SIGINT.name:
+                if self._job.exit_rules.passes_signal_on or name == signal.SIGINT.name:
                     self._stopping.signal = signal.Signals[name]
             case Gone():
                 work.note_gone(order)
-            case Unite():
-                self._channel.patient = False
             case Inquiry() if launch:
                 launch.inquire(order)
-            case orders.LookForExceptions() if launch:
+            case LookForExceptions() if launch:
                 launch.look_for_exceptions()
-            case orders.Restarting():
+            case Restarting():
                 briefly(self._outcome.clear, None)
-            case orders.Finish():
+            case Finish():
                 self._finishes.put_nowait(order)
-            case orders.Leave():
+            case Leave():
                 self._may_leave.set()
+
+    def _install_signal_handlers(self) -> None:
+        loop = asyncio.get_running_loop()
+        handlers = dict.fromkeys(FORWARDED_SIGNALS, self._forward)
+        handlers |= dict.fromkeys(self._job.exit_rules.stop_signals, self._request_stop)
+        for number, handler in handlers.items():
+            loop.add_signal_handler(number, handler, number)
+        if parent := self._job.placement.parent:
+            end_with_parent(parent, signal.SIGHUP)
+        # The signals have been held since our start, and any that came meanwhile arrives now.
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+    def _request_stop(self, number: signal.Signals) -> None:
+        if number == signal.SIGINT:
+            if self._was_interrupted:  # A second Ctrl-C cuts the grace short.
+                self._stopping.hurry.set()
+            self._was_interrupted = True
+        self._post(StopRequested(number.name))
+
+    def _forward(self, number: signal.Signals) -> None:
+        if self._work.launch:
+            self._work.launch.forward(number)
+
+    def _still_trains(self) -> bool:
+        return bool(self._work.launch and self._work.launch.still_trains())
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         async def guarded() -> None:
@@ -186,24 +203,17 @@ class Agent:
         self._tasks.append(asyncio.create_task(guarded()))
 
     def _give_up(self, error: Exception) -> None:
-        """After a bug of ours the coordinator may not work, so end without it."""
+        """After a bug of ours the coordinator may not work, so the job ends without it."""
         cause = cause_of_error(error, self._job.host).cleaned(self._redact)
-        self._finishes.put_nowait(orders.Finish(decide(Result.FAILED, cause), self._state.step))
+        self._finishes.put_nowait(Finish(decide(Result.FAILED, cause), self._state.phase))
         self._may_leave.set()
         with suppress(Exception):
-            self._handle(Trouble(self._state.step.number, cause))
-
-    def _still_trains(self) -> bool:
-        return bool(self._work.launch and self._work.launch.still_trains())
-
-    def _forward(self, number: signal.Signals) -> None:
-        if self._work.launch:
-            self._work.launch.forward(number)
+            self._handle(Trouble(self._state.phase.number, cause))
 
     async def _await_disk(self, outcome: "asyncio.Future[None]") -> None:
         """Wait for the outcome and the record to be written, but not for a disk that is stalled."""
-        patience = _LAST_WORDS if self._stopping.begun.is_set() else _STALLED_DISK
-        _, pending = await asyncio.wait([outcome, *self._journal.writing], timeout=patience)
+        patience = _AFTER_GRACE if self._stopping.begun.is_set() else _STALLED_DISK
+        _, pending = await asyncio.wait([outcome, *self._record.writing], timeout=patience)
         if pending:
             log.warning(
                 "The job's record or its reason may be missing: the disk of %s has taken nothing "
@@ -216,10 +226,10 @@ class Agent:
         stopping = self._stopping
 
         def out_of_time() -> bool:
-            return stopping.time_left() < -_LAST_WORDS or stopping.hurry.is_set()
+            return stopping.time_left() < -_AFTER_GRACE or stopping.hurry.is_set()
 
         if loss := await in_background(lambda: self._console.deliver(stopping.grace, out_of_time)):
-            # The log may be the very thing that is stuck.
-            self._journal.close(replace(verdict, aftermath=f"{verdict.aftermath} {loss}".strip()))
+            # The log is what is stuck, so the record and the reason have to tell of the loss.
+            self._record.close(replace(verdict, aftermath=f"{verdict.aftermath} {loss}".strip()))
             await self._await_disk(in_background(lambda: self._outcome.add(verdict, loss)))
         await in_background(lambda: outlast_log_readers(stopping.grace, out_of_time))

@@ -18,12 +18,12 @@ log = logging.getLogger("trainlaunch")
 _RESERVE = 2**17
 _SCRIPT_REASON = 2**16
 _TERMINATION_LOG = Path("/dev/termination-log")
-# Of a longer message, Kubernetes keeps the end, and the cause is at the start.
+# Kubernetes keeps only the end of a longer message, and our cause is at the start.
 _TERMINATION_SIZE = 4096
 
 
 def script_reason(paths: Paths) -> str:
-    """What the script has written to SageMaker's failure file."""
+    """Return what the script has written to SageMaker's failure file."""
     return briefly(lambda: _read_failure(paths), "") if paths.is_sagemakers else ""
 
 
@@ -34,7 +34,7 @@ def _read_failure(paths: Paths) -> str:
 
 
 class Outcome:
-    """Where the platform looks for the reason."""
+    """The place where a platform looks for the reason why a job has ended."""
 
     def clear(self) -> None:
         """Forget the attempt that has failed."""
@@ -62,7 +62,7 @@ class TerminationLog(Outcome):
 
 
 class OutputFiles(Outcome):
-    """SageMaker's `success` and `failure`."""
+    """SageMaker reads the files `success` and `failure`."""
 
     def __init__(self, paths: Paths) -> None:
         self._paths = paths
@@ -79,13 +79,12 @@ class OutputFiles(Outcome):
             self._paths.failure.unlink(missing_ok=True)
 
     def write(self, verdict: Verdict, reason: str) -> None:
-        """Write the success or the failure file."""
         if self._reserve:
             self._reserve.close()
         if not verdict.exit_code:
             self._append(self._paths.success, "")
             return
-        # What the script wrote stays first, and goes to the hosts where it wrote nothing.
+        # What the script wrote stays first. A host where it wrote nothing gets a copy of that.
         if _read_failure(self._paths):
             lead = "\n\n"
         else:

@@ -1,6 +1,5 @@
 """Gets the code onto this host, installs what it needs, and plans its launches."""
 
-import asyncio
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,7 +8,6 @@ from trainlaunch.errors import JobError
 from trainlaunch.job.job import Job
 from trainlaunch.job.secrets import Redactor
 from trainlaunch.planning import make_plans, survey, unmet_prerequisites
-from trainlaunch.runners.dropin import entry_of
 from trainlaunch.runners.plan import Plan, Request
 from trainlaunch.source.entry import Entry, find_entry, shell_entry
 from trainlaunch.source.fetch import fetch_code
@@ -17,55 +15,31 @@ from trainlaunch.supervisor.head_start import HeadStart
 from trainlaunch.supervisor.installing import Installing
 
 
-class Preparation:
-    """All that it takes to come to a host's plans. None of it needs the other hosts."""
-
-    def __init__(self, job: Job, head_start: HeadStart, redact: Redactor) -> None:
-        self._job = job
-        self._head_start = head_start
-        self._redact = redact
-        self._task: asyncio.Task[tuple[Plan, ...]] | None = None
-
-    def begin(self) -> None:
-        self._task = asyncio.create_task(self._prepare())
-
-    def cancel(self) -> None:
-        if self._task:
-            self._task.cancel()
-
-    async def plans(self) -> tuple[Plan, ...]:
-        assert self._task
-        return await self._task
-
-    async def _prepare(self) -> tuple[Plan, ...]:
-        job, head_start = self._job, self._head_start
-        if job.gathering:  # The code is here, and nothing is installed.
-            return make_plans(
-                Request(job, entry_of(job.gathering), job.paths.code, head_start.scratch)
-            )
-        for folder in (job.paths.model, job.paths.output_data):
-            with suppress(OSError):
-                folder.mkdir(parents=True, exist_ok=True)
-        code = await in_background(
-            lambda: fetch_code(
-                job.source,
-                job.paths.code,
-                None if job.replaces_drivers else head_start.scratch / "code",
-                region=job.region,
-                endpoint_url=job.environ.get("S3_ENDPOINT_URL"),
-            )
+async def prepare(job: Job, head_start: HeadStart, redact: Redactor) -> tuple[Plan, ...]:
+    """None of this needs the other hosts, so it begins while they join."""
+    for folder in (job.paths.model, job.paths.output_data):
+        with suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+    code = await in_background(
+        lambda: fetch_code(
+            job.source,
+            job.paths.code,
+            None if job.replaces_drivers else head_start.scratch / "code",
+            region=job.region,
+            endpoint_url=job.environ.get("S3_ENDPOINT_URL"),
         )
-        request = Request(job, _entry(job, code), code, head_start.scratch, survey(job))
-        # Before the install, so that a job that cannot run is refused without that wait.
+    )
+    request = Request(job, _entry(job, code), code, head_start.scratch, survey(job))
+    # Plan before the install too, so that a job which cannot run is refused without that wait.
+    plans = make_plans(request)
+    installing = Installing(job, head_start.keepers, redact, head_start.end)
+    if await installing.run(request):
+        await head_start.end()  # In a local run, another host may have done the install.
         plans = make_plans(request)
-        installing = Installing(job, head_start.keepers, self._redact, head_start.end)
-        if await installing.run(request):
-            await head_start.end()  # In a local run, another host may have done the install.
-            plans = make_plans(request)
-        if missing := [what for plan in plans for what in unmet_prerequisites(plan, job.environ)]:
-            raise JobError(missing[0])
-        await head_start.start(plans)
-        return plans
+    if missing := [what for plan in plans for what in unmet_prerequisites(plan, job.environ)]:
+        raise JobError(missing[0])
+    await head_start.start(plans)
+    return plans
 
 
 def _entry(job: Job, code: Path) -> Entry:

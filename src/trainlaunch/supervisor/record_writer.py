@@ -10,8 +10,8 @@ from functools import partial
 
 from trainlaunch import __version__
 from trainlaunch.background import in_background
-from trainlaunch.coordinator.course import JOIN, LINGER, MEET, PREPARE
 from trainlaunch.coordinator.messages import Begin
+from trainlaunch.coordinator.phases import JOIN, LINGER, PREPARE, RESET
 from trainlaunch.diagnose.evidence import RankState
 from trainlaunch.diagnose.verdict import Verdict
 from trainlaunch.job.job import Job
@@ -60,17 +60,17 @@ class Journal:
 
     def note(self, order: Begin, ranks: tuple[RankState, ...]) -> None:
         """`ranks` are where this host's ranks stood at the end of the latest launch."""
-        step, verdict = order.step, order.verdict
-        if step.task in (JOIN, PREPARE):
-            self._begin(step.task)
-        elif step.task == MEET and step.outline:
-            self._begin(step.outline.stage, step.attempt)
-        elif step.task == LINGER:
+        phase, verdict = order.phase, order.verdict
+        if phase.name in (JOIN, PREPARE):
+            self._begin(phase.name)
+        elif phase.name == RESET and phase.outline:
+            self._begin(phase.outline.stage, phase.attempt)
+        elif phase.name == LINGER:
             *earlier, last = self._record.phases
             judged = replace(last, verdict=verdict, ranks=ranks if verdict.cause else ())
             self._record = replace(self._record, phases=(*earlier, judged))
             if verdict.exit_code == 0:
-                self._begin(step.task)
+                self._begin(phase.name)
 
     def close(self, verdict: Verdict) -> None:
         self._record = replace(self._record, verdict=verdict)

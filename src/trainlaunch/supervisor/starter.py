@@ -21,20 +21,20 @@ from trainlaunch.supervisor.head_start import HeadStart
 
 
 class Starter:
-    """For one launch at a time."""
+    """Serves one launch at a time, and keeps what has been started ahead for the next."""
 
     def __init__(self, job: Job, head_start: HeadStart) -> None:
-        # Of the present launch, if its steps are counted.
+        # These are the present launch's meters, if its steps are counted.
         self.meters: Meters | None = None
         self._job = job
         self._head_start = head_start
         self._keepers = head_start.keepers
         self._probes = ProbeServer(self._keepers.address)
         self._ready: ReadyRanks | None = None
-        # The plan of the present launch if it may be restarted, and the start of its next launcher.
+        # If the present launch may be restarted, a failure starts its next launcher at once.
         self._restartable: Plan | None = None
         self._next_launcher: asyncio.Task[None] | None = None
-        # Those that were there before the launch, and outlast it. None between launches.
+        # These processes were there before the launch, and outlast it. It is None between launches.
         self._others: set[Process] | None = None
 
     async def open(self) -> None:
@@ -73,7 +73,7 @@ class Starter:
             self._next_launcher = asyncio.create_task(self._head_start.launcher.start(plan))
 
     def oom_kills(self) -> int | None:
-        """The kernel's count, less the ready ranks in it."""
+        """Return the kernel's count of kills for memory, leaving out those of ready ranks."""
         kills = oom_kills()
         return kills and kills - (self._ready.oom_victims if self._ready else 0)
 
@@ -95,7 +95,7 @@ class Starter:
         ready = self._ready and await self._ready.take(
             number, self._environment(plan, number, cold.keeper_env, attempt)
         )
-        # Beside a ready rank or a warm keeper, the launcher's own only holds the rank's place.
+        # A ready or forked rank has a keeper of its own. The launcher's then only holds the place.
         process = ready or await self._warm_keeper(plan) or cold
         process.keeper_env = cold.keeper_env
         if plan.rejoin:

@@ -1,1 +1,1 @@
-"""Carries the coordinators' messages between a job's hosts, and notices when a host is lost."""
+"""The control channel, which carries the coordinators' messages over TCP."""

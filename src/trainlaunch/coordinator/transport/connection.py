@@ -1,23 +1,88 @@
-"""One link between two hosts: messages, heartbeats and goodbyes."""
+"""One link between two hosts. It carries only data: JSON after a 4-byte length."""
 
 import asyncio
+import json
 import math
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TypeVar, get_args
 
 from trainlaunch.background import any_of
-from trainlaunch.coordinator.events import Ending, Event, Heard, LinkEnded
+from trainlaunch.coordinator.events import Event, Heard, LinkEnd, LinkEnded
 from trainlaunch.coordinator.messages import Message
-from trainlaunch.coordinator.terms import beat_interval
-from trainlaunch.coordinator.transport import wire
-from trainlaunch.coordinator.transport.wire import Beat, Goodbye, Hello, Packet, ProtocolError
+from trainlaunch.serial import dump, load
 
+HEADER_SIZE = 4
+MAX_SIZE = 8 * 2**20
 HELLO_TIMEOUT = 10
-BROKEN = (OSError, EOFError, ProtocolError, asyncio.TimeoutError)
 _HELLO_SIZE = 4096
 _GOODBYE_TIMEOUT = 1
-_BEAT = wire.encode(Beat())
+
+T = TypeVar("T")
+
+
+class ProtocolError(Exception):
+    pass
+
+
+BROKEN = (OSError, EOFError, ProtocolError, asyncio.TimeoutError)
+
+
+@dataclass(frozen=True)
+class Hello:
+    job: str
+    host: str
+    # A side link is admitted by a ticket, which the leader has given out on the control link.
+    ticket: str = ""
+    # Where hosts are not known by their addresses, this admits them.
+    token: str = field(default="", repr=False)
+
+
+@dataclass(frozen=True)
+class Beat:
+    pass
+
+
+@dataclass(frozen=True)
+class Goodbye:
+    pass
+
+
+Packet = Hello | Beat | Goodbye | Message
+_KINDS: dict[str, type[Packet]] = {kind.__name__: kind for kind in get_args(Packet)}
+
+
+def encode(packet: object) -> bytes:
+    body = json.dumps([type(packet).__name__, dump(packet)]).encode()
+    return len(body).to_bytes(HEADER_SIZE, "big") + body
+
+
+def body_size(header: bytes, limit: int = MAX_SIZE) -> int:
+    size = int.from_bytes(header, "big")
+    if size > limit:
+        raise ProtocolError(f"a message of {size} bytes, above the limit of {limit}")
+    return size
+
+
+def decode(body: bytes) -> Packet:
+    return decode_one_of(_KINDS, body)
+
+
+def decode_one_of(kinds: Mapping[str, type[T]], body: bytes) -> T:
+    try:
+        name, fields = json.loads(body)
+        return load(kinds[name], fields)
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise ProtocolError(f"a malformed message ({type(error).__name__})") from None
+
+
+_BEAT = encode(Beat())
+
+
+def beat_interval(host_timeout: float) -> float:
+    return min(host_timeout / 8, 5)
 
 
 class Connection:
@@ -27,11 +92,11 @@ class Connection:
         self._reader = reader
         self._writer = writer
         self._interval = beat_interval(host_timeout)
-        # Rounded up, as a peer that we give up must find that it was silent for all of the timeout.
+        # Round up, so that a peer which we give up finds that it was silent for the whole timeout.
         self._most_missed = math.ceil(host_timeout / self._interval)
         self._missed = 0
-        # When we last sent a beat. And our longest gap that the peer may not have waited out.
         self._beaten_at = self._woke_at = time.monotonic()
+        # This is our longest gap between two heartbeats, until the peer shows that it has waited.
         self._own_silence = 0.0
         self._leaving = False
         self._closed = asyncio.Event()
@@ -57,11 +122,11 @@ class Connection:
                 self._note_sign_of_life()
                 if isinstance(packet, Message):
                     post(Heard(host, packet))
-            how = Ending.GOODBYE
+            how = LinkEnd.GOODBYE
         except ProtocolError:
-            how = Ending.GARBLED
+            how = LinkEnd.GARBLED
         except BROKEN:
-            how = Ending.SILENT if heartbeat.done() else Ending.CLOSED
+            how = LinkEnd.SILENT if heartbeat.done() else LinkEnd.CLOSED
         finally:
             heartbeat.cancel()
             self.drop()
@@ -69,7 +134,7 @@ class Connection:
         post(LinkEnded(host, how, self._own_silence))
 
     async def leave(self) -> None:
-        self.send(wire.encode(Goodbye()))
+        self.send(encode(Goodbye()))
         self._leaving = True
         # If we close first, the peer's next heartbeat causes a TCP reset that discards our unread
         # messages.
@@ -88,9 +153,9 @@ class Connection:
         self._writer.transport.abort()
         self._closed.set()
 
-    async def _receive(self, limit: int = wire.MAX_SIZE) -> Packet:
-        size = wire.body_size(await self._reader.readexactly(wire.HEADER_SIZE), limit)
-        return wire.decode(await self._reader.readexactly(size))
+    async def _receive(self, limit: int = MAX_SIZE) -> Packet:
+        size = body_size(await self._reader.readexactly(HEADER_SIZE), limit)
+        return decode(await self._reader.readexactly(size))
 
     async def _beat(self, is_known_alive: Callable[[], bool]) -> None:
         # Silence is counted in beats, not by the clock, so a pause of our own accuses nobody.

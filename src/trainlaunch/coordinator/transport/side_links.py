@@ -1,4 +1,4 @@
-"""Further connections to the first host's port, so that bulk data never delays a heartbeat."""
+"""Further connections to the leader's port, so that bulk data never delays a heartbeat."""
 
 import asyncio
 import secrets
@@ -10,8 +10,15 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from trainlaunch.background import any_of
-from trainlaunch.coordinator.transport import wire
-from trainlaunch.coordinator.transport.wire import Beat, Hello, ProtocolError
+from trainlaunch.coordinator.transport.connection import (
+    HEADER_SIZE,
+    Beat,
+    Hello,
+    ProtocolError,
+    body_size,
+    decode_one_of,
+    encode,
+)
 from trainlaunch.diagnose.wording import name_hosts
 
 T = TypeVar("T")
@@ -41,7 +48,7 @@ class SideLink:
         self._beaten_at = time.monotonic()
 
     def send(self, message: object) -> None:
-        self.send_bytes(wire.encode(message))
+        self.send_bytes(encode(message))
 
     def send_list(self, messages: Iterable[object]) -> None:
         for message in messages:
@@ -53,7 +60,7 @@ class SideLink:
             self._socket.sendall(data)
 
     def beat(self) -> None:
-        """Call it often during long work. It also ends that work if the link has been closed."""
+        """Call this often during long work. It raises if the link has been closed meanwhile."""
         if time.monotonic() > self._beaten_at + _BEAT_INTERVAL:
             self._beaten_at = time.monotonic()
             self.send(Beat())
@@ -78,7 +85,7 @@ class SideLink:
         return ConnectionError(f"{self.peer} has sent something that makes no sense")
 
     def interrupt(self) -> None:
-        """From another thread: make every use of the link fail."""
+        """Make every use of the link fail. Another thread may call this."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
@@ -90,8 +97,8 @@ class SideLink:
         kinds: dict[str, type[object]] = {it.__name__: it for it in (kind, Beat, EndOfList)}
         try:
             while True:
-                body = self._read(wire.body_size(self._read(wire.HEADER_SIZE)))
-                if not isinstance(message := wire.decode_one_of(kinds, body), Beat):
+                body = self._read(body_size(self._read(HEADER_SIZE)))
+                if not isinstance(message := decode_one_of(kinds, body), Beat):
                     return message
         except ProtocolError:
             raise self.garbled() from None
@@ -114,8 +121,8 @@ class SideLink:
             raise LinkClosed(broken) from None
 
 
-class Arrivals:
-    """The side links that one ticket admits: one from each of `hosts`."""
+class ExpectedLinks:
+    """One ticket admits one side link from each of `hosts`."""
 
     def __init__(self, hosts: Sequence[str]) -> None:
         self.ticket = secrets.token_hex(16)

@@ -16,14 +16,13 @@ from argparse import Namespace
 from types import ModuleType
 from typing import Any, NoReturn
 
-from trainlaunch.job.gathering import Gathering, Invitation
 from trainlaunch.probe.keeper import COMMAND as KEEPER
 from trainlaunch.restart.warm.link import ATTEMPT_VARIABLE, Link
 from trainlaunch.restart.warm.torchrun import await_store, leave_out_tensors
 from trainlaunch.serial import dump, load
-from trainlaunch.startup import FINISH_SIGNAL, hold_signals
-from trainlaunch.supervisor.torchrun.greetings import Greetings
-from trainlaunch.supervisor.torchrun.options import obstacle, read_options, stop_signals
+from trainlaunch.startup import FINISH_SIGNAL, FORWARDED_SIGNALS, STOP_SIGNALS, hold_signals
+from trainlaunch.supervisor.torchrun.handshake import Handshake
+from trainlaunch.supervisor.torchrun.result import ChannelInfo, RendezvousResult, TorchrunOptions
 
 _WHOLE_TORCH = "_TRAINLAUNCH_WHOLE_TORCH"
 # Only a host that is supervised alone gets to torchrun's exit barrier. The others have yet to read
@@ -64,7 +63,7 @@ def _import_torchrun() -> ModuleType | None:
     is_whole = os.environ.pop(_WHOLE_TORCH, None)
     if not is_whole:
         leave_out_tensors()
-    gc.disable()  # As in the fork server.
+    gc.disable()  # The import makes no garbage, and collecting would only slow it down.
     try:
         return importlib.import_module("torch.distributed.run")
     except Exception:
@@ -77,23 +76,23 @@ def _import_torchrun() -> ModuleType | None:
 
 
 def _agent(base: Any, args: Namespace, link: Link | None) -> Any:
-    """With a `link`, it is for the first rendezvous."""
+    """Subclass torchrun's agent. Only the agent of the first rendezvous has a `link`."""
 
     class Agent(base):  # type: ignore[misc]
         def _assign_worker_ranks(self, store: Any, node_rank: int, nodes: int, spec: Any) -> Any:
             if link:
                 link.tell(leads=node_rank == 0 and nodes > 1)
-                own = load(Invitation, link.order["invitation"])
-                self.greetings = Greetings(store, node_rank, nodes, own)
+                own = load(ChannelInfo, link.order["channel"])
+                self.handshake = Handshake(store, node_rank, nodes, own)
             return super()._assign_worker_ranks(store, node_rank, nodes, spec)
 
         def _start_workers(self, group: Any) -> Any:
             spec = group.spec
             if link:
-                self.greetings.complete(group.master_addr)
-                # Else it would fail when the host of the c10d store ends, and bury the real cause.
+                self.handshake.complete(group.master_addr)
+                # This poll would fail when the c10d store's host ends, and bury the real cause.
                 spec.rdzv_handler.num_nodes_waiting = lambda: 0
-                link.tell(idle=dump(_gathering(link.order["argv"], args, group, self.greetings)))
+                link.tell(idle=dump(_result(link.order["argv"], args, group, self.handshake)))
                 link.wait_for_go()
             spec.entrypoint, spec.args = KEEPER[0], KEEPER[1:]
             # So torchrun numbers this attempt's logs as we do, and has no restart of its own left.
@@ -111,17 +110,17 @@ def _agent(base: Any, args: Namespace, link: Link | None) -> Any:
     return Agent
 
 
-def _gathering(argv: list[str], args: Namespace, group: Any, greetings: Greetings) -> Gathering:
+def _result(argv: list[str], args: Namespace, group: Any, handshake: Handshake) -> RendezvousResult:
     spec, workers = group.spec, group.workers
     substitute = sys.modules["torch.distributed.elastic.utils"].macros.substitute
     program = (sys.executable, "-u") if args.run_path else (spec.entrypoint,)
-    return Gathering(
+    return RendezvousResult(
         arguments=tuple(argv[3:]),
         options=read_options(args, binds=bool(getattr(spec, "numa_options", None))),
-        invitation=greetings.invitation,
-        hosts=greetings.hosts,
-        addresses=greetings.addresses,
-        apart=greetings.apart,
+        channel=handshake.channel,
+        hosts=handshake.hosts,
+        addresses=handshake.addresses,
+        no_channel=handshake.no_channel,
         node_rank=group.group_rank,
         master_addr=group.master_addr,
         master_port=group.master_port,
@@ -138,3 +137,40 @@ def _exit() -> NoReturn:
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(0)
+
+
+def obstacle(args: Namespace) -> str:
+    """Say what keeps us from supervising this command, if anything does."""
+    torchrun = sys.modules["torch.distributed.run"]
+    group = sys.modules["torch.distributed.elastic.agent.server.api"].WorkerGroup
+    least, most = torchrun.parse_min_max_nnodes(args.nnodes)
+    known = {number.name for number in STOP_SIGNALS + FORWARDED_SIGNALS}
+    if least != most:
+        return f"--nnodes={args.nnodes} is elastic"
+    if args.rdzv_backend not in ("static", "c10d") and not args.standalone:
+        return f"the rendezvous back end is {args.rdzv_backend}"
+    if others := [name for name in stop_signals(args) if name not in known]:
+        return f"--signals-to-handle has {others[0]}"
+    if not hasattr(group, "master_addr"):
+        return f"torch {sys.modules['torch'].__version__} is older than 2.4"
+    return ""
+
+
+def read_options(args: Namespace, *, binds: bool) -> TorchrunOptions:
+    """Which options there are depends on the version of torch."""
+    timeout = getattr(args, "shutdown_timeout", None)
+    if timeout is None and hasattr(args, "shutdown_timeout"):
+        timeout = os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT")
+    is_plain = args.redirects == args.tee == "0" and not args.local_ranks_filter
+    return TorchrunOptions(
+        log_dir=args.log_dir or "",
+        max_restarts=args.max_restarts,
+        shutdown_timeout=None if timeout is None else int(timeout),
+        signals=stop_signals(args),
+        redirects=bool(args.logs_specs) or not is_plain,
+        binds=binds,
+    )
+
+
+def stop_signals(args: Namespace) -> tuple[str, ...]:
+    return tuple(filter(None, map(str.strip, getattr(args, "signals_to_handle", "").split(","))))

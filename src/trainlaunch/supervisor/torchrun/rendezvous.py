@@ -1,4 +1,4 @@
-"""The supervisor's side of the first rendezvous, before there is a Job."""
+"""Starts the user's torchrun, and waits for its first rendezvous. There is no Job yet."""
 
 import asyncio
 import logging
@@ -16,11 +16,11 @@ from typing import Any
 
 from trainlaunch.background import any_of
 from trainlaunch.diagnose.cause import Failure
-from trainlaunch.job.gathering import Gathering, Invitation
 from trainlaunch.process.keepers import Keepers
 from trainlaunch.restart.warm.standby import Standby
 from trainlaunch.serial import dump, load
 from trainlaunch.startup import STOP_SIGNALS, TORCHRUN, is_under_nohup
+from trainlaunch.supervisor.torchrun.result import ChannelInfo, RendezvousResult
 
 log = logging.getLogger("trainlaunch")
 
@@ -30,32 +30,32 @@ _USAGE_CODES = (0, 2)
 
 
 class CannotSupervise(Exception):
-    """Its text says why."""
+    """The plain torchrun has to run this command. The message says why."""
 
 
 class Stopped(Exception):
-    """Its text names the signal."""
+    """A signal came before the rendezvous was over. The message names it."""
 
 
-class Usher:
+class RendezvousClient:
     def __init__(self, keepers: Keepers) -> None:
         self.launcher = Standby(keepers, self._hear)
-        # Any free port, so that jobs can share a machine. Only the first host listens on it.
-        self.door = _bound_socket()
+        # Take any free port, so that jobs can share a machine. Only the leader listens on it.
+        self.socket = _bound_socket()
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
-        self._invitation = Invitation(name, self.door.getsockname()[1], secrets.token_hex(32))
+        self._channel = ChannelInfo(name, self.socket.getsockname()[1], secrets.token_hex(32))
         self._stopped = asyncio.Event()
         self._stop = ""
         self._is_over = False
 
     async def start(self, arguments: Sequence[str], max_restarts: int) -> None:
-        order = {"invitation": dump(self._invitation), "max_restarts": max_restarts}
+        order = {"channel": dump(self._channel), "max_restarts": max_restarts}
         argv = (*TORCHRUN, *arguments)
         await self.launcher.start_dropin(argv, os.environ, Path.cwd(), {**order, "is_spare": False})
-        self._heed(STOP_SIGNALS)
+        self._stop_on(STOP_SIGNALS)
 
-    async def gathering(self) -> Gathering | int:
-        """Or the exit code, if torchrun has only printed its usage."""
+    async def result(self) -> RendezvousResult | int:
+        """Return the result, or an exit code if torchrun has only printed its usage."""
         launcher, process = self.launcher, self.launcher.process
         assert process
         awaited = launcher.idle, self._stopped, process.exited, process.keeper_gone
@@ -64,11 +64,11 @@ class Usher:
                 log.info("Waiting for the other hosts at %s.", launcher.news["meeting"])
                 await any_of(*awaited)
         self._is_over = True
-        asyncio.get_running_loop().remove_reader(self.door)
+        asyncio.get_running_loop().remove_reader(self.socket)
         if self._stop:
             raise Stopped(self._stop)
         if launcher.idle.is_set():
-            return load(Gathering, launcher.news["idle"])
+            return load(RendezvousResult, launcher.news["idle"])
         await launcher.end()
         if why := launcher.news.get("obstacle"):
             raise CannotSupervise(why)
@@ -89,30 +89,31 @@ class Usher:
             )
         return Failure(replace(cause, advice=advice, detail=""))
 
-    def _heed(self, numbers: Iterable[signal.Signals]) -> None:
+    def _stop_on(self, numbers: Iterable[signal.Signals]) -> None:
         for number in filterfalse(is_under_nohup, numbers):
             asyncio.get_running_loop().add_signal_handler(number, self._note_signal, number)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
 
     def _note_signal(self, number: signal.Signals) -> None:
         if self._is_over:
-            signal.raise_signal(number)  # Until the agent has put its own handler here.
+            signal.raise_signal(number)  # Repeat it until the supervisor's handler is in place.
         else:
             self._stop = number.name
             self._stopped.set()
 
     def _hear(self, news: dict[str, Any]) -> None:
-        self._heed(signal.Signals[name] for name in news.get("signals", ()))
+        self._stop_on(signal.Signals[name] for name in news.get("signals", ()))
         if news.get("leads"):
-            self.door.listen(socket.SOMAXCONN)
-            asyncio.get_running_loop().add_reader(self.door, self._answer_knock)
+            self.socket.listen(socket.SOMAXCONN)
+            asyncio.get_running_loop().add_reader(self.socket, self._answer_check)
 
-    def _answer_knock(self) -> None:
-        with suppress(OSError), self.door.accept()[0] as link:
-            link.send(self._invitation.job.encode())
+    def _answer_check(self) -> None:
+        with suppress(OSError), self.socket.accept()[0] as link:
+            link.send(self._channel.job.encode())
 
 
 def _bound_socket() -> socket.socket:
+    """Bind to every address, IPv6 ones included."""
     both = socket.has_dualstack_ipv6()
     bound = socket.socket(socket.AF_INET6 if both else socket.AF_INET)
     if both:

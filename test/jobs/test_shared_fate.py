@@ -1,6 +1,5 @@
-"""Hosts under the process runner whose ranks form one world, or fail to."""
+"""Hosts under the process runner that share their fate, and ranks of theirs that cannot meet."""
 
-import pytest
 from harness.nested import nested_job
 
 JOIN = """
@@ -29,22 +28,32 @@ def test_a_crash_and_a_hang_restart_the_ranks_of_all_hosts(cluster):
         assert "rank 2 on algo-2, work.py:6 in work (attempt 2 of 3)" in host.log
 
 
-@pytest.mark.full
-def test_hosts_that_train_alone_end_as_they_would_without_the_settings(cluster):
+def test_with_max_restarts_hosts_restart_together_even_without_a_process_group(cluster):
     script = """
-        import marks, torch.distributed as dist
-        dist.init_process_group("gloo", "tcp://localhost:29500", rank=0, world_size=1)
-        if marks.HOST == "algo-2":
+        import marks, os
+        count = os.environ["TORCHELASTIC_RESTART_COUNT"]
+        marks.mark("up" + count)
+        marks.await_marks("up" + count, 2)
+        if (count, marks.HOST) == ("0", "algo-2"):
             raise ValueError("only here")
-        marks.await_marks("go")
+        if count == "0":
+            marks.forever()
     """
-    job = cluster.start(script, hosts=2, settings={"max_restarts": 1, "hang_timeout": 1})
-    job[1].wait()
-    job.mark("go")
-    assert [host.code for host in job.wait().hosts] == [0, 1]
-    assert "Restarting" not in job[1].log
+    job = cluster.run(script, hosts=2, settings={"max_restarts": 1}).expect(0)
     for host in job.hosts:
-        assert host.log.count("hang_timeout and max_restarts had no effect") == 1
+        assert "ValueError: only here\n  rank 1 on algo-2" in host.log
+        assert host.log.count("Restarting all ranks") == 1
+
+
+def test_with_hang_timeout_a_host_that_is_done_waits_for_one_that_trains_alone(cluster):
+    script = """
+        import marks, time
+        end = time.monotonic() + 4 * marks.RANK
+        while time.monotonic() < end:
+            sum(range(1000))
+    """
+    job = cluster.run(script, hosts=2, settings={"hang_timeout": 2}).expect(0)
+    assert "No progress" not in job[0].log + job[1].log
 
 
 def test_two_hosts_that_claim_one_rank_are_told_so_without_any_setting(cluster):

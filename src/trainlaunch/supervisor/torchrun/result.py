@@ -4,39 +4,39 @@ from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
-class Invitation:
-    """The first host's word to the others. Each host makes one, as none knows its place yet."""
+class ChannelInfo:
+    """How to reach the leader. Each host makes one, as none knows yet whether it will lead."""
 
     job: str
-    # Of the control channel, and what admits a host to it.
     port: int
     token: str = field(repr=False)
 
 
 @dataclass(frozen=True)
-class Options:
+class TorchrunOptions:
     """Those of torchrun's options that concern the supervisor."""
 
     log_dir: str
     max_restarts: int
     shutdown_timeout: int | None
-    # By name. torchrun ends the job on each of them.
+    # torchrun ends the job on each of these signals.
     signals: tuple[str, ...]
-    # Some rank's output may go to a file. And ranks are bound to cores.
+    # Some rank's output may go to a file.
     redirects: bool
+    # The ranks are bound to cores.
     binds: bool
 
 
 @dataclass(frozen=True)
-class Gathering:
+class RendezvousResult:
     # torchrun's command line.
     arguments: tuple[str, ...]
-    options: Options
-    invitation: Invitation
-    # By node rank. Without a control channel there are no addresses, and `apart` says why.
+    options: TorchrunOptions
+    channel: ChannelInfo
+    # These are in the order of the node ranks. If there are no addresses, `no_channel` says why.
     hosts: tuple[str, ...]
     addresses: tuple[str, ...]
-    apart: str
+    no_channel: str
     node_rank: int
 
     master_addr: str

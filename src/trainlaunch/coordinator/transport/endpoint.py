@@ -1,8 +1,11 @@
-"""Waits for host names to resolve."""
+"""Finds out where the leader listens, and from which addresses the other hosts will call."""
 
 import asyncio
 import logging
+import secrets
 import socket
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from functools import partial
 
 from trainlaunch.background import in_background, pauses
@@ -17,9 +20,36 @@ _REMINDER = 10
 _AT_ONCE = 32
 
 
+@dataclass(frozen=True)
+class Endpoint:
+    job: str
+    port: int
+    addresses: Addresses
+    # The leader listens on these addresses, or else on a socket that is bound already.
+    own_addresses: Collection[str]
+    bound_socket: int | None = None
+    # If there is a token, it admits a host whatever address that calls from.
+    token: str = field(default="", repr=False)
+
+    @classmethod
+    def of(cls, job: Job, addresses: Addresses) -> "Endpoint":
+        placement, interfaces = job.placement, job.machine.interfaces
+        # On a host with several networks, the others may know it by another than the job's.
+        named = set(addresses.get(job.host, ())) & set(interfaces.values())
+        own = {interfaces.get(job.interface, "127.0.0.1"), *named}
+        port = placement.control_port
+        return cls(job.name, port, addresses, own, placement.bound_socket, placement.token)
+
+    def admits(self, host: str, address: str, token: str) -> bool:
+        if self.token:
+            return token.isascii() and secrets.compare_digest(token, self.token)
+        return address in self.addresses[host]
+
+
 async def resolve_hosts(job: Job) -> Addresses:
-    if met := job.gathering:
-        return {host: [address] for host, address in zip(met.hosts, met.addresses, strict=False)}
+    """Wait up to `join_timeout` for every name, as a host's name appears only once it is up."""
+    if (known := job.placement.addresses) is not None:
+        return {host: [address] for host, address in known.items()}
     in_studio = job.environ.get("SM_STUDIO_LOCAL_MODE", "").lower() == "true"
     if in_studio or job.placement.local_run:
         return {host: ["127.0.0.1"] for host in job.hosts}

@@ -7,7 +7,7 @@ import pytest
 from trainlaunch.coordinator.messages import Done, Registrations
 from trainlaunch.diagnose.evidence import RankState, Registration
 from trainlaunch.job.placement import Placement
-from trainlaunch.supervisor.stand_in import with_host_names
+from trainlaunch.supervisor.reporter import with_host_names
 
 
 @pytest.mark.parametrize(
@@ -21,6 +21,6 @@ from trainlaunch.supervisor.stand_in import with_host_names
 def test_only_the_address_that_stands_for_the_first_host_gets_its_name(local_run, given, named):
     job = SimpleNamespace(master="algo-1", placement=Placement(local_run=local_run))
     claim = Registration(0, 2, given)
-    assert with_host_names(Registrations(3, (claim,)), job).claims[0].address == named
+    assert with_host_names(Registrations(3, (claim,)), job).ranks[0].address == named
     done = Done(3, states=(RankState(0, "algo-1", claim=claim), RankState(1, "algo-1")))
     assert [s.claim for s in with_host_names(done, job).states] == [Registration(0, 2, named), None]

@@ -13,7 +13,7 @@ from trainlaunch.hardware.load import Gauge, Load
 log = logging.getLogger("trainlaunch")
 
 _PATIENCE = 60.0
-# Less than a CUDA context takes, so that a rank that is still there is noticed.
+# This is less than a CUDA context takes, so that a rank that is still there is noticed.
 _SLACK = 128 << 20
 
 
@@ -23,7 +23,7 @@ class DeviceMemory:
     def __init__(self, gauge: Gauge, host: str) -> None:
         self._gauge = gauge
         self._host = host
-        # Others may use the devices too. It is read beside the preparation, and delays nothing.
+        # Others may use the devices too, so take a baseline. Reading it delays nothing.
         self._at_first = in_background(gauge.read)
         self._said_blind = False
 
@@ -58,7 +58,7 @@ class DeviceMemory:
 
 
 def _held(before: Sequence[Load], now: Sequence[Load] | None) -> int | None:
-    """The bytes in use beyond those at first. None where they are unknown."""
+    """Return the bytes in use beyond the baseline, or None if that is unknown."""
     if now is None:
         return None
     held = 0
