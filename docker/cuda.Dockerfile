@@ -1,6 +1,6 @@
 # PyTorch for NVIDIA GPUs, with EFA. Build it with: scripts/build-image cuda
 # torch brings its own CUDA libraries and NCCL. Keep the CUDA of TORCH_INDEX and of the base alike.
-# CUDA 13 has no kernels for the V100 (p3): see docs/images.md.
+# CUDA 13 has no kernels for the V100 (p3): see docs/sagemaker.md.
 ARG BASE_IMAGE=nvidia/cuda:13.0.2-base-ubuntu24.04
 
 FROM ${BASE_IMAGE} AS system

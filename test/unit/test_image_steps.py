@@ -45,5 +45,5 @@ def test_the_steps_are_valid_shell():
 def test_the_manual_has_every_build_argument():
     files = ROOT.glob("docker/*.Dockerfile")
     names = {name for file in files for name in re.findall(r"^ARG (\w+)", file.read_text(), re.M)}
-    manual = (ROOT / "docs/images.md").read_text()
+    manual = (ROOT / "docs/sagemaker.md").read_text()
     assert [name for name in names if f"`{name}`" not in manual] == []
