@@ -101,7 +101,7 @@ def assert_quiet_after(end_of_banner, job):
 def test_open_mpi_does_not_complain_when_one_host_is_slow_to_end(cluster, slow):
     slow_disk = (
         "import time; from trainlaunch.cli import main; "
-        "from trainlaunch.agent.outcome import OutputFiles; write = OutputFiles.write; "
+        "from trainlaunch.supervisor.outcome import OutputFiles; write = OutputFiles.write; "
         "OutputFiles.write = lambda *args: (time.sleep(2), write(*args)); main()"
     )
     job = start(cluster, PRELUDE, hosts=2, settings={"args": ["the-end"]}, begin=False)

@@ -268,7 +268,7 @@ def test_a_job_that_is_started_twice_waits_until_it_is_stopped(cluster):
 
 def test_the_launcher_can_log_an_exception():
     code = """if True:
-        from trainlaunch.warm.torchrun import leave_out_tensors
+        from trainlaunch.restart.warm.torchrun import leave_out_tensors
         leave_out_tensors()
         from torch.distributed.run import logger
         try:
