@@ -1,6 +1,6 @@
-"""Dataclasses to JSON's types and back, for records and messages alike.
+"""Converts dataclasses to JSON's types and back, for records and messages alike.
 
-Loading checks every type, as the data comes from elsewhere.
+Loading checks every type, because the data comes from a file or from another process.
 """
 
 import math
@@ -69,6 +69,6 @@ def _shape(kind: Any) -> tuple[Any, tuple[Any, ...]]:
 
 @cache
 def _fields(kind: Any) -> dict[str, tuple[str, Any]]:
-    """By key: the field's name and type."""
+    """Map each JSON key to the name and type of its field."""
     hints = get_type_hints(kind)
     return {f.metadata.get(KEY, f.name): (f.name, hints[f.name]) for f in fields(kind)}

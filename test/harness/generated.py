@@ -8,8 +8,7 @@ from dataclasses import replace
 from trainlaunch.diagnose.cause import StepRange
 from trainlaunch.hardware.load import Load
 from trainlaunch.metrics.aggregator import Aggregator
-from trainlaunch.metrics.feed import Feed
-from trainlaunch.metrics.windows import WindowBuilder, host_metrics
+from trainlaunch.metrics.windows import MeterReader, WindowBuilder, host_metrics
 from trainlaunch.probe.meter import INTERVAL, next_sample
 
 CODE, TORCH = "/code", "/lib/site-packages/torch"
@@ -55,8 +54,8 @@ class Rank:
     def __init__(self, number, clock, seeded):
         self.clock, self.seeded = clock, seeded
         self.builder = WindowBuilder(number, "optimizer")
-        self.feed = Feed(CODE, lambda frame: _SOURCE.get(frame.line, ""))
-        self.feed.samples({"samples": [], "frames": [(n, *f) for n, f in enumerate(_FRAMES)]})
+        self.reader = MeterReader(CODE, lambda frame: _SOURCE.get(frame.line, ""))
+        self.reader.samples({"samples": [], "frames": [(n, *f) for n, f in enumerate(_FRAMES)]})
         # What a test may set: its GPU, how busy its loader's workers are, and its wait for a core.
         self.gpu, self.loader, self.queued = None, None, 0.0
         self._count = self._input = self._collected = self._evaluations = self._turn = 0
@@ -79,7 +78,7 @@ class Rank:
         sums = self._input, self._collected, self._evaluations
         steps = ["optimizer", self._count, (self.clock + end) * 1e6, *sums]
         self._read_others(int(end) - int(start))
-        self.builder.add(self.feed.step({"samples": samples, "steps": steps}))
+        self.builder.add(self.reader.step({"samples": samples, "steps": steps}))
 
     def _next_due(self, time, start):
         self._turn += 1
@@ -95,7 +94,7 @@ class Rank:
         for _ in range(0 if self.loader is None else 5 * seconds):
             name = "fetching worker" if self.seeded.random() < self.loader else "idle worker"
             message = {"samples": [[0, 0, 1, -1, _NUMBERS[name]]]}
-            self.builder.add_worker_samples(self.feed.samples(message, in_worker=True))
+            self.builder.add_worker_samples(self.reader.samples(message, in_worker=True))
 
 
 class Job:

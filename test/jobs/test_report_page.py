@@ -10,7 +10,7 @@ import pytest
 from pages.browser import chromium
 from pages.jobs import stored, trained
 
-from trainlaunch.diagnose.training import Starvation
+from trainlaunch.record.format import Starvation
 from trainlaunch.report.overview import Overview
 from trainlaunch.report.page import as_page
 

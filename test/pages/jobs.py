@@ -5,10 +5,19 @@ import random
 from dataclasses import replace
 from itertools import pairwise
 
-from trainlaunch.diagnose.cause import Cause
-from trainlaunch.diagnose.training import Lateness, Memory, Seconds, Straggler, Stretch, Training
-from trainlaunch.diagnose.verdict import Verdict
-from trainlaunch.record.format import FORMAT, Phase, Record
+from trainlaunch.record.format import (
+    FORMAT,
+    Lateness,
+    Memory,
+    Record,
+    Seconds,
+    StoredCause,
+    StoredPhase,
+    StoredVerdict,
+    Straggler,
+    Stretch,
+    Training,
+)
 from trainlaunch.serial import dump
 
 GIB = 2**30
@@ -20,10 +29,14 @@ def trained(hosts=2, each=1, seconds=600.0, restarts=1, slow=1, name="algo-{}", 
     chance = random.Random(0)
     names = tuple(name.format(n + 1) for n in range(hosts))
     edges = [0.05, *(0.3 + 0.02 * n for n in range(restarts)), 1]
-    phases, stretches = [Phase("prepare", 0, 0.05 * seconds)], []
+    phases, stretches = [StoredPhase("prepare", 0, 0.05 * seconds)], []
     for attempt, (start, end) in enumerate(pairwise(edges), start=1):
-        verdict = Verdict(1, Cause("OSError: no shard", names[-1], 1)) if end < 1 else Verdict()
-        phases.append(Phase("train", start * seconds, end * seconds, attempt, verdict))
+        verdict = (
+            StoredVerdict(1, StoredCause("OSError: no shard", names[-1], 1))
+            if end < 1
+            else StoredVerdict()
+        )
+        phases.append(StoredPhase("train", start * seconds, end * seconds, attempt, verdict))
         for part in range(round(start * 400) + 12, round(end * 400) - 4):
             length, late = seconds / 400, 0.3 * (slow is not None and part > 200)
             paused = length * (0.7 if part % 50 == 0 else 1 if part % 50 == 1 else 0)
@@ -52,7 +65,7 @@ def trained(hosts=2, each=1, seconds=600.0, restarts=1, slow=1, name="algo-{}", 
         used = tuple(int(GIB * min(2 + 2 * n, base + leak * n)) for n in range(200))
         memory = Memory(64 * GIB, tuple(seconds * (n + 1) / 200 for n in range(200)), used)
         facts = FORMAT, "0.1.0", "job", host, names, "ml.c5.9xlarge", 1.8e9
-        records.append(Record(*facts, None, tuple(phases), Verdict(), memory=memory))
+        records.append(Record(*facts, None, tuple(phases), StoredVerdict(), memory=memory))
     return [replace(records[0], training=replace(training, **changes)), *records[1:]]
 
 

@@ -7,21 +7,20 @@ from pathlib import Path
 import pytest
 from harness.generated import STEP, Job, gpu
 
-from trainlaunch.diagnose.training import (
-    Seconds,
-    Training,
+from trainlaunch.errors import JobError
+from trainlaunch.job.settings import parse_setting
+from trainlaunch.metrics.aggregator import Aggregator
+from trainlaunch.metrics.reports import Metrics, Totals
+from trainlaunch.metrics.wording import (
     closing_line,
     gpu_sentence,
     progress_line,
     recovery_line,
     straggler_line,
 )
-from trainlaunch.errors import JobError
-from trainlaunch.job.settings import parse_setting
-from trainlaunch.metrics.aggregator import Aggregator
-from trainlaunch.metrics.reports import Metrics, Totals
-from trainlaunch.metrics.series import Series
+from trainlaunch.record.format import Seconds, Training
 from trainlaunch.serial import dump
+from trainlaunch.supervisor.resources import Series
 
 WHOLE_STEP = 1.02 * STEP
 

@@ -14,9 +14,8 @@ from trainlaunch.diagnose.evidence import (
     rank_state,
 )
 from trainlaunch.diagnose.hang import behind_secondary, explain_hang, find_misorder
-from trainlaunch.diagnose.reason import reason
 from trainlaunch.diagnose.tracebacks import Frame
-from trainlaunch.diagnose.verdict import Verdict
+from trainlaunch.diagnose.verdict import Verdict, reason
 
 
 def state(rank, *calls, line=1):

@@ -14,6 +14,7 @@ from harness.nccl_programs import Shape
 
 from trainlaunch.diagnose.hang import explain_hang, find_misorder
 from trainlaunch.report.collectives import compare
+from trainlaunch.supervisor.record_writer import stored_rank
 
 SEEDS = range(int(os.environ.get("NCCL_MODEL_SEEDS", "6")))
 RECORDING = ("2.4.1", "2.5.1", "2.6.0", "2.7.1", "2.8.0", "2.13.0")
@@ -78,7 +79,8 @@ def test_a_healthy_job_never_disagrees(seed):
     while job.run(turns=random.randint(10, 80)):
         states = job.states()
         assert find_misorder(states) is None
-        assert not any(comparison.disagree for comparison in compare(states))
+        comparisons = compare([stored_rank(state) for state in states])
+        assert not any(comparison.disagree for comparison in comparisons)
     assert not any(rank.program for rank in job.ranks)
 
 

@@ -10,27 +10,39 @@ import re
 import shutil
 import sys
 import tarfile
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
 from html.parser import HTMLParser
 from pathlib import Path
+from typing import get_args, get_type_hints
 
 import pytest
 
 from trainlaunch.cli import main
 from trainlaunch.diagnose.cause import Cause
-from trainlaunch.diagnose.evidence import Call, RankState
+from trainlaunch.diagnose.evidence import Call, RankState, Registration
+from trainlaunch.diagnose.tracebacks import Blame
 from trainlaunch.diagnose.verdict import Verdict
-from trainlaunch.record.format import FORMAT, Phase, PlanSummary, Record
+from trainlaunch.record.format import (
+    FORMAT,
+    PlanSummary,
+    Record,
+    StoredCall,
+    StoredCause,
+    StoredPhase,
+    StoredRank,
+    StoredVerdict,
+)
 from trainlaunch.report.collectives import compare
 from trainlaunch.report.overview import Overview
 from trainlaunch.report.page import as_page
 from trainlaunch.report.reading import read_records
 from trainlaunch.serial import dump
+from trainlaunch.supervisor.record_writer import stored_rank, stored_verdict
 
 SAMPLES = Path(__file__).parent / "records"
 RESTARTS = SAMPLES / "format-1/restarts"
 HOSTS = ("algo-1", "algo-2", "algo-3")
-SUCCESS = Verdict()
+SUCCESS = StoredVerdict()
 
 
 @pytest.fixture
@@ -66,8 +78,8 @@ class Page(HTMLParser):
 
 
 def record(host="algo-1", verdict=SUCCESS, ranks=(), hosts=HOSTS, end=10.0, **changes):
-    train = Phase("train", 1.0, end if verdict else 1.0, 1, verdict, tuple(ranks))
-    phases = (Phase("prepare", 0.0, 1.0), train)
+    train = StoredPhase("train", 1.0, end if verdict else 1.0, 1, verdict, tuple(ranks))
+    phases = (StoredPhase("prepare", 0.0, 1.0), train)
     whole = Record(
         FORMAT, "0.1.0", "job", host, hosts, "ml.c5.xlarge", 1.8e9, None, phases, verdict
     )
@@ -88,13 +100,15 @@ def pack(path, folder, name):
 
 
 def call(number, operation="all_reduce", group="0", **changes):
-    made = Call(f"nccl {group}", number, operation, "float[4]", operation, place="train.py:9 in f")
+    made = StoredCall(
+        f"nccl {group}", number, operation, "float[4]", operation, place="train.py:9 in f"
+    )
     return replace(made, **changes)
 
 
 def rank(number, calls, groups=("0",), **changes):
     reached = {one.stream: one.number for one in calls}
-    state = RankState(number, f"algo-{number // 8 + 1}", calls=tuple(calls), groups=groups)
+    state = StoredRank(number, f"algo-{number // 8 + 1}", calls=tuple(calls), groups=groups)
     return replace(state, reached=reached, **changes)
 
 
@@ -154,6 +168,60 @@ def test_samples_name_no_folder_of_the_machine_that_wrote_them():
         assert not re.findall(r"/(?:root|home|work|var/tmp)/|\.tox|pytest-of", path.read_text()), (
             path
         )
+
+
+def keys_of(kind, found):
+    """Collect the JSON keys of a stored type, and of every type below it."""
+    if is_dataclass(kind):
+        assert kind.__module__ == Record.__module__
+        found[kind.__name__] = " ".join(field.name for field in fields(kind))
+    for inner in get_type_hints(kind).values() if is_dataclass(kind) else get_args(kind):
+        keys_of(inner, found)
+    return found
+
+
+def test_a_new_record_has_the_keys_of_its_format():
+    """A key may be added here. To rename or remove one takes a new format."""
+    assert FORMAT == 1
+    assert keys_of(Record, {}) == {
+        "Record": "format version job host hosts instance_type started plan phases verdict "
+        "training memory gpus findings",
+        "PlanSummary": "runner why local_ranks world_size command engine env warnings",
+        "StoredPhase": "name start end attempt verdict ranks",
+        "StoredVerdict": "exit_code cause stop aftermath killed",
+        "StoredCause": "headline host rank place advice detail script_reason exit_code echo retry "
+        "hung timed_out unwinding gave_up finding broken on_device",
+        "StoredBlame": "advice host rank with_output",
+        "StoredRank": "rank host state place stack inside calls reached groups workers refused "
+        "handling overrun claim peers held_up uses_nccl connects",
+        "StoredCall": "stream number operation tensors signature pending place peer",
+        "StoredRegistration": "rank size address stage launcher of_agent",
+        "Training": "steps seconds stragglers basis starvation stretches lateness attempts",
+        "Seconds": "prepare startup steps input pauses stalled restart finish lost",
+        "Straggler": "rank host cause place slowdown ranks now_and_then in_worker named_at "
+        "last_seen_at",
+        "Starvation": "share place in_worker",
+        "Stretch": "start end attempt steps stepping input paused",
+        "Lateness": "host ranks shares",
+        "AttemptSteps": "first_step lost_steps",
+        "Memory": "total times used",
+        "Gpu": "index total times load used",
+        "Finding": "kind rank host step message",
+    }
+
+
+def test_inner_values_are_stored_under_their_own_keys():
+    def named(kind, **nested):
+        """Each field holds its own name, so that two that were swapped would show."""
+        return kind(**{field.name: field.name for field in fields(kind)} | nested)
+
+    verdict = named(Verdict, cause=named(Cause, finding=named(Blame)))
+    expected = dump(verdict)
+    expected["cause"]["echo"] = expected["cause"].pop("is_secondary")
+    del expected["step_range"]
+    assert dump(stored_verdict(verdict)) == expected
+    state = named(RankState, calls=(named(Call),), refused=named(Call), claim=named(Registration))
+    assert dump(stored_rank(state)) == dump(state)
 
 
 def test_every_format_has_samples():
@@ -286,7 +354,7 @@ def test_a_bad_record_is_explained_and_costs_only_itself(report, tmp_path, conte
 
 
 def test_records_of_an_earlier_job_and_copies_are_left_out(report, tmp_path):
-    old = record("algo-2", Verdict(1, Cause("Old news", "algo-2")), started=1.7e9)
+    old = record("algo-2", StoredVerdict(1, StoredCause("Old news", "algo-2")), started=1.7e9)
     store(tmp_path, record(hosts=("algo-1",)), old)
     shutil.copy(tmp_path / "algo-1.json", tmp_path / "copy.json")
     text = report(tmp_path)
@@ -304,8 +372,8 @@ def test_success_is_not_claimed_for_missing_or_unfinished_hosts(report, tmp_path
 
 
 def test_hosts_that_end_apart_give_the_first_failure_that_is_no_echo(report, tmp_path):
-    echo = Verdict(1, Cause("Connection closed", "algo-2", is_secondary=True))
-    real = Verdict(7, Cause("KeyError: 'shard'", "algo-3", exit_code=7))
+    echo = StoredVerdict(1, StoredCause("Connection closed", "algo-2", echo=True))
+    real = StoredVerdict(7, StoredCause("KeyError: 'shard'", "algo-3", exit_code=7))
     text = report(
         store(tmp_path, record(), record("algo-2", echo, end=5.0), record("algo-3", real))
     )
@@ -314,9 +382,13 @@ def test_hosts_that_end_apart_give_the_first_failure_that_is_no_echo(report, tmp
     assert "Exit code 0 on algo-1.\n  Exit code 1 on algo-2.\n  Exit code 7 on algo-3." in text
 
 
-@pytest.mark.parametrize("phases", [(), (Phase("prepare", 0.0, 0.0),)], ids=["none", "prepare"])
+@pytest.mark.parametrize(
+    "phases", [(), (StoredPhase("prepare", 0.0, 0.0),)], ids=["none", "prepare"]
+)
 def test_a_failure_before_any_launch_has_its_detail(report, tmp_path, phases):
-    verdict = Verdict(1, Cause("pip failed", "algo-1", detail="No matching distribution"))
+    verdict = StoredVerdict(
+        1, StoredCause("pip failed", "algo-1", detail="No matching distribution")
+    )
     store(tmp_path, record(verdict=verdict, phases=phases))
     assert "No matching distribution" in report(tmp_path)
     report(tmp_path, "--html")
@@ -325,12 +397,14 @@ def test_a_failure_before_any_launch_has_its_detail(report, tmp_path, phases):
 
 def test_the_scripts_text_stays_text(report, tmp_path):
     def write(folder, words):
-        cause = Cause(words, words, 0, words, words, words, words)
-        calls = (Call(f"gloo {words}", 1, words, words, words, True, words),)
-        state = RankState(0, words, words, words, (words,), calls=calls, workers=(words,))
+        cause = StoredCause(words, words, 0, words, words, words, words)
+        calls = (StoredCall(f"gloo {words}", 1, words, words, words, True, words),)
+        state = StoredRank(0, words, words, words, (words,), calls=calls, workers=(words,))
         plan = PlanSummary(words, words, 1, 1, (words,), (words,), {words: words})
-        phases = (Phase(words, 0.0, 1.0, 1, Verdict(1, cause, words, words), (state,)),)
-        made = Record(1, words, words, words, (words,), words, 0.0, plan, phases, Verdict(1, cause))
+        phases = (StoredPhase(words, 0.0, 1.0, 1, StoredVerdict(1, cause, words, words), (state,)),)
+        made = Record(
+            1, words, words, words, (words,), words, 0.0, plan, phases, StoredVerdict(1, cause)
+        )
         folder.mkdir()
         (folder / "host.json").write_text(json.dumps(dump(made)))
         report(folder, "--html")
@@ -379,7 +453,9 @@ def test_a_thousand_ranks_take_two_columns(tmp_path):
     (comparison,) = compare(states)
     assert (comparison.parting, comparison.disagree) == (20, True)
     assert comparison.numbers == tuple(range(16, 26))
-    failed = record(verdict=Verdict(1, Cause("Ranks disagree", "algo-78")), ranks=states)
+    failed = record(
+        verdict=StoredVerdict(1, StoredCause("Ranks disagree", "algo-78")), ranks=states
+    )
     (tmp_path / "page.html").write_text(as_page(Overview([failed], [])))
     page = Page(tmp_path / "page.html")
     assert "ranks 0-616, 618-999" in page.text
@@ -414,7 +490,7 @@ def test_each_group_is_compared_among_its_members():
 def test_of_many_groups_those_that_part_are_shown():
     states = [rank(n, [call(1, group=str(n // 2 + 1))], (str(n // 2 + 1),)) for n in range(99)]
     states.append(rank(99, [], ("50",)))
-    page = as_page(Overview([record(verdict=Verdict(1), ranks=states)], []))
+    page = as_page(Overview([record(verdict=StoredVerdict(1), ranks=states)], []))
     assert page.index("Group 50 (nccl)") < page.index("Group 1 (nccl)")
     assert "Not shown: 47 more groups. Ranks part in 0 of them." in page
 
@@ -435,7 +511,7 @@ def test_uneven_splits_sends_and_short_memories_are_no_parting():
 
 
 def test_a_rank_that_could_not_answer_parts_where_the_others_wait():
-    silent = RankState(1, "algo-1", "holds the GIL")
+    silent = StoredRank(1, "algo-1", "holds the GIL")
     (comparison,) = compare([rank(0, [call(1), call(2, pending=True)]), silent])
     assert comparison.parting == 2
     assert comparison.columns[1].lacks(2) == "nothing recorded"

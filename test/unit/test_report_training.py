@@ -8,30 +8,24 @@ from dataclasses import replace
 import pytest
 from pages.jobs import GIB, stored, trained
 
-from trainlaunch.diagnose.cause import Cause
-from trainlaunch.diagnose.training import (
+from trainlaunch.metrics.wording import closing_line, starvation_line, straggler_line
+from trainlaunch.record.format import (
     Lateness,
     Memory,
     Seconds,
     Starvation,
+    StoredCause,
+    StoredPhase,
+    StoredVerdict,
     Straggler,
     Stretch,
     Training,
-    closing_line,
-    starvation_line,
-    straggler_line,
 )
-from trainlaunch.diagnose.verdict import Verdict
-from trainlaunch.record.format import Phase
-from trainlaunch.report.charts.lateness import lateness_chart
-from trainlaunch.report.charts.memory import memory_chart
-from trainlaunch.report.charts.plot import time_axis
-from trainlaunch.report.charts.steps import Mark, step_chart
+from trainlaunch.report.charts import Flag, lateness_chart, memory_chart, step_chart, time_axis
 from trainlaunch.report.overview import Overview
-from trainlaunch.report.page import as_page
+from trainlaunch.report.page import Timeline, as_page
 from trainlaunch.report.reading import read_records
 from trainlaunch.report.text import as_text
-from trainlaunch.report.timeline import Timeline
 from trainlaunch.serial import dump
 
 TIME = time_axis(100)
@@ -43,7 +37,7 @@ def shown(records):
 
 
 def test_the_answer_follows_the_outcome_and_its_cause():
-    failure = Verdict(1, Cause("Out of memory", "algo-2"))
+    failure = StoredVerdict(1, StoredCause("Out of memory", "algo-2"))
     records = [replace(one, verdict=failure) for one in trained(starvation=Starvation(0.4))]
     training = records[0].training
     parts = [
@@ -112,14 +106,14 @@ def test_step_time_breaks_at_pauses_and_marks_restarts_and_stragglers():
         Stretch(60, 80, 2, 10, 20, 5, 0),
     )
     straggler = Straggler(3, "algo-1", "gc", "", 1, named_at=15)
-    phases = [Phase("preflight", 2, 3, 2), Phase("train", 5, 40, 1)]
-    phases += [Phase("train", 50, 51, 2), Phase("train", 52, 100, 3)]
+    phases = [StoredPhase("preflight", 2, 3, 2), StoredPhase("train", 5, 40, 1)]
+    phases += [StoredPhase("train", 50, 51, 2), StoredPhase("train", 52, 100, 3)]
     chart = step_chart(Training(20, stragglers=(straggler,), stretches=stretches), phases, TIME)
     assert chart.line == "M100 565 200 565M600 130 800 130"
     assert chart.input == "M600 783 800 783 800 1000 600 1000"
     assert chart.pauses == "M200 1000 200 0 300 0 300 1000z"
-    assert chart.restarts == [Mark(0.5, "attempt 2"), Mark(0.52, "")]
-    assert chart.stragglers == [Mark(0.7, "rank 3")]
+    assert chart.restarts == [Flag(0.5, "attempt 2"), Flag(0.52, "")]
+    assert chart.stragglers == [Flag(0.7, "rank 3")]
     assert chart.cut_off is None
 
 

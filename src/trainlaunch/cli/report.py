@@ -7,9 +7,14 @@ from pathlib import Path
 from trainlaunch.errors import JobError
 from trainlaunch.report.overview import Overview
 from trainlaunch.report.page import as_page
-from trainlaunch.report.reading import DEFAULT_PARENT, job_files, latest_run, read_records
+from trainlaunch.report.reading import (
+    DEFAULT_PARENT,
+    job_files,
+    latest_run,
+    printable,
+    read_records,
+)
 from trainlaunch.report.text import as_text
-from trainlaunch.report.words import printable
 
 _PAGE = Path("trainlaunch-report.html")
 
@@ -59,7 +64,7 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _choose(given: Path | None) -> Path:
-    # From inside a run's folder, or their parent, no name is needed either.
+    # No name is needed inside a run's folder either, or inside a folder of runs.
     source = given or (DEFAULT_PARENT if DEFAULT_PARENT.is_dir() else Path())
     if latest := latest_run(source):
         print(f"The latest run is {printable(str(latest))}", file=sys.stderr, flush=True)

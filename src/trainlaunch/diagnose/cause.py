@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 from trainlaunch.diagnose.tracebacks import Blame, is_frame_line
 from trainlaunch.probe.step_number import SETTLED_AFTER
-from trainlaunch.serial import KEY
 
-# For a rank that never started, and for an entry point that has only started ranks.
+# This stands for a rank that never started, or for an entry point that only starts ranks.
 NO_RANK = -1
 _HEADLINE = 600
 _BRIEF = 160
@@ -28,30 +27,31 @@ class Cause:
     headline: str
     host: str
     rank: int | None = None
-    # "train.py:88 in load_shard"
+    # An example is "train.py:88 in load_shard".
     place: str = ""
     advice: str = ""
-    # The traceback and the last output.
+    # The detail is the traceback and the last output, or all ranks' stacks after a hang.
     detail: str = ""
-    # What the script itself wrote to the failure file.
+    # The script itself wrote this to SageMaker's failure file.
     script_reason: str = ""
     exit_code: int = 1
-    # It looks like the result of a failure elsewhere, such as "connection closed by peer".
-    is_secondary: bool = field(default=False, metadata={KEY: "echo"})
-    # Another attempt could end differently.
+    # True if this seems to follow from a failure elsewhere, as "connection closed by peer" does.
+    is_secondary: bool = False
+    # True if another attempt could end differently.
     retry: bool = False
-    # No rank was making progress.
+    # True if no rank was making progress.
     hung: bool = False
-    # A secondary failure that says a peer took too long, not that it left.
+    # True for a secondary failure which says that a peer took too long, and not that it left.
     timed_out: bool = False
-    # The rank had raised this before the attempt was halted, and was still cleaning up.
+    # True if the rank had raised this before the attempt was halted, and was still cleaning up.
     unwinding: bool = False
-    # Nothing but an exit code: the script gave up by itself, perhaps because it had lost a peer.
+    # True if the script exited with a code and no exception, perhaps because it had lost a peer.
     gave_up: bool = False
+    # A failed preflight test says here whom it blames.
     finding: Blame | None = None
-    # The device that is broken, as "GPU 3". Such a cause beats all others, and is never retried.
+    # This names a broken device, like "GPU 3". Such a cause beats all others and is never retried.
     broken: str = ""
-    # A timeout that the runtime puts down to the rank's own device, not to a collective.
+    # True for a timeout that the runtime blames on the rank's own device, and not on a collective.
     on_device: bool = False
 
     @property
@@ -59,7 +59,10 @@ class Cause:
         return clip(self.headline.partition("\n")[0], _BRIEF)
 
     def cleaned(self, redact: Callable[[str], str]) -> "Cause":
-        """Redact first, so that no cut leaves half of a secret. Places are code, and stay."""
+        """Redact the texts and then shorten them, so that no cut leaves half of a secret.
+
+        File names and lines are not redacted, as they come from the code.
+        """
         return replace(
             self,
             headline=_shortened(redact(self.headline), _HEADLINE),
@@ -71,7 +74,7 @@ class Cause:
 
 
 class Failure(Exception):
-    """Ends a step with a cause that has more to it than a JobError's message."""
+    """Ends a phase with a whole `Cause`, where a JobError's message would say too little."""
 
     def __init__(self, cause: Cause) -> None:
         self.cause = cause
@@ -83,15 +86,15 @@ class RankExit:
 
     rank: int
     host: str
-    # The exit code, or 128 plus the signal.
+    # This is the exit code, or 128 plus the signal.
     code: int
-    # It was still running when we sent SIGTERM, and when we sent SIGKILL.
+    # These say whether the rank was still running when we sent SIGTERM, and when we sent SIGKILL.
     terminated: bool = False
     killed: bool = False
-    is_secondary: bool = field(default=False, metadata={KEY: "echo"})
-    # Our SIGTERM went to a handler of the script's.
+    is_secondary: bool = False
+    # True if the script had a handler for our SIGTERM.
     had_handler: bool = False
-    # It gave up waiting for a peer.
+    # True if the rank gave up waiting for a peer.
     timed_out: bool = False
 
 
@@ -100,14 +103,15 @@ class StepRange:
     """The steps of one attempt."""
 
     steps: int = 0
-    # By the optimizer's own count, where it has one: the steps that it began from, and came to.
+    # If the optimizer keeps a step number, the attempt began and ended at these.
     first_step: int | None = None
     last_step: int | None = None
-    # Where that shows no resuming: a rank has written to a file since its first step. And in a
-    # restart, a checksum of the weights at its third step, if they can be read.
+    # If the step number shows no resuming, two other signs can show that restarts get further.
+    # One is that a rank has written to a file since its first step. The other is a checksum of the
+    # weights at a restart's third step, if they can be read.
     has_written: bool = False
     checksum: str = ""
-    # Since the launch.
+    # The attempt has run for this long.
     seconds: float = 0.0
 
     @property
@@ -116,7 +120,7 @@ class StepRange:
         return (self.first_step or 0) + self.steps
 
     def __or__(self, other: "StepRange") -> "StepRange":
-        """Of two ranks, or of two hosts."""
+        """Combine the ranges of two ranks, or of two hosts."""
         both = (self, other)
         settled = [it for it in both if it.steps >= SETTLED_AFTER] or both
         return StepRange(

@@ -1,35 +1,30 @@
-"""What is known of where each rank stands: its stack and its last collectives."""
+"""Turns a probe's snapshot into a `RankState`: where the rank stands, and its last collectives."""
 
 import math
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from trainlaunch.diagnose import exceptions
 from trainlaunch.diagnose.cause import clip
 from trainlaunch.diagnose.native import Complaint, complaint_in, complaint_of, timed_out_operation
-from trainlaunch.diagnose.tracebacks import Crash, Frame, Refusal, describe, place, user_frames
+from trainlaunch.diagnose.tracebacks import (
+    ORDER_CHECK,
+    Crash,
+    Frame,
+    Refusal,
+    calls_a_wait,
+    describe,
+    distributed_function,
+    place,
+    user_frames,
+)
+from trainlaunch.diagnose.tracebacks import awaited_function as awaited_function
+from trainlaunch.diagnose.tracebacks import synchronizes as synchronizes
 
 DEFAULT_GROUP = "0"
 _STACK = 12
 _MESSAGE = 200
-# Others in torch.distributed write checkpoints.
-_WAITING_FILES = ("/distributed_c10d.py", "/rendezvous.py", "/_functional_collectives.py")
-# DDP calls its collectives from these, past torch.distributed's own functions.
-_WAITING_FUNCTIONS = {
-    "_verify_param_shape_across_processes": "DDP's constructor",
-    "_sync_params_and_buffers": "DDP's broadcast",
-    "_distributed_broadcast_coalesced": "DDP's broadcast",
-}
-# Where a collective that was issued earlier, or by autograd, holds the CPU up.
-_SYNCHRONIZING_FUNCTIONS = ("synchronize", "replay", "backward", "_engine_run_backward")
-_SYNCHRONIZING_CALL = re.compile(r"\.(item|cpu|tolist|wait)\(\)")
-# A native call has no frame, so only its line tells what it is. The capitals are mpi4py's.
-_WAITING_CALL = re.compile(
-    r"\.(wait|wait_tensor[.\w]*|I?([Aa]llreduce|[Aa]llgatherv?|[Bb]cast|[Bb]arrier)|Wait\w*|Recv)\("
-)
 _EAGER_SET_UP = ".eager_connect_single_device("
-_ORDER_CHECK = "trainlaunch/probe/order_check.py"
 _DIRECTIONS = {"send": "to", "recv": "from"}
 
 
@@ -39,7 +34,7 @@ class Recorded:
 
     backend: str
     group: str
-    # The calls of a batch share theirs. 0 if it cannot be compared with other ranks'.
+    # The calls of a batch share one number. It is 0 if it cannot be compared between ranks.
     number: int
     operation: str
     inputs: tuple[tuple[int, ...], ...] = ()
@@ -48,19 +43,19 @@ class Recorded:
     p2p: bool = False
     pending: bool = False
     frames: tuple[Frame, ...] = ()
-    # The rank at the other end of a send or a receive.
+    # This is the rank at the other end of a send or a receive.
     peer: int | None = None
-    # It has not gone to the GPU: NCCL is still connecting, or a CUDA graph has captured it.
+    # True if the call has not reached the GPU: NCCL is still connecting, or a graph captured it.
     unlaunched: bool = False
 
 
 @dataclass(frozen=True)
 class Counters:
-    """A probe's cheap answer."""
+    """What a probe can tell cheaply, so that a running rank can be asked for it."""
 
-    # It grows when a collective has finished.
+    # This number grows whenever a collective finishes.
     completed: int = 0
-    # The back end of an unfinished collective.
+    # If a collective is unfinished, this names its back end.
     pending: str = ""
     batches: int = 0
     stack: tuple[Frame, ...] = ()
@@ -69,43 +64,43 @@ class Counters:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A probe's answer."""
+    """All that a probe can tell about its process at one moment."""
 
     stack: tuple[Frame, ...] = ()
     calls: tuple[Recorded, ...] = ()
     reached: dict[str, int] = field(default_factory=dict)
     groups: tuple[str, ...] = ()
-    # The ranks in the group of its oldest unfinished call. Empty for the whole world.
+    # These list the group of the oldest unfinished call, and that of the call which the stack ends
+    # in and which may not be recorded. An empty list stands for all ranks.
     peers: tuple[int, ...] = ()
-    # Likewise for the call that its stack ends in, which may not be recorded.
     called_with: tuple[int, ...] = ()
-    # Of the threads that its main thread may be waiting for.
+    # These are the stacks of the threads that the main thread may be waiting for.
     threads: tuple[tuple[Frame, ...], ...] = ()
-    # It changes whenever the main thread has moved.
+    # This number changes whenever the main thread moves.
     position: int = 0
     has_torch: bool = False
     has_stepped: bool = False
-    # Where its handler of SIGTERM is defined, and whether the main thread is running it.
+    # These say which file defines the SIGTERM handler, and whether the handler is running.
     handler_file: str = ""
     in_handler: bool = False
-    # It has replaced the handler that raises KeyboardInterrupt.
+    # True if the script has replaced the handler that raises KeyboardInterrupt.
     catches_sigint: bool = False
-    # The exception that its main thread is handling.
+    # The main thread is handling this exception.
     handling: Crash | None = None
-    # Of its groups, and why none of their recorders can be read.
+    # The groups use these back ends. If no flight recorder can be read, `blind` says why.
     backends: tuple[str, ...] = ()
     blind: str = ""
-    # The text of its innermost line.
+    # This is the text of the stack's innermost line.
     source: str = ""
 
     @property
     def is_handling(self) -> bool:
-        """It handles an exception, and has made no step since that was raised."""
+        """True if the rank is handling an exception, and has made no step since it was raised."""
         return bool(self.handling and exceptions.being_handled(self.handling, self.stack))
 
     @property
     def unwinding(self) -> Crash | None:
-        """The error that it handles. What never reached the script's code is a library's affair."""
+        """The error that the rank is handling, unless that never reached the script's own code."""
         handled = exceptions.being_handled(self.handling, self.stack) if self.handling else []
         errors = (
             link for link in handled if exceptions.is_error(link) and user_frames(link.frames)
@@ -113,7 +108,7 @@ class Snapshot:
         return next((link for link in errors if not self.has_trained_in(link.handler)), None)
 
     def has_trained_in(self, block: Frame | None) -> bool:
-        """Collectives have finished inside this block, as in `except NoCheckpoint: train()`."""
+        """True if collectives have finished in this block, as in `except NoCheckpoint: train()`."""
         return any(block in call.frames and not call.pending for call in self.calls)
 
 
@@ -123,29 +118,31 @@ class Registration:
 
     rank: int
     size: int
-    # Of the group's store, as "algo-1:7777". Empty if it is a file, or the script's own object.
+    # The group's store is at an address like "algo-1:7777". A file or a custom store has none.
     address: str = ""
-    # "assigned" by its launcher, "waiting" in the rendezvous, or "joined".
+    # A rank is first "assigned" by its launcher, then "waiting" in the rendezvous, then "joined".
     stage: str = "assigned"
-    # Who chose the rank, where that is known: "torchrun", "DeepSpeed", "Lightning" or "mp.spawn".
+    # If known, this says who chose the rank: "torchrun", "DeepSpeed", "Lightning" or "mp.spawn".
     launcher: str = ""
-    # It is torchrun's agent, which meets the other hosts' agents. `rank` and `size` count hosts.
+    # True for torchrun's agent, which meets the other agents. `rank` and `size` then count hosts.
     of_agent: bool = False
 
 
 @dataclass(frozen=True)
 class Call:
-    # Back end and group, as "gloo 0". Each numbers its collectives by itself.
+    """One collective, send or receive of one rank."""
+
+    # A stream is a back end and a group, as in "gloo 0". Each stream numbers its own collectives.
     stream: str
     number: int
     operation: str
-    # "float[4, 2]"
+    # An example is "float[4, 2]".
     tensors: str = ""
-    # What all ranks must agree on. Empty for a send or a receive, and where there is no number.
+    # All ranks must agree on the signature. Sends, receives and unnumbered calls have none.
     signature: str = ""
     pending: bool = False
     place: str = ""
-    # The rank at the other end of a send or a receive.
+    # This is the rank at the other end of a send or a receive.
     peer: int | None = None
 
     @property
@@ -159,34 +156,36 @@ class Call:
 
 @dataclass(frozen=True)
 class RankState:
+    """Where one rank stands. The leader compares these to explain a hang."""
+
     rank: int
     host: str
-    # "running", "stopped", "holds the GIL", "failed", "exited" or, without a probe, "unknown".
+    # A rank is "running", "stopped", "holds the GIL", "failed", "exited" or (no probe) "unknown".
     state: str = "running"
     place: str = ""
-    # Outermost first.
+    # The outermost frame comes first.
     stack: tuple[str, ...] = ()
-    # The function of torch.distributed that its stack ends in, such as "init_process_group".
+    # The stack ends in this function of torch.distributed, such as "init_process_group".
     inside: str = ""
     calls: tuple[Call, ...] = ()
-    # The last number in each stream, and the groups that it belongs to.
+    # The rank has reached this number in each stream, and belongs to these groups.
     reached: dict[str, int] = field(default_factory=dict)
     groups: tuple[str, ...] = ()
-    # Where its data-loader workers and other forked children are.
+    # The rank's data-loader workers and other forked children are at these places.
     workers: tuple[str, ...] = ()
-    # The call at which check_order stopped it.
+    # `check_order` stopped the rank at this call.
     refused: Call | None = None
-    # The exception that it is cleaning up after, with its place.
+    # This names the exception that the rank is cleaning up after, and its place.
     handling: str = ""
-    # It died in a collective whose tensors were larger on another rank, and its recorder with it.
+    # True if Gloo aborted the rank because a peer sent larger tensors. Its calls are then unknown.
     overrun: bool = False
     claim: Registration | None = None
-    # The ranks in the group of the call that it awaits. Empty for the whole world.
+    # These ranks form the group of the awaited call. An empty list stands for all ranks.
     peers: tuple[int, ...] = ()
-    # It stands where a rank waits for others: in a collective, in `.item()` or in `backward()`.
+    # True at a line where a rank waits for others: a collective, `.item()` or `backward()`.
     held_up: bool = False
     uses_nccl: bool = False
-    # It is in a function of torch.distributed, and NCCL has yet to finish its first call.
+    # True if the rank waits in torch.distributed, and NCCL has yet to finish its first call.
     connects: bool = False
 
     @property
@@ -201,27 +200,28 @@ def rank_state(
     code: str,
     redact: Callable[[str], str],
 ) -> RankState:
+    """Fill `base` in from a snapshot, and from the exception that ended the rank, if one did."""
     handling = _handling(crash or snapshot.handling, snapshot, code, redact)
-    if not crash and (victim := snapshot.unwinding) and complaint_of(exceptions.trigger(victim)):
-        crash = victim
-    # A victim stands where it lost its peer, whatever it has done since.
+    if not crash and (handled := snapshot.unwinding) and complaint_of(exceptions.trigger(handled)):
+        crash = handled
+    # A rank that lost a peer is shown where that happened, whatever the rank has done since.
     lost = [link for link in exceptions.links(crash) if complaint_of(link)][-1:] if crash else []
     crash = lost[0] if lost else crash
     frames = crash.frames if crash else snapshot.stack
     # Under check_order, a rank can fail in the wait before its call, which is not recorded yet.
-    before_call = bool(frames) and frames[-1].file.endswith(_ORDER_CHECK)
-    frames = tuple(frame for frame in frames if not frame.file.endswith(_ORDER_CHECK))
+    before_call = bool(frames) and frames[-1].file.endswith(ORDER_CHECK)
+    frames = tuple(frame for frame in frames if not frame.file.endswith(ORDER_CHECK))
     here = place(frames, code)
     calls = [_call(_qualified(recorded, frames), code, here) for recorded in snapshot.calls]
     if lost and not before_call and calls and not any(call.pending for call in calls):
         # The recorder counts a collective that failed as finished.
         calls[-1] = replace(calls[-1], pending=True, place=calls[-1].place or here)
-    inside = _inside(frames)
+    inside = distributed_function(frames)
     if inside and not any(call.pending for call in calls):
         calls = _with_unlaunched(calls, snapshot.calls, here)
     is_eager = _EAGER_SET_UP in snapshot.source
     uses_nccl = is_eager or "nccl" in snapshot.backends
-    # Any call that NCCL has finished, or that Gloo has not, says that it is busy with other things.
+    # The rank is not waiting for NCCL to connect if NCCL has finished a call, or Gloo has one open.
     is_first = not snapshot.blind and all(call.is_nccl == call.pending for call in calls)
     waits = bool(awaited_function(frames))
     own, source = user_frames(frames), "" if crash else snapshot.source
@@ -244,7 +244,7 @@ def rank_state(
 
 
 def aborted_state(state: RankState, dying_words: str) -> RankState:
-    """A rank that aborts takes its recorder along. Its last message may say where it waited."""
+    """An aborted rank's flight recorder is gone, but its last message may say where it waited."""
     if operation := timed_out_operation(dying_words):
         return replace(state, inside=state.inside or operation)
     return replace(state, overrun=complaint_in(dying_words) is Complaint.MISMATCH)
@@ -271,20 +271,6 @@ def _with_unlaunched(calls: list[Call], recorded: Sequence[Recorded], here: str)
     ]
 
 
-def synchronizes(frames: Sequence[Frame], source: str) -> bool:
-    in_torch = bool(frames) and "/torch/" in frames[-1].file
-    if in_torch and frames[-1].function in _SYNCHRONIZING_FUNCTIONS:
-        return True
-    return bool(_SYNCHRONIZING_CALL.search(source))
-
-
-def calls_a_wait(frames: Sequence[Frame], source: str) -> bool:
-    """Its line waits for other ranks. `threading` and `subprocess` wait for other things."""
-    file = frames[-1].file if frames else ""
-    is_standard = "/lib/python3" in file and "-packages/" not in file
-    return not is_standard and bool(_WAITING_CALL.search(source.partition("#")[0]))
-
-
 def _qualified(recorded: Recorded, stack: Sequence[Frame]) -> Recorded:
     """The recorder does not know the classes of methods, but the stack may."""
     known = {frame: frame for frame in stack}
@@ -295,7 +281,8 @@ def _call(recorded: Recorded, code: str, here: str) -> Call:
     operation, dtype = recorded.operation, recorded.dtype.lower()
     if "all_to_all" in operation:  # Uneven splits are legal.
         signature = f"{operation} {dtype}"
-    elif operation in ("gather", "scatter") or "coalesced" in operation:  # The root's differ.
+    elif operation in ("gather", "scatter") or "coalesced" in operation:
+        # The root's tensors differ from those of the other ranks.
         signature = operation
     else:
         # Ranks may view the same elements in other shapes, and gather pieces of unequal size.
@@ -319,20 +306,3 @@ def _call(recorded: Recorded, code: str, here: str) -> Call:
 def _refused(call: Refusal, here: str) -> Call:
     stream = f"checked {call.group}"
     return Call(stream, call.number, call.operation, call.tensors, call.signature, True, here)
-
-
-def awaited_function(frames: Sequence[Frame]) -> str:
-    """The function of torch.distributed in which a stack waits for other ranks, if any."""
-    return _inside(frames) if frames and frames[-1].file.endswith(_WAITING_FILES) else _ddp(frames)
-
-
-def _ddp(frames: Sequence[Frame]) -> str:
-    in_torch = frames and "/torch/" in frames[-1].file
-    return _WAITING_FUNCTIONS.get(frames[-1].function, "") if in_torch else ""
-
-
-def _inside(frames: Sequence[Frame]) -> str:
-    if _ddp(frames) or not (frames and "torch/distributed/" in frames[-1].file):
-        return _ddp(frames)
-    public = (f.function for f in frames if f.file.endswith("distributed_c10d.py"))
-    return next(public, frames[-1].function)

@@ -9,43 +9,13 @@ from itertools import dropwhile, takewhile
 from trainlaunch.diagnose.native import complaint_of, without_frames
 from trainlaunch.diagnose.tracebacks import Crash, Frame, dumped_stack, last_traceback, user_frames
 
-# JOINED: Finds the data-loader worker behind a rank's exception, which torch raises wherever it stands.
+# torch raises this in a rank, at whatever line it is, when one of its data-loader workers dies.
 _DEATH = re.compile(
     r"DataLoader worker \(pid(?:\(s\))? (\d+)[\d, ]*\) (?:is killed by signal: ([^.]+)\.(.*)"
     r"|exited unexpectedly(?: with exit code (\d+))?)"
 )
 _SIGNALS = {signal.strsignal(number): number for number in signal.Signals}
-
-
-@dataclass(frozen=True)
-class DeadWorker:
-    pid: int
-    # The exit code, or minus the signal. None if nobody has told.
-    status: int | None
-    # faulthandler's dump, and the worker's own part of the stack in it.
-    fault: str
-    frames: tuple[Frame, ...]
-    # What torch adds, as it does of shared memory after SIGBUS.
-    hint: str
-
-
-def find_dead_worker(
-    crash: Crash, statuses: Mapping[int, int], faults: Mapping[int, str]
-) -> DeadWorker | None:
-    """`statuses` and `faults` are those of the rank's children, by pid."""
-    of_torch = (link for link in links(crash) if not user_frames(link.frames[-1:]))
-    if not (deaths := [found for link in of_torch if (found := _DEATH.match(link.message))]):
-        return None
-    pid, name, hint, code = deaths[-1].groups("")
-    status = -_SIGNALS[name] if name in _SIGNALS else int(code) if code else statuses.get(int(pid))
-    fault = faults.get(int(pid), "").partition("Extension modules:")[0]
-    # A fork's stack begins with that of its parent.
-    stack = dumped_stack(fault)
-    own = tuple(dropwhile(lambda frame: frame.function != "_worker_loop", stack)) or stack
-    return DeadWorker(int(pid), status, fault, own, hint.strip())
-
-
-# What subprocess, torchrun and mp.spawn raise when a child has failed, and torchrun for a signal.
+# subprocess, torchrun and mp.spawn raise these when a child fails or torchrun gets a signal.
 _ABOUT_A_CHILD = (
     "CalledProcessError",
     "ChildFailedError",
@@ -55,8 +25,20 @@ _ABOUT_A_CHILD = (
 )
 
 
+@dataclass(frozen=True)
+class DeadWorker:
+    pid: int
+    # The status is the exit code or minus the signal, and None if it is unknown.
+    status: int | None
+    # These are faulthandler's dump, and the worker's own frames from that dump.
+    fault: str
+    frames: tuple[Frame, ...]
+    # torch may add a hint, such as the one about shared memory after SIGBUS.
+    hint: str
+
+
 def links(crash: Crash) -> Iterator[Crash]:
-    """The last exception first, then the one that led to it, and so on."""
+    """Yield the last exception, then the one that led to it, and so on."""
     link: Crash | None = crash
     while link:
         # A data loader and multiprocessing both quote their worker's traceback in their own.
@@ -75,10 +57,10 @@ def links(crash: Crash) -> Iterator[Crash]:
 
 
 def trigger(crash: Crash) -> Crash:
-    """The exception that set the chain off: the last one, or what that was raised `from`.
+    """Give the exception that set the chain off: the last one, or the one it was raised `from`.
 
-    An error about a peer counts wherever it stands, unless it only cut short the handling of an
-    exception of the script's own.
+    An error about a peer is the trigger wherever it stands in the chain, unless that error only
+    interrupted the handling of one of the script's own exceptions.
     """
     chain = list(links(crash))
     start = max((index for index, link in enumerate(chain) if complaint_of(link)), default=None)
@@ -89,7 +71,7 @@ def trigger(crash: Crash) -> Crash:
 
 
 def about_a_child(crash: Crash) -> Crash | None:
-    """The exception of its chain that only passes on the end of another process."""
+    """Find an exception in the chain that only reports the end of another process."""
     link: Crash | None = crash
     while link and (link is crash or not link.survived):
         if link.kind.endswith(_ABOUT_A_CHILD):
@@ -99,7 +81,7 @@ def about_a_child(crash: Crash) -> Crash | None:
 
 
 def being_handled(latest: Crash, stack: Sequence[Frame]) -> list[Crash]:
-    """The exceptions whose blocks are still running, and that the script has not survived."""
+    """Give the exceptions whose handlers are still running, and have made no training step."""
     found = []
     link: Crash | None = latest
     while link:
@@ -115,10 +97,11 @@ def is_error(crash: Crash) -> bool:
 
 
 def summarize(crash: Crash) -> tuple[str, tuple[Frame, ...]]:
-    """The headline, and the frames that hold the line at fault."""
+    """Give the headline, and the frames that hold the line at fault."""
     last, *earlier = links(crash)
     first = trigger(crash)
-    if complaint_of(last) and not complaint_of(first):  # Its clean-up met the peers that it failed.
+    if complaint_of(last) and not complaint_of(first):
+        # The rank failed by itself, and lost its peers only while it was cleaning up.
         return name(first), first.frames
     shown = list(takewhile(lambda link: not link.hidden, earlier))
     if not shown:
@@ -134,3 +117,19 @@ def summarize(crash: Crash) -> tuple[str, tuple[Frame, ...]]:
 
 def name(crash: Crash) -> str:
     return f"{crash.kind}: {without_frames(crash.message)}".strip().removesuffix(":")
+
+
+def find_dead_worker(
+    crash: Crash, statuses: Mapping[int, int], faults: Mapping[int, str]
+) -> DeadWorker | None:
+    """Find the worker whose death raised `crash`. The mappings' keys are the children's pids."""
+    of_torch = (link for link in links(crash) if not user_frames(link.frames[-1:]))
+    if not (deaths := [found for link in of_torch if (found := _DEATH.match(link.message))]):
+        return None
+    pid, name, hint, code = deaths[-1].groups("")
+    status = -_SIGNALS[name] if name in _SIGNALS else int(code) if code else statuses.get(int(pid))
+    fault = faults.get(int(pid), "").partition("Extension modules:")[0]
+    # The stack of a forked worker begins with its parent's frames.
+    stack = dumped_stack(fault)
+    own = tuple(dropwhile(lambda frame: frame.function != "_worker_loop", stack)) or stack
+    return DeadWorker(int(pid), status, fault, own, hint.strip())

@@ -1,4 +1,4 @@
-"""Turns what is known of one failure into a Cause."""
+"""Turns the evidence of one failure into a `Cause`. For a rank's failure, begin at `explain`."""
 
 import re
 import signal
@@ -8,10 +8,9 @@ from dataclasses import dataclass, field, replace
 
 from trainlaunch.diagnose import exceptions
 from trainlaunch.diagnose.cause import Cause, Failure, clip
-from trainlaunch.diagnose.exceptions import find_dead_worker
 from trainlaunch.diagnose.native import (
     Complaint,
-    Reading,
+    NativeError,
     complaint_in,
     complaint_of,
     dying_words,
@@ -25,17 +24,27 @@ from trainlaunch.diagnose.native import (
     without_afterthoughts,
 )
 from trainlaunch.diagnose.native_table import CUDA, NEURON
-from trainlaunch.diagnose.tracebacks import Crash, dumped_stack, last_traceback, place, user_frames
+from trainlaunch.diagnose.tracebacks import (
+    Blame,
+    Crash,
+    Frame,
+    dumped_stack,
+    last_traceback,
+    place,
+    user_frames,
+)
 from trainlaunch.errors import JobError
 
+SCRIPT = "The script"
+
 _REPEATS = re.compile(r"(Syntax|Indentation|Tab|Import|ModuleNotFound)Error")
-# argparse and click, which exit with 2; then transformers and Hydra.
+# argparse and click print a usage error and exit with 2. transformers and Hydra raise instead.
 _USAGE_ERROR = re.compile(r"(?ms)^[Uu]sage: .*^(\S+( \S+)*: error|Error): ")
 _BAD_ARGUMENTS = re.compile(
     r"not used by the HfArgumentParser|Could not override '|hydra\.cc/docs/.*override_grammar"
 )
-_FAULTS = {signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE}
-# As multiprocessing reports its workers.
+_FATAL_SIGNALS = {signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE}
+# multiprocessing reports a killed worker in these words.
 _CHILD_KILLED = re.compile("signal:? (Killed|SIGKILL)")
 _OUT_OF_MEMORY = (
     "The container's memory cgroup confirms it. Lower the batch size or the data-loader workers, "
@@ -48,16 +57,25 @@ _SILENT_ABOUT_CHILD = ("CalledProcessError", "ChildFailedError")
 _GENERIC = re.compile(
     r"Exception|SystemError|.*(CalledProcessError|ChildFailedError|ExitedException)"
 )
-
-SCRIPT = "The script"
+_NO_RESTART = (
+    "No restart in place can mend that, so the job fails now. SageMaker repairs hosts only after a "
+    "job has failed"
+)
+_GPU_REPAIR = (
+    ": it checks the GPUs, reboots or replaces the host, and starts the job again. On another "
+    "cluster, take the host out of service."
+)
+_NEURON_REPAIR = ", and documents that for GPUs alone. If it does not, start the job on new hosts."
+_NEURON_DEVICE = re.compile(r"(?:\[ND |\[MLA |Neuron Device |\bnd)(\d+)")
+_PCI_ADDRESS = re.compile(r"Xid \(PCI:([\w:.]+)\)")
 
 
 @dataclass(frozen=True)
 class RankDevice:
-    """What is known of a rank's device, for a message that names none."""
+    """Which device a rank probably uses, for when the error message names none."""
 
     local_rank: int | None = None
-    # The host's own numbers or UUIDs of the devices that the job can see.
+    # The job can see these devices. Each is named by the host's own number, or by its UUID.
     visible: tuple[str, ...] = ()
 
     def name(self, index: int) -> str:
@@ -71,117 +89,78 @@ class ExitEvidence:
     host: str
     rank: int
     code_folder: str
-    # The exit code, or minus the signal.
+    # The status is the exit code, or minus the signal.
     status: int
-    # From the probe: the exception that it ended on, its own SystemExit, and faulthandler's dump.
+    # The probe reports an uncaught exception, a SystemExit, or faulthandler's dump.
     crash: Crash | None = None
     exit_call: Crash | None = None
     fault: str = ""
-    # By pid: the statuses of its children that have failed, and its data-loader workers' dumps.
+    # These map a pid to the status of a failed child, and to the dump of a data-loader worker.
     children: Mapping[int, int] = field(default_factory=dict)
     worker_faults: Mapping[int, str] = field(default_factory=dict)
     stdout: str = ""
     stderr: str = ""
-    # The part of both that is recent enough to explain its end. None for all of it.
+    # Only this end of stdout and of stderr is recent enough to explain the exit. None means all.
     last_words: tuple[str, str] | None = None
-    # Whether the cgroup counted an out-of-memory kill. None where it cannot be read.
+    # True if the cgroup counted an out-of-memory kill, and None if its counter cannot be read.
     oom_killed: bool | None = None
     script_reason: str = ""
-    # What to call the program that it ran.
+    # The message calls the rank's program by this name.
     program: str = SCRIPT
     placement: RankDevice = field(default_factory=RankDevice)
 
+    @property
+    def recent_output(self) -> tuple[str, str]:
+        return self.last_words or (self.stdout, self.stderr)
 
-def exit_code(status: int) -> int:
-    return 128 - status if status < 0 else status
 
+@dataclass(frozen=True)
+class _Symptoms:
+    """What one way of ending shows: an exception, a worker's death, or only an exit status."""
 
-def ending(status: int) -> str:
-    if status < 0:
-        return f"was killed by {_signal_name(-status)}"
-    if 128 < status < 128 + signal.SIGRTMIN:
-        return f"exited with code {status} (a shell's way to report {_signal_name(status - 128)})"
-    return f"exited with code {status}"
+    headline: str
+    # `frames` hold the line at fault, and `trace` is the traceback or the stack dump.
+    frames: tuple[Frame, ...]
+    trace: str
+    # The most informative error comes first.
+    errors: list[NativeError]
+    note: str = ""
+    # True if SIGKILL ended the rank or its worker.
+    killed: bool = False
 
 
 def explain(evidence: ExitEvidence) -> Cause:
-    status = evidence.status
+    """Say why a rank failed, from its exception, its dead worker or its exit status."""
+    code = exit_code(evidence.status)
     # A script that turns faulthandler on itself has the dump in its own stderr.
-    fault = evidence.fault or (python_dump(evidence.stderr) if exit_code(status) > 128 else "")
-    crash = evidence.crash
-    stdout, stderr = evidence.last_words or (evidence.stdout, evidence.stderr)
-    own, call = replace(evidence, stdout=stdout, stderr=stderr), evidence.exit_call
-    if not crash and status == 1 and not fault:
-        crash = _final_traceback(stderr, has_exited=bool(call))
-    elif crash and crash.kind in _SILENT_ABOUT_CHILD and crash.text.strip() in own.stderr:
-        # The child had no probe. What it said last comes just before its parent's traceback.
-        earlier = own.stderr.rpartition(crash.text.strip())[0]
-        crash = _final_traceback(earlier, has_exited=True) or crash
-
-    if crash and (finding := crash.finding):
-        # Our own traceback says only where the finding was raised.
-        output = _detail("", evidence) if finding.with_output else ""
-        cause = Cause(crash.message, evidence.host, evidence.rank, detail=output)
-        if broken := [reading for reading in _readings_of(crash) if reading.is_broken]:
-            return as_broken(cause, broken, evidence.placement)
-        return replace(cause, finding=finding)
-    worker = crash and find_dead_worker(crash, evidence.children, evidence.worker_faults)
-    # A launcher kills a rank that has raised and is slow to exit.
-    killed, note = exit_code(status) == 128 + signal.SIGKILL and not crash, ""
-    if crash and worker:
-        how = "ended unexpectedly" if worker.status is None else ending(worker.status)
-        headline, note = f"A data-loader worker (pid {worker.pid}) {how}", worker.hint
-        frames, trace, readings = worker.frames, worker.fault or crash.text, []
-        killed = worker.status == -signal.SIGKILL
-    elif crash:
-        (headline, frames), trace = exceptions.summarize(crash), crash.text
-        readings = _readings_of(crash)
-    else:
-        said, readings = _last_words(own)
-        headline = f"{evidence.program} {ending(status)}{said}"
-        frames, trace = dumped_stack(fault), fault
-        if call:
-            frames, note = call.frames, _handled_at(call, evidence.code_folder)
-            readings = _readings_of(call) + readings
-    readings = _with_logs(readings, crash, evidence)
-    broken = [reading for reading in readings if reading.is_broken]
-    # A rank that crashed has a fault of its own, whatever it said of its peers.
-    crashed = not crash and exit_code(status) - 128 in _FAULTS
-    native = readings[0] if readings and not crashed else None
+    fault = evidence.fault or (python_dump(evidence.stderr) if code > 128 else "")
+    crash = _find_exception(evidence, fault)
+    if crash and crash.finding:
+        return _explain_own_check(crash, crash.finding, evidence)
+    seen = _exception_symptoms(crash, evidence) if crash else _exit_symptoms(evidence, fault)
+    errors = _with_logs(seen.errors, crash, evidence)
+    # A rank that a fatal signal ended has a fault of its own, whatever it said of its peers.
+    native = errors[0] if errors and (crash or code - 128 not in _FATAL_SIGNALS) else None
     complaint = native.complaint if native else None
     if crash and exceptions.trigger(crash).refusal:
         complaint = Complaint.MISMATCH
-    if native and native.from_log and native.line not in headline:
-        headline = f"{native.line}\nThen: {headline}"
-
-    out_of_memory = evidence.oom_killed and (killed or _CHILD_KILLED.search(headline))
-    advice = (
-        _OUT_OF_MEMORY if out_of_memory else _advice(native, killed, evidence.oom_killed, fault)
-    )
-    if out_of_memory:
-        headline = f"Out of memory: the kernel killed a process. {headline}"
-    stderr = evidence.stderr[-8000:]
-    repeats = (
-        status in (126, 127)
-        or (status == 2 and _USAGE_ERROR.search(stderr))
-        or _BAD_ARGUMENTS.search(f"{headline}\n{stderr}")
-    )
+    headline, advice = _headline_and_advice(seen, native, evidence.oom_killed, fault)
     cause = Cause(
         headline=headline,
         host=evidence.host,
         rank=_rank_behind_launcher(crash, evidence),
-        place=place(frames, evidence.code_folder),
-        advice=f"{note} {advice}".strip(),
-        detail=_detail(trace, evidence),
+        place=place(seen.frames, evidence.code_folder),
+        advice=f"{seen.note} {advice}".strip(),
+        detail=_detail(seen.trace, evidence),
         script_reason=evidence.script_reason,
-        exit_code=exit_code(status),
+        exit_code=code,
         is_secondary=complaint is not None,
         timed_out=complaint is Complaint.TIMEOUT,
-        gave_up=not crash and exit_code(status) <= 128,
-        retry=not (repeats or (crash and _REPEATS.fullmatch(crash.kind))),
+        gave_up=not crash and code <= 128,
+        retry=not _would_repeat(evidence, crash, headline),
         on_device=bool(native and native.row.on_device),
     )
-    return as_broken(cause, broken, evidence.placement) if broken else cause
+    return _blame_broken_device(cause, errors, evidence.placement) or cause
 
 
 def explain_launcher(
@@ -213,6 +192,96 @@ def cause_of_error(error: BaseException, host: str) -> Cause:
     )
 
 
+def as_lost(cause: Cause, lost: Mapping[int, str]) -> Cause:
+    """Blame a GPU that has fallen off the bus, as its ranks see only an unspecified failure."""
+    gpu = min(lost)
+    why = f'its driver says "{lost[gpu].strip("[]")}".'
+    seen = f"The rank had failed with: {cause.brief}" if cause.headline else ""
+    return _as_broken(replace(cause, advice=seen), f"GPU {gpu}", why)
+
+
+def exit_code(status: int) -> int:
+    return 128 - status if status < 0 else status
+
+
+def ending(status: int) -> str:
+    if status < 0:
+        return f"was killed by {_signal_name(-status)}"
+    if 128 < status < 128 + signal.SIGRTMIN:
+        return f"exited with code {status} (a shell's way to report {_signal_name(status - 128)})"
+    return f"exited with code {status}"
+
+
+def _find_exception(evidence: ExitEvidence, fault: str) -> Crash | None:
+    """Give the exception that the probe reported, or else one that ends the rank's stderr."""
+    crash, (_, stderr) = evidence.crash, evidence.recent_output
+    if not crash and evidence.status == 1 and not fault:
+        return _final_traceback(stderr, has_exited=bool(evidence.exit_call))
+    if crash and crash.kind in _SILENT_ABOUT_CHILD and crash.text.strip() in stderr:
+        # The failed child had no probe. Its traceback comes just before its parent's.
+        earlier = stderr.rpartition(crash.text.strip())[0]
+        return _final_traceback(earlier, has_exited=True) or crash
+    return crash
+
+
+def _explain_own_check(crash: Crash, blame: Blame, evidence: ExitEvidence) -> Cause:
+    """A preflight test has failed. Its traceback shows only our own code, and is left out."""
+    output = _detail("", evidence) if blame.with_output else ""
+    cause = Cause(crash.message, evidence.host, evidence.rank, detail=output)
+    broken = _blame_broken_device(cause, _native_errors(crash), evidence.placement)
+    return broken or replace(cause, finding=blame)
+
+
+def _exception_symptoms(crash: Crash, evidence: ExitEvidence) -> _Symptoms:
+    worker = exceptions.find_dead_worker(crash, evidence.children, evidence.worker_faults)
+    if not worker:
+        # A SIGKILL says nothing here, as a launcher kills a rank that raised and is slow to exit.
+        headline, frames = exceptions.summarize(crash)
+        return _Symptoms(headline, frames, crash.text, _native_errors(crash))
+    how = "ended unexpectedly" if worker.status is None else ending(worker.status)
+    return _Symptoms(
+        f"A data-loader worker (pid {worker.pid}) {how}",
+        worker.frames,
+        worker.fault or crash.text,
+        errors=[],
+        note=worker.hint,
+        killed=worker.status == -signal.SIGKILL,
+    )
+
+
+def _exit_symptoms(evidence: ExitEvidence, fault: str) -> _Symptoms:
+    said, errors = _last_words(evidence.status, *evidence.recent_output)
+    frames, note = dumped_stack(fault), ""
+    if call := evidence.exit_call:
+        frames, note = call.frames, _handled_at(call, evidence.code_folder)
+        errors = _native_errors(call) + errors
+    headline = f"{evidence.program} {ending(evidence.status)}{said}"
+    killed = exit_code(evidence.status) == 128 + signal.SIGKILL
+    return _Symptoms(headline, frames, fault, errors, note, killed)
+
+
+def _headline_and_advice(
+    seen: _Symptoms, native: NativeError | None, oom_killed: bool | None, fault: str
+) -> tuple[str, str]:
+    headline = seen.headline
+    if native and native.from_log and native.line not in headline:
+        headline = f"{native.line}\nThen: {headline}"
+    if oom_killed and (seen.killed or _CHILD_KILLED.search(headline)):
+        return f"Out of memory: the kernel killed a process. {headline}", _OUT_OF_MEMORY
+    return headline, _advice(native, seen.killed, oom_killed, fault)
+
+
+def _would_repeat(evidence: ExitEvidence, crash: Crash | None, headline: str) -> bool:
+    """True for a missing program, wrong arguments, and errors of syntax or import."""
+    stderr = evidence.stderr[-8000:]
+    return bool(
+        evidence.status in (126, 127)
+        or (evidence.status == 2 and _USAGE_ERROR.search(stderr))
+        or _BAD_ARGUMENTS.search(f"{headline}\n{stderr}")
+        or (crash and _REPEATS.fullmatch(crash.kind))
+    )
+
+
 def _rank_behind_launcher(crash: Crash | None, evidence: ExitEvidence) -> int:
     """Without a probe in torchrun's ranks, only torch's prefix says whose traceback it is."""
     if crash and crash is not evidence.crash and "ChildFailedError" in evidence.stderr:
@@ -231,60 +300,63 @@ def _handled_at(exit_call: Crash, code_folder: str) -> str:
     return f"It was handling {clip(headline, _NOTE)} ({place(frames, code_folder)})."
 
 
-def _readings_of(crash: Crash) -> list[Reading]:
-    """Only the exception that set the chain off can make a victim. Any can tell of a device."""
+def _native_errors(crash: Crash) -> list[NativeError]:
+    """Look the whole chain up in the table. Only its trigger can make the failure secondary."""
     others = filter(None, map(read_crash, exceptions.links(crash)))
     first = read_crash(exceptions.trigger(crash))
     return [*filter(None, [first]), *(other for other in others if not other.complaint)]
 
 
-def _with_logs(said: list[Reading], crash: Crash | None, evidence: ExitEvidence) -> list[Reading]:
-    """Add what libraries logged just before the end: in front, where the error says little."""
+def _with_logs(
+    said: list[NativeError], crash: Crash | None, evidence: ExitEvidence
+) -> list[NativeError]:
+    """Add the errors that libraries logged just before the end. They go before a vague error."""
     first = exceptions.trigger(crash) if crash else None
     if first and not (has_native_type(first) or _GENERIC.fullmatch(first.kind)):
         return said
     aborted = not crash and exit_code(evidence.status) == 128 + signal.SIGABRT
     vague = said[0].row.vague if said else aborted and ends_in_log(dying_words(evidence.stderr))
     logged = read_logs((evidence.stderr, evidence.stdout), warnings_too=vague)
-    if first and first.handler and not said:  # Its clean-up may have met the peers that it failed.
-        logged = [reading for reading in logged if not reading.complaint]
+    if first and first.handler and not said:
+        # The rank failed by itself, and may have lost its peers while it was cleaning up.
+        logged = [error for error in logged if not error.complaint]
     if said and said[0].row.library == CUDA:  # No wait for a peer makes a kernel fail.
-        logged = [reading for reading in logged if reading.row.fatal or not reading.complaint]
+        logged = [error for error in logged if error.row.fatal or not error.complaint]
     if not (said and vague):
         return said + logged
-    better = [reading for reading in logged if not reading.row.vague]
+    better = [error for error in logged if not error.row.vague]
     return better + said + logged
 
 
-def _last_words(evidence: ExitEvidence) -> tuple[str, list[Reading]]:
-    """What to add to the headline, and what the table makes of it."""
-    number = exit_code(evidence.status) - 128
-    if evidence.status in (-signal.SIGKILL, -signal.SIGSEGV):
+def _last_words(status: int, stdout: str, stderr: str) -> tuple[str, list[NativeError]]:
+    """Give the last output as a suffix for the headline, and any native error in that output."""
+    number = exit_code(status) - 128
+    if status in (-signal.SIGKILL, -signal.SIGSEGV):
         return "", []
-    if evidence.status < 0 or number == signal.SIGABRT:
-        words = dying_words(evidence.stderr)
+    if status < 0 or number == signal.SIGABRT:
+        words = dying_words(stderr)
         line = "".join(re.findall(r"what\(\): +(.+)", words)[:1] or words.splitlines()[:1])
         label = "Its last line: " if line == words and not line.startswith("Fatal Python") else ""
         return f". {label}{line}" if line else "", [*filter(None, [read_words(words)])]
-    error, last = telling_lines(evidence.stderr, evidence.stdout)
+    error, last = telling_lines(stderr, stdout)
     said = (f". It said: {error}" if error else "") + (f". Its last line: {last}" if last else "")
     return said.replace(".. ", ". "), [*filter(None, [read_words(last or error)])]
 
 
 def _final_traceback(stderr: str, *, has_exited: bool) -> Crash | None:
-    """An exception that other output follows was handled, and is not the cause."""
+    """Give the exception that ends stderr. If more output follows one, the script handled it."""
     crash = last_traceback(stderr)
     if not crash:
         return None
     if "ChildFailedError" in stderr:
         return replace(crash, message=crash.message.partition("\n")[0])
     message = without_afterthoughts(crash.message)
-    # Further lines may be the message's own: surely, if a reporter's hint closes it.
+    # Further lines may belong to the message. They surely do if a hint such as Hydra's ends them.
     went_on = has_exited and message == crash.message and re.search(r"\n\S", message)
     return None if went_on or message.count("\n") >= 10 else replace(crash, message=message)
 
 
-def _advice(native: Reading | None, killed: bool, oom_killed: bool | None, fault: str) -> str:
+def _advice(native: NativeError | None, killed: bool, oom_killed: bool | None, fault: str) -> str:
     if killed and oom_killed is None:
         return "It was killed from outside. Whether by the kernel can't be read in this container."
     if killed:
@@ -322,26 +394,16 @@ def _signal_name(number: int) -> str:
         return f"signal {number}"
 
 
-# JOINED: Words the failure of a broken device.
-_NO_RESTART = (
-    "No restart in place can mend that, so the job fails now. SageMaker repairs hosts only after a "
-    "job has failed"
-)
-_GPU_REPAIR = (
-    ": it checks the GPUs, reboots or replaces the host, and starts the job again. On another "
-    "cluster, take the host out of service."
-)
-_NEURON_REPAIR = ", and documents that for GPUs alone. If it does not, start the job on new hosts."
-_NEURON_DEVICE = re.compile(r"(?:\[ND |\[MLA |Neuron Device |\bnd)(\d+)")
-_PCI_ADDRESS = re.compile(r"Xid \(PCI:([\w:.]+)\)")
-
-
-def as_broken(cause: Cause, readings: Sequence[Reading], placement: RankDevice) -> Cause:
-    """`readings` all tell of a broken device, the most telling first."""
-    first = readings[0]
+def _blame_broken_device(
+    cause: Cause, errors: Sequence[NativeError], placement: RankDevice
+) -> Cause | None:
+    """If any of the errors shows a broken device, give a cause that names the device."""
+    if not (errors := [error for error in errors if error.is_broken]):
+        return None
+    first = errors[0]
     on_neuron = first.row.library == NEURON
     kind = "NeuronCore" if on_neuron else "GPU"
-    named = next(filter(None, (_named_device(reading, placement) for reading in readings)), "")
+    named = next(filter(None, (_named_device(error, placement) for error in errors)), "")
     notes = [first.row.advice]
     if named:
         device = named
@@ -353,18 +415,10 @@ def as_broken(cause: Cause, readings: Sequence[Reading], placement: RankDevice) 
     else:
         device = f"A {kind}"
     cause = replace(cause, advice=" ".join(filter(None, notes)))
-    return blame_device(cause, device, first.line, on_neuron=on_neuron)
+    return _as_broken(cause, device, first.line, on_neuron=on_neuron)
 
 
-def as_lost(cause: Cause, lost: Mapping[int, str]) -> Cause:
-    """The ranks of a GPU that has fallen off the bus see only an unspecified failure."""
-    gpu = min(lost)
-    why = f'its driver says "{lost[gpu].strip("[]")}".'
-    seen = f"The rank had failed with: {cause.brief}" if cause.headline else ""
-    return blame_device(replace(cause, advice=seen), f"GPU {gpu}", why)
-
-
-def blame_device(cause: Cause, device: str, why: str, *, on_neuron: bool = False) -> Cause:
+def _as_broken(cause: Cause, device: str, why: str, *, on_neuron: bool = False) -> Cause:
     repair = _NEURON_REPAIR if on_neuron else _GPU_REPAIR
     return replace(
         cause,
@@ -378,10 +432,10 @@ def blame_device(cause: Cause, device: str, why: str, *, on_neuron: bool = False
     )
 
 
-def _named_device(reading: Reading, placement: RankDevice) -> str:
-    if reading.gpu is not None:
-        return f"GPU {placement.name(reading.gpu)}"
-    if found := _PCI_ADDRESS.search(reading.line):
+def _named_device(error: NativeError, placement: RankDevice) -> str:
+    if error.gpu is not None:
+        return f"GPU {placement.name(error.gpu)}"
+    if found := _PCI_ADDRESS.search(error.line):
         return f"GPU {found[1]}"
-    found = _NEURON_DEVICE.search(reading.line) if reading.row.library == NEURON else None
+    found = _NEURON_DEVICE.search(error.line) if error.row.library == NEURON else None
     return f"Neuron device {found[1]}" if found else ""

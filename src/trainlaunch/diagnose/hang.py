@@ -1,4 +1,8 @@
-"""Names the rank that the others wait for."""
+"""Explains a hang, or a failure in which every rank blames another, from all ranks' states.
+
+The explanations are tried in order: ranks that disagree on a collective, a stopped process, a
+rendezvous that cannot complete, and a rank that has not arrived. `waits.py` finds the last.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -10,7 +14,7 @@ from trainlaunch.diagnose.rendezvous import Member, ObstacleKind, find_obstacles
 from trainlaunch.diagnose.waits import Holdup, Wait, Waits, awaited
 from trainlaunch.diagnose.wording import grouped_stacks, name_ranks
 
-# What a rank is inside that waits in a runtime such as Neuron's.
+# `RankState.inside` has this value for a rank that waits in a runtime such as Neuron's.
 OUTSIDE_TORCH = "a collective"
 _STATES = {
     "exited": "It has already exited, with code 0. Every rank must make every call of its group.",
@@ -26,6 +30,11 @@ _SECURITY_GROUP = (
 _NCCL_DEBUG = "NCCL_DEBUG=INFO shows how far NCCL gets."
 _NO_PROBE = "Without the probe, it is not known where the ranks stand."
 _STUCK_DEVICE = "A GPU or a link has probably failed."
+_SAME_ORDER = "All ranks of a group must call the same collectives, in one order, on like tensors."
+_MOST_PARTIES = 3
+
+# A party is the ranks that made one call alike. The key is the call's signature.
+_Parties = dict[str, list[tuple[RankState, Call]]]
 
 
 def explain_hang(states: Sequence[RankState], lead: str) -> Cause:
@@ -52,7 +61,7 @@ def explain_hang(states: Sequence[RankState], lead: str) -> Cause:
     first = {state.stack: state for state in reversed(suspects)}
     odd, *others = sorted(first.values(), key=lambda state: (alike[state.stack], -state.rank))
     is_tie = bool(others) and alike[others[0].stack] == alike[odd.stack]
-    # Either may be waiting for the other, as for a file.
+    # In a tie, either rank may be waiting for the other, for example through a file.
     if is_tie and not wait and odd.place and others[0].place:
         places = ", and ".join(f"rank {it.rank} is at {it.place}" for it in (others[0], odd))
         return _blame_nobody(f"{lead}: {finding}: {places}.", states, advice)
@@ -71,7 +80,7 @@ def behind_secondary(secondary: Cause, states: Sequence[RankState]) -> Cause | N
         found = (
             find_misorder(states)
             or _find_unmet(states, "The rendezvous failed", overdue=False)
-            or find_absent(states, "A rank left", only_exited=True)
+            or _find_absent(states, "A rank left", only_exited=True)
         )
     if found is None:
         return None
@@ -82,7 +91,7 @@ def behind_secondary(secondary: Cause, states: Sequence[RankState]) -> Cause | N
 
 
 def where_late(states: Sequence[RankState]) -> str:
-    """What the ranks were doing when a stop's grace ran out."""
+    """Say what the ranks were doing when `stop_grace` ran out."""
     late = [state for state in states if state.state not in ("exited", "failed") and state.place]
     if late and (misorder := find_misorder(late)):
         return misorder.headline
@@ -93,7 +102,10 @@ def where_late(states: Sequence[RankState]) -> str:
 
 
 def with_cleanup(cause: Cause, states: Sequence[RankState], *, inferred: bool) -> Cause:
-    """Say what a rank was cleaning up after. An `inferred` cause rests on all ranks' states."""
+    """Add the exception that a rank was cleaning up after to the cause's advice.
+
+    Only the rank at fault counts, unless the cause was `inferred` from the states of all ranks.
+    """
     busy = [state for state in states if state.handling and (inferred or state.rank == cause.rank)]
     if not (busy and (inferred or cause.unwinding or cause.gave_up)):
         return cause
@@ -107,17 +119,48 @@ def with_cleanup(cause: Cause, states: Sequence[RankState], *, inferred: bool) -
     return replace(cause, advice=f"{note} {cause.advice}".strip())
 
 
+def find_misorder(states: Sequence[RankState]) -> Cause | None:
+    """Find the first collective on which the ranks of a group disagree."""
+    if refusals := [(state, state.refused) for state in states if state.refused]:
+        parties: _Parties = defaultdict(list)
+        for state, call in refusals:
+            parties[call.signature].append((state, call))
+        return _describe_parties(parties, states) if len(parties) > 1 else None
+
+    first: dict[tuple[str, int], str] = {}
+    disputed = set()
+    for state in states:
+        previous = None
+        for call in state.calls:
+            # The parts of a coalesced call share its number.
+            if call.signature and (slot := (call.stream, call.number)) != previous:
+                previous = slot
+                if first.setdefault(slot, call.signature) != call.signature:
+                    disputed.add(slot)
+    if not disputed:
+        return _describe_overrun(states)
+    stream = next(slot[0] for slot in first if slot in disputed)
+    number = min(slot[1] for slot in disputed if slot[0] == stream)
+    parties = defaultdict(list)
+    for state in states:
+        for call in state.calls:
+            if call.number == number and call.stream == stream and call.signature:
+                parties[call.signature].append((state, call))
+                break
+    return _describe_parties(parties, states)
+
+
 def _find_culprit(states: Sequence[RankState], lead: str) -> Cause | None:
     return (
         find_misorder(states)
         or _find_stopped(states, lead)
         or _find_unmet(states, lead, overdue=True)
-        or find_absent(states, lead)
+        or _find_absent(states, lead)
     )
 
 
 def _find_unmet(states: Sequence[RankState], lead: str, *, overdue: bool) -> Cause | None:
-    """Ranks that stand in a rendezvous. Several of them may have the same number."""
+    """Explain why ranks are stuck in a rendezvous. Several of them may have the same number."""
     members = [Member(state.host, state.claim) for state in states if state.claim]
     waiting = [state for state in states if state.claim and Member(state.host, state.claim).waits]
     obstacles = find_obstacles(members, overdue=overdue) if waiting else []
@@ -127,7 +170,7 @@ def _find_unmet(states: Sequence[RankState], lead: str, *, overdue: bool) -> Cau
     is_late = first.kind is ObstacleKind.MISSING
     came = {member.place.rank for member in members if member.place.stage != "assigned"}
     # If the missing rank is running, its line says the most.
-    if is_late and (absent := find_absent(states, lead)) and absent.rank not in came:
+    if is_late and (absent := _find_absent(states, lead)) and absent.rank not in came:
         return replace(absent, advice=f"{first.text} {absent.advice}".strip())
     advice = " ".join(filter(None, (first.advice, *(other.text for other in others))))
     cause = _blame(waiting[-1], f"{lead}: {first.finding}.", states)
@@ -135,7 +178,7 @@ def _find_unmet(states: Sequence[RankState], lead: str, *, overdue: bool) -> Cau
 
 
 def _find_stopped(states: Sequence[RankState], lead: str) -> Cause | None:
-    """It holds the others up even if it has arrived, and it may run ahead once it is woken."""
+    """Blame a stopped process, which holds the others up even if it has reached their call."""
     stopped = [state for state in states if state.state == "stopped"]
     if not stopped:
         return None
@@ -146,7 +189,7 @@ def _find_stopped(states: Sequence[RankState], lead: str) -> Cause | None:
     return _blame(stopped[0], f"{lead}: {finding}.", states)
 
 
-def find_absent(
+def _find_absent(
     states: Sequence[RankState], lead: str, *, only_exited: bool = False
 ) -> Cause | None:
     waits = Waits(states)
@@ -170,6 +213,7 @@ def _blame_lagging(lagging: Holdup, lead: str, states: Sequence[RankState]) -> C
 
 
 def _when_all_came(wait: Wait, states: Sequence[RankState]) -> str:
+    """Give advice for a call that every rank has reached, and that still does not finish."""
     connects = all(state.connects for state in states)
     if not (connects or wait.call.is_nccl or (wait.ranks[0].uses_nccl and not wait.call.stream)):
         return _NETWORK
@@ -205,13 +249,12 @@ def _blame_nobody(headline: str, states: Sequence[RankState], advice: str) -> Ca
 def _who_waits(wait: Wait) -> str:
     ranks = name_ranks([state.rank for state in wait.ranks], most=4)
     verb = "waits" if len(wait.ranks) == 1 else "wait"
-    place = wait.call.place
-    return f"{ranks} {verb} in {_name(wait.call)}" + (f" at {place}" if place else "")
+    return f"{ranks} {verb} in {_name(wait.call)}{_at(wait.call.place)}"
 
 
 def _name(call: Call) -> str:
     return (
-        f"{call.operation} #{call.number}{name_group(call)}" if call.signature else call.operation
+        f"{call.operation} #{call.number}{_name_group(call)}" if call.signature else call.operation
     )
 
 
@@ -223,43 +266,7 @@ def _condition(state: RankState) -> str:
     return " ".join(filter(None, notes))
 
 
-# JOINED: Finds the first collective on which the ranks of a group disagree.
-_Parties = dict[str, list[tuple[RankState, Call]]]
-_MOST_PARTIES = 3
-_ADVICE = "All ranks of a group must call the same collectives, in one order, on like tensors."
-
-
-def find_misorder(states: Sequence[RankState]) -> Cause | None:
-    if refusals := [(state, state.refused) for state in states if state.refused]:
-        parties: _Parties = defaultdict(list)
-        for state, call in refusals:
-            parties[call.signature].append((state, call))
-        return _describe(parties, states) if len(parties) > 1 else None
-
-    first: dict[tuple[str, int], str] = {}
-    disputed = set()
-    for state in states:
-        previous = None
-        for call in state.calls:
-            # The parts of a coalesced call share its number.
-            if call.signature and (slot := (call.stream, call.number)) != previous:
-                previous = slot
-                if first.setdefault(slot, call.signature) != call.signature:
-                    disputed.add(slot)
-    if not disputed:
-        return _describe_overrun(states)
-    stream = next(slot[0] for slot in first if slot in disputed)
-    number = min(slot[1] for slot in disputed if slot[0] == stream)
-    parties = defaultdict(list)
-    for state in states:
-        for call in state.calls:
-            if call.number == number and call.stream == stream and call.signature:
-                parties[call.signature].append((state, call))
-                break
-    return _describe(parties, states)
-
-
-def name_group(call: Call) -> str:
+def _name_group(call: Call) -> str:
     return "" if call.group in (DEFAULT_GROUP, "") else f" of group {call.group}"
 
 
@@ -277,10 +284,10 @@ def _describe_overrun(states: Sequence[RankState]) -> Cause | None:
         f"{name_ranks([state.rank for state in aborted], most=4)} called "
         f"{aborted[0].inside or 'it'} with smaller tensors{_at(aborted[0].place)}, and aborted"
     )
-    return _disagreement(call, [_account(callers), theirs], odd, odd.place, states)
+    return _disagreement(call, [_who_called(callers), theirs], odd, odd.place, states)
 
 
-def _account(party: Sequence[tuple[RankState, Call]]) -> str:
+def _who_called(party: Sequence[tuple[RankState, Call]]) -> str:
     call = party[0][1]
     ranks = name_ranks([state.rank for state, _ in party], most=4)
     return f"{ranks} called {call.operation}({call.tensors}){_at(call.place)}"
@@ -290,16 +297,16 @@ def _at(place: str) -> str:
     return f" at {place}" if place else ""
 
 
-def _describe(parties: _Parties, states: Sequence[RankState]) -> Cause:
-    # The odd ones are the fewest. Of two alike, they are not rank 0's.
-    # Ranks that aborted on too much data have no recorder, and side with the smallest tensors.
+def _describe_parties(parties: _Parties, states: Sequence[RankState]) -> Cause:
+    """Blame the smallest party. In a tie, the party with the lowest rank is taken to be right."""
+    # Ranks that aborted on too much data left no calls. They count with the smallest tensors.
     smallest = min(parties, key=lambda signature: (len(signature), signature))
     sizes = {signature: len(party) for signature, party in parties.items()}
     sizes[smallest] += sum(state.overrun for state in states)
     order = sorted(parties, key=lambda key: (sizes[key], -min(s.rank for s, _ in parties[key])))
     ordered = [parties[signature] for signature in order]
     odd, call = min(ordered[0], key=lambda member: member[0].rank)
-    accounts = [_account(party) for party in (*ordered[:-1][: _MOST_PARTIES - 1], ordered[-1])]
+    accounts = [_who_called(party) for party in (*ordered[:-1][: _MOST_PARTIES - 1], ordered[-1])]
     return _disagreement(call, accounts, odd, call.place or odd.place, states)
 
 
@@ -307,12 +314,12 @@ def _disagreement(
     call: Call, accounts: Sequence[str], odd: RankState, place: str, states: Sequence[RankState]
 ) -> Cause:
     return Cause(
-        f"Ranks disagree on collective #{call.number}{name_group(call)}: "
+        f"Ranks disagree on collective #{call.number}{_name_group(call)}: "
         f"{'; '.join(accounts[:-1])}, but {accounts[-1]}.",
         odd.host,
         odd.rank,
         place,
-        advice=_ADVICE,
+        advice=_SAME_ORDER,
         detail=grouped_stacks(states),
         retry=True,
     )

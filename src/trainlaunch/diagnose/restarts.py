@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from trainlaunch.diagnose.cause import Cause, StepRange
-from trainlaunch.diagnose.reason import one_line
-from trainlaunch.diagnose.verdict import Verdict
+from trainlaunch.diagnose.verdict import Verdict, one_line
 
 IN_A_ROW = 3
 _IN_VAIN = (
@@ -19,7 +18,7 @@ _NUMBER = re.compile(r"0x[0-9a-f]+|\d+")
 
 
 def given_up(failures: Sequence[Verdict]) -> Verdict | None:
-    """The last verdict with a word on why, if the last three failed alike and got no further."""
+    """Give the job's final verdict if the last three attempts failed alike and got no further."""
     latest = failures[-IN_A_ROW:]
     causes = [verdict.cause for verdict in latest if verdict.cause]
     ranges = [verdict.step_range for verdict in latest if verdict.step_range]
@@ -37,7 +36,7 @@ def given_up(failures: Sequence[Verdict]) -> Verdict | None:
 
 
 def _kind(cause: Cause) -> tuple[str, str]:
-    """Process ids, ports and sizes differ between attempts, and so may the rank that is first."""
+    """Drop a cause's rank and numbers, as process ids, ports and sizes differ between attempts."""
     return _NUMBER.sub("", cause.brief), cause.place
 
 
@@ -58,10 +57,10 @@ def _is_stuck(first: StepRange, *later: StepRange, is_identical: bool) -> bool:
 def with_leading_cause(
     failures: Sequence[Verdict], *, has_args: bool = False
 ) -> tuple[int, Verdict]:
-    """The attempt whose cause leads the reason, from 1, and the job's verdict.
+    """Give the number of the attempt whose cause leads the message, and the job's verdict.
 
-    That is the last attempt, unless it failed before its first step, and in another way than the
-    last one that trained. With `has_args`, the restarts got `restart_args`.
+    The last attempt leads, unless it failed before its first step, and in another way than the
+    last attempt that trained. `has_args` says whether the restarts were given `restart_args`.
     """
     *earlier, last = failures
     trained = [n for n, it in enumerate(earlier, 1) if it.step_range and it.step_range.steps]

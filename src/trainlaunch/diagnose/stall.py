@@ -1,8 +1,11 @@
-"""The one rule for a hang: no progress, and no rank busy."""
+"""The one rule for a hang: there is no progress, and no rank is busy."""
 
 from enum import IntEnum
 
 from trainlaunch.job.settings import Limits
+
+# The gaps between steps set the limits only from this step on.
+_FEWEST_STEPS = 20
 
 
 class Stall(IntEnum):
@@ -11,18 +14,19 @@ class Stall(IntEnum):
     BUSY = 1
     # No rank is busy either, though not yet for as long as hang_timeout.
     STILL = 2
+    # The last limit has passed: hang_timeout if there is one, and else the time to explain.
     STUCK = 3
 
 
 class StallTimer:
-    """Of one host."""
+    """Compares the time since a host's last progress with the limits."""
 
     def __init__(self, now: float) -> None:
         self.level = Stall.MOVING
-        # The limit that has passed. Or how long the stall has lasted, if it has just ended.
+        # This is the limit that has passed. Just after a recovery, it is the stall's length.
         self.seconds = 0.0
         self._progressed = self._was_busy = now
-        # The last progress before the present stall, once that has passed a limit.
+        # Once a stall has passed a limit, this is the time of the last progress before it.
         self._stalled_since: float | None = None
 
     @property
@@ -36,12 +40,12 @@ class StallTimer:
         self._was_busy = time
 
     def due(self, limits: Limits) -> float:
-        """When the next limit would pass, if nothing happened."""
+        """Give the time at which the next limit will pass if nothing happens."""
         limit = limits.end if self.level >= Stall.STILL and limits.end else limits.explain
         return max(self._progressed, self._was_busy) + limit
 
     def judge(self, now: float, limits: Limits) -> bool:
-        """Say whether there is news: another level, or a recovery."""
+        """Update the level. Return True if it has changed, or if the host has recovered."""
         before, since = self.level, self._stalled_since
         if since is not None and self._progressed > since:
             self.level, self.seconds = Stall.MOVING, self._progressed - since
@@ -58,35 +62,31 @@ class StallTimer:
             return Stall.STUCK, limits.end
         if idle >= limits.explain:
             return Stall.STILL if limits.end else Stall.STUCK, limits.explain
-        # A host that has long been idle is about to pass the limit for that, which says more.
+        # A host that has been idle for long is not called busy, as it will soon be called still.
         is_busy = idle < limits.explain / 2 or self.level is Stall.BUSY
         if is_busy and now - self._progressed >= limits.explain_busy:
             return Stall.BUSY, limits.explain_busy
         return Stall.MOVING, 0.0
 
 
-# JOINED: How regularly a host's ranks step, from which the limits for a stall follow.
-_RHYTHM = 20
-
-
 class Cadence:
-    """Of one attempt."""
+    """Finds the longest gap between a host's steps in one attempt, which sets the stall limits."""
 
     def __init__(self, earlier: "Cadence | None" = None) -> None:
-        # When the latest step ended.
+        # The latest step ended at this time.
         self.latest = 0.0
-        # An earlier attempt's checkpoints and evaluations will come again.
+        # An earlier attempt's gaps still count, as its checkpoints and evaluations will come again.
         self._longest: float = earlier._longest if earlier else 0.0
         self._steps: dict[int, int] = {}
         self._ends: dict[int, float] = {}
 
     @property
     def longest_gap(self) -> float | None:
-        """None before the 20th step."""
-        return self._longest if max(self._steps.values(), default=0) >= _RHYTHM else None
+        """The gap in seconds, or None while there are too few steps to tell."""
+        return self._longest if max(self._steps.values(), default=0) >= _FEWEST_STEPS else None
 
     def add(self, rank: int, steps: int, end: float) -> None:
-        """`steps` are the rank's so far."""
+        """Note that a rank has made `steps` steps in all, the last of which ended at `end`."""
         self._longest = max(self._longest, end - self._ends.get(rank, end))
         self._steps[rank], self._ends[rank] = steps, end
         self.latest = max(self.latest, end)

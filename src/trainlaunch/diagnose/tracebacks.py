@@ -1,10 +1,12 @@
-"""Reads Python's tracebacks and stack dumps, and finds the user's line in them."""
+"""Reads Python's tracebacks and stack dumps.
+
+For any stack, this file also says which line is the user's, and whether it waits for other ranks.
+"""
 
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath
-from typing import TYPE_CHECKING
 
 _START = "Traceback (most recent call last):"
 _DURING = "During handling of the above exception, another exception occurred:"
@@ -20,13 +22,52 @@ _LIBRARY = re.compile(
     r"-packages/|/lib/python3|^<|/trainlaunch/((probe|runners|stages|restart)/|start\.py)"
 )
 
+_FRAMEWORK = re.compile(
+    r"-packages/(?:lightning|lightning_fabric|pytorch_lightning"
+    r"|transformers|trl|accelerate|deepspeed)(/.+)"
+)
+_PLUMBING_FILE = re.compile(
+    r"/(utils|utilities|comm|launchers?|commands|precision|profilers)/|/(call|launchers)\.py"
+)
+# These functions only pass a call on, or are collectives, which the message names anyway.
+_PLUMBING_FUNCTION = re.compile(
+    r"^<|^__(?!init__|iter__|next__)|^_?(inner|closure|call_event)$"
+    r"|wrap|decorat|backward|barrier|broadcast|reduce|gather|wait_for_everyone"
+)
+_CALLBACK_FILE = re.compile(r"callback|/integrations/")
+
+# This is the one list of the frames in which a rank waits for other ranks. The other files of
+# torch.distributed are left out on purpose, as they also do work, such as writing checkpoints.
+ORDER_CHECK = "trainlaunch/probe/order_check.py"
+_C10D = "torch/distributed/distributed_c10d.py"
+_WAITING_FILES = (
+    _C10D,
+    "torch/distributed/rendezvous.py",
+    "torch/distributed/_functional_collectives.py",
+    ORDER_CHECK,
+)
+# DDP calls its collectives from these functions directly, so no frame of those files shows.
+_WAITING_IN_DDP = {
+    "_verify_param_shape_across_processes": "DDP's constructor",
+    "_sync_params_and_buffers": "DDP's broadcast",
+    "_distributed_broadcast_coalesced": "DDP's broadcast",
+}
+# A native call has no frame, so only the text of its line shows it. The capitals are mpi4py's.
+_WAITING_CALL = re.compile(
+    r"\.(wait|wait_tensor[.\w]*|I?([Aa]llreduce|[Aa]llgatherv?|[Bb]cast|[Bb]arrier)|Wait\w*|Recv)\("
+)
+# Here the CPU waits for the GPU, and so for any collective that was issued earlier or by autograd.
+_SYNCHRONIZING_FUNCTIONS = ("synchronize", "replay", "backward", "_engine_run_backward")
+_SYNCHRONIZING_CALL = re.compile(r"\.(item|cpu|tolist|wait)\(\)")
+
 
 @dataclass(frozen=True)
 class Frame:
     file: str
     line: int
     function: str = ""
-    # As "Class.method". Only the probe knows it, and its frames must equal the recorder's.
+    # Only the probe knows this "Class.method". Comparisons skip it, so that the probe's frames
+    # equal those of the flight recorder.
     qualified: str = field(default="", compare=False)
 
 
@@ -43,39 +84,39 @@ class Refusal:
 
 @dataclass(frozen=True)
 class Blame:
-    """Whom a check of ours blames, which need not be the rank that raises the fault."""
+    """The host or rank that a preflight test blames. Another rank may be the one that raises."""
 
     advice: str
     host: str
     rank: int | None = None
-    # The output of the rank that raised it is worth reading.
+    # True if the message should show the output of the rank that raised.
     with_output: bool = False
 
 
 @dataclass(frozen=True)
 class Crash:
-    """An exception."""
+    """An exception, as the probe reported it or as it was read from a traceback."""
 
     kind: str
     message: str
-    # Outermost first.
+    # The outermost frame comes first.
     frames: tuple[Frame, ...]
-    # The traceback of the whole chain.
+    # This is the printed traceback of the whole chain of exceptions.
     text: str
-    # Of its class. Empty when it was read from a traceback, where `kind` has it.
+    # This is the module of the exception's class. A parsed traceback has it in `kind` instead.
     module: str = ""
-    # The exception that led to this one.
+    # This is the exception's `__cause__` or `__context__`.
     origin: "Crash | None" = None
-    # The line of the `except`, `finally` or `with` block that was handling it. None if there was
-    # none, or if the block went on to `raise ... from` it.
+    # This is the line of the `except`, `finally` or `with` block that was handling the exception.
+    # It is None if there was no such block, or if the block went on to `raise ... from`.
     handler: Frame | None = None
-    # The script has made training steps while it handled this one.
+    # True if the script made training steps while it was handling this exception.
     survived: bool = False
-    # A later `raise ... from None` hid it.
+    # True if a later `raise ... from None` hid this exception.
     hidden: bool = False
-    # Tells a chain that is being handled from the next one.
+    # The probe numbers the chains that a rank handles, so that a new one can be recognized.
     serial: int = 0
-    # What our own exceptions carry. See `probe.raised.EVIDENCE`.
+    # Our own exceptions carry these, in the attribute that the probe calls EVIDENCE.
     refusal: Refusal | None = None
     finding: Blame | None = None
 
@@ -89,7 +130,7 @@ def last_traceback(output: str) -> Crash | None:
         own, *link = _LINK.split(block)
         crash = _parse(own, origin)
         origin = crash if link else None
-        # Python only says that it was being handled, so the script may have gone on from it.
+        # A traceback does not show whether the script recovered from `origin`, so assume it did.
         if origin and link[0].startswith("During"):
             origin = replace(origin, handler=Frame("", 0), survived=True)
         if crash and not (crash.kind.endswith("ChildFailedError") and block is not blocks[0]):
@@ -97,20 +138,8 @@ def last_traceback(output: str) -> Crash | None:
     return crashes[-1] if crashes else None
 
 
-def _parse(block: str, origin: Crash | None) -> Crash | None:
-    lines = block.splitlines()[1:]
-    depth = next((i for i, line in enumerate(lines) if line[:1].strip()), len(lines))
-    raised = _EXCEPTION.fullmatch("\n".join(lines[depth:]).strip()) or _EXCEPTION.fullmatch(
-        "".join(lines[depth : depth + 1])
-    )
-    if not raised:
-        return None
-    text = f"{origin.text if origin else ''}{_START}{block}"
-    return Crash(raised[1], raised[2] or "", _frames(lines[:depth]), text, origin=origin)
-
-
 def with_text(crash: Crash, source: Callable[[Frame], str]) -> Crash:
-    """Write its traceback as Python would, unless the probe has sent one."""
+    """Fill in the traceback as Python would print it, unless the probe has sent one."""
     if crash.text or crash.kind == "KeyboardInterrupt":
         return crash
     lines = [_START] if crash.frames else []
@@ -128,15 +157,10 @@ def with_text(crash: Crash, source: Callable[[Frame], str]) -> Crash:
 
 
 def dumped_stack(dump: str, thread: str | None = "Current thread") -> tuple[Frame, ...]:
-    """Read one thread of a faulthandler dump. Failing that one, the main thread, which is last."""
+    """Read a thread from faulthandler's dump. The default is the main thread, which comes last."""
     threads = [block for block in dump.split("\n\n") if "most recent call first" in block]
     chosen = [block for block in threads if thread and thread in block] or threads
     return _frames(chosen[-1].splitlines())[::-1] if chosen else ()
-
-
-def _frames(lines: Sequence[str]) -> tuple[Frame, ...]:
-    found = filter(None, map(_FRAME.fullmatch, lines))
-    return tuple(Frame(match[1], int(match[2]), match[3] or "") for match in found)
 
 
 def is_frame_line(line: str) -> bool:
@@ -155,7 +179,7 @@ def user_frames(frames: Sequence[Frame]) -> list[Frame]:
 def place(frames: Sequence[Frame], code: str) -> str:
     """Name the innermost line in the code folder, else outside libraries, else anywhere.
 
-    Where that line hands over to a framework, name also what the framework was doing.
+    If that line calls a framework such as Lightning, also name what the framework was doing.
     """
     own = user_frames(frames)
     submitted = [frame for frame in own if frame.file.startswith(f"{code}/")]
@@ -164,8 +188,8 @@ def place(frames: Sequence[Frame], code: str) -> str:
         return ""
     line = candidates[-1]
     depth = max(index for index, frame in enumerate(frames) if frame is line)
-    called_by_framework = telling_function(frames[:depth])
-    if not called_by_framework and (function := telling_function(frames[depth + 1 :])):
+    called_by_framework = _framework_function(frames[:depth])
+    if not called_by_framework and (function := _framework_function(frames[depth + 1 :])):
         return f"{describe(replace(line, function=''), code)}, in {function}"
     return describe(line, code)
 
@@ -176,40 +200,78 @@ def describe(frame: Frame, code: str) -> str:
     return f"{file}:{frame.line}" + (f" in {frame.function}" if frame.function else "")
 
 
-# JOINED: Finds, among a training framework's frames, the function that says what it was doing.
-if TYPE_CHECKING:
-    pass
-
-_FRAMEWORK = re.compile(
-    r"-packages/(?:lightning|lightning_fabric|pytorch_lightning"
-    r"|transformers|trl|accelerate|deepspeed)(/.+)"
-)
-_PLUMBING_FILE = re.compile(
-    r"/(utils|utilities|comm|launchers?|commands|precision|profilers)/|/(call|launchers)\.py"
-)
-# What only passes a call on, and the collectives, which a reason names by itself.
-_PLUMBING_FUNCTION = re.compile(
-    r"^<|^__(?!init__|iter__|next__)|^_?(inner|closure|call_event)$"
-    r"|wrap|decorat|backward|barrier|broadcast|reduce|gather|wait_for_everyone"
-)
-_CALLBACK_FILE = re.compile(r"callback|/integrations/")
+def is_wait(frame: Frame) -> bool:
+    """True if a stack that ends in this frame waits for other ranks."""
+    return frame.file.endswith(_WAITING_FILES) or bool(_ddp_wait(frame))
 
 
-def telling_function(frames: Sequence["Frame"]) -> str:
-    """Name a callback's hook, else the innermost function that is not plumbing, else nothing."""
-    telling = [frame for frame in frames if _tells(frame)]
-    if not telling:
+def awaited_function(frames: Sequence[Frame]) -> str:
+    """Name the function of torch.distributed in which a stack waits for other ranks, if any."""
+    return distributed_function(frames) if frames and is_wait(frames[-1]) else ""
+
+
+def distributed_function(frames: Sequence[Frame]) -> str:
+    """Name the function of torch.distributed that a stack ends in, whether it waits or works."""
+    if not frames:
         return ""
-    hooks = [f for f in telling if f.function.startswith("on_") and _CALLBACK_FILE.search(f.file)]
-    frame = (hooks or telling)[-1]
+    if (in_ddp := _ddp_wait(frames[-1])) or "torch/distributed/" not in frames[-1].file:
+        return in_ddp
+    public = (frame.function for frame in frames if frame.file.endswith(_C10D))
+    return next(public, frames[-1].function)
+
+
+def calls_a_wait(frames: Sequence[Frame], source: str) -> bool:
+    """True if the innermost line, whose text is `source`, waits for other ranks in native code."""
+    file = frames[-1].file if frames else ""
+    # `threading` and `subprocess` also call `.wait()`, for other things.
+    is_standard = "/lib/python3" in file and "-packages/" not in file
+    return not is_standard and bool(_WAITING_CALL.search(source.partition("#")[0]))
+
+
+def synchronizes(frames: Sequence[Frame], source: str) -> bool:
+    """True if the innermost line, whose text is `source`, waits for the rank's own GPU."""
+    in_torch = bool(frames) and "/torch/" in frames[-1].file
+    if in_torch and frames[-1].function in _SYNCHRONIZING_FUNCTIONS:
+        return True
+    return bool(_SYNCHRONIZING_CALL.search(source))
+
+
+def _parse(block: str, origin: Crash | None) -> Crash | None:
+    lines = block.splitlines()[1:]
+    depth = next((i for i, line in enumerate(lines) if line[:1].strip()), len(lines))
+    raised = _EXCEPTION.fullmatch("\n".join(lines[depth:]).strip()) or _EXCEPTION.fullmatch(
+        "".join(lines[depth : depth + 1])
+    )
+    if not raised:
+        return None
+    text = f"{origin.text if origin else ''}{_START}{block}"
+    return Crash(raised[1], raised[2] or "", _frames(lines[:depth]), text, origin=origin)
+
+
+def _frames(lines: Sequence[str]) -> tuple[Frame, ...]:
+    found = filter(None, map(_FRAME.fullmatch, lines))
+    return tuple(Frame(match[1], int(match[2]), match[3] or "") for match in found)
+
+
+def _ddp_wait(frame: Frame) -> str:
+    return _WAITING_IN_DDP.get(frame.function, "") if "/torch/" in frame.file else ""
+
+
+def _framework_function(frames: Sequence[Frame]) -> str:
+    """Name a callback's hook, else the innermost function that is not plumbing, else nothing."""
+    working = [frame for frame in frames if _is_framework_work(frame)]
+    if not working:
+        return ""
+    hooks = [f for f in working if f.function.startswith("on_") and _CALLBACK_FILE.search(f.file)]
+    frame = (hooks or working)[-1]
     if "." in frame.qualified and "<" not in frame.qualified:
         return frame.qualified
-    # The flight recorder and faulthandler know no classes, and the module says nearly as much.
+    # The flight recorder and faulthandler give no class, so the module's name stands in for it.
     file = PurePath(frame.file)
     return f"{file.parent.name if file.stem == '__init__' else file.stem}.{frame.function}"
 
 
-def _tells(frame: "Frame") -> bool:
+def _is_framework_work(frame: Frame) -> bool:
     inside = _FRAMEWORK.search(frame.file)
     if not (inside and frame.function):
         return False

@@ -1,15 +1,25 @@
-"""Decides how a step of the job ended, and its exit code, from what every host reported."""
+"""Decides from all hosts' reports how a phase of the job ended, and words that for the user.
+
+SageMaker shows only the first 1,024 characters of a failure's reason, so the cause comes first.
+"""
 
 import signal
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from typing import TYPE_CHECKING
 
-from trainlaunch.diagnose.cause import NO_RANK, Cause, RankExit, StepRange
+from trainlaunch.diagnose.cause import NO_RANK, Cause, RankExit, StepRange, clip
+from trainlaunch.diagnose.stall import Stall
 from trainlaunch.diagnose.wording import name_ranks
+
+if TYPE_CHECKING:  # This file is imported early, where start-up time counts.
+    from trainlaunch.record.format import StoredCause, StoredVerdict
 
 TERMINATED = 128 + signal.SIGTERM
 KILLED = 128 + signal.SIGKILL
+_MOST_KILLED = 8
 _NOTHING_SAVED = (
     "Warning: no file in the model or checkpoint folder changed after the stop. If the script "
     "meant to save, check where it writes."
@@ -18,16 +28,17 @@ _NOTHING_SAVED = (
 
 @dataclass(frozen=True)
 class Verdict:
-    """How a step, an attempt or the job has ended."""
+    """How a phase, an attempt or the whole job has ended."""
 
     exit_code: int = 0
     cause: Cause | None = None
-    # Who asked the job to stop, as "SIGTERM on algo-1"; and how the stop went.
+    # This says who asked the job to stop, as in "SIGTERM on algo-1".
     stop: str = ""
+    # These sentences say what followed the failure or the stop.
     aftermath: str = ""
-    # The processes that we killed, each with the files that it had open for writing.
+    # We killed these processes. Each note also names the files that were open for writing.
     killed: tuple[str, ...] = ()
-    # Of a launch whose steps were counted.
+    # Only a launch whose steps were counted has this.
     step_range: StepRange | None = None
 
     @property
@@ -38,7 +49,7 @@ class Verdict:
 class Result(Enum):
     SUCCEEDED = auto()
     FAILED = auto()
-    # After a stop: a rank ended cleanly, none did, or one outlasted the grace.
+    # After a stop, either a rank exited cleanly, or none did, or one outlasted `stop_grace`.
     SAVED = auto()
     UNSAVED = auto()
     LATE = auto()
@@ -59,7 +70,7 @@ def decide(
 
 
 def as_unfinished(verdict: Verdict) -> Verdict:
-    """For where a stop is no success, however cleanly the ranks have ended."""
+    """Give a stopped job a failing exit code, however cleanly its ranks have ended."""
     if verdict.exit_code or not verdict.stop:
         return verdict
     unsaved = decide(Result.UNSAVED, None, verdict.stop, verdict.aftermath)
@@ -67,7 +78,7 @@ def as_unfinished(verdict: Verdict) -> Verdict:
 
 
 def first_cause(causes: Sequence[Cause]) -> Cause | None:
-    """Causes come in the order that the leader heard them, so no clock is trusted."""
+    """Pick the cause to blame. Of equals, the first that the leader heard wins, by no clock."""
     first = min(causes, key=_precedence, default=None)
     if first and first.hung:
         # An exception that was being handled all the while is heard last, and explains the hang.
@@ -76,13 +87,9 @@ def first_cause(causes: Sequence[Cause]) -> Cause | None:
     return first
 
 
-def _precedence(cause: Cause) -> tuple[bool, ...]:
-    return not cause.broken, cause.is_secondary, cause.is_secondary and not cause.on_device
-
-
 def judge_failure(causes: Sequence[Cause], exits: Sequence[RankExit], stop: str = "") -> Verdict:
     cause = first_cause(causes)
-    # A rank can exit with 0 after an uncaught exception. That counts, if no rank was cut short.
+    # A rank can exit with 0 after an uncaught exception. That is a success if none was cut short.
     clean = {exit.rank for exit in exits if exit.code == 0 and not exit.terminated}
     retracted = len(clean) == len(exits) and all(c.rank in clean and not c.hung for c in causes)
     if cause is None and (failed := [exit for exit in exits if exit.code]):
@@ -90,7 +97,11 @@ def judge_failure(causes: Sequence[Cause], exits: Sequence[RankExit], stop: str 
         cause = Cause(f"The script exited with code {code}", host, rank, exit_code=code)
     if cause is None or retracted:
         return decide(Result.SUCCEEDED)
-    aftermath = "" if cause.is_secondary or cause.hung or cause.finding else _victims(cause, exits)
+    aftermath = (
+        ""
+        if cause.is_secondary or cause.hung or cause.finding
+        else _secondary_failures(cause, exits)
+    )
     for hang in [c for c in causes if c.hung and cause.unwinding][:1]:
         aftermath = f"Then: {hang.brief}"
     for other in [c for c in causes if c.unwinding and c.headline != cause.headline][:1]:
@@ -99,18 +110,6 @@ def judge_failure(causes: Sequence[Cause], exits: Sequence[RankExit], stop: str 
     if cause.broken and own:
         aftermath = f"There was also: {own[0].brief} (on {own[0].host}). {aftermath}"
     return decide(Result.FAILED, cause, stop, aftermath.strip())
-
-
-def _victims(cause: Cause, exits: Sequence[RankExit]) -> str:
-    victims = [exit for exit in exits if exit.is_secondary and exit.rank != cause.rank]
-    culprit = cause.host if cause.rank is None else f"rank {cause.rank}"
-    notes = []
-    if waiting := [exit.rank for exit in victims if exit.timed_out]:
-        notes.append(f"{name_ranks(waiting).capitalize()} timed out waiting for {culprit}.")
-    if count := len(victims) - len(waiting):
-        ranks, they = ("rank", "it") if count == 1 else ("ranks", "they")
-        notes.append(f"{count} other {ranks} failed afterwards because {they} lost {culprit}.")
-    return " ".join(notes)
 
 
 def judge_stop(
@@ -126,12 +125,12 @@ def judge_stop(
         ranks = [exit.rank for exit in late if exit.rank != NO_RANK]
         who = name_ranks(ranks).capitalize() if ranks else "The entry point"
         aftermath = f"{who} did not end within stop_grace, and got SIGKILL. Save faster, or less."
-        # It may have been stuck behind an exception since before the request.
+        # The late rank may have been stuck handling an exception since before the request.
         stuck = next((cause for cause in causes if cause.unwinding), None)
         return decide(Result.LATE, stuck, stop, aftermath)
     # A rank may see a peer's death in the moment before it dies of the same SIGTERM.
     excused = {exit.rank for exit in running if exit.code == TERMINATED and exit.terminated}
-    # And one that was left to finish a save then finds that the others are gone.
+    # A rank that was left to finish a save is excused too, as it then finds the others gone.
     if any(exit.terminated for exit in running):
         excused |= {exit.rank for exit in running if exit.is_secondary and not exit.terminated}
     if faults := [cause for cause in causes if cause.rank not in excused]:
@@ -149,3 +148,84 @@ def judge_stop(
         aftermath += f" Rank {cause.rank} was handling {cause.brief} ({cause.place})."
     aftermath = aftermath if exits else "The script was not running."
     return decide(Result.UNSAVED, None, stop, aftermath)
+
+
+def in_stage(verdict: Verdict, stage: str) -> Verdict:
+    """Reword the verdict of a launch that is not the training, such as the preflight."""
+    if verdict.completed:
+        return verdict
+    cause = verdict.cause
+    if cause is None:
+        # However cleanly its ranks ended, nothing was trained.
+        aftermath = f"That was during the {stage}. Training had not begun."
+        return as_unfinished(replace(verdict, aftermath=aftermath))
+    if found := cause.finding:
+        cause = replace(cause, host=found.host, rank=found.rank, advice=found.advice, finding=None)
+    headline = f"The {stage} failed. {cause.headline}"
+    return replace(verdict, cause=replace(cause, headline=headline))
+
+
+def summary(verdict: "Verdict | StoredVerdict", attempt: str = "") -> str:
+    """Say what happened, where, and what to do. The log and the report both show this."""
+    cause = verdict.cause
+    stopped = f"The job was stopped ({verdict.stop})." if verdict.stop else ""
+    killed = [f"Killed {process}." for process in verdict.killed[:_MOST_KILLED]]
+    if verdict.killed[_MOST_KILLED:]:
+        killed.append("Killed more, which their hosts' logs name.")
+    if cause is None:
+        lead = stopped or ("The script succeeded, but left processes behind." if killed else "")
+        return "\n".join(filter(None, (lead, *map(_indent, (verdict.aftermath, *killed)))))
+    located = _where(cause) + (f" ({attempt})" if attempt else "")
+    notes = (located, stopped, cause.advice, verdict.aftermath, *killed)
+    return "\n".join((cause.headline, *(_indent(note) for note in notes if note)))
+
+
+def reason(verdict: Verdict, attempt: str = "", attempts: Sequence[Verdict] = ()) -> str:
+    """Give the whole message: the summary, a line for each attempt, and the detail."""
+    causes = [one.cause for one in attempts if one.cause] if len(attempts) > 1 else []
+    history = "\n".join(
+        f"Attempt {number}: {one_line(cause)}" for number, cause in enumerate(causes, start=1)
+    )
+    detail = verdict.cause.detail if verdict.cause else ""
+    lead = summary(verdict, attempt) or "The job succeeded."
+    return "\n\n".join(filter(None, (lead, history, detail))) + "\n"
+
+
+def stall_warning(cause: Cause, level: Stall, *, may_end: bool) -> str:
+    if level == Stall.BUSY:
+        outlook = "The job runs on, as a rank is busy and may be working."
+    elif may_end:
+        outlook = "The job runs on for now, as hang_timeout has not ended it."
+    else:
+        outlook = "The job runs on. To end a job that hangs, set hang_timeout."
+    return reason(Verdict(cause=cause)) + outlook
+
+
+def one_line(cause: Cause) -> str:
+    return f"{cause.brief} ({_where(cause)})"
+
+
+def _precedence(cause: Cause) -> tuple[bool, ...]:
+    return not cause.broken, cause.is_secondary, cause.is_secondary and not cause.on_device
+
+
+def _secondary_failures(cause: Cause, exits: Sequence[RankExit]) -> str:
+    secondary = [exit for exit in exits if exit.is_secondary and exit.rank != cause.rank]
+    culprit = cause.host if cause.rank is None else f"rank {cause.rank}"
+    notes = []
+    if waiting := [exit.rank for exit in secondary if exit.timed_out]:
+        notes.append(f"{name_ranks(waiting).capitalize()} timed out waiting for {culprit}.")
+    if count := len(secondary) - len(waiting):
+        ranks, they = ("rank", "it") if count == 1 else ("ranks", "they")
+        notes.append(f"{count} other {ranks} failed afterwards because {they} lost {culprit}.")
+    return " ".join(notes)
+
+
+def _where(cause: "Cause | StoredCause") -> str:
+    host = f"on {clip(cause.host, 80)}"
+    who = host if cause.rank is None else f"rank {cause.rank} {host}"
+    return f"{who}, {cause.place}" if cause.place else who
+
+
+def _indent(text: str) -> str:
+    return textwrap.indent(text, "  ")

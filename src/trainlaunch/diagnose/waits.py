@@ -25,12 +25,12 @@ class Wait:
 
 class Holdup(NamedTuple):
     wait: Wait
-    # The ranks that keep it from ending, the most suspect first.
+    # These ranks keep the wait from ending. The most suspect comes first.
     by: list[RankState]
 
 
 def awaited(state: RankState) -> list[Call]:
-    """One call, or the sends and receives of one batch."""
+    """Give the call that a rank waits in, or all sends and receives of the batch it waits in."""
     first = state.awaited
     if first and first.group:
         batch = (call for call in state.calls if call.pending and call.peer is not None)
@@ -41,11 +41,11 @@ def awaited(state: RankState) -> list[Call]:
 
 
 class Waits:
-    """Of all ranks, at one moment."""
+    """The graph of who waits for whom, at one moment."""
 
     def __init__(self, states: Sequence[RankState]) -> None:
         self._states = states
-        # The most crowded first.
+        # The wait with the most ranks comes first.
         self.current = _gather(states, awaited)
         self._queued = _gather(states, _queued)
         self._by_rank = {state.rank: state for state in states}
@@ -53,22 +53,22 @@ class Waits:
         self._holdups = [Holdup(wait, self._elsewhere(wait)) for wait in self.current]
 
     def absent(self, *, only_exited: bool = False) -> Holdup | None:
-        """Ranks that wait for nobody, and have not made a call in which others wait."""
+        """Find ranks that wait for nobody, and have not made a call in which others wait."""
         return self._absent_from(self.current, only_exited)
 
     def lagging(self) -> Holdup | None:
-        """Ranks whose GPUs have not finished a collective that the others' have."""
+        """Find ranks whose GPUs have not finished a collective that the others' GPUs have."""
         waits = [wait for wait in self.current if self._is_over_for_others(wait.call)]
         return Holdup(waits[0], [s for wait in waits for s in wait.ranks]) if waits else None
 
     def complete(self) -> Wait | None:
-        """A call from which nobody is missing."""
+        """Find a call that all of its ranks have reached."""
         if self.current and all(state.connects for state in self._states):
-            return self.current[0]  # Different first calls meet in the same set-up.
+            return self.current[0]  # Whatever their first calls, all wait for NCCL to connect.
         return next((holdup.wait for holdup in self._holdups if not holdup.by), None)
 
     def circular(self) -> Holdup | None:
-        """The best lead when every rank that is missed has an unfinished call of its own.
+        """Give the best lead when every missing rank has an unfinished call of its own.
 
         That is a deadlock, or a rank that went astray after an asynchronous call.
         """
@@ -95,11 +95,11 @@ class Waits:
     def _is_over_for_others(self, call: Call) -> bool:
         if not (call.is_nccl and call.signature and any(n in call.operation for n in _MUTUAL)):
             return False
-        # Not those that have failed: a call that was aborted counts as finished.
+        # Failed ranks prove nothing, because the recorder counts an aborted call as finished.
         return any(s.state == "running" and _has_finished(s, call) for s in self._in_group(call))
 
     def _circle(self) -> set[int]:
-        """What is left when ranks that hold nobody up are taken away, again and again."""
+        """Find the ranks in a deadlock, by repeatedly removing those that hold nobody up."""
         left, before = set(self._by_rank), None
         while left != before:
             holdups = [h for h in self._holdups if any(s.rank in left for s in h.wait.ranks)]
@@ -116,14 +116,14 @@ class Waits:
         return [state for state in self._in_group(wait.call) if state.rank not in there]
 
     def _owing(self, wait: Wait) -> list[RankState]:
-        """Those that have not issued their part."""
+        """Give the other ranks of the group that have not even issued their side of the call."""
         call = wait.call
         if call.signature:
             return [s for s in self._others(wait) if s.reached.get(call.stream, 0) < call.number]
         return [s for s in self._others(wait) if not _answers(wait, _pending(s))]
 
     def _elsewhere(self, wait: Wait) -> list[RankState]:
-        """Those that have not got to their part."""
+        """Give the other ranks of the group that neither wait in the call nor have finished it."""
         if wait.call.signature:
             return [state for state in self._others(wait) if not _has_finished(state, wait.call)]
         return [state for state in self._others(wait) if not _answers(wait, awaited(state))]
@@ -151,7 +151,7 @@ def _queued(state: RankState) -> list[Call]:
 
 
 def _members(states: Sequence[RankState]) -> dict[str, list[RankState]]:
-    """A rank that could not be asked may be in any group, unless a member has listed that."""
+    """List each group's ranks. A rank that did not answer is in any group with no known list."""
     listed = {state.awaited.group: state.peers for state in states if state.awaited and state.peers}
     names = {call.group for state in states for call in state.calls}
     members = defaultdict(list)
@@ -165,7 +165,7 @@ def _members(states: Sequence[RankState]) -> dict[str, list[RankState]]:
 
 
 def _answers(wait: Wait, calls: Sequence[Call]) -> bool:
-    """Among a rank's `calls` is the other side of a call that has no shared number."""
+    """True if `calls` include the other side of a wait that has no shared number, like a send."""
     own = wait.call
     calls = [call for call in calls if call.stream and call.stream == own.stream]
     if own.peer is None:

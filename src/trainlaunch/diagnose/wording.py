@@ -1,10 +1,13 @@
-"""Ways to speak of many ranks, and of long times, in few words."""
+"""Short phrases for durations, and for any number of ranks, hosts and stacks."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from itertools import pairwise
+from typing import TYPE_CHECKING
 
-from trainlaunch.diagnose.evidence import RankState
+if TYPE_CHECKING:  # This file is imported early, where start-up time counts.
+    from trainlaunch.diagnose.evidence import RankState
+    from trainlaunch.record.format import StoredRank
 
 _MOST_STACKS = 12
 
@@ -19,7 +22,7 @@ def duration(seconds: float) -> str:
 
 
 def name_ranks(ranks: Sequence[int], most: int = 8) -> str:
-    """Give "rank 3" or "ranks 0-2, 4", short for any number of them."""
+    """Give "rank 3" or "ranks 0-2, 4", with at most `most` ranges."""
     spans: list[list[int]] = []
     for rank in sorted(ranks):
         if spans and spans[-1][1] + 1 >= rank:
@@ -30,7 +33,7 @@ def name_ranks(ranks: Sequence[int], most: int = 8) -> str:
 
 
 def name_missing(ranks: Collection[int], size: int, most: int = 8) -> str:
-    """Name the other ranks of a world, which may be of any size."""
+    """Name the ranks below `size` that are not in `ranks`. A huge `size` costs nothing."""
     edges = [-1, *sorted(ranks), size]
     gaps = [[a + 1, b - 1] for a, b in pairwise(edges) if b - a > 1]
     return _name_spans(gaps, size - len(ranks), most)
@@ -47,9 +50,9 @@ def name_hosts(hosts: Sequence[str], most: int = 10) -> str:
     return ", ".join(hosts[:most]) + (f" and {len(hosts) - most} more" if hosts[most:] else "")
 
 
-def grouped_stacks(states: Sequence[RankState]) -> str:
-    """Each distinct stack once, the rarest first."""
-    alike: dict[tuple[object, ...], list[RankState]] = defaultdict(list)
+def grouped_stacks(states: "Sequence[RankState | StoredRank]") -> str:
+    """Show each distinct stack once, the rarest first."""
+    alike = defaultdict(list)
     for state in states:
         alike[state.state, state.stack, state.workers].append(state)
     groups = sorted(alike.values(), key=lambda group: (len(group), group[0].rank))
@@ -58,7 +61,7 @@ def grouped_stacks(states: Sequence[RankState]) -> str:
         first = group[0]
         ranks = name_ranks([state.rank for state in group]).capitalize()
         hosts = name_hosts(list(dict.fromkeys(state.host for state in group)), most=3)
-        waits = first.state == "running" and (first.awaited or first.inside)
+        waits = first.state == "running" and (first.inside or any(c.pending for c in first.calls))
         condition = "waiting" if waits else first.state
         lines = [*first.stack, *(f"worker: {worker}" for worker in first.workers)]
         blocks.append("\n    ".join((f"{ranks} on {hosts} ({condition})", *lines)))

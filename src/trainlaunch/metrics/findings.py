@@ -5,29 +5,29 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from statistics import fmean, median
 
-from trainlaunch.diagnose.training import Finding
 from trainlaunch.diagnose.wording import name_ranks
 from trainlaunch.metrics.history import History, Profile, profile_of, waiting_together
 from trainlaunch.metrics.reports import PAIRED_RANKS
-from trainlaunch.metrics.resuming import started_over_message
 from trainlaunch.metrics.samples import SYNC
 from trainlaunch.metrics.stragglers import find_starvation
+from trainlaunch.metrics.wording import started_over_message
+from trainlaunch.record.format import Finding
 
-# Shares of a step.
+# Uneven work, an idle GPU and a single line are reported from these shares of a step on.
 _UNEVEN, _IDLE, _WORTH_A_LINE = 0.1, 0.4, 0.1
 # torch notes only every 100 ms that NCCL has finished a call, which blurs the end of each wait.
 _NCCL_BLUR = 0.1
-# A GPU is slowed down for this share of its readings, and its clock is then this share lower.
+# A GPU is named if it throttles in this share of its readings, and its clock is this much lower.
 _MOSTLY, _SLOWER = 0.5, 0.1
 _FEWEST_READINGS = 10
-# Bytes. A process that uses a GPU at all takes more.
+# A CUDA context alone takes more than this many bytes.
 _CONTEXT = 64 << 20
 _SLOWDOWNS = {
     "heat": "it is too hot. Have its cooling checked, or use another instance",
     "hardware": "its hardware holds it back, as after a power fault. Use another instance",
 }
 
-# A rank, if the finding is about one, and the message.
+# A rule yields a rank and a message. The rank is None if the message is about the whole job.
 _Found = Iterator[tuple[int | None, str]]
 
 
@@ -48,7 +48,7 @@ def _unequal_resume(history: History) -> _Found:
 
 def _uneven_work(history: History) -> _Found:
     """The ranks wait for each other in turn, beyond the collectives' own time."""
-    # Chance evens out over all that is kept.
+    # The whole history is used, so that noise evens out.
     profiles = [profile_of(rank, history.rounds) for rank in history.recent if rank < PAIRED_RANKS]
     together = waiting_together(profiles)
     if together is None or find_starvation(history):
@@ -84,7 +84,7 @@ def _gpu_idle(history: History) -> _Found:
 
 
 def _where_it_stands(profile: Profile) -> str:
-    """At a line that waits for the GPU, that is busy, so such lines are left out."""
+    """Name the rank's commonest lines, but not those that wait for the GPU, which is then busy."""
     places = Counter[str]()
     for line, seconds in profile.lines.items():
         kind, _, place = line.partition(" ")
@@ -116,9 +116,9 @@ def _gpu_throttled(history: History) -> _Found:
 @dataclass(frozen=True)
 class Rule:
     find: Callable[[History], _Found]
-    # It is said once for each rank, and not only once in a job.
+    # True if the finding is reported once for each rank, and not just once in a job.
     for_each_rank: bool = False
-    # It needs no windows.
+    # True if the rule need not wait until the history is long enough.
     at_once: bool = False
 
 

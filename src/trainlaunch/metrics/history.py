@@ -1,28 +1,46 @@
-"""The latest windows of all ranks, from which the leader finds stragglers and other things."""
+"""Keeps the latest windows of all ranks, for the rules in `stragglers.py` and `findings.py`."""
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 from trainlaunch.metrics.reports import GpuLoad, Window
-from trainlaunch.metrics.resuming import Resumption
 
-# Nothing is said that has not held for this many seconds and steps.
+# A problem is reported only when it has lasted for this many seconds and steps.
 SECONDS, STEPS = 20.0, 15
-# This many seconds and steps are kept, but no more windows than this, unless in too few rounds.
-_KEPT, _MOST_WINDOWS, _FEWEST_ROUNDS = (120.0, 100), 50_000, 8
-# A round does not wait for a silent host any longer than this many reports of another.
+# The history reaches back this many seconds and steps.
+_KEPT = 120.0, 100
+# A large job's history is cut to this many windows, but never to fewer than this many rounds.
+_MOST_WINDOWS, _FEWEST_ROUNDS = 50_000, 8
+# Once a host has reported this often in one round, the round stops waiting for silent hosts.
 _MOST_REPORTS = 3
-# A data loader whose workers fetch for this share of the time can give no more.
+# A data loader is at its limit when its workers make batches for this share of the time.
 _SATURATED = 0.8
 _FEWEST_MOMENTS = 50
 
-# By rank: its windows, from the time in which every host has reported once.
+# A round lasts until every host has reported. It maps each rank to its windows from that time.
 Round = dict[int, list[Window]]
 
 
+@dataclass(frozen=True)
+class Resumption:
+    """The step that a restart began from (None if unknown), and the work that was lost."""
+
+    attempt: int
+    first_step: int | None
+    lost_steps: int = 0
+    lost_seconds: float = 0.0
+    # This is the library that runs the training loop, as in `Metrics.trainer`.
+    trainer: str = ""
+
+    @property
+    def has_started_over(self) -> bool:
+        return self.first_step == 0 and self.lost_steps > 0
+
+
 class Profile:
-    """How one rank has spent some windows. Times are seconds a step, and leave the pauses out."""
+    """How one rank spent its time in some windows, with the pauses left out."""
 
     def __init__(self, windows: Sequence[Window]) -> None:
         self._windows = windows
@@ -30,20 +48,19 @@ class Profile:
         self.seconds = sum(window.seconds for window in windows)
         self.samples = sum(window.samples for window in windows)
         self.step = self.seconds / (self.steps or 1)
-        # The share of its samples in which it waited for other ranks, and the rest of a step.
+        # The rank waits for others for the share `waiting` of a step, and works for `work` seconds.
         self.waiting = sum(window.waiting for window in windows) / (self.samples or 1)
         self.work = self.step * (1 - self.waiting)
 
     def per_step(self, name: str) -> float:
-        """Of one of a window's times."""
+        """Give the mean seconds per step of the `Window` field with this name."""
         return float(sum(getattr(window, name) for window in self._windows)) / (self.steps or 1)
 
     def share(self, name: str) -> float:
         return self.per_step(name) / (self.step or 1)
 
     @property
-    def pace(self) -> float:
-        """With the pauses."""
+    def step_with_pauses(self) -> float:
         steps = sum(window.all_steps for window in self._windows)
         return sum(window.all_seconds for window in self._windows) / (steps or 1)
 
@@ -81,6 +98,7 @@ class Profile:
         )
 
     def _spread(self, counts: Iterable[dict[str, int]], samples: int) -> dict[str, float]:
+        """Turn each line's count of samples into seconds per step."""
         summed = Counter[str]()
         for of_window in counts:
             summed.update(of_window)
@@ -88,22 +106,21 @@ class Profile:
 
 
 class History:
-    """Of one attempt."""
+    """The recent rounds of one attempt."""
 
     def __init__(self) -> None:
-        # How the attempt began, once that is known. The first attempt has none.
+        # This is set after a restart, once the step that the attempt began from is certain.
         self.resumption: Resumption | None = None
-        # The different steps that its ranks began from.
+        # Ranks that loaded different checkpoints put more than one step into this set.
         self.first_steps: set[int] = set()
         self.rounds: deque[Round] = deque()
-        # Of all rounds so far.
-        self.count = 0
-        # By rank.
-        self.hosts: dict[int, str] = {}
-        # Of each rank, in the last 20 s or as many as there have been.
-        self.recent: dict[int, Profile] = {}
-        # Of the rounds: their seconds and steps, pauses left out.
+        # Each round lasted this many seconds and steps, not counting pauses.
         self.lengths: deque[tuple[float, int]] = deque()
+        # The count includes the rounds that are no longer kept.
+        self.count = 0
+        # For each rank, these hold its host, and its profile over the last SECONDS and STEPS.
+        self.hosts: dict[int, str] = {}
+        self.recent: dict[int, Profile] = {}
         self._open: Round = defaultdict(list)
         self._reports = Counter[str]()
         self._known: set[str] = set()
@@ -113,7 +130,7 @@ class History:
         return is_lasting(self.lengths)
 
     def add(self, host: str, windows: Sequence[Window]) -> bool:
-        """Say whether that has completed a round."""
+        """Add a host's windows. Return True if they complete a round."""
         if not windows:
             return False
         for window in windows:
@@ -129,7 +146,7 @@ class History:
         closed, self._open, self._reports = dict(self._open), defaultdict(list), Counter()
         profiles = sorted(map(Profile, closed.values()), key=lambda profile: profile.seconds)
         typical = profiles[len(profiles) // 2]
-        if not typical.steps:  # It was a pause.
+        if not typical.steps:  # The whole round was a pause.
             return False
         self.rounds.append(closed)
         self.lengths.append((typical.seconds, typical.steps))
@@ -159,9 +176,9 @@ def is_lasting(
 
 
 def waiting_together(profiles: Iterable[Profile]) -> float | None:
-    """The share of the time in which all ranks wait at once, which is the collectives' own time.
+    """Give the share of the time in which all ranks wait at once: the collectives' own time.
 
-    None if too few moments were sampled in all of them.
+    Give None if the ranks were sampled at too few common moments.
     """
     paired = [profile for profile in profiles if profile.moments(waiting=False)]
     if len(paired) < 2:

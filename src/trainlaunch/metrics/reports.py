@@ -1,25 +1,25 @@
-"""What a host tells the leader of its ranks' steps. Times are durations, as clocks differ."""
+"""What a host tells the leader about its ranks' steps. Times are durations, as clocks differ."""
 
 from dataclasses import dataclass, field
 
 from trainlaunch.diagnose.cause import StepRange
 
-# The moments of samples are compared among this many ranks, which bounds the leader's work.
+# Only this many ranks send the moments of their samples, which bounds the leader's work.
 PAIRED_RANKS = 8
 
 
 @dataclass(frozen=True)
 class Totals:
-    """Of one attempt so far."""
+    """A host's sums since its attempt began. Times are in seconds."""
 
     steps: int = 0
     basis: str = ""
-    # From the first step's beginning to the last one's end, and from there until now.
+    # `span` runs from the start of the first step to the end of the last, and `quiet` from then.
     span: float = 0.0
     quiet: float = 0.0
     input: float = 0.0
-    # By how much its long steps were longer than usual, and how much of that is explained by its
-    # own input and garbage collection. Stalls are apart.
+    # Long steps took `excess` longer than usual, of which the host's own input and garbage
+    # collection account for `explained`. The excess of stalled steps is in `stalled` instead.
     excess: float = 0.0
     explained: float = 0.0
     stalled: float = 0.0
@@ -28,17 +28,17 @@ class Totals:
 
 @dataclass(frozen=True)
 class GpuLoad:
-    """The readings of a rank's GPU in one window."""
+    """A summary of some readings of one GPU."""
 
     index: int
     readings: int
-    # Means: the share of the time in which a kernel ran, and MHz.
+    # On average a kernel ran for the share `busy` of the time, at `clock` MHz.
     busy: float
     clock: float
-    # In bytes: the most that was in use, and all that it has.
+    # At most `used` of its `total` bytes were in use.
     used: int
     total: int
-    # How many of the readings showed each reason for a slowdown.
+    # For each reason to throttle, this counts the readings that showed it.
     slowdowns: dict[str, int] = field(default_factory=dict)
 
 
@@ -47,26 +47,26 @@ class Window:
     """One rank's steps since its host's last report."""
 
     rank: int
-    # All of them. The other fields leave the pauses out.
+    # Only these two fields include the steps that were pauses.
     all_steps: int = 0
     all_seconds: float = 0.0
     steps: int = 0
-    # Seconds: in all, waiting for input, collecting garbage, waiting for a core, and the excess of
-    # its long steps.
     seconds: float = 0.0
+    # Of `seconds`, the rank spent this much waiting for input, collecting garbage, and waiting for
+    # a CPU core. `spikes` sums what its long steps took beyond the usual time.
     input: float = 0.0
     collection: float = 0.0
     queued: float = 0.0
     spikes: float = 0.0
-    # Samples of its training thread, and those in which it waited for other ranks.
+    # In `waiting` of its `samples`, the training thread was waiting for other ranks.
     samples: int = 0
     waiting: int = 0
-    # The commonest of the others, by kind and place, as in "io train.py:9 in log".
+    # The remaining samples are counted by kind and place, under keys like "io train.py:9 in log".
     lines: dict[str, int] = field(default_factory=dict)
-    # Samples of its data-loader workers, and where they were when they fetched.
+    # The data-loader workers are sampled too. Their lines count only while they make a batch.
     worker_samples: int = 0
     worker_lines: dict[str, int] = field(default_factory=dict)
-    # The moments at which it was sampled, and those at which it waited.
+    # Ranks are sampled at the same moments, so these show when all of them waited at once.
     moments: tuple[int, ...] = ()
     waiting_moments: tuple[int, ...] = ()
     gpu: GpuLoad | None = None
@@ -74,11 +74,13 @@ class Window:
 
 @dataclass(frozen=True)
 class Metrics:
+    """One report of one host."""
+
     attempt: int
     totals: Totals
     windows: tuple[Window, ...] = ()
     step_range: StepRange = field(default_factory=StepRange)
-    # The different steps that its ranks began from, as far as that is final.
+    # These are the different steps that the host's ranks began from, once those are certain.
     first_steps: tuple[int, ...] = ()
-    # The library whose loop makes the steps, if it is one that `metrics.resuming` knows.
+    # This is "transformers" or "lightning" if that library runs the training loop.
     trainer: str = ""

@@ -1,24 +1,25 @@
-"""Tells from a sampled stack what the thread was doing, and where."""
+"""Tells from a sampled stack what the thread was doing, and at which line of the script."""
 
 import re
 from collections.abc import Callable, Sequence
 from itertools import dropwhile
 
-from trainlaunch.diagnose.evidence import calls_a_wait, synchronizes
-from trainlaunch.diagnose.tracebacks import Frame, place, user_frames
-from trainlaunch.diagnose.training import COMPUTE, INPUT, IO
+from trainlaunch.diagnose.tracebacks import (
+    Frame,
+    calls_a_wait,
+    is_wait,
+    place,
+    synchronizes,
+    user_frames,
+)
+from trainlaunch.record.format import COMPUTE, INPUT, IO
 
-# Beside the causes: it waits for other ranks, or is at a line that waits for its own GPU.
+# A sample is of kind INPUT, COMPUTE, IO, WAIT (for other ranks) or SYNC (with the rank's own GPU).
 WAIT, SYNC = "wait", "sync"
 
-_OURS = "/trainlaunch/probe/"
+_PROBE = "/trainlaunch/probe/"
 _LOADER = "/torch/utils/data/"
-_WAITS_IN = (
-    "/torch/distributed/distributed_c10d.py",
-    "/torch/distributed/_functional_collectives.py",
-    "/torch/nn/parallel/distributed.py",
-    "/trainlaunch/probe/order_check.py",
-)
+# Frames in these files only pass a call on, so their caller says what the call is.
 _PASSES_ON = ("/torch/_ops.py", "/torch/futures/__init__.py")
 _IO_CALL = re.compile(
     r"\b(open|p?read(lines?|into|_text|_bytes)?|p?write(lines|_text|_bytes)?|flush|f?sync|fdatasync"
@@ -31,31 +32,38 @@ _IO_MODULE = re.compile(
 )
 
 
-def kind_of(stack: Sequence[Frame], source: Callable[[Frame], str]) -> str:
-    """`source` gives a line's text."""
+def classify(
+    stack: Sequence[Frame], code: str, source: Callable[[Frame], str], *, in_worker: bool
+) -> tuple[str, str]:
+    """Give a sample's kind and place. `code` is the script's folder, and `source` reads a line."""
+    if in_worker:
+        stack = fetching(stack)
+        kind = INPUT if stack else ""
+    else:
+        kind = _kind(stack, source)
+    return kind, place([frame for frame in stack if _PROBE not in frame.file], code)
+
+
+def fetching(worker: Sequence[Frame]) -> list[Frame]:
+    """Give the frames in which a data-loader worker makes a batch, or none if it is idle.
+
+    The stack of a forked worker begins with its parent's frames, which are skipped.
+    """
+    own = dropwhile(lambda frame: frame.function != "_worker_loop", worker)
+    return list(dropwhile(lambda f: not (f.function == "fetch" and _LOADER in f.file), own))
+
+
+def _kind(stack: Sequence[Frame], source: Callable[[Frame], str]) -> str:
     if any(_LOADER in frame.file for frame in stack):
         return INPUT
     leaf = next((frame for frame in reversed(stack) if not frame.file.endswith(_PASSES_ON)), None)
     if not leaf:
         return COMPUTE
     line = source(leaf).partition("#")[0]
-    if leaf.file.endswith(_WAITS_IN) or calls_a_wait([leaf], line):
+    if is_wait(leaf) or calls_a_wait([leaf], line):
         return WAIT
     own = user_frames(stack)
     libraries = stack[stack.index(own[-1]) + 1 :] if own else stack[-1:]
     if _IO_CALL.search(line) or any(_IO_MODULE.search(frame.file) for frame in libraries):
         return IO
     return SYNC if synchronizes(stack, line) else COMPUTE
-
-
-def place_of(stack: Sequence[Frame], code: str) -> str:
-    return place([frame for frame in stack if _OURS not in frame.file], code)
-
-
-def fetching(worker: Sequence[Frame]) -> list[Frame]:
-    """The part of a data-loader worker's stack in which it makes a batch. Empty if it is idle.
-
-    A fork's stack begins with that of its parent, whose lines are not the worker's.
-    """
-    own = dropwhile(lambda frame: frame.function != "_worker_loop", worker)
-    return list(dropwhile(lambda f: not (f.function == "fetch" and _LOADER in f.file), own))

@@ -1,4 +1,4 @@
-"""Finds the rank that keeps the others waiting, and with what.
+"""Finds the rank that keeps the others waiting and says why, or finds that all wait for input.
 
 A rank is named when it alone has held the others up by 5% for at least 20 s, so that mending it
 would speed the job up. In a synchronous job all ranks have the same step time, and the slow one
@@ -7,13 +7,13 @@ works for more of it than any other. No two clocks are compared.
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from statistics import fmean, median_low, stdev
 
-from trainlaunch.diagnose.training import COMPUTE, GC, INPUT, IO, UNKNOWN, Starvation, Straggler
 from trainlaunch.metrics.history import (
+    SECONDS,
     History,
     Profile,
     Round,
@@ -21,21 +21,97 @@ from trainlaunch.metrics.history import (
     profile_of,
     waiting_together,
 )
+from trainlaunch.metrics.wording import recovery_line, starvation_line, straggler_line
+from trainlaunch.record.format import (
+    COMPUTE,
+    GC,
+    INPUT,
+    IO,
+    UNKNOWN,
+    Lateness,
+    Starvation,
+    Straggler,
+)
 
 NOTICEABLE = 0.05
-# It must be steady from round to round. Or, as rare delays are, from one such part to the next.
+# A delay must be steady from round to round. A rare delay is steady only over longer times, so
+# the rounds are also tried in this many parts.
 _FEWEST_ROUNDS, _PARTS = 4, 10
-# In standard errors, which chance reaches once in 2,000 tries.
+# Noise reaches this many standard errors once in 2,000 tries.
 _FIRST_BAR = 3.3
-# The share of the lateness that a cause must explain, and a line.
+# To be named, a cause or a line must explain this share of the delay.
 _OF_CAUSE, _OF_PLACE = 0.4, 0.25
-# The share of the time in which the other rank waits for a core too, on a host with too few.
+# A host has too few cores if even the quicker rank waits for one for this share of the time.
 _CROWDED = 0.02
 # All ranks starve when each waits for input for this share of at least this many seconds and steps.
 _STARVED, _STARVED_FOR = 0.2, (5.0, 5)
+# A slowdown is logged again once its size has changed both by this factor and by this much.
+_CHANGE_FACTOR, _CHANGE = 1.5, 0.1
+_MOST_STRAGGLERS = 32
 
 
-def find_straggler(history: History) -> Straggler | None:
+class Slowdowns:
+    """Follows a job's stragglers and its starvation from round to round, for the log and record."""
+
+    def __init__(self) -> None:
+        self.stragglers: list[Straggler] = []
+        self.starvation: Starvation | None = None
+        # Until the latest straggler recovers, this is what the log said, and when that last held.
+        self._logged: tuple[Straggler, float] | None = None
+        self._logged_starvation = 0.0
+        # For each host and rank, this sums the steps compared, and the lateness in those steps.
+        self._lateness = defaultdict[str, dict[int, tuple[int, float]]](dict)
+
+    def begin_attempt(self) -> None:
+        self._logged = None
+
+    def follow(self, history: History, steps: int, now: float) -> list[str]:
+        """Take in the round that has just ended, and give the lines that are new for the log."""
+        _, count = history.lengths[-1]
+        for rank, share in _shares_of_work(history.rounds[-1]).items():
+            ranks = self._lateness[history.hosts[rank]]
+            compared, summed = ranks.get(rank, (0, 0.0))
+            ranks[rank] = compared + count, summed + count * share
+        return [*self._follow_straggler(history, steps, now), *self._follow_starvation(history)]
+
+    def lateness(self) -> tuple[Lateness, ...]:
+        return tuple(
+            Lateness(host, tuple(ranks), tuple(round(sum / n, 4) for n, sum in ranks.values()))
+            for host, ranks in self._lateness.items()
+        )
+
+    def _follow_straggler(self, history: History, steps: int, now: float) -> Iterator[str]:
+        logged, held_at = self._logged or (None, 0.0)
+        if not (found := _find_straggler(history)):
+            if logged and _has_recovered(logged.rank, history):
+                self._logged = None
+                yield recovery_line(logged)
+            return
+        found = replace(found, named_at=steps, last_seen_at=steps)
+        if logged and {found.rank, *found.ranks} & {logged.rank, *logged.ranks}:
+            is_alike = (found.cause, found.ranks) == (logged.cause, logged.ranks)
+            if is_alike and not _has_changed(found.slowdown, logged.slowdown):
+                place = found.place or self.stragglers[-1].place
+                self.stragglers[-1] = replace(found, place=place, named_at=logged.named_at)
+                self._logged = logged, now
+                return
+            if now - held_at < SECONDS:  # A change too must last before it is logged.
+                return
+        if len(self.stragglers) >= _MOST_STRAGGLERS:
+            self.stragglers.remove(min(self.stragglers, key=_cost))
+        self.stragglers.append(found)
+        self._logged = found, now
+        yield straggler_line(found)
+
+    def _follow_starvation(self, history: History) -> Iterator[str]:
+        if found := find_starvation(history):
+            self.starvation = found
+            if _has_changed(found.share, self._logged_starvation):
+                self._logged_starvation = found.share
+                yield starvation_line(found)
+
+
+def _find_straggler(history: History) -> Straggler | None:
     recent = {rank: profile for rank, profile in history.recent.items() if profile.samples}
     if len(recent) < 2:
         return None
@@ -45,7 +121,8 @@ def find_straggler(history: History) -> Straggler | None:
     late = _lateness(slow, other)
     if late < NOTICEABLE * (slow.step - late):
         return None
-    # Over all the time that it has lasted, its size is better known, and does not fade at its end.
+    # The delay is measured over all the time that it lasted. That is more exact than the recent
+    # profile, in which the delay fades away once it is over.
     if not (rounds := _lasting(history, group[-1], rival, late)):
         return None
     overall, others = profile_of(group[-1], rounds), profile_of(rival, rounds)
@@ -65,7 +142,7 @@ def find_straggler(history: History) -> Straggler | None:
     return replace(named, ranks=tuple(sorted(group)) if group[1:] else ())
 
 
-def has_recovered(rank: int, history: History) -> bool:
+def _has_recovered(rank: int, history: History) -> bool:
     recent = history.recent
     others = [profile for other, profile in recent.items() if other != rank and profile.samples]
     if rank not in recent or not others:
@@ -86,7 +163,16 @@ def find_starvation(history: History) -> Starvation | None:
     return Starvation(round(worst.share("input"), 3), place, bool(worst.worker_lines))
 
 
-def shares_of_work(latest: Round) -> dict[int, float]:
+def _has_changed(one: float, other: float) -> bool:
+    less, more = sorted((one, other))
+    return more > _CHANGE_FACTOR * less and more > less + _CHANGE
+
+
+def _cost(straggler: Straggler) -> float:
+    return straggler.slowdown * (1 + straggler.last_seen_at - straggler.named_at)
+
+
+def _shares_of_work(latest: Round) -> dict[int, float]:
     """How much longer than a typical rank each works, as a share of a step."""
     profiles = {rank: it for rank, windows in latest.items() if (it := Profile(windows)).samples}
     if len(profiles) < 2:
@@ -96,7 +182,7 @@ def shares_of_work(latest: Round) -> dict[int, float]:
 
 
 def _suspects(recent: Mapping[int, Profile], hosts: Mapping[int, str]) -> tuple[list[int], int]:
-    """The rank that works the most, or all of its host's. And the slowest of the others."""
+    """Give the slowest rank, or all ranks of its host, and then the slowest of the other ranks."""
     order = sorted(recent, key=lambda rank: -recent[rank].work)
     own = [rank for rank in order if hosts[rank] == hosts[order[0]]]
     elsewhere = [rank for rank in order if hosts[rank] != hosts[order[0]]]
@@ -107,18 +193,19 @@ def _suspects(recent: Mapping[int, Profile], hosts: Mapping[int, str]) -> tuple[
 def _lateness(slow: Profile, other: Profile) -> float:
     """The seconds in each step for which one rank keeps the other waiting."""
     late = slow.work - other.work
-    if slow.pace - other.pace > late / 2:  # The other does not wait, but runs ahead.
+    if slow.step_with_pauses - other.step_with_pauses > late / 2:
+        # The other rank runs ahead instead of waiting.
         return 0.0
-    if other.share("queued") > _CROWDED:  # Then it is chance which of them gets a core.
+    if other.share("queued") > _CROWDED:  # With too few cores, chance decides who gets one.
         late -= max(0, slow.per_step("queued") - other.per_step("queued"))
     # A slow CPU delays nothing while its GPU still has work.
     return min(late, (1 - slow.gpu.busy) * slow.step) if slow.gpu else late
 
 
 def _lasting(history: History, rank: int, rival: int, late: float) -> list[Round]:
-    """The rounds in which it was late, if those are long enough, and steadier than chance is.
+    """Give the rounds in which `rank` was late, if the delay was long and too steady for noise.
 
-    A short, sharp delay raises a mean too. So this first finds when the lateness began and ended.
+    One short, sharp delay also raises a mean, so this first finds when the delay began and ended.
     """
     rounds, gains, lengths = list(history.rounds), [], []
     for one in rounds:
@@ -140,18 +227,18 @@ def _lasting(history: History, rank: int, rival: int, late: float) -> list[Round
 
 
 def _is_beyond_chance(values: Sequence[float], tries: float) -> bool:
-    """Student's t-test. The longer a job has run, the more tries chance has had, so its bar rises.
+    """Apply Student's t-test, with a threshold that rises with the number of tries so far.
 
-    That keeps a job of any length about as unlikely to name a rank by chance as a short one.
+    A long job is then about as unlikely to name a rank by chance as a short one.
     """
     squared, freedom = _FIRST_BAR**2 + 4 * math.log(tries), len(values) - 1
-    # This turns a bar for the normal distribution into nearly that of Student's.
+    # This approximates Student's threshold from that of the normal distribution.
     bar = math.sqrt(freedom * math.expm1(squared / (freedom - 0.5)))
     return fmean(values) >= bar * stdev(values) / math.sqrt(len(values))
 
 
 def _best_span(gains: Sequence[float]) -> slice:
-    """The run of items with the greatest sum."""
+    """Find the consecutive items with the greatest sum."""
     best, best_sum, start, running = slice(0, 0), 0.0, 0, 0.0
     for index, gain in enumerate(gains):
         if running <= 0:
@@ -184,7 +271,7 @@ def _explain(named: Straggler, slow: Profile, other: Profile, late: float) -> St
         cause=cause,
         place=place if is_placed else "",
         in_worker=in_worker and is_placed,
-        # Behind several workers, a slow one holds up only its own batches.
+        # One slow worker among several delays only its own batches, though it is always slow.
         now_and_then=slow.per_step("spikes") > late / 2 and not in_worker,
     )
 
@@ -192,7 +279,7 @@ def _explain(named: Straggler, slow: Profile, other: Profile, late: float) -> St
 def _worst_place(
     lines: Mapping[str, float], others: Mapping[str, float], kind: str
 ) -> tuple[str, float]:
-    """Where a rank spends the most beyond another, and how much. The kind may be any."""
+    """Give the place where `lines` exceeds `others` most, and by how much. "" means any kind."""
     more = defaultdict[str, float](float)
     for sign, of_rank in ((1, lines), (-1, others)):
         for line, seconds in of_rank.items():

@@ -1,4 +1,7 @@
-"""The supervisor's end of the meters inside the ranks and their data-loader workers."""
+"""Receives the steps and stack samples that the ranks and their data-loader workers send.
+
+Each step goes to its rank's `WindowBuilder`. `supervisor/progress.py` asks for a report of them.
+"""
 
 import asyncio
 import math
@@ -15,36 +18,34 @@ from trainlaunch.diagnose.cause import StepRange
 from trainlaunch.diagnose.stall import Cadence
 from trainlaunch.hardware.counters import scheduling
 from trainlaunch.hardware.load import Load
-from trainlaunch.metrics.feed import Feed, ReportedStep
 from trainlaunch.metrics.reports import Metrics
-from trainlaunch.metrics.windows import WindowBuilder, host_metrics
+from trainlaunch.metrics.windows import MeterReader, ReportedStep, WindowBuilder, host_metrics
 from trainlaunch.probe.link import COUNTERS, WORKER
 from trainlaunch.probe.step_number import SETTLED_AFTER
 from trainlaunch.ranks.probes import ProbeLink, line_at
 
-# For the last lines of ranks that have ended. A child of theirs may keep a link open.
+# We wait only this long for an ended rank's last messages, as its child may keep the link open.
 _LAST_LINES = 0.1
 
 
 class Meters:
-    """Of one launch."""
+    """The meters of this host's ranks in one launch."""
 
     def __init__(self, attempt: int, code: str, cadence: Cadence) -> None:
         self.cadence = cadence
-        # Each step sets both: for the reports, and for the watch.
+        # Each step sets both. `stepped` wakes the reporting task, and `resumed` the stall watch.
         self.stepped, self.resumed = asyncio.Event(), asyncio.Event()
-        # When a script first had torch, and what else the scripts have been seen to do.
+        # If no step is ever counted, the log uses these to say why.
         self.has_torch_since = math.inf
         self.has_loader = self.is_compiled = False
         self._attempt = attempt
         self._code = code
-        self._feeds = WeakKeyDictionary[ProbeLink, Feed]()
-        # Of the processes that have made steps. A rank's next process takes an ended one's over.
+        self._readers = WeakKeyDictionary[ProbeLink, MeterReader]()
+        # Each process that has made a step has a builder, which the rank's next process inherits.
         self._builders: dict[ProbeLink, WindowBuilder] = {}
-        # When the last report was made, and how long each process had waited for a core by then.
+        # This holds the time of the last report, and how long the process had waited for a core.
         self._queued = WeakKeyDictionary[ProbeLink, tuple[float, float]]()
         self._launched = time.monotonic()
-        # By rank. And the library whose loop makes the steps, if the probe knows it.
         self._ranges: dict[int, StepRange] = {}
         self._trainer = ""
 
@@ -60,20 +61,24 @@ class Meters:
         self.is_compiled |= "compiled" in message
         if "samples" not in message:
             return
-        if not (feed := self._feeds.get(probe)):
-            feed = self._feeds[probe] = Feed(self._code, line_at)
+        if not (reader := self._readers.get(probe)):
+            reader = self._readers[probe] = MeterReader(self._code, line_at)
         if probe.role == WORKER:
-            samples = feed.samples(message, in_worker=True)
+            samples = reader.samples(message, in_worker=True)
             for parent, parents_builder in self._builders.items():
                 if parent.process.pid in probe.ancestors[:2]:  # A fork server may stand between.
                     parents_builder.add_worker_samples(samples)
-        elif step := feed.step(message):
-            self._note_step(probe, feed, step)
+        elif step := reader.step(message):
+            self._note_step(probe, reader, step)
         if "range" in message and (builder := self._builders.get(probe)):
             self._note_range(builder, message["range"])
 
     def note_gpus(self, loads: Sequence[Load]) -> None:
-        """The ranks take the fullest GPUs, in order. Where that can't be, the busiest counts."""
+        """Give each rank a reading of its GPU, which is inferred, as ranks do not name theirs.
+
+        Several ranks take the fullest GPUs, in order. A single rank, or ranks that outnumber the
+        GPUs, take the busiest one.
+        """
         live = (builder for probe, builder in self._builders.items() if not probe.closed.is_set())
         builders = sorted(live, key=lambda builder: builder.rank)
         if 1 < len(builders) <= len(loads):
@@ -102,17 +107,21 @@ class Meters:
     async def drain(self) -> None:
         await all_of(*(probe.closed for probe in self._builders), timeout=_LAST_LINES)
 
-    def _note_step(self, probe: ProbeLink, feed: Feed, step: ReportedStep) -> None:
+    def _note_step(self, probe: ProbeLink, reader: MeterReader, step: ReportedStep) -> None:
         rank, builders = probe.owner.number_of(probe.process.pid), self._builders
-        if probe not in builders or feed.has_restarted:
+        if probe not in builders or reader.has_restarted:
             ended = (it for it in builders if it.closed.is_set())
             alike = [
-                it for it in ended if (builders[it].rank, builders[it].basis) == (rank, feed.basis)
+                it
+                for it in ended
+                if (builders[it].rank, builders[it].basis) == (rank, reader.basis)
             ]
-            builders[probe] = builders.pop(alike[-1]) if alike else WindowBuilder(rank, feed.basis)
-            probe.order(COUNTERS)  # The probe's thread sleeps until it is asked, and then samples.
+            builders[probe] = (
+                builders.pop(alike[-1]) if alike else WindowBuilder(rank, reader.basis)
+            )
+            probe.order(COUNTERS)  # Any question wakes the probe's thread, which then samples.
         builder = builders[probe]
-        builder.rank, builder.basis = rank, feed.basis
+        builder.rank, builder.basis = rank, reader.basis
         builder.add(step)
         self.cadence.add(rank, builder.steps, step.end)
         self.stepped.set()

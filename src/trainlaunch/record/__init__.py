@@ -1,1 +1,1 @@
-"""The job record: the stored format that users keep, apart from the classes that we use inside."""
+"""The record that each host leaves of a job. It imports none of the classes that we use inside."""

@@ -4,24 +4,25 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from trainlaunch.diagnose.evidence import DEFAULT_GROUP, Call, RankState
+from trainlaunch.diagnose.evidence import DEFAULT_GROUP
+from trainlaunch.record.format import StoredCall, StoredRank
 
 _MOST_COLUMNS = 6
 _MOST_ROWS = 10
 _ROWS_BEFORE = 4
 
-_History = dict[int, Call]
+_History = dict[int, StoredCall]
 
 
 @dataclass(frozen=True)
 class Column:
-    ranks: tuple[RankState, ...]
+    ranks: tuple[StoredRank, ...]
     calls: _History
-    # The last number that they issued, or None if their recorders could not be read.
+    # The ranks last issued this number. It is None if their recorders could not be read.
     reached: int | None
 
     def lacks(self, number: int) -> str:
-        """Why it has no such call."""
+        """Say why the column has no call with this number."""
         if self.reached is None:
             return "nothing recorded"
         return "not reached" if number > self.reached else "not kept"
@@ -30,17 +31,17 @@ class Column:
 @dataclass(frozen=True)
 class Comparison:
     title: str
-    # The largest first.
+    # The column with the most ranks comes first.
     columns: tuple[Column, ...]
     numbers: tuple[int, ...]
-    # The number at which the ranks part, and whether by calling different things.
+    # The ranks diverge at this number: by different calls if `disagree`, else by a missing one.
     parting: int | None = None
     disagree: bool = False
     hidden: tuple[Column, ...] = ()
 
 
-def compare(states: Sequence[RankState]) -> list[Comparison]:
-    """One comparison for each group, as each numbers its own. Those that part come first."""
+def compare(states: Sequence[StoredRank]) -> list[Comparison]:
+    """Compare the calls of each group separately. Groups whose ranks diverge come first."""
     if any(state.refused for state in states):
         # The recorders then hold little but the check's own traffic.
         refusals = [(s, {s.refused.number: s.refused} if s.refused else {}, None) for s in states]
@@ -64,12 +65,12 @@ def compare(states: Sequence[RankState]) -> list[Comparison]:
     return sorted(comparisons, key=lambda c: (not c.disagree, c.parting is None))
 
 
-def _reached(state: RankState, stream: str) -> int | None:
+def _reached(state: StoredRank, stream: str) -> int | None:
     return state.reached.get(stream, 0 if state.groups or state.reached else None)
 
 
-def _unnumbered(states: Sequence[RankState]) -> list[Comparison]:
-    """Sends and receives, which ranks need not agree on. They count back from the last, -1."""
+def _unnumbered(states: Sequence[StoredRank]) -> list[Comparison]:
+    """Compare sends and receives. They have no shared numbers, so each rank's last one is -1."""
     ranks = []
     for state in states:
         if calls := [call for call in state.calls if not call.signature][-_MOST_ROWS:]:
@@ -81,7 +82,7 @@ def _unnumbered(states: Sequence[RankState]) -> list[Comparison]:
     return [_narrowed(Comparison("Calls with no shared order", columns, numbers))]
 
 
-def _columns(ranks: Sequence[tuple[RankState, _History, int | None]]) -> tuple[Column, ...]:
+def _columns(ranks: Sequence[tuple[StoredRank, _History, int | None]]) -> tuple[Column, ...]:
     alike = defaultdict(list)
     for state, history, reached in ranks:
         steps = [(n, c.signature or c.operation, c.pending, c.place) for n, c in history.items()]
@@ -90,7 +91,7 @@ def _columns(ranks: Sequence[tuple[RankState, _History, int | None]]) -> tuple[C
     for (_, reached, _), group in alike.items():
         calls = dict(group[0][1])
         for number, call in calls.items():
-            # As with the uneven splits of an all-to-all.
+            # Shapes may rightly differ, as in an all-to-all with uneven splits.
             if any(history[number].tensors != call.tensors for _, history in group):
                 calls[number] = replace(call, tensors="various shapes")
         columns.append(Column(tuple(state for state, _ in group), calls, reached))
@@ -124,7 +125,7 @@ def _missed(columns: Sequence[Column], number: int) -> bool:
 
 
 def _narrowed(comparison: Comparison) -> Comparison:
-    """Keep one column for each thing that was done where the ranks part, then the rarest."""
+    """Hide surplus columns. Keep one for each side of the divergence, and then the rarest."""
     columns = comparison.columns
     sides: dict[str | None, int] = {}
     for index, column in enumerate(columns):

@@ -1,4 +1,4 @@
-"""Puts the hosts' records together into one account of the job."""
+"""Puts the hosts' records together into one account of the job, for the text and the page."""
 
 import shlex
 from collections import defaultdict
@@ -6,16 +6,45 @@ from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass, replace
 from datetime import datetime, timezone
 
-from trainlaunch.diagnose.evidence import RankState
-from trainlaunch.diagnose.reason import summary
-from trainlaunch.diagnose.training import Seconds, Training
-from trainlaunch.diagnose.verdict import Verdict
+from trainlaunch.diagnose.verdict import summary
 from trainlaunch.diagnose.wording import duration, grouped_stacks, name_hosts
-from trainlaunch.record.format import Phase, Record
-from trainlaunch.report.answer import answer
-from trainlaunch.report.words import counted, ending
+from trainlaunch.metrics.wording import closing_line, starvation_line, straggler_line
+from trainlaunch.record.format import (
+    Finding,
+    Record,
+    Seconds,
+    StoredPhase,
+    StoredRank,
+    StoredVerdict,
+    Straggler,
+    Training,
+)
+
+_MOST_STRAGGLERS = 4
+_BRIEFS = {
+    "started_over": "started over",
+    "unequal_resume": "resumed at different steps",
+    "uneven_work": "uneven work",
+    "gpu_idle": "an idle GPU",
+    "gpu_throttled": "a slow GPU",
+}
 
 TIME_COLUMNS = ("Phase", "Shortest", "Longest", "Longest on")
+
+
+@dataclass(frozen=True)
+class Note:
+    sentence: str
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class TrainingSummary:
+    """How fast the job trained, and what slowed it. `brief` names the findings for a heading."""
+
+    speed: str
+    findings: tuple[Note, ...]
+    brief: str
 
 
 @dataclass(frozen=True)
@@ -26,18 +55,18 @@ class Span:
     label: str
     start: float
     end: float
-    # False if the record breaks off in it. Its length is then unknown.
+    # False if the record breaks off in this phase, whose length is then unknown.
     closed: bool
-    phase: Phase
-    verdict: Verdict | None
+    phase: StoredPhase
+    verdict: StoredVerdict | None
 
 
 @dataclass(frozen=True)
-class Attempt:
+class AttemptSummary:
     label: str
-    verdict: Verdict | None
+    verdict: StoredVerdict | None
     seconds: float | None
-    ranks: tuple[RankState, ...]
+    ranks: tuple[StoredRank, ...]
 
     @property
     def title(self) -> str:
@@ -54,7 +83,7 @@ class Attempt:
 
     @property
     def stacks(self) -> str:
-        """Empty if the detail has them already, as a hang's does."""
+        """The ranks' stacks, unless the detail shows them already, as it does after a hang."""
         stacks = grouped_stacks(self.ranks) if any(state.stack for state in self.ranks) else ""
         return "" if stacks in self.detail else stacks
 
@@ -74,7 +103,9 @@ class Overview:
         self.attempts = [_attempt(s) for s in self._phases.values() if s[0].phase.attempt]
         self.leader = next((record for record in records if record.training), records[0])
         self.training = _trained(self.leader.training)
-        self.answer = answer(self.training, self.leader.findings) if self.training else None
+        self.training_summary = (
+            _summarize_training(self.training, self.leader.findings) if self.training else None
+        )
 
     @property
     def title(self) -> str:
@@ -100,7 +131,7 @@ class Overview:
 
     @property
     def detail(self) -> str:
-        """Empty if an attempt shows it."""
+        """The verdict's detail, unless one of the attempts shows it already."""
         detail = _detail(self.verdict)
         return "" if any(attempt.detail == detail for attempt in self.attempts) else detail
 
@@ -130,7 +161,7 @@ class Overview:
 
     @property
     def plans(self) -> list[tuple[str, list[tuple[str, str]]]]:
-        """The first host's plan of each kind. Those of the others differ only in their place."""
+        """One plan for each kind of host. Hosts of a kind differ only in their ranks' numbers."""
         kinds = defaultdict(list)
         for record in self.records:
             if plan := record.plan:
@@ -142,7 +173,7 @@ class Overview:
                 ("runner", f"{plan.runner} ({plan.why})"),
                 ("ranks", f"{plan.local_ranks:,} on this host, {plan.world_size:,} in all"),
                 ("command", shlex.join(plan.command)),
-                ("engine", shlex.join(plan.engine)),
+                ("launcher", shlex.join(plan.engine)),
                 ("variables", "\n".join(f"{k}={shlex.quote(v)}" for k, v in plan.env.items())),
             ]
             others = f" ({counted(len(alike), 'more host')} alike)" if alike else ""
@@ -160,7 +191,7 @@ class Overview:
                 rows.append((label, "unknown", "unknown", ""))
         return rows
 
-    def _verdicts_of(self, records: Sequence[Record]) -> list[Verdict | None]:
+    def _verdicts_of(self, records: Sequence[Record]) -> list[StoredVerdict | None]:
         missing = [None] if len(records) < len(self.hosts) else []
         return [*(record.verdict for record in records), *missing]
 
@@ -177,20 +208,75 @@ class Overview:
         return spans
 
 
+def worst_stragglers(training: Training) -> list[Straggler]:
+    return sorted(training.stragglers, key=lambda one: -one.slowdown)[:_MOST_STRAGGLERS]
+
+
+def culprit(straggler: Straggler) -> str:
+    return straggler.host if straggler.ranks else f"rank {straggler.rank}"
+
+
+def percent(share: float) -> str:
+    return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
+
+
+def signed_percent(share: float) -> str:
+    return f"{share:+.0%}" if abs(share) > 0.005 else "0%"
+
+
+def ending(verdict: StoredVerdict | None) -> str:
+    if verdict is None:
+        return "unfinished"
+    if verdict.completed:
+        return "succeeded"
+    if verdict.cause is None:
+        return "stopped" if verdict.stop else "failed"
+    return "hung" if verdict.cause.hung else "failed"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _summarize_training(training: Training, found: Sequence[Finding]) -> TrainingSummary:
+    worst = worst_stragglers(training)
+    findings = [Note(straggler_line(straggler), _when(straggler)) for straggler in worst]
+    if rest := len(training.stragglers) - len(worst):
+        findings.append(Note(f"The record names {counted(rest, 'lesser straggler')} too."))
+    briefs = [f"slowed by {culprit(worst[0])}"] if worst else []
+    if training.starvation:
+        findings.append(Note(starvation_line(training.starvation)))
+        briefs.append("starved of input")
+    findings += (Note(it.message, f"Found at step {it.step}.") for it in found)
+    briefs += dict.fromkeys(_BRIEFS[it.kind] for it in found if it.kind in _BRIEFS)
+    speed = closing_line(training)
+    # The ranks can be cleared only if they were compared, which their lateness shows.
+    if not findings and sum(len(host.ranks) for host in training.lateness) > 1:
+        speed += " No rank was found to keep the others waiting."
+    return TrainingSummary(speed, tuple(findings), ", ".join(briefs))
+
+
+def _when(straggler: Straggler) -> str:
+    if not straggler.named_at:
+        return ""
+    last = max(straggler.named_at, straggler.last_seen_at)
+    return f"Named at step {straggler.named_at}, and last seen to be slow at step {last}."
+
+
 def _trained(training: Training | None) -> Training | None:
-    """None for a job that made no step. Rounding may have left a time just below zero."""
+    """Give None for a job that made no step. Else mend any time that rounding left below zero."""
     if not (training and training.steps):
         return None
     return replace(training, seconds=Seconds(*(max(0.0, s) for s in astuple(training.seconds))))
 
 
-def _label(phase: Phase) -> str:
+def _label(phase: StoredPhase) -> str:
     numbered = phase.attempt > 1 or (phase.attempt and phase.name == "train")
     return f"{phase.name}, attempt {phase.attempt}" if numbered else phase.name
 
 
-def _attempt(spans: Sequence[Span]) -> Attempt:
-    return Attempt(
+def _attempt(spans: Sequence[Span]) -> AttemptSummary:
+    return AttemptSummary(
         spans[0].label,
         _gravest(span.verdict for span in sorted(spans, key=lambda span: span.end)),
         max((span.end - span.start for span in spans if span.closed), default=None),
@@ -198,20 +284,20 @@ def _attempt(spans: Sequence[Span]) -> Attempt:
     )
 
 
-def _gravest(verdicts: Iterable[Verdict | None]) -> Verdict | None:
-    """The first failure that is not secondary. Success needs every host's word."""
+def _gravest(verdicts: Iterable[StoredVerdict | None]) -> StoredVerdict | None:
+    """Give the first failure that is not secondary. Success counts only if all hosts report it."""
 
-    def mildness(verdict: Verdict | None) -> int:
+    def mildness(verdict: StoredVerdict | None) -> int:
         if verdict is None:
             return 4
         if verdict.cause:
-            return int(verdict.cause.is_secondary)
+            return int(verdict.cause.echo)
         return 5 if verdict.completed else 2 if verdict.exit_code else 3
 
     return min(verdicts, key=mildness)
 
 
-def _detail(verdict: Verdict | None) -> str:
+def _detail(verdict: StoredVerdict | None) -> str:
     if not (verdict and verdict.cause):
         return ""
     own = verdict.cause.script_reason

@@ -1,6 +1,10 @@
-"""Finds a job's records in a folder or an archive. A bad one costs only itself."""
+"""Finds a job's records in a folder or an archive, and checks them.
+
+A record that is damaged is named and left out, and the other hosts' records are still read.
+"""
 
 import json
+import re
 import tarfile
 import zlib
 from collections.abc import Iterator, Sequence
@@ -9,23 +13,28 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from trainlaunch import __version__
-from trainlaunch.diagnose.training import Memory, Training
 from trainlaunch.errors import JobError
-from trainlaunch.record.format import FOLDER, FORMAT, Record
-from trainlaunch.report.words import printable
+from trainlaunch.record.format import FOLDER, FORMAT, Memory, Record, Training
 from trainlaunch.serial import load
+
+DEFAULT_PARENT = Path("trainlaunch-output")
+# `trainlaunch run` touches this file in its output folder when it starts.
+RUN_MARK = Path("hosts/.trainlaunch")
 
 _PLACES = (f"output/data/{FOLDER}", f"data/{FOLDER}", FOLDER)
 _LARGEST = 64 * 2**20
-_LATEST = 2**33  # In seconds. Beyond it, dates cannot be shown.
+# A time of more seconds than this cannot be shown as a date.
+_LATEST = 2**33
 _MOST_PROBLEMS = 5
+# This matches control characters (not tab or newline), direction overrides, and invalid UTF-8.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
-# A file's name, and its record or what is wrong with it.
+# Each item is a file's name, and its record or what is wrong with the file.
 _Found = Iterator[tuple[str, Record | str]]
 
 
 def read_records(source: Path) -> tuple[list[Record], list[str]]:
-    """The latest job's records in the order of its hosts, and why other files were left out."""
+    """Give the latest job's records in host order, and say why any other files were left out."""
     try:
         if source.is_dir():
             return latest_job(list(_in_folder(source)), str(source))
@@ -50,7 +59,7 @@ def latest_job(
             f"output/data/{FOLDER}/, which SageMaker packs into output.tar.gz. Under trainlaunch "
             f"torchrun, the log names the folder once the hosts have met.{listed}"
         )
-    # An output folder that is used again may keep the records of hosts that are no more.
+    # An output folder that is used again may still hold the records of an earlier job's hosts.
     readable.sort(key=lambda pair: -pair[1].started)
     latest = readable[0][1]
     by_host: dict[str, Record] = {}
@@ -63,22 +72,12 @@ def latest_job(
 
 
 def job_files(folder: Path) -> list[Path]:
-    """The files in the place where a job keeps its records."""
+    """List the JSON files in the folder where a job keeps its records."""
     listings = (sorted((folder / place).glob("*.json")) for place in _PLACES)
     files: list[Path] = next(filter(None, listings), [])
-    # With separate disks, they are on the hosts alone until the run has ended.
+    # If a local run gives each host its own disk, the records stay there until the run ends.
     on_hosts = sorted(folder.glob(f"hosts/*/output/data/{FOLDER}/*.json"))
     return list({path.name: path for path in (*on_hosts, *files)}.values())
-
-
-def _in_folder(source: Path) -> _Found:
-    for path in job_files(source) or sorted(source.glob("*.json")):
-        try:
-            if path.is_file():
-                with path.open("rb") as file:
-                    yield path.name, parse_record(file)
-        except OSError as error:
-            yield path.name, f"cannot be read: {error.strerror}."
 
 
 def in_archive(packed: IO[bytes], name: str) -> _Found:
@@ -112,6 +111,32 @@ def parse_record(file: IO[bytes]) -> Record | str:
         return _checked(load(Record, data))
     except ValueError as error:
         return f"is damaged: {error}."
+
+
+def latest_run(folder: Path) -> Path | None:
+    """Find the latest run in a folder of runs. Give None for an empty folder or a job's own."""
+    with suppress(OSError):
+        is_a_job = job_files(folder) or (folder / RUN_MARK).exists()
+        if not (is_a_job or _first_record(sorted(folder.glob("*.json")))):
+            inside = [*folder.iterdir(), *(folder / DEFAULT_PARENT).glob("*")]
+            starts = [(start, run) for run in inside if (start := _start(run))]
+            return max(starts)[1] if starts else None
+    return None
+
+
+def printable(text: str) -> str:
+    """Escape the characters that a terminal would obey, as a record's text comes from a script."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def _in_folder(source: Path) -> _Found:
+    for path in job_files(source) or sorted(source.glob("*.json")):
+        try:
+            if path.is_file():
+                with path.open("rb") as file:
+                    yield path.name, parse_record(file)
+        except OSError as error:
+            yield path.name, f"cannot be read: {error.strerror}."
 
 
 def _checked(record: Record) -> Record:
@@ -158,25 +183,8 @@ def _possible(counts: Sequence[int], times: Sequence[float]) -> bool:
     return all(0 <= n < 2**63 for n in counts) and all(-1 < time < _LATEST for time in times)
 
 
-# JOINED: Finds the latest run in a folder of runs.
-DEFAULT_PARENT = Path("trainlaunch-output")
-# In a run's folder. Each run touches it as it starts.
-RUN_MARK = Path("hosts/.trainlaunch")
-
-
-def latest_run(folder: Path) -> Path | None:
-    """None if `folder` is a job's own, or has no runs in it."""
-    with suppress(OSError):
-        is_a_job = job_files(folder) or (folder / RUN_MARK).exists()
-        if not (is_a_job or _first_record(sorted(folder.glob("*.json")))):
-            inside = [*folder.iterdir(), *(folder / DEFAULT_PARENT).glob("*")]
-            starts = [(start, run) for run in inside if (start := _start(run))]
-            return max(starts)[1] if starts else None
-    return None
-
-
 def _start(run: Path) -> float | None:
-    """A run that left no record counts too, lest an older one be taken for it."""
+    """Give a run's start. One with no record counts too, or an older run would seem the latest."""
     with suppress(OSError):
         record = _first_record(job_files(run))
         return record.started if record else (run / RUN_MARK).stat().st_mtime

@@ -3,16 +3,15 @@
 import textwrap
 from collections.abc import Sequence
 
-from trainlaunch.report.answer import Answer
-from trainlaunch.report.overview import TIME_COLUMNS, Attempt, Overview
-from trainlaunch.report.words import printable
+from trainlaunch.report.overview import TIME_COLUMNS, AttemptSummary, Overview, TrainingSummary
+from trainlaunch.report.reading import printable
 
 
 def as_text(overview: Overview) -> str:
     sections = [
         f"{overview.title}\n{overview.facts}",
         _section("Verdict", overview.summary, overview.detail),
-        _training(overview.answer) if overview.answer else "",
+        _training(overview.training_summary) if overview.training_summary else "",
         _section("Hosts", "\n".join(overview.warnings)),
         *(_section(title, _table(rows)) for title, rows in overview.plans),
         _section("Time", _table([TIME_COLUMNS, *overview.times])),
@@ -21,12 +20,12 @@ def as_text(overview: Overview) -> str:
     return printable("\n\n".join(filter(None, sections)))
 
 
-def _training(answer: Answer) -> str:
-    findings = (f"{one.sentence}\n  {one.detail}".rstrip() for one in answer.findings)
-    return _section("Training", "\n".join((answer.pace, *findings)))
+def _training(trained: TrainingSummary) -> str:
+    findings = (f"{one.sentence}\n  {one.detail}".rstrip() for one in trained.findings)
+    return _section("Training", "\n".join((trained.speed, *findings)))
 
 
-def _attempt(attempt: Attempt) -> str:
+def _attempt(attempt: AttemptSummary) -> str:
     parts = (attempt.summary, attempt.detail, _section("Stacks", attempt.stacks))
     return _section(attempt.title, *parts) or attempt.title
 

@@ -1,98 +1,38 @@
-"""Tells the leader how this host's ranks are stepping. On the leader, tells the log and the record.
+"""Reports this host's steps to the leader. The leader writes them to the log and the record.
 
-Nothing here decides to halt or end anything, so the coordinator does not hear of it.
+Nothing here halts or ends a job, so the reports bypass the coordinator.
 """
 
 import asyncio
 import logging
-import random
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from typing import Any
 
-import psutil
-
-from trainlaunch.background import in_background
 from trainlaunch.coordinator.messages import Halt
 from trainlaunch.diagnose.cause import StepRange
 from trainlaunch.diagnose.stall import Cadence
-from trainlaunch.diagnose.training import (
-    Gpu,
-    Memory,
-    Training,
+from trainlaunch.job.job import Job
+from trainlaunch.job.secrets import Redactor
+from trainlaunch.metrics.aggregator import Aggregator, LogLine, report_interval
+from trainlaunch.metrics.reports import Metrics
+from trainlaunch.metrics.wording import (
     closing_line,
     gpu_sentence,
     progress_line,
     uncounted_line,
 )
-from trainlaunch.hardware.load import Gauge, Load
-from trainlaunch.job.job import Job
-from trainlaunch.job.secrets import Redactor
-from trainlaunch.metrics.aggregator import Aggregator, LogLine, report_interval
-from trainlaunch.metrics.reports import Metrics
-from trainlaunch.metrics.series import Series
 from trainlaunch.ranks.meters import Meters
-from trainlaunch.record.format import Record
+from trainlaunch.record.format import Record, Training
 from trainlaunch.runners.plan import TRAINING, Plan
 from trainlaunch.supervisor.record_writer import Journal
-
-# JOINED: Reads this host's memory and its GPUs about once a second, for the record and the metrics.
-_INTERVAL = 1.0
-
-
-class Resources:
-    def __init__(self, job: Job, now: Callable[[], float]) -> None:
-        self.on_gpus: Callable[[Sequence[Load]], None] = lambda _: None
-        self._now = now
-        # Neuron's tool takes seconds for each reading, so NeuronCores are not followed.
-        self._gauge = Gauge(job.machine, job.environ) if job.machine.gpus else None
-        self._memory, self._total = Series(), 0
-        # By index: its load, its memory in use, and all of its memory.
-        self._gpus: dict[int, tuple[Series, Series, int]] = {}
-        self._is_closed = False
-
-    def memory(self) -> Memory:
-        return Memory(self._total, self._memory.times, self._memory.peaks)
-
-    def gpus(self) -> tuple[Gpu, ...]:
-        return tuple(
-            Gpu(index, total, load.times, load.means, used.peaks)
-            for index, (load, used, total) in self._gpus.items()
-        )
-
-    async def follow(self) -> None:
-        while not self._is_closed:
-            self._note_memory()
-            if self._gauge and (loads := await in_background(self._gauge.read)):
-                self._note_gpus(loads)
-            # With an even interval, the readings could always fall on the same part of a step.
-            await asyncio.sleep(_INTERVAL * random.uniform(0.75, 1.25))
-
-    def close(self) -> None:
-        self._is_closed = True
-        self._note_memory()
-        if self._gauge:
-            self._gauge.close()
-
-    def _note_memory(self) -> None:
-        memory = psutil.virtual_memory()
-        self._total = memory.total
-        self._memory.add(self._now(), memory.total - memory.available)
-
-    def _note_gpus(self, loads: Sequence[Load]) -> None:
-        now = self._now()
-        for load in loads:
-            busy, used, _ = self._gpus.setdefault(load.index, (Series(), Series(), load.total or 0))
-            busy.add(now, load.utilization or 0)
-            used.add(now, load.used or 0)
-        self.on_gpus(loads)
-
+from trainlaunch.supervisor.resources import Resources
 
 log = logging.getLogger("trainlaunch")
 
 _RECORD_EVERY = 10.0
-# A script has had torch for this many seconds, at least, before we say that it makes no steps.
+# We say that a script makes no steps only when it imported torch at least this many seconds ago.
 _SET_UP = 5.0
 
 
@@ -108,14 +48,14 @@ class Progress:
         is_leader = self._is_on and job.host == job.peers[0]
         self._aggregator = Aggregator() if is_leader else None
         self._resources = Resources(job, journal.now)
-        # Of the latest launch, and while that runs the task that reports on it.
+        # The meters are those of the latest launch. The task exists only while that launch runs.
         self._meters: Meters | None = None
         self._reporting: asyncio.Task[None] | None = None
         self._cadence = Cadence()
         self._tasks: list[asyncio.Task[None]] = []
         self._said: set[str] = set()
         self._is_over = False
-        # On the leader it is called once in a launch whose ranks began from different steps.
+        # The leader calls this once in a launch, if the ranks began from different steps.
         self.on_unequal: Callable[[set[int]], None] | None = None
 
     def start(self) -> None:
@@ -173,7 +113,7 @@ class Progress:
             tell(self._aggregator.first_steps)
 
     def close(self, *, has_succeeded: bool) -> None:
-        """Log the summary."""
+        """Stop following the job, and log the summary of its training."""
         self._is_over = True
         self._resources.close()
         if self._aggregator and (training := self._aggregator.training(self._journal.now())).steps:
@@ -222,16 +162,15 @@ class Progress:
                 continue
             training = self._aggregator.training(self._journal.now())
             if training.steps:
-                log.info("%s", " ".join((progress_line(training, earlier), *self._gpu_sentence())))
+                line = progress_line(training, earlier)
+                if gpus := self._aggregator.gpus:
+                    fullest = max(gpus, key=lambda gpu: gpu.used)
+                    loads = [gpu.busy for gpu in gpus]
+                    line += f" {gpu_sentence(loads, fullest.used, fullest.total)}"
+                log.info("%s", line)
                 self._journal.write()
             self._say_if_uncounted(max(every, _SET_UP))
             earlier = training
-
-    def _gpu_sentence(self) -> list[str]:
-        if not (gpus := self._aggregator.gpus if self._aggregator else []):
-            return []
-        fullest = max(gpus, key=lambda gpu: gpu.used)
-        return [gpu_sentence([gpu.busy for gpu in gpus], fullest.used, fullest.total)]
 
     def _say_if_uncounted(self, after: float) -> None:
         meters = self._meters
@@ -253,6 +192,8 @@ class Progress:
 
 
 def _beside_the_job(work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+    """Start a task whose failure is logged and does not end the job."""
+
     def check(task: "asyncio.Task[None]") -> None:
         if not task.cancelled() and (error := task.exception()):
             _give_up(error)
@@ -263,5 +204,5 @@ def _beside_the_job(work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
 
 
 def _give_up(error: BaseException) -> None:
-    """A bug here costs the figures, and not the job."""
+    """A bug in the metrics must cost only the figures, and never the job."""
     log.warning("The job's progress is no longer followed (%r).", error)

@@ -1,4 +1,4 @@
-"""Keeps this host's job record up to date, from a thread, so that its disk holds nothing up."""
+"""Keeps this host's record up to date. A thread writes it, so that a slow disk delays nothing."""
 
 import asyncio
 import json
@@ -12,28 +12,41 @@ from trainlaunch import __version__
 from trainlaunch.background import in_background
 from trainlaunch.coordinator.messages import Begin
 from trainlaunch.coordinator.phases import JOIN, LINGER, PREPARE, RESET
-from trainlaunch.diagnose.evidence import RankState
+from trainlaunch.diagnose.cause import Cause
+from trainlaunch.diagnose.evidence import Call, RankState
 from trainlaunch.diagnose.verdict import Verdict
 from trainlaunch.job.job import Job
 from trainlaunch.job.secrets import Redactor
-from trainlaunch.record.format import FOLDER, FORMAT, Phase, PlanSummary, Record
+from trainlaunch.record.format import (
+    FOLDER,
+    FORMAT,
+    PlanSummary,
+    Record,
+    StoredBlame,
+    StoredCall,
+    StoredCause,
+    StoredPhase,
+    StoredRank,
+    StoredRegistration,
+    StoredVerdict,
+)
 from trainlaunch.runners.environment import CONTRACT
 from trainlaunch.runners.plan import Plan
 from trainlaunch.serial import dump
 
 
 class Journal:
-    """The record's view of the steps."""
+    """Notes the job's plan, phases and verdict in the record."""
 
     def __init__(self, job: Job, redact: Redactor) -> None:
-        # The task that is writing, if one is.
+        # While a write is under way, its task is in this set.
         self.writing: set[asyncio.Task[None]] = set()
         self._paths = job.paths
         self._path = job.paths.kept / FOLDER / f"{job.host}.json"
         self._redact = redact
         self._warnings = job.warnings
         self._origin = time.monotonic() - job.age
-        # Gives a record its figures, as of a moment.
+        # `Progress` sets this to add the figures of training, memory and GPUs before each write.
         self.with_figures: Callable[[Record, float], Record] = lambda record, _: record
         started = time.time() - job.age
         self._record = Record(
@@ -67,13 +80,14 @@ class Journal:
             self._begin(phase.outline.stage, phase.attempt)
         elif phase.name == LINGER:
             *earlier, last = self._record.phases
-            judged = replace(last, verdict=verdict, ranks=ranks if verdict.cause else ())
+            failed = tuple(map(stored_rank, ranks)) if verdict.cause else ()
+            judged = replace(last, verdict=stored_verdict(verdict), ranks=failed)
             self._record = replace(self._record, phases=(*earlier, judged))
             if verdict.exit_code == 0:
                 self._begin(phase.name)
 
     def close(self, verdict: Verdict) -> None:
-        self._record = replace(self._record, verdict=verdict)
+        self._record = replace(self._record, verdict=stored_verdict(verdict))
         self.write()
 
     def now(self) -> float:
@@ -89,11 +103,12 @@ class Journal:
         """Begin a phase, which ends the one before."""
         now = self._extend()
         earlier = self._record.phases
-        phases = (*earlier, Phase(name, now if earlier else 0.0, now, attempt))
+        phases = (*earlier, StoredPhase(name, now if earlier else 0.0, now, attempt))
         self._record = replace(self._record, phases=phases)
         self.write()
 
     def _extend(self) -> float:
+        """Move the end of the current phase to now, and give that time."""
         now = self.now()
         phases = self._record.phases
         extended = (*phases[:-1], *(replace(last, end=now) for last in phases[-1:]))
@@ -101,7 +116,7 @@ class Journal:
         return now
 
     async def _catch_up(self) -> None:
-        """Of the records that come while the disk is slow, only the latest is written."""
+        """Write until the file is current. Versions that a slow write has missed are skipped."""
         saved = None
         try:
             while saved is not self._record:
@@ -112,7 +127,7 @@ class Journal:
 
     def _save(self, record: Record) -> None:
         draft = self._path.with_suffix(".part")
-        # A job is not worth less without its record.
+        # A job must not fail because its record cannot be written.
         with suppress(OSError):
             self._paths.make_folder(self._path.parent)
             try:
@@ -120,3 +135,74 @@ class Journal:
                 draft.replace(self._path)
             finally:
                 draft.unlink(missing_ok=True)
+
+
+def stored_verdict(verdict: Verdict) -> StoredVerdict:
+    cause = _stored_cause(verdict.cause) if verdict.cause else None
+    return StoredVerdict(verdict.exit_code, cause, verdict.stop, verdict.aftermath, verdict.killed)
+
+
+def stored_rank(state: RankState) -> StoredRank:
+    registration = None
+    if own := state.claim:
+        registration = StoredRegistration(
+            own.rank, own.size, own.address, own.stage, own.launcher, own.of_agent
+        )
+    return StoredRank(
+        rank=state.rank,
+        host=state.host,
+        state=state.state,
+        place=state.place,
+        stack=state.stack,
+        inside=state.inside,
+        calls=tuple(map(_stored_call, state.calls)),
+        reached=state.reached,
+        groups=state.groups,
+        workers=state.workers,
+        refused=_stored_call(state.refused) if state.refused else None,
+        handling=state.handling,
+        overrun=state.overrun,
+        claim=registration,
+        peers=state.peers,
+        held_up=state.held_up,
+        uses_nccl=state.uses_nccl,
+        connects=state.connects,
+    )
+
+
+def _stored_cause(cause: Cause) -> StoredCause:
+    blame = None
+    if found := cause.finding:
+        blame = StoredBlame(found.advice, found.host, found.rank, found.with_output)
+    return StoredCause(
+        headline=cause.headline,
+        host=cause.host,
+        rank=cause.rank,
+        place=cause.place,
+        advice=cause.advice,
+        detail=cause.detail,
+        script_reason=cause.script_reason,
+        exit_code=cause.exit_code,
+        echo=cause.is_secondary,
+        retry=cause.retry,
+        hung=cause.hung,
+        timed_out=cause.timed_out,
+        unwinding=cause.unwinding,
+        gave_up=cause.gave_up,
+        finding=blame,
+        broken=cause.broken,
+        on_device=cause.on_device,
+    )
+
+
+def _stored_call(call: Call) -> StoredCall:
+    return StoredCall(
+        stream=call.stream,
+        number=call.number,
+        operation=call.operation,
+        tensors=call.tensors,
+        signature=call.signature,
+        pending=call.pending,
+        place=call.place,
+        peer=call.peer,
+    )
