@@ -5,7 +5,7 @@ import subprocess
 import pytest
 from harness.cluster import write_files
 
-from trainlaunch.doctor import efa, neuron
+from trainlaunch.doctor import network, neuron
 from trainlaunch.doctor.system import System
 from trainlaunch.hardware.machine import Machine
 
@@ -91,13 +91,13 @@ def test_a_compiler_that_needs_a_newer_system(image):
 def test_the_plugin_is_loaded_with_no_device_there(image):
     rdma = image.build("lib/libefa.so.99")
     image.build(PLUGIN, BANNER, [image.build(f"lib/{FABRIC}", links=[rdma])])
-    assert image.problems(efa.check) == []
+    assert image.problems(network.check_efa) == []
     assert image.findings[-1].what == f"aws-ofi-nccl git-1a2b3c4 ({image.root / PLUGIN})"
     image.remove(rdma)
-    (problem,) = image.problems(efa.check)
+    (problem,) = image.problems(network.check_efa)
     assert "cannot load, so NCCL uses TCP between hosts: it lacks libefa.so.99." in problem
     image.remove(f"lib/{FABRIC}")
-    (problem,) = image.problems(efa.check)
+    (problem,) = image.problems(network.check_efa)
     assert f"lacks {FABRIC}. Install libfabric with AWS's EFA installer" in problem
 
 
@@ -110,7 +110,7 @@ def test_the_plugin_is_loaded_with_no_device_there(image):
 )
 def test_a_plugin_with_all_its_libraries_may_still_not_load(image, source, words):
     image.build(PLUGIN, BANNER + source)
-    (problem,) = image.problems(efa.check)
+    (problem,) = image.problems(network.check_efa)
     assert words in problem
 
 
@@ -118,20 +118,20 @@ def test_the_driver_may_be_absent_from_a_build_and_torch_brings_cudas_runtime(im
     driver = image.build(f"lib/{DRIVER}")
     runtime = image.build("site/nvidia/cu99/lib/libcudart.so.99")
     image.build(PLUGIN, BANNER, [driver, runtime])
-    assert image.problems(efa.check, gpus=8) == []
+    assert image.problems(network.check_efa, gpus=8) == []
     image.remove(driver)
-    assert image.problems(efa.check) == []
-    (problem,) = image.problems(efa.check, gpus=8)
+    assert image.problems(network.check_efa) == []
+    (problem,) = image.problems(network.check_efa, gpus=8)
     assert f"lacks {DRIVER}." in problem
 
 
 def test_the_runtime_that_the_plugin_opens_later(image):
     image.build(PLUGIN, BANNER + 'const char *later = "libcudart.so";')
     write_files(image.root, {"lib/libcudart.so": "not a library, and ahead of any real one"})
-    (problem,) = image.problems(efa.check)
+    (problem,) = image.problems(network.check_efa)
     assert "opens libcudart.so, which cannot be loaded" in problem
     image.build("lib/libcudart.so")
-    assert image.problems(efa.check) == []
+    assert image.problems(network.check_efa) == []
 
 
 @pytest.mark.parametrize(
@@ -150,14 +150,14 @@ def test_a_plugin_that_nccl_would_not_find(image, library, chosen, words):
     image.build(library, BANNER)
     if chosen:
         image.environ["NCCL_NET_PLUGIN"] = chosen.replace("ROOT", str(image.root))
-    problems = [text.replace(str(image.root), "ROOT") for text in image.problems(efa.check)]
+    problems = [text.replace(str(image.root), "ROOT") for text in image.problems(network.check_efa)]
     assert [words in problem for problem in problems] == [True] * bool(words), problems
 
 
 def test_libfabric_without_the_plugin_is_noticed_in_the_build_of_a_cuda_image(image):
     files = {"opt/amazon/efa/bin/fi_info": "#!/bin/sh", "site/torch/__init__.py": ""}
     write_files(image.root, files | {"site/torch/version.py": "__version__ = '2.13.0+cu130'"})
-    (problem,) = image.problems(efa.check)
+    (problem,) = image.problems(network.check_efa)
     assert "aws-ofi-nccl is missing" in problem
     assert "--disable-ngc" in problem
 
@@ -167,8 +167,8 @@ def test_neurons_own_libraries(image):
     runtime = image.build(f"{folder}/libnrt.so.1")
     for name in ("libnccom.so", "libnccom-net.so"):
         image.build(f"{folder}/{name}", links=[runtime, fabric])
-    assert image.problems(efa.check) + image.problems(neuron.check) == []
+    assert image.problems(network.check_efa) + image.problems(neuron.check) == []
     image.remove(fabric)
-    plugin, collectives = image.problems(efa.check) + image.problems(neuron.check)
+    plugin, collectives = image.problems(network.check_efa) + image.problems(neuron.check)
     assert f"Trainium jobs cannot span hosts: it lacks {FABRIC}." in plugin
     assert f"libnccom.so lacks {FABRIC}." in collectives

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from trainlaunch.stages.preflight import devices
-from trainlaunch.stages.preflight.contract import Fault
+from trainlaunch.stages.preflight import groups
+from trainlaunch.stages.preflight.contract import PreflightError
 
 
 def test_a_gpu_without_kernels_is_named_before_any_collective(monkeypatch):
@@ -21,6 +21,6 @@ def test_a_gpu_without_kernels_is_named_before_any_collective(monkeypatch):
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
     exchange = SimpleNamespace(begin=lambda _: None, local_rank=3, rank=11, host="algo-2")
-    with pytest.raises(Fault, match=r"no kernels for the Tesla V100 \(sm_70\)") as raised:
-        devices.join(exchange, "nccl")
+    with pytest.raises(PreflightError, match=r"no kernels for the Tesla V100 \(sm_70\)") as raised:
+        groups.join(exchange, "nccl")
     assert (raised.value.finding.host, raised.value.finding.rank) == ("algo-2", 11)

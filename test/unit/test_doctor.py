@@ -8,7 +8,7 @@ import pytest
 from harness.cluster import write_files
 from harness.gpus import DRIVER_NOT_LOADED, StandInGpus
 
-from trainlaunch.doctor import cuda_compat, efa, launcher, mpi, neuron, pytorch
+from trainlaunch.doctor import launcher, network, neuron, pytorch
 from trainlaunch.doctor.system import System
 from trainlaunch.hardware.machine import Machine
 
@@ -140,22 +140,40 @@ CASES = [
     (neuron.check, package("torch-neuronx", "2.13.3", OLD_GLIBC), {}, "error", "Ubuntu 26.04"),
     (neuron.check, package("torch-neuronx", "2.99.3", "1 / 0"), {}, "error", "torch is 2."),
     (neuron.check, package("neuronx-cc", "2.28") | NO_NUMPY, {}, "error", "numpy.core"),
-    (efa.check, program("fi_info", "exit 61") | torch_for("cpu"), {}, "ok", "no EFA devices"),
-    (efa.check, program("fi_info", "exit 61") | torch_for("cu130"), {}, "warning", "uses TCP"),
-    (efa.check, {}, {"efa": 4}, "warning", "libfabric is missing"),
-    (efa.check, program("fi_info", "echo No data; exit 61"), {"efa": 4}, "warning", "No data"),
-    (efa.check, program("fi_info"), {"efa": 4, "gpus": 8}, "warning", "aws-ofi-nccl"),
-    (efa.check, {}, {"env": {"FI_EFA_USE_DEVICE_RDMA": "1"}}, "warning", "g4dn"),
-    (efa.check, {}, {"env": {"RDMAV_FORK_SAFE": "1"}}, "warning", "RDMAV_FORK_SAFE"),
-    (mpi.check, {}, {}, "warning", "openmpi-bin"),
-    (mpi.check, OPEN_MPI | package("mpi4py", "4"), {}, "warning", "mpi4py cannot load MPI"),
-    (mpi.check, mpirun("HYDRA build details:"), {}, "warning", "HYDRA"),
-    (mpi.check, mpirun("mpirun (Open MPI) 2.1.1"), {}, "warning", "2.1.1"),
-    (mpi.check, program("mpirun", NO_LIBRARY), {}, "error", "libhwloc"),
-    (mpi.check, {"bin/mpirun": "#!/no/such/shell"}, {}, "error", "No such file"),
-    (mpi.check_ssh, SSH_CLIENT | program("sshd", "exit 1", "usr/sbin"), {}, "ok", "sshd"),
-    (mpi.check_ssh, SSH_CLIENT, {}, "warning", "openssh-server"),
-    (mpi.check_ssh, SSH_CLIENT | program("sshd", NO_LIBRARY), {}, "error", "libhwloc"),
+    (
+        network.check_efa,
+        program("fi_info", "exit 61") | torch_for("cpu"),
+        {},
+        "ok",
+        "no EFA devices",
+    ),
+    (
+        network.check_efa,
+        program("fi_info", "exit 61") | torch_for("cu130"),
+        {},
+        "warning",
+        "uses TCP",
+    ),
+    (network.check_efa, {}, {"efa": 4}, "warning", "libfabric is missing"),
+    (
+        network.check_efa,
+        program("fi_info", "echo No data; exit 61"),
+        {"efa": 4},
+        "warning",
+        "No data",
+    ),
+    (network.check_efa, program("fi_info"), {"efa": 4, "gpus": 8}, "warning", "aws-ofi-nccl"),
+    (network.check_efa, {}, {"env": {"FI_EFA_USE_DEVICE_RDMA": "1"}}, "warning", "g4dn"),
+    (network.check_efa, {}, {"env": {"RDMAV_FORK_SAFE": "1"}}, "warning", "RDMAV_FORK_SAFE"),
+    (network.check_mpi, {}, {}, "warning", "openmpi-bin"),
+    (network.check_mpi, OPEN_MPI | package("mpi4py", "4"), {}, "warning", "mpi4py cannot load MPI"),
+    (network.check_mpi, mpirun("HYDRA build details:"), {}, "warning", "HYDRA"),
+    (network.check_mpi, mpirun("mpirun (Open MPI) 2.1.1"), {}, "warning", "2.1.1"),
+    (network.check_mpi, program("mpirun", NO_LIBRARY), {}, "error", "libhwloc"),
+    (network.check_mpi, {"bin/mpirun": "#!/no/such/shell"}, {}, "error", "No such file"),
+    (network.check_ssh, SSH_CLIENT | program("sshd", "exit 1", "usr/sbin"), {}, "ok", "sshd"),
+    (network.check_ssh, SSH_CLIENT, {}, "warning", "openssh-server"),
+    (network.check_ssh, SSH_CLIENT | program("sshd", NO_LIBRARY), {}, "error", "libhwloc"),
 ]
 
 
@@ -195,7 +213,9 @@ def test_cuda_compat_is_only_for_an_older_driver(tmp_path, driver, search_path, 
     compat = "usr/local/cuda/compat/libcuda.so"
     write_files(tmp_path, {"proc/driver/nvidia/version": banner, f"{compat}.580.95.05": ""})
     (tmp_path / f"{compat}.1").symlink_to("libcuda.so.580.95.05")
-    remedy = cuda_compat.remedy(System({"LD_LIBRARY_PATH": search_path}, Machine(), tmp_path))
+    remedy = pytorch.cuda_compat_remedy(
+        System({"LD_LIBRARY_PATH": search_path}, Machine(), tmp_path)
+    )
     assert words in remedy
     assert bool(remedy) == bool(words)
 

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from trainlaunch.job.shell_words import shell_words, twice_read
+from trainlaunch.job.aws_image import shell_words, twice_read
 
 VARIABLES = {"A": "one  two", "B_1": "'x'", "EMPTY": "", "HOME": "/home/a b"}
 PIECES = (

@@ -23,9 +23,9 @@ from trainlaunch.runners.plan import Request
 from trainlaunch.serial import load
 from trainlaunch.source.entry import Entry
 from trainlaunch.stages.precompile.output_rollback import OutputRollback
-from trainlaunch.stages.preflight import blame, contract
-from trainlaunch.stages.preflight.contract import Fault
-from trainlaunch.stages.preflight.table import Row, bus_bandwidth, render
+from trainlaunch.stages.preflight import contract, results
+from trainlaunch.stages.preflight.contract import PreflightError
+from trainlaunch.stages.preflight.results import Timing, bus_bandwidth, timing_table
 
 HOSTS = list("aabbcc")
 
@@ -44,7 +44,7 @@ def plans(instance, settings, hosts=2, machine=None, env=None, script=None, **re
 
 
 def config_of(plan):
-    return load(contract.Config, json.loads(plan.script[-1]))
+    return load(contract.PreflightConfig, json.loads(plan.script[-1]))
 
 
 def test_the_stages_and_their_order():
@@ -163,8 +163,8 @@ def test_bus_bandwidth_is_that_of_nccl_tests():
 
 
 def test_the_table_shows_what_was_not_measured():
-    rows = [Row("all_reduce", "nccl", 2**26, 21e-6, 1e-3), Row("all_to_all", "xla", 2**26)]
-    assert render(rows, 2).splitlines() == [
+    rows = [Timing("all_reduce", "nccl", 2**26, 21e-6, 1e-3), Timing("all_to_all", "xla", 2**26)]
+    assert timing_table(rows, 2).splitlines() == [
         "  operation   back end        latency    size  bus bandwidth",
         "  all_reduce  nccl              21 us  64 MiB    67.109 GB/s",
         "  all_to_all  xla       not supported       -              -",
@@ -174,19 +174,19 @@ def test_the_table_shows_what_was_not_measured():
 @pytest.mark.parametrize("count", [3, 4, 7, 16])
 def test_every_two_hosts_meet_once(count):
     hosts = [f"h{n:02}" for n in range(count)]
-    rounds = blame.rounds(hosts, 15)
+    rounds = results.rounds(hosts, 15)
     met = sorted(tuple(sorted(pair)) for pairs in rounds for pair in pairs)
     assert met == list(itertools.combinations(hosts, 2))
     assert all(len(set(itertools.chain(*pairs))) == 2 * len(pairs) for pairs in rounds)
 
 
 def test_two_slow_hosts_and_a_slow_link_among_many():
-    rounds = blame.rounds([f"h{n}" for n in range(100)], 15)
+    rounds = results.rounds([f"h{n}" for n in range(100)], 15)
     seconds = {pair: 1.0 if {"h7", "h8"} & set(pair) else 0.1 for pairs in rounds for pair in pairs}
     seconds["h0", "h99"] = 2.0
-    slow = blame.slow_links(seconds, seconds, 0)
+    slow = results.slow_links(seconds, seconds, 0)
     assert sorted(
-        text.partition(" is slow")[0] for text in blame.slow_warnings(seconds, slow, 1)
+        text.partition(" is slow")[0] for text in results.slow_warnings(seconds, slow, 1)
     ) == [
         "The host h7",
         "The host h8",
@@ -197,12 +197,12 @@ def test_two_slow_hosts_and_a_slow_link_among_many():
 @pytest.mark.parametrize(("usual", "worst"), [(0.001, 0.015), (0.1, 0.29)])
 def test_a_small_difference_is_not_slowness(usual, worst):
     seconds = {("a", "b"): usual, ("a", "c"): worst, ("b", "c"): worst}
-    assert blame.slow_links(seconds, seconds, 0.02) == []
+    assert results.slow_links(seconds, seconds, 0.02) == []
 
 
 def test_a_wait_for_a_cpu_is_not_slowness():
     seconds = {("a", "b"): 0.01, ("a", "c"): 0.1, ("b", "c"): 0.1}
-    assert blame.slow_links(seconds, {**seconds, ("a", "c"): 0.02}, 0.02) == [("b", "c")]
+    assert results.slow_links(seconds, {**seconds, ("a", "c"): 0.02}, 0.02) == [("b", "c")]
 
 
 @pytest.mark.parametrize(
@@ -216,22 +216,24 @@ def test_a_wait_for_a_cpu_is_not_slowness():
 )
 def test_wrong_values_are_traced_to_what_they_have_in_common(senders, who):
     wrong = {rank: (found, "got 1 for 2") for rank, found in senders.items()}
-    finding = blame.wrong_values("all_to_all", HOSTS, wrong).finding
+    finding = results.wrong_values("all_to_all", HOSTS, wrong).finding
     assert (finding.host, finding.rank) == who
 
 
 def test_nobody_is_blamed_for_what_all_share():
     wrong = dict.fromkeys(range(6), ([], "got 1 for 2"))
-    assert "no one host explains it" in str(blame.wrong_values("all_reduce", HOSTS, wrong))
-    assert "No host is behind" in blame.laggards(600, HOSTS, [(4, "all_reduce")] * 6).finding.advice
+    assert "no one host explains it" in str(results.wrong_values("all_reduce", HOSTS, wrong))
+    assert (
+        "No host is behind" in results.laggards(600, HOSTS, [(4, "all_reduce")] * 6).finding.advice
+    )
 
 
 def test_a_leader_that_nobody_reaches_is_at_fault():
-    assert blame.absent_hosts(["a", "b", "c"], ["b", "c"], 7777, 15).finding.host == "a"
+    assert results.absent_hosts(["a", "b", "c"], ["b", "c"], 7777, 15).finding.host == "a"
 
 
 def test_a_finding_moves_the_cause_to_the_host_at_fault():
-    crash = load(Crash, raised.describe(Fault("It is\nbroken.", "Mend it.", "b", 3)))
+    crash = load(Crash, raised.describe(PreflightError("It is\nbroken.", "Mend it.", "b", 3)))
     cause = explain(ExitEvidence("a", 0, "/code", 1, crash, stderr="A banner"))
     assert in_stage(Verdict(1, cause), "preflight").cause == Cause(
         "The preflight failed. It is broken.", "b", 3, advice="Mend it."

@@ -8,7 +8,7 @@ import pytest
 
 from trainlaunch.errors import JobError
 from trainlaunch.job.settings import Settings, read_settings, variable_warnings
-from trainlaunch.sdk.checks import check
+from trainlaunch.sdk.request import check
 
 OF_AN_IMAGE = ("VERSION", "HOME", "COMMIT", "INSTALL_DIR", "LOG_DIR", "")
 OF_KUBERNETES = ("SERVICE_HOST", "PORT", "PORT_80_TCP_ADDR", "RUNNER_PORT", "PREFLIGHT_PORT")

@@ -4,18 +4,16 @@ import argparse
 import json
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from trainlaunch.errors import JobError
-from trainlaunch.job import settings as values
 from trainlaunch.job.documents import decode_value, read_object
 from trainlaunch.job.runner_table import RUNNERS
-from trainlaunch.job.settings import HYPERPARAMETER_PREFIX, parse_setting
+from trainlaunch.job.settings import HYPERPARAMETER_PREFIX, parse_setting, whole_number
 from trainlaunch.local.description import Description
 
-_MOST_HOSTS = 4096
+_LARGEST_COUNT = 4096
 
 
 def add_job_options(parser: argparse.ArgumentParser) -> None:
@@ -25,8 +23,8 @@ def add_job_options(parser: argparse.ArgumentParser) -> None:
     add("script", nargs="?", metavar="SCRIPT", help="the entry point")
     add("-m", "--module", metavar="NAME", help="run a module in place of SCRIPT")
     add("--source-dir", type=Path, metavar="DIR", help="the code folder (default: the script's)")
-    add("--hosts", type=_count(_MOST_HOSTS), default=1, metavar="N", help="default: 1")
-    add("--processes-per-host", type=_count(4096), metavar="N", help="default: one for each device")
+    add("--hosts", type=_count, default=1, metavar="N", help="default: 1")
+    add("--processes-per-host", type=_count, metavar="N", help="default: one for each device")
     add("--runner", choices=RUNNERS, help="default: torchrun for several ranks, else process")
     add("--hyperparameters", type=Path, metavar="FILE", help="a JSON or YAML file")
     pairs: dict[str, Any] = {"type": _pair, "action": "append", "default": []}
@@ -106,18 +104,15 @@ def _locate(script: str | None, source_dir: Path | None) -> tuple[Path, str | No
     return folder.resolve(), str(path.relative_to(folder)) if inside else script
 
 
-def _count(most: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        try:
-            return values.whole_number(1, most)(text)
-        except ValueError as wanted:
-            raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}") from None
-
-    return parse
-
-
 def _pair(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not (name and equals):
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=VALUE")
     return name, value
+
+
+def _count(text: str) -> int:
+    try:
+        return whole_number(1, _LARGEST_COUNT)(text)
+    except ValueError as wanted:
+        raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}") from None

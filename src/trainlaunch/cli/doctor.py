@@ -5,7 +5,7 @@ import os
 from collections import Counter
 
 from trainlaunch.doctor import examine
-from trainlaunch.doctor.finding import Diagnostic
+from trainlaunch.doctor.system import Diagnostic
 from trainlaunch.job.secrets import Redactor
 
 

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Iterator, Mapping
 
-from trainlaunch.doctor import collectives, efa, launcher, mpi, neuron, pytorch, signals
-from trainlaunch.doctor.finding import Diagnostic
-from trainlaunch.doctor.system import System
+from trainlaunch.doctor import launcher, network, neuron, pytorch
+from trainlaunch.doctor.system import Diagnostic, System
 from trainlaunch.hardware.machine import discover_machine
 
 _CHECKS: dict[str, Callable[[System], Iterator[Diagnostic]]] = {
@@ -13,10 +12,10 @@ _CHECKS: dict[str, Callable[[System], Iterator[Diagnostic]]] = {
     "devices": pytorch.check_gpus,
     "xla": pytorch.check_xla,
     "neuron": neuron.check,
-    "efa": efa.check,
-    "mpi": mpi.check,
-    "ssh": mpi.check_ssh,
-    "signals": signals.check,
+    "efa": network.check_efa,
+    "mpi": network.check_mpi,
+    "ssh": network.check_ssh,
+    "signals": launcher.check_stop_signal,
 }
 
 
@@ -24,6 +23,8 @@ def examine(
     environ: Mapping[str, str], *, preflight: bool = False
 ) -> Iterator[tuple[str, Diagnostic]]:
     system = System(environ, discover_machine(environ))
-    for topic, check in (_CHECKS | ({"ranks": collectives.check} if preflight else {})).items():
+    for topic, check in (
+        _CHECKS | ({"ranks": launcher.check_collectives} if preflight else {})
+    ).items():
         for finding in check(system):
             yield topic, finding

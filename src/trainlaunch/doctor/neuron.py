@@ -1,11 +1,11 @@
 """Trainium: the cores, the tools that count them, and torch-neuronx in either of its stacks."""
 
 from collections.abc import Iterator
+from importlib.machinery import PathFinder
+from pathlib import Path
 
-from trainlaunch.doctor import libraries, neuron_compiler
-from trainlaunch.doctor.finding import Diagnostic, error, ok, warning
 from trainlaunch.doctor.pytorch import xla_remedy
-from trainlaunch.doctor.system import System
+from trainlaunch.doctor.system import Diagnostic, System, error, library_remedy, ok, warning
 from trainlaunch.job.packages import (
     Stack,
     installed_stack,
@@ -20,6 +20,11 @@ _ONE_RELEASE = "Install torch, torch-neuronx and aws-neuronx-runtime-lib of one 
 _STACKS = {"native": "native TorchNeuron", "xla": "PyTorch/XLA"}
 # How the loader words a fault that no device would mend.
 _UNLOADABLE = ("cannot open shared object file", "undefined symbol", "' not found")
+
+# The program that turns every graph into machine code.
+_BACK_END = "walrus_driver"
+# Compilers up to that release break under this islpy, but their requirements allow it.
+_NEW_ISLPY, _LAST_BEFORE_IT = (2026, 2), (2, 27)
 
 
 def check(system: System) -> Iterator[Diagnostic]:
@@ -42,7 +47,7 @@ def check(system: System) -> Iterator[Diagnostic]:
         )
     compiler = installed_version("neuronx-cc")
     if compiler and "neuronx-cc" not in stubs:
-        yield from neuron_compiler.check(system, compiler)
+        yield from _compiler(system, compiler)
     elif stack == "native" and not compiler:  # The XLA stack requires it, so pip has seen to that.
         yield warning(
             "neuronx-cc is not installed, and TorchNeuron compiles even its eager operations.",
@@ -96,5 +101,47 @@ def _runtime(system: System) -> Iterator[Diagnostic]:
     """The runtime opens its collectives only when the first is run."""
     folder = system.root / "opt/aws/neuron/lib"
     for library in (folder / "libnrt.so.1", folder / "libnccom.so"):
-        if library.exists() and (absent := libraries.missing(system, library, [folder])):
-            yield error(f"{library} lacks {', '.join(absent)}.", libraries.remedy(absent))
+        if library.exists() and (absent := system.missing_libraries(library, [folder])):
+            yield error(f"{library} lacks {', '.join(absent)}.", library_remedy(absent))
+
+
+def _compiler(system: System, version: str) -> Iterator[Diagnostic]:
+    title = f"neuronx-cc {version}"
+    spec = PathFinder.find_spec("neuronxcc")
+    folders = map(Path, spec.submodule_search_locations or () if spec else ())
+    programs = [(folder, path) for folder in folders for path in folder.rglob(_BACK_END)]
+    findings = [*_islpy(title, version), *_front_end(system, title)]
+    for package, program in programs:
+        findings += _back_end(system, title, package, program)
+    loads = ", whose libraries load" if programs else f" (no {_BACK_END}, so not checked further)"
+    yield from findings or [ok(title + loads)]
+
+
+def _islpy(title: str, version: str) -> Iterator[Diagnostic]:
+    islpy = installed_version("islpy")
+    if release_of(islpy) >= _NEW_ISLPY and release_of(version) <= _LAST_BEFORE_IT:
+        yield error(
+            f"islpy {islpy} is too new for {title}: compilations fail with NCC_ISMP902.",
+            "Run: pip install 'islpy<2026.2'",
+        )
+
+
+def _front_end(system: System, title: str) -> Iterator[Diagnostic]:
+    program = system.find("neuronx-cc")
+    if program and (problem := system.run(program, "--version").problem):
+        yield error(
+            f"{title} cannot start: {problem}",
+            "Install what it names. `pip check` shows packages that do not fit the compiler.",
+        )
+
+
+def _back_end(system: System, title: str, package: Path, program: Path) -> Iterator[Diagnostic]:
+    own = sorted({library.parent for library in package.rglob("lib*.so*")})
+    cannot = f"{title} cannot compile: its {_BACK_END}"
+    if absent := system.missing_libraries(program, own):
+        yield error(f"{cannot} lacks {', '.join(absent)}.", library_remedy(absent))
+    elif problem := system.start_problem(program, own):
+        yield error(
+            f"{cannot} does not start: {problem}",
+            "Use a base image that this release of Neuron supports.",
+        )

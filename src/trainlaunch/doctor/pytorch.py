@@ -1,12 +1,12 @@
 """torch, the GPUs that it can use, and torch_xla."""
 
+import re
 import shutil
 import sysconfig
 from collections.abc import Iterator
+from contextlib import suppress
 
-from trainlaunch.doctor import cuda_compat
-from trainlaunch.doctor.finding import Diagnostic, error, ok, warning
-from trainlaunch.doctor.system import System
+from trainlaunch.doctor.system import Diagnostic, System, error, ok, warning
 from trainlaunch.hardware.devices import usable_devices
 from trainlaunch.hardware.gpus import KERNELS_REMEDY, has_nvml, list_gpus, missing_kernels
 from trainlaunch.job.packages import installed_stack, installed_version
@@ -29,6 +29,8 @@ if torch.version.cuda:
 nccl = dist.is_available() and dist.is_nccl_available()
 """
 _DESCRIBE = "[cuda.get_device_name(), cuda.get_device_capability(), cuda.get_arch_list()]"
+
+_CUDA_COMPAT = "/usr/local/cuda/compat"
 
 
 def check(system: System) -> Iterator[Diagnostic]:
@@ -63,6 +65,43 @@ def check_gpus(system: System) -> Iterator[Diagnostic]:
         )
     else:
         yield ok("no GPUs")
+
+
+def check_xla(system: System) -> Iterator[Diagnostic]:
+    version = installed_version("torch-xla")
+    # Neuron's XLA stack imports torch_xla, so its check covers both.
+    if not version or installed_stack() == "xla":
+        return
+    if problem := system.python("import torch_xla").problem:
+        yield error(f"torch_xla {version} cannot be imported: {problem}", xla_remedy(problem))
+    else:
+        yield ok(f"torch_xla {version}")
+
+
+def xla_remedy(problem: str) -> str:
+    if "libpython" in problem:
+        return (
+            "Install Python's shared library (Debian: libpython3-dev), or put its folder, "
+            f"{sysconfig.get_config_var('LIBDIR')}, on LD_LIBRARY_PATH."
+        )
+    return f"Install the torch-xla of the same version as torch ({installed_version('torch')})."
+
+
+def cuda_compat_remedy(system: System) -> str:
+    """For a torch that cannot compute. Empty if the folder is not to blame."""
+    with suppress(OSError):
+        library = (system.root / _CUDA_COMPAT[1:] / "libcuda.so.1").resolve(strict=True)
+        compat = _first_version(library.name.removeprefix("libcuda.so."))
+        driver = _first_version((system.root / "proc/driver/nvidia/version").read_text())
+        searched = system.environ.get("LD_LIBRARY_PATH", "").split(":")
+        used = [name for name in searched if re.search(r"cuda[\d.-]*/compat/?$", name)]
+        if driver and driver < compat and not used:
+            return (
+                f"The host's driver is old for this image. Put {_CUDA_COMPAT} on LD_LIBRARY_PATH."
+            )
+        if compat and driver > compat and used:
+            return f"The host's driver is newer than {used[0]}. Take that off LD_LIBRARY_PATH."
+    return ""
 
 
 def _nvml_problem(system: System) -> str:
@@ -104,26 +143,11 @@ def _cannot_compute(system: System, gpus: int, problem: str) -> Diagnostic:
         return error(what, KERNELS_REMEDY)
     return error(
         f"torch cannot compute on the {gpus} GPU(s): {problem}",
-        cuda_compat.remedy(system)
+        cuda_compat_remedy(system)
         or "Install a torch built for this GPU and for the CUDA version that nvidia-smi shows.",
     )
 
 
-def check_xla(system: System) -> Iterator[Diagnostic]:
-    version = installed_version("torch-xla")
-    # Neuron's XLA stack imports torch_xla, so its check covers both.
-    if not version or installed_stack() == "xla":
-        return
-    if problem := system.python("import torch_xla").problem:
-        yield error(f"torch_xla {version} cannot be imported: {problem}", xla_remedy(problem))
-    else:
-        yield ok(f"torch_xla {version}")
-
-
-def xla_remedy(problem: str) -> str:
-    if "libpython" in problem:
-        return (
-            "Install Python's shared library (Debian: libpython3-dev), or put its folder, "
-            f"{sysconfig.get_config_var('LIBDIR')}, on LD_LIBRARY_PATH."
-        )
-    return f"Install the torch-xla of the same version as torch ({installed_version('torch')})."
+def _first_version(text: str) -> tuple[int, ...]:
+    found = re.search(r"\d+(\.\d+)+", text)
+    return tuple(map(int, found[0].split("."))) if found else ()

@@ -1,23 +1,54 @@
 """The system under examination, and how checks run its programs."""
 
 import json
+import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from trainlaunch.hardware.machine import Machine
 
 _ANSWER = "trainlaunch-answer:"
 
+_PACKAGES = {
+    "libarchive.so": "libarchive13 (Amazon Linux: libarchive)",
+    "libcudart.so": "NVIDIA's CUDA runtime of that version",
+    "libfabric.so": "libfabric with AWS's EFA installer, which puts it in /opt/amazon/efa",
+    "libhwloc.so": "libhwloc15 (Amazon Linux: hwloc-libs)",
+}
+_LOADER_ERROR = re.compile(r"error while loading shared|symbol lookup error|version `.*' not found")
+
 
 @dataclass(frozen=True)
-class Result:
+class Diagnostic:
+    level: Literal["ok", "warning", "error"]
+    what: str
+    remedy: str = ""
+
+
+def ok(what: str) -> Diagnostic:
+    return Diagnostic("ok", what)
+
+
+def warning(what: str, remedy: str) -> Diagnostic:
+    """Jobs run, but slower, or without a part that only some of them need."""
+    return Diagnostic("warning", what, remedy)
+
+
+def error(what: str, remedy: str) -> Diagnostic:
+    """A job would break."""
+    return Diagnostic("error", what, remedy)
+
+
+@dataclass(frozen=True)
+class ProgramRun:
     code: int
     output: str
     # Why it failed, in one line. Empty after success.
@@ -44,7 +75,7 @@ class System:
         folders = (self.environ.get("PATH", ""), *(str(self.root / folder) for folder in also))
         return shutil.which(name, path=":".join(folders))
 
-    def run(self, *argv: str, **variables: str) -> Result:
+    def run(self, *argv: str, **variables: str) -> ProgramRun:
         # Not a pipe, which a daemon that the program leaves behind would hold open.
         with tempfile.TemporaryFile() as log:
             try:
@@ -57,14 +88,14 @@ class System:
                     timeout=self.timeout,
                 )
             except subprocess.TimeoutExpired:
-                return Result(124, "", f"no answer in {self.timeout:g} s")
+                return ProgramRun(124, "", f"no answer in {self.timeout:g} s")
             except OSError as failure:
-                return Result(127, "", str(failure))
+                return ProgramRun(127, "", str(failure))
             log.seek(0)
             output = log.read().decode(errors="replace")
-        return Result(code, output, _problem(code, output) if code else "")
+        return ProgramRun(code, output, _problem(code, output) if code else "")
 
-    def python(self, statements: str, answer: str = "None", **variables: str) -> Result:
+    def python(self, statements: str, answer: str = "None", **variables: str) -> ProgramRun:
         """Run `statements` in a new interpreter, which sends back the expression `answer`."""
         program = (
             # The current folder is not on a job's path, and may hold a folder named torch.
@@ -73,8 +104,37 @@ class System:
         )
         result = self.run(sys.executable, "-c", program, **variables)
         if not result.code and _ANSWER not in result.output:
-            return Result(1, result.output, "it ended the interpreter")
+            return ProgramRun(1, result.output, "it ended the interpreter")
         return result
+
+    def missing_libraries(self, file: Path, also: Iterable[Path] = ()) -> list[str]:
+        """All that `file` needs, directly or not, and that is neither installed nor in `also`."""
+        ldd = shutil.which("ldd", path=os.defpath) or "ldd"
+        listing = self.run(ldd, str(file), LC_ALL="C", **self._search_path(also)).output
+        return list(dict.fromkeys(re.findall(r"(\S+) => not found", listing)))
+
+    def load_problem(self, library: Path | str, also: Iterable[Path] = ()) -> str:
+        """Load it with every symbol bound, as NCCL and Neuron do."""
+        load = f"import ctypes; ctypes.CDLL({str(library)!r})"
+        return self.python(load, **self._search_path(also)).problem.removeprefix("OSError: ")
+
+    def start_problem(self, program: Path, also: Iterable[Path] = ()) -> str:
+        """Only the loader's and the CPU's complaints count: the program may not know the flag."""
+        result = self.run(str(program), "--help", LC_ALL="C", **self._search_path(also))
+        cannot_start = result.code in (127, -signal.SIGILL) or _LOADER_ERROR.search(result.problem)
+        return result.problem if cannot_start else ""
+
+    def _search_path(self, also: Iterable[Path]) -> dict[str, str]:
+        folders = (self.environ.get("LD_LIBRARY_PATH"), *map(str, also))
+        return {"LD_LIBRARY_PATH": ":".join(filter(None, folders))}
+
+
+def library_remedy(names: Sequence[str]) -> str:
+    packages = (
+        _PACKAGES.get(name.partition(".so")[0] + ".so", f"the package that has {name}")
+        for name in names
+    )
+    return f"Install {' and '.join(packages)}, or put the folder on LD_LIBRARY_PATH."
 
 
 def _problem(code: int, output: str) -> str:

@@ -32,93 +32,6 @@ def script_arguments(
     )
 
 
-def _as_flags(name: str, value: Any) -> list[str]:
-    # The tuner, and callers of the API that use str(), send booleans as text.
-    if value is True or value in ("True", "true"):
-        return [_option(name)]
-    if value is False or value in (None, "False", "false"):
-        return []
-    if isinstance(value, list):
-        return [_option(name), *map(_json_spelling, value)]
-    return _as_json(name, value)
-
-
-def _as_json(name: str, value: Any) -> list[str]:
-    word = _json_spelling(value)
-    # On its own, argparse takes "-1e-05" or "-x" for another option.
-    if word.startswith("-") and not re.fullmatch(r"-[0-9]*\.?[0-9]+", word):
-        return [f"{_option(name)}={word}"]
-    return [_option(name), word]
-
-
-def _option(name: str) -> str:
-    return f"-{name}" if len(name) == 1 else f"--{name}"
-
-
-def _json_spelling(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def _as_hydra(name: str, value: Any) -> list[str]:
-    if not _HYDRA_KEY.fullmatch(name):
-        raise JobError(
-            f"The hyperparameter {name!r} is not a key that Hydra can read (args_style is hydra). "
-            "Name it like model.depth, +new_key or ~old_key."
-        )
-    if name.startswith("~") and value in (None, ""):
-        return [name]
-    if isinstance(value, str) and _is_stringified(value):
-        return [f"{name}={value}"]
-    return [f"{name}={_hydra_value(name, value)}"]
-
-
-def _is_stringified(text: str) -> bool:
-    """The tuner sends the choice 256 as "256", which must reach Hydra as a number."""
-    if re.fullmatch(r"[0-9](\.[0-9]+)?e-[0-9]+", text):  # As people write a learning rate.
-        return True
-    with contextlib.suppress(ValueError):
-        return text in ("True", "False", "true", "false") or text == str(int(text))
-    with contextlib.suppress(ValueError):
-        return text == str(float(text)) and text[-1].isdigit()
-    return False
-
-
-def _hydra_value(name: str, value: Any) -> str:
-    if isinstance(value, list):
-        return "[" + ",".join(_hydra_value(name, item) for item in value) + "]"
-    if isinstance(value, dict):
-        pairs = (f"{_hydra_key(name, key)}:{_hydra_value(name, value[key])}" for key in value)
-        return "{" + ",".join(pairs) + "}"
-    if isinstance(value, float):
-        return repr(value)
-    if not isinstance(value, str):
-        return json.dumps(value)
-    if _HYDRA_WORD.fullmatch(value):
-        return value
-    return f"'{hydra_escaped(value)}'"
-
-
-def hydra_escaped(text: str) -> str:
-    # Inside quotes, backslashes are special only where a quote follows them.
-    return re.sub(r"(?<!\\)(\\+)(?='|\Z)", r"\1\1", text).replace("'", "\\'")
-
-
-def _hydra_key(name: str, key: str) -> str:
-    if not _HYDRA_DICT_KEY.fullmatch(key):
-        raise JobError(
-            f"The hyperparameter {name!r} has the key {key!r}, which Hydra's grammar cannot "
-            "spell (args_style is hydra). Use ASCII letters, digits, '_', '-' and '.'."
-        )
-    return re.sub(r"[\\()\[\]{}:=, \t]", r"\\\g<0>", key)
-
-
-_STYLES: dict[str, Callable[[str, Any], list[str]]] = {
-    "flags": _as_flags,
-    "json": _as_json,
-    "hydra": _as_hydra,
-}
-
-
 def check_total(hyperparameters: Mapping[str, Any]) -> None:
     """Refuse what `check_fits` would, before the work of spelling and masking each value."""
     sizes = {
@@ -166,6 +79,93 @@ def check_fits(
             f"and there is room for {readable_size(limit)}. The largest is {origin(*longest)}. "
             f"{REMEDY}"
         )
+
+
+def hydra_escaped(text: str) -> str:
+    # Inside quotes, backslashes are special only where a quote follows them.
+    return re.sub(r"(?<!\\)(\\+)(?='|\Z)", r"\1\1", text).replace("'", "\\'")
+
+
+def _as_flags(name: str, value: Any) -> list[str]:
+    # The tuner, and callers of the API that use str(), send booleans as text.
+    if value is True or value in ("True", "true"):
+        return [_option(name)]
+    if value is False or value in (None, "False", "false"):
+        return []
+    if isinstance(value, list):
+        return [_option(name), *map(_json_spelling, value)]
+    return _as_json(name, value)
+
+
+def _as_json(name: str, value: Any) -> list[str]:
+    word = _json_spelling(value)
+    # On its own, argparse takes "-1e-05" or "-x" for another option.
+    if word.startswith("-") and not re.fullmatch(r"-[0-9]*\.?[0-9]+", word):
+        return [f"{_option(name)}={word}"]
+    return [_option(name), word]
+
+
+def _as_hydra(name: str, value: Any) -> list[str]:
+    if not _HYDRA_KEY.fullmatch(name):
+        raise JobError(
+            f"The hyperparameter {name!r} is not a key that Hydra can read (args_style is hydra). "
+            "Name it like model.depth, +new_key or ~old_key."
+        )
+    if name.startswith("~") and value in (None, ""):
+        return [name]
+    if isinstance(value, str) and _is_stringified(value):
+        return [f"{name}={value}"]
+    return [f"{name}={_hydra_value(name, value)}"]
+
+
+_STYLES: dict[str, Callable[[str, Any], list[str]]] = {
+    "flags": _as_flags,
+    "json": _as_json,
+    "hydra": _as_hydra,
+}
+
+
+def _option(name: str) -> str:
+    return f"-{name}" if len(name) == 1 else f"--{name}"
+
+
+def _json_spelling(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _is_stringified(text: str) -> bool:
+    """The tuner sends the choice 256 as "256", which must reach Hydra as a number."""
+    if re.fullmatch(r"[0-9](\.[0-9]+)?e-[0-9]+", text):  # As people write a learning rate.
+        return True
+    with contextlib.suppress(ValueError):
+        return text in ("True", "False", "true", "false") or text == str(int(text))
+    with contextlib.suppress(ValueError):
+        return text == str(float(text)) and text[-1].isdigit()
+    return False
+
+
+def _hydra_value(name: str, value: Any) -> str:
+    if isinstance(value, list):
+        return "[" + ",".join(_hydra_value(name, item) for item in value) + "]"
+    if isinstance(value, dict):
+        pairs = (f"{_hydra_key(name, key)}:{_hydra_value(name, value[key])}" for key in value)
+        return "{" + ",".join(pairs) + "}"
+    if isinstance(value, float):
+        return repr(value)
+    if not isinstance(value, str):
+        return json.dumps(value)
+    if _HYDRA_WORD.fullmatch(value):
+        return value
+    return f"'{hydra_escaped(value)}'"
+
+
+def _hydra_key(name: str, key: str) -> str:
+    if not _HYDRA_DICT_KEY.fullmatch(key):
+        raise JobError(
+            f"The hyperparameter {name!r} has the key {key!r}, which Hydra's grammar cannot "
+            "spell (args_style is hydra). Use ASCII letters, digits, '_', '-' and '.'."
+        )
+    return re.sub(r"[\\()\[\]{}:=, \t]", r"\\\g<0>", key)
 
 
 def _behind_variable(variable: str, hyperparameters: Mapping[str, Any]) -> str:

@@ -1,6 +1,5 @@
 """What `sdk.attach` adds to a job, and how that is kept from the script."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 from trainlaunch.job.config import Config
@@ -27,7 +26,3 @@ def without_our_channel(config: Config, paths: Paths) -> Config:
         return config
     channels = {name: channel for name, channel in config.channels.items() if name != CHANNEL}
     return replace(config, channels=channels, is_attached=True)
-
-
-def has_hook(environ: Mapping[str, str]) -> bool:
-    return environ.get(HOOK_VARIABLE) == HOOK_PATH

@@ -6,8 +6,11 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Literal
 
+Stack = Literal["native", "xla"]
 
-# JOINED: Versions of installed packages, read from disk without importing them.
+_LAST_XLA = (2, 9)
+
+
 def installed_version(name: str) -> str | None:
     importlib.invalidate_caches()  # pip may have run since the last look.
     if name == "torch" and (version := _torch_version()):
@@ -22,24 +25,6 @@ def installed_version(name: str) -> str | None:
 
 def release_of(version: str | None, parts: int = 2) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version or "")[:parts]))
-
-
-def _torch_version() -> str | None:
-    """PyPI's metadata says 2.1.0 where ``torch.__version__`` says 2.1.0+cu121."""
-    spec = PathFinder.find_spec("torch")
-    if spec is None or spec.origin is None:
-        return None
-    try:
-        text = Path(spec.origin).with_name("version.py").read_text("utf-8", "replace")
-    except OSError:
-        return None
-    match = re.search(r"""^__version__\b[^=\n]*= *['"]([^'"]+)""", text, re.MULTILINE)
-    return match[1] if match else None
-
-
-Stack = Literal["native", "xla"]
-
-_LAST_XLA = (2, 9)
 
 
 def installed_stack() -> Stack | None:
@@ -66,3 +51,16 @@ def is_placeholder(name: str) -> bool:
         return "WRONG PACKAGE" in (metadata.distribution(name).read_text("METADATA") or "")
     except metadata.PackageNotFoundError:
         return False
+
+
+def _torch_version() -> str | None:
+    """PyPI's metadata says 2.1.0 where ``torch.__version__`` says 2.1.0+cu121."""
+    spec = PathFinder.find_spec("torch")
+    if spec is None or spec.origin is None:
+        return None
+    try:
+        text = Path(spec.origin).with_name("version.py").read_text("utf-8", "replace")
+    except OSError:
+        return None
+    match = re.search(r"""^__version__\b[^=\n]*= *['"]([^'"]+)""", text, re.MULTILINE)
+    return match[1] if match else None

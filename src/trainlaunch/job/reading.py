@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 
 from trainlaunch.hardware.machine import discover_machine
-from trainlaunch.job import attached, model_trainer
+from trainlaunch.job import attached, aws_image, model_trainer
 from trainlaunch.job.config import read_config
 from trainlaunch.job.job import Job, build_job
 from trainlaunch.job.paths import Paths
@@ -14,7 +14,7 @@ from trainlaunch.startup import is_bundled
 
 def read_job(paths: Paths, redact: Redactor) -> Job:
     """`redact` learns each secret before an error could quote it."""
-    if attached.has_hook(os.environ):
+    if os.environ.get(attached.HOOK_VARIABLE) == attached.HOOK_PATH:
         del os.environ[attached.HOOK_VARIABLE]
     environ = dict(os.environ)
     redact.learn(environ)
@@ -25,19 +25,13 @@ def read_job(paths: Paths, redact: Redactor) -> Job:
     # The drivers go round the image's entrypoint and its toolkit.
     for_toolkit = is_bundled() and not for_drivers
     if for_toolkit:
-        from trainlaunch.job.aws_entrypoint import aws_variables
-
-        environ |= aws_variables(config, environ)
+        environ |= aws_image.aws_variables(config, environ)
     job = build_job(config, paths, environ, discover_machine(environ))
     job = replace(job, replaces_shell=is_bundled())
     if for_drivers:
-        from trainlaunch.job.drivers import as_under_drivers
-
-        job = as_under_drivers(job, own)
+        job = model_trainer.as_under_drivers(job, own)
     elif for_toolkit:
-        from trainlaunch.job.shell_words import as_by_images_toolkit
-
-        job = as_by_images_toolkit(job)
+        job = aws_image.as_by_images_toolkit(job)
     for source in (
         job.hyperparameters,
         job.platform,

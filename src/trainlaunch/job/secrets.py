@@ -73,52 +73,6 @@ _ISSUED_TOKEN = re.compile(
 )
 
 
-def is_secret(name: str, value: str) -> bool:
-    words = _words(name)
-    if _HARMLESS_NAME.search(words) or _NO_VALUE.fullmatch(value):
-        return False
-    if _SECRET_NAME.search(words):
-        return True
-    if _PASSWORD_NAME.search(words):
-        is_working_folder = words == " pwd " and value.startswith("/")
-        return not (is_working_folder or _NUMBER_OR_SWITCH.fullmatch(value))
-    return bool(_KEY_NAME.search(words)) and _could_be_key(value)
-
-
-def _words(name: str) -> str:
-    return f" {' '.join(_WORDS.findall(name)).lower()} "
-
-
-def _could_be_key(value: str) -> bool:
-    is_long = len(value) >= _SHORTEST
-    return is_long and bool(_GENERATED.search(value)) and not _NUMBER_OR_SWITCH.fullmatch(value)
-
-
-def _pairs(text: str) -> Iterator[tuple[str, str]]:
-    """Yield the names in a text that may be those of secrets, each with what its value may be."""
-    at = 0
-    while found := _NAME.search(text, at):
-        name, at = next(filter(None, found.groups())), found.end()
-        if not is_secret(name, "Any-Key-1"):
-            continue
-        # A comma or the like is part of a value, unless another pair or an option follows it.
-        sign = ":" if ":" in found[0] else "="
-        goes_on = rf"""(?![,;&\s] ?(?:["']?[\w.+-]+["']?{sign}|-))"""
-        forms = [rf"""{_SCHEME}?(?:{goes_on}[^\s"'])*"""]
-        # So is a space, where the name begins the text or a quotation.
-        before = text[max(0, found.start() - 3) : found.start()].rstrip("+")
-        if not before or before.endswith(('"', "'")):
-            forms.append(rf"""(?:{goes_on}(?!["'](?:\W|$)).)*""")
-        for form in forms:
-            value = re.compile(f"{_ENCLOSED}|{form}").match(text, found.end())
-            assert value
-            at = max(at, value.end())
-            if value[0].startswith(('"', "'")):
-                yield name, value[0].strip(value[0][0])
-            else:
-                yield name, value[0].rstrip(",;]}) " if before else "")
-
-
 class Redactor:
     def __init__(self) -> None:
         # Other threads read these while we learn, so they take a copy.
@@ -195,6 +149,52 @@ class Redactor:
             text = re.sub(pattern, rf"\1{MASK}", text)
         text = _ISSUED_TOKEN.sub(MASK, _URL_CREDENTIALS.sub(MASK, text))
         return _URL_PARAMETER.sub(rf"\1{MASK}", text)
+
+
+def is_secret(name: str, value: str) -> bool:
+    words = _words(name)
+    if _HARMLESS_NAME.search(words) or _NO_VALUE.fullmatch(value):
+        return False
+    if _SECRET_NAME.search(words):
+        return True
+    if _PASSWORD_NAME.search(words):
+        is_working_folder = words == " pwd " and value.startswith("/")
+        return not (is_working_folder or _NUMBER_OR_SWITCH.fullmatch(value))
+    return bool(_KEY_NAME.search(words)) and _could_be_key(value)
+
+
+def _words(name: str) -> str:
+    return f" {' '.join(_WORDS.findall(name)).lower()} "
+
+
+def _could_be_key(value: str) -> bool:
+    is_long = len(value) >= _SHORTEST
+    return is_long and bool(_GENERATED.search(value)) and not _NUMBER_OR_SWITCH.fullmatch(value)
+
+
+def _pairs(text: str) -> Iterator[tuple[str, str]]:
+    """Yield the names in a text that may be those of secrets, each with what its value may be."""
+    at = 0
+    while found := _NAME.search(text, at):
+        name, at = next(filter(None, found.groups())), found.end()
+        if not is_secret(name, "Any-Key-1"):
+            continue
+        # A comma or the like is part of a value, unless another pair or an option follows it.
+        sign = ":" if ":" in found[0] else "="
+        goes_on = rf"""(?![,;&\s] ?(?:["']?[\w.+-]+["']?{sign}|-))"""
+        forms = [rf"""{_SCHEME}?(?:{goes_on}[^\s"'])*"""]
+        # So is a space, where the name begins the text or a quotation.
+        before = text[max(0, found.start() - 3) : found.start()].rstrip("+")
+        if not before or before.endswith(('"', "'")):
+            forms.append(rf"""(?:{goes_on}(?!["'](?:\W|$)).)*""")
+        for form in forms:
+            value = re.compile(f"{_ENCLOSED}|{form}").match(text, found.end())
+            assert value
+            at = max(at, value.end())
+            if value[0].startswith(('"', "'")):
+                yield name, value[0].strip(value[0][0])
+            else:
+                yield name, value[0].rstrip(",;]}) " if before else "")
 
 
 def _is_option(word: object) -> bool:

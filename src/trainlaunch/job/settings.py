@@ -13,7 +13,6 @@ from typing import Any, TypeVar, cast
 from trainlaunch.errors import JobError
 from trainlaunch.job.runner_table import RUNNERS
 
-# JOINED: Parsers for values that arrive as text or as JSON. Each raises ValueError with what it wants.
 _TRUE = {"true", "yes", "on", "1"}
 _FALSE = {"false", "no", "off", "0"}
 _SECONDS = {
@@ -23,6 +22,37 @@ _SECONDS = {
     **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600.0),
 }
 _LONGEST = 365 * 24 * 3600.0  # Longer than any job, and short enough for every timer.
+
+HYPERPARAMETER_PREFIX = "sagemaker_trainlaunch_"
+VARIABLE_PREFIX = "TRAINLAUNCH_"
+AUTO = "auto"
+# Seconds after which a stall is explained, and ended under `auto`: before the 20th step, and at
+# least afterwards. Then it takes this many times the longest gap between two steps.
+_EXPLAIN_AFTER, _SOONEST_EXPLAINED = 300.0, 30.0
+_END_AFTER, _SOONEST_ENDED = 1800.0, 300.0
+# The least, while a rank is busy.
+_EXPLAIN_BUSY_AFTER = 300.0
+_GAPS = 5
+_PROGRESS_EVERY = 60.0
+# A name this much like a setting's is a slip of the pen: "runer" is, and "install_dir" is not.
+_NEAR_MISS = 0.82
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Seconds of a stall."""
+
+    # It is explained after so long with no rank busy, and after so long though one is.
+    explain: float
+    explain_busy: float
+    # It ends the attempt after so long with no rank busy.
+    end: float | None
+
+
+def _setting(default: T, parse: Callable[[object], T], meaning: str) -> T:
+    return field(default=default, metadata={"parse": parse, "meaning": meaning})
 
 
 def boolean(value: object) -> bool:
@@ -105,27 +135,6 @@ def arguments(value: object) -> tuple[str, ...]:
     return tuple(item if isinstance(item, str) else json.dumps(item) for item in items)
 
 
-HYPERPARAMETER_PREFIX = "sagemaker_trainlaunch_"
-VARIABLE_PREFIX = "TRAINLAUNCH_"
-AUTO = "auto"
-# Seconds after which a stall is explained, and ended under `auto`: before the 20th step, and at
-# least afterwards. Then it takes this many times the longest gap between two steps.
-_EXPLAIN_AFTER, _SOONEST_EXPLAINED = 300.0, 30.0
-_END_AFTER, _SOONEST_ENDED = 1800.0, 300.0
-# The least, while a rank is busy.
-_EXPLAIN_BUSY_AFTER = 300.0
-_GAPS = 5
-_PROGRESS_EVERY = 60.0
-# A name this much like a setting's is a slip of the pen: "runer" is, and "install_dir" is not.
-_NEAR_MISS = 0.82
-
-T = TypeVar("T")
-
-
-def _setting(default: T, parse: Callable[[object], T], meaning: str) -> T:
-    return field(default=default, metadata={"parse": parse, "meaning": meaning})
-
-
 def _preflight_level(value: object) -> str:
     if str(value).strip().lower() == "compile":
         return "compile"
@@ -161,17 +170,6 @@ def _modules_or_auto(value: object) -> tuple[str, ...] | str:
         return module_names(value)
     except ValueError as wanted:
         raise ValueError(f"{wanted}, or to {AUTO} or none") from None
-
-
-@dataclass(frozen=True)
-class Limits:
-    """Seconds of a stall."""
-
-    # It is explained after so long with no rank busy, and after so long though one is.
-    explain: float
-    explain_busy: float
-    # It ends the attempt after so long with no rank busy.
-    end: float | None
 
 
 @dataclass(frozen=True)
@@ -356,22 +354,6 @@ def variable_warnings(environ: Mapping[str, str]) -> list[str]:
     return [f"These variables are not settings, and are ignored: {names}."] if names else []
 
 
-def _foreign_variables(environ: Mapping[str, str]) -> list[str]:
-    """An image's ENV, or Kubernetes for a service named trainlaunch, may use our prefix too."""
-    return sorted(
-        key
-        for key in environ
-        if key.startswith(VARIABLE_PREFIX)
-        and not difflib.get_close_matches(
-            _setting_name(key, VARIABLE_PREFIX), DECLARED, cutoff=_NEAR_MISS
-        )
-    )
-
-
-def _setting_name(key: str, prefix: str) -> str:
-    return key.removeprefix(prefix).lower().replace("-", "_")
-
-
 def parse_setting(name: str, value: object, origin: str) -> object:
     if name not in DECLARED:
         guess = "".join(f" Is it {near}?" for near in difflib.get_close_matches(name, DECLARED, 1))
@@ -389,3 +371,19 @@ def parse_setting(name: str, value: object, origin: str) -> object:
         return declared.metadata["parse"](value)
     except ValueError as wanted:
         raise JobError(f"Bad value {value!r} in {origin}. Set {name} to {wanted}.") from None
+
+
+def _foreign_variables(environ: Mapping[str, str]) -> list[str]:
+    """An image's ENV, or Kubernetes for a service named trainlaunch, may use our prefix too."""
+    return sorted(
+        key
+        for key in environ
+        if key.startswith(VARIABLE_PREFIX)
+        and not difflib.get_close_matches(
+            _setting_name(key, VARIABLE_PREFIX), DECLARED, cutoff=_NEAR_MISS
+        )
+    )
+
+
+def _setting_name(key: str, prefix: str) -> str:
+    return key.removeprefix(prefix).lower().replace("-", "_")

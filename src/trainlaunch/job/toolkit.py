@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any, cast
 
@@ -93,18 +94,6 @@ def read_contract(
     )
 
 
-def _default_region(environ: Mapping[str, str]) -> str | None:
-    files = environ.get("AWS_CONFIG_FILE") or os.path.expanduser("~/.aws/config")
-    if "AWS_DEFAULT_REGION" in environ or not os.path.exists(files):
-        return environ.get("AWS_DEFAULT_REGION")
-    import boto3
-    from botocore.exceptions import BotoCoreError
-
-    with suppress(BotoCoreError):
-        return cast("str | None", boto3.session.Session().region_name)
-    return None
-
-
 def environment_module(paths: Paths) -> ModuleType:
     """Import the toolkit's `environment` without its making folders, and point it at `paths`."""
     # `plan` must leave no trace, and a read-only disk must not fail the import.
@@ -132,6 +121,40 @@ def environment_module(paths: Paths) -> ModuleType:
     vars(environment).update({name: str(folder) for name, folder in folders.items()})
     module: ModuleType = environment
     return module
+
+
+def main() -> None:
+    base, destination, region, end_mark = sys.argv[1:]
+    environment_module(Paths(Path(base)))
+    import multiprocessing
+
+    from sagemaker_training import intermediate_output
+
+    # It would end at a failure file, which a script may write in an attempt that is not the last.
+    intermediate_output.success_file_path = intermediate_output.failure_file_path = end_mark
+    multiprocessing.set_start_method("fork")
+    endpoint = os.environ.get("S3_ENDPOINT_URL")
+    with open(os.devnull, "wb") as nowhere:
+        # Stdout closes once the folder is watched, which tells the supervisor to go on.
+        ready = os.dup(1)
+        os.dup2(nowhere.fileno(), 1)
+    os.register_at_fork(after_in_child=lambda: os.close(ready))
+    watcher = intermediate_output.start_sync(destination, region or None, endpoint)
+    os.close(ready)
+    if watcher:
+        watcher.join()
+
+
+def _default_region(environ: Mapping[str, str]) -> str | None:
+    files = environ.get("AWS_CONFIG_FILE") or os.path.expanduser("~/.aws/config")
+    if "AWS_DEFAULT_REGION" in environ or not os.path.exists(files):
+        return environ.get("AWS_DEFAULT_REGION")
+    import boto3
+    from botocore.exceptions import BotoCoreError
+
+    with suppress(BotoCoreError):
+        return cast("str | None", boto3.session.Session().region_name)
+    return None
 
 
 @contextmanager

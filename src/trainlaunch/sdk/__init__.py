@@ -3,10 +3,20 @@
 This runs on the user's own machine. It must not import torch, an SDK, or anything of Linux.
 """
 
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from trainlaunch.sdk import api, estimator, model_trainer
-from trainlaunch.sdk.sending import check_location
+from trainlaunch.job.attached import CHANNEL
+from trainlaunch.sdk import estimator, model_trainer
+from trainlaunch.sdk.request import (
+    Request,
+    as_hyperparameters,
+    changes,
+    check,
+    specification,
+    users_channels,
+)
+from trainlaunch.sdk.sending import Place, upload
 
 __all__ = ["attach"]
 
@@ -22,10 +32,13 @@ def attach(job: AnyJob, /, *, bundle_location: str | None = None, **settings: An
 
     A bad setting, or a job that trainlaunch cannot run, is a `ValueError` and changes nothing.
     """
-    check_location(bundle_location)
+    if bundle_location is not None and not Place.of(bundle_location):
+        raise ValueError(
+            f"bundle_location is {bundle_location!r}. Write it like s3://bucket/prefix."
+        )
     classes = {f"{kind.__module__}.{kind.__name__}" for kind in type(job).__mro__}
     if isinstance(job, dict):
-        api.attach(job, settings, bundle_location)
+        _attach_to_request(job, settings, bundle_location)
     elif estimator.CLASS in classes:
         estimator.attach(job, settings, bundle_location)
     elif model_trainer.CLASS in classes:
@@ -37,3 +50,38 @@ def attach(job: AnyJob, /, *, bundle_location: str | None = None, **settings: An
             "a tuner or a pipeline step, attach to the estimator or ModelTrainer in it."
         )
     return job
+
+
+def _attach_to_request(
+    request: dict[str, Any], settings: Mapping[str, object], location: str | None
+) -> None:
+    import boto3
+
+    if not specification(request):
+        raise ValueError(
+            "The dict has no AlgorithmSpecification. Give attach all the arguments of "
+            "create_training_job."
+        )
+    hyperparameters = {**request.get("HyperParameters", {}), **as_hyperparameters(settings)}
+    check({**request, "HyperParameters": hyperparameters})
+    output = request.get("OutputDataConfig") or {}
+    own = Place.of(output.get("S3OutputPath"))
+    if not (
+        place := Place.of(location or _earlier_location(request)) or (own and Place(own.bucket))
+    ):
+        raise ValueError(
+            "The request names no bucket. Set S3OutputPath in OutputDataConfig to an s3:// prefix."
+        )
+    kms_key = output.get("KmsKeyId") if own and own.bucket == place.bucket else None
+    request |= changes(request, upload(boto3.client("s3"), place, kms_key))
+    if hyperparameters:
+        request["HyperParameters"] = hyperparameters
+
+
+def _earlier_location(request: Request) -> str | None:
+    """The location of a bundle that has been attached before."""
+    for channel in request.get("InputDataConfig") or ():
+        if channel not in users_channels(request):
+            uri = channel["DataSource"].get("S3DataSource", {}).get("S3Uri", "")
+            return str(uri).rpartition(f"/{CHANNEL}/")[0]
+    return None

@@ -6,12 +6,14 @@ from typing import Any
 
 from trainlaunch.job.documents import decode_value
 from trainlaunch.sdk import hooks
-from trainlaunch.sdk.checks import as_hyperparameters, check, tuned_settings
 from trainlaunch.sdk.request import (
     ENTRYPOINT,
     Request,
+    as_hyperparameters,
+    check,
     our_channel,
     our_metrics,
+    tuned_settings,
     tuning_environment,
     users_channels,
 )
@@ -45,8 +47,8 @@ def attach(estimator: Any, settings: Mapping[str, object], location: str | None)
     if isinstance(estimator, estimators.Framework):  # It encodes each value itself.
         added = {name: decode_value(name, value) for name, value in added.items()}
     estimator._hyperparameters = {**estimator._hyperparameters, **added}
-    earlier = getattr(estimator, hooks.MARK, hooks.Mark(None))
-    setattr(estimator, hooks.MARK, hooks.Mark(location or earlier.bundle_location))
+    earlier = getattr(estimator, hooks.MARK, hooks.Attachment(None))
+    setattr(estimator, hooks.MARK, hooks.Attachment(location or earlier.bundle_location))
 
 
 def _amend_job(arguments: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ MARK = "_trainlaunch"
 
 
 @dataclass(frozen=True)
-class Mark:
+class Attachment:
     bundle_location: str | None
 
 

@@ -6,13 +6,16 @@ from importlib import import_module
 from typing import Any
 
 from trainlaunch.job import attached
-from trainlaunch.sdk import api, hooks
-from trainlaunch.sdk.checks import as_hyperparameters, check, tuned_settings
+from trainlaunch.sdk import hooks
 from trainlaunch.sdk.request import (
     ENTRYPOINT,
     Request,
+    as_hyperparameters,
+    changes,
+    check,
     our_channel,
     our_metrics,
+    tuned_settings,
     tuning_environment,
 )
 from trainlaunch.sdk.sending import Place, bundle, local_folder, upload
@@ -32,8 +35,8 @@ def attach(trainer: Any, settings: Mapping[str, object], location: str | None) -
     hooks.keep_settings_static(tuners.HyperparameterTuner)
     trainer.hyperparameters = hyperparameters
     # pydantic allows no new attribute. A copy of the object gets these too.
-    earlier = _mark(trainer) or hooks.Mark(None)
-    trainer.__pydantic_private__[hooks.MARK] = hooks.Mark(location or earlier.bundle_location)
+    earlier = _mark(trainer) or hooks.Attachment(None)
+    trainer.__pydantic_private__[hooks.MARK] = hooks.Attachment(location or earlier.bundle_location)
 
 
 def _amend_job(arguments: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -43,7 +46,7 @@ def _amend_job(arguments: dict[str, Any], given: Mapping[str, Any]) -> dict[str,
         metrics = arguments["AlgorithmSpecification"].get("MetricDefinitions")
         channels = arguments.get("InputDataConfig")
         _checked_request(trainer, arguments.get("HyperParameters"), channels, metrics)
-        return arguments | api.changes(arguments, _upload(trainer))
+        return arguments | changes(arguments, _upload(trainer))
     algorithm, channels = arguments["algorithm_specification"], arguments["input_data_config"] or []
     metrics = algorithm.metric_definitions or []
     request = _checked_request(trainer, arguments["hyper_parameters"], channels, metrics)

@@ -1,10 +1,27 @@
 """What a request gains, in the API's spelling. Each client's adapter translates to and from it."""
 
+import json
+import logging
+import shlex
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cache
 from typing import Any
 
+from trainlaunch.errors import JobError
+from trainlaunch.hardware.devices import usable_devices
 from trainlaunch.job import attached
+from trainlaunch.job.config import decode_hyperparameters
+from trainlaunch.job.documents import decode_value
+from trainlaunch.job.settings import (
+    HYPERPARAMETER_PREFIX,
+    VARIABLE_PREFIX,
+    arguments,
+    parse_setting,
+    read_settings,
+    variable_warnings,
+)
 
 Request = Mapping[str, Any]
 
@@ -17,6 +34,12 @@ METRICS = {
 }
 _MOST_METRICS, _MOST_TUNED_METRICS = 40, 20
 
+log = logging.getLogger("trainlaunch")
+
+_MOST_CHANNELS, _MOST_HYPERPARAMETERS = 20, 100
+_COUNT = "processes_per_host"
+_COUNT_VARIABLE = VARIABLE_PREFIX + _COUNT.upper()
+
 
 def specification(request: Request) -> Mapping[str, Any]:
     return request.get("AlgorithmSpecification") or {}
@@ -28,6 +51,46 @@ def users_channels(request: Request) -> list[Any]:
     entrypoint = specification(request).get("ContainerEntrypoint") or ()
     ours = attached.CHANNEL if tuple(entrypoint) == attached.ENTRYPOINT else None
     return [channel for channel in channels if channel.get("ChannelName") != ours]
+
+
+def as_hyperparameters(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Every client sends text as it is."""
+    encoded = {}
+    for name, value in settings.items():
+        if name.endswith("args") and isinstance(value, str):  # Else "1.10" would be read as JSON.
+            with suppress(ValueError):
+                value = arguments(value)
+        if is_deferred := _is_pipeline_variable(value):
+            text = value.to_string()
+        else:
+            text = value if isinstance(value, str) else json.dumps(value, default=str)
+        try:
+            parse_setting(name, None if is_deferred else decode_value(name, text), "attach()")
+        except JobError as error:
+            raise ValueError(str(error)) from None
+        encoded[HYPERPARAMETER_PREFIX + name] = text
+    return encoded
+
+
+def tuned_settings(ranges: Mapping[Any, Any] | None) -> Iterator[dict[str, Any]]:
+    """Each value, or each end of a range, that a tuner may give to a setting."""
+    for name, choices in (ranges or {}).items():
+        if isinstance(name, str) and name.startswith(HYPERPARAMETER_PREFIX):
+            for value in getattr(choices, "values", None) or (choices.min_value, choices.max_value):
+                yield {name: value if _is_pipeline_variable(value) else str(value)}
+
+
+def changes(request: Request, uri: str) -> dict[str, Any]:
+    """All in new objects, as requests often share their parts."""
+    algorithm = specification(request)
+    return {
+        "AlgorithmSpecification": {
+            **algorithm,
+            **{name: list(words) for name, words in ENTRYPOINT.items()},
+            "MetricDefinitions": [*algorithm.get("MetricDefinitions", ()), *our_metrics(request)],
+        },
+        "InputDataConfig": [*users_channels(request), our_channel(request, uri)],
+    }
 
 
 def our_channel(request: Request, uri: str) -> dict[str, Any]:
@@ -76,3 +139,123 @@ def tuning_environment(request: Request) -> dict[str, Any]:
             "environment, and source that file in a shell script of your own."
         )
     return {**environment, attached.HOOK_VARIABLE: attached.HOOK_PATH}
+
+
+def check(request: Request, ranks: int | None = None) -> None:
+    """`ranks` is a count for each host that the client passes in some way of its own."""
+    _check_entrypoint(specification(request))
+    names = [channel.get("ChannelName") for channel in users_channels(request)]
+    if attached.CHANNEL in (str(name).lower() for name in names):
+        raise ValueError(f"attach needs the channel name {attached.CHANNEL!r}. Rename yours.")
+    if len(names) >= _MOST_CHANNELS:
+        raise ValueError(
+            f"attach needs a channel, and the job has all {_MOST_CHANNELS} that SageMaker allows. "
+            "Put two of them under one prefix, or bake trainlaunch into the image."
+        )
+    if (count := len(request.get("HyperParameters") or ())) > _MOST_HYPERPARAMETERS:
+        raise ValueError(
+            f"With the settings, the job has {count} hyperparameters, and SageMaker allows "
+            f"{_MOST_HYPERPARAMETERS}. Give settings as {VARIABLE_PREFIX}* in its environment."
+        )
+    try:
+        _check_settings(request, ranks)
+    except JobError as error:
+        raise ValueError(str(error)) from None
+
+
+def _is_pipeline_variable(value: object) -> bool:
+    """Its value is not known until the pipeline runs."""
+    return any(kind.__name__ == "PipelineVariable" for kind in type(value).__mro__)
+
+
+def _check_entrypoint(algorithm: Mapping[str, Any]) -> None:
+    if algorithm.get("AlgorithmName"):
+        raise ValueError(
+            "An algorithm resource has an entrypoint that cannot be replaced. Give an image."
+        )
+    entrypoint = tuple(algorithm.get("ContainerEntrypoint") or ())
+    arguments = tuple(algorithm.get("ContainerArguments") or ())
+    if entrypoint not in ((), attached.ENTRYPOINT) or arguments not in ((), ("train",)):
+        raise ValueError(
+            "trainlaunch must be the entrypoint for the stop signal to arrive, and the job has its "
+            f"own: {shlex.join(map(str, (*entrypoint, *arguments)))}. Take out the container's "
+            "entrypoint and arguments. Put that command in a shell script beside your code, and "
+            "make the script the entry point (sagemaker_program)."
+        )
+
+
+def _check_settings(request: Request, ranks: int | None) -> None:
+    given, environ = (_known(request.get(key) or {}) for key in ("HyperParameters", "Environment"))
+    hyperparameters = decode_hyperparameters(given)
+    settings = read_settings(hyperparameters, environ)
+    for text in variable_warnings(environ):
+        _warn_once(text)
+    count = (
+        settings.processes_per_host
+        or hyperparameters.get("sagemaker_mpi_num_of_processes_per_host")
+        or ranks
+    )
+    is_set = HYPERPARAMETER_PREFIX + _COUNT in (request.get("HyperParameters") or ())
+    if not count or (is_set and HYPERPARAMETER_PREFIX + _COUNT not in given):
+        return
+    shapes = _shapes(request, hyperparameters.get("sagemaker_distribution_instance_groups"))
+    for instance_type, several_hosts in shapes:
+        insists = _COUNT_VARIABLE in environ and not is_set
+        _check_ranks(count, instance_type, several_hosts, environ, insists=insists)
+
+
+@cache
+def _warn_once(text: str) -> None:
+    """A job is checked as it is attached, as it is sent, and for each value of a tuner."""
+    log.warning("%s", text)
+
+
+def _known(given: Mapping[str, Any]) -> dict[str, str]:
+    return {name: value for name, value in given.items() if isinstance(value, str)}
+
+
+def _shapes(request: Request, distributed: list[str] | None) -> list[tuple[str, bool]]:
+    """Each instance type that ranks may run on, and whether there are several hosts then."""
+    resources = request.get("ResourceConfig") or {}
+    groups = [
+        group
+        for group in resources.get("InstanceGroups") or ()
+        if not distributed or group["InstanceGroupName"] in distributed
+    ]
+    # SageMaker, or the tuner, takes one of these.
+    choices = [*resources.get("InstancePreferences", ()), *resources.get("InstanceConfigs", ())]
+    shapes = []
+    for shape in (resources, *groups, *choices):
+        hosts = shape.get("InstanceCount", resources.get("InstanceCount"))
+        if isinstance(instance_type := shape.get("InstanceType"), str):
+            shapes.append((instance_type, len(groups) > 1 or (type(hosts) is int and hosts > 1)))
+    return shapes
+
+
+def _check_ranks(
+    count: int, instance_type: str, several: bool, environ: Mapping[str, str], *, insists: bool
+) -> None:
+    devices = usable_devices(instance_type, None, environ)
+    fitting = devices.fitting_counts(several_hosts=several)
+    remedy = f"Set {_COUNT} to " + (
+        " or ".join(map(str, fitting)) or f"at most {devices.gpus or devices.neuron_cores}"
+    )
+    if 0 < devices.neuron_cores < count:
+        raise JobError(
+            f"{count} ranks a host do not fit the {devices.neuron_cores} NeuronCores of "
+            f"{instance_type}. {remedy}."
+        )
+    if 0 < devices.gpus < count:
+        problem = f"would share the {devices.gpus} GPU(s) of {instance_type}, which NCCL refuses"
+        unless = "the script uses Gloo"
+    elif fitting and count not in fitting:
+        hosts = "several hosts" if several else "one host"
+        problem = f"are not supported by Neuron's collectives on {hosts} of {instance_type}"
+        unless = "the image has native TorchNeuron"
+    else:
+        return
+    if not insists:
+        raise JobError(
+            f"{count} ranks a host {problem}. {remedy}. If {unless}, you can instead give the "
+            f"count as {_COUNT_VARIABLE} in the job's environment."
+        )

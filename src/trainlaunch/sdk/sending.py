@@ -32,11 +32,6 @@ class Place:
         return cls(*split_s3_url(uri)) if isinstance(uri, str) and _S3.fullmatch(uri) else None
 
 
-def check_location(location: object) -> None:
-    if location is not None and not Place.of(location):
-        raise ValueError(f"bundle_location is {location!r}. Write it like s3://bucket/prefix.")
-
-
 @cache
 def bundle() -> bytes:
     try:

@@ -1,15 +1,27 @@
 """What must be found out and arranged on each host before mpirun starts."""
 
+import asyncio
 import shutil
+import signal
+from contextlib import suppress
 from tempfile import mkdtemp
 
+import psutil
+
+from trainlaunch.background import any_of
 from trainlaunch.errors import JobError
 from trainlaunch.hardware.machine import hostname_preload
 from trainlaunch.job.job import Job
+from trainlaunch.process import signals
+from trainlaunch.process.keepers import peer
 from trainlaunch.runners.mpi import ssh
-from trainlaunch.runners.mpi.finalize import watch_finalizing
 from trainlaunch.runners.mpi.rank_main import ADDRESS_VARIABLE
 from trainlaunch.runners.plan import HOSTNAME_LIBRARY, SHARED_MEMORY, Hooks, Plan, Site
+
+# Where all ranks end together, they get this long to exit by themselves.
+_PATIENCE = 2.0
+# From the end of the last rank, for libraries that have work to do after MPI_Finalize.
+_LAST_PATIENCE = 10.0
 
 
 def survey(job: Job) -> dict[str, str]:
@@ -45,3 +57,31 @@ def _make_shared_memory(site: Site) -> None:
             f"Open MPI needs a folder for temporary files: {error.strerror}. "
             "Make /tmp writable, or set TMPDIR to a folder that is."
         ) from None
+
+
+async def watch_finalizing(site: Site, address: str) -> None:
+    keepers = site.keepers
+
+    async def watch(program: psutil.Process, code: int) -> None:
+        line = [program, *program.parents()]
+        keeping = {process.keeper: process for process in keepers.processes}
+        # The nearest keeper is the rank's. The launcher's is above it.
+        for keeper in [ancestor for ancestor in line if ancestor in keeping][:1]:
+            process = keeping[keeper]
+            if code == 0:
+                await any_of(process.exited, site.halted, timeout=_PATIENCE)
+            if process.status is not None:
+                return
+            keepers.count_as_exited(process, code, line[: line.index(keeper)])
+            await site.judged.wait()
+            await any_of(process.keeper_gone, site.stopped, timeout=_LAST_PATIENCE)
+            signals.send([program], signal.SIGKILL)
+
+    async def serve(reader: asyncio.StreamReader, link: asyncio.StreamWriter) -> None:
+        with suppress(OSError, ValueError, psutil.Error, asyncio.CancelledError):
+            if program := peer(link):
+                await watch(program, int(await reader.read()))
+        link.close()
+
+    server = await asyncio.start_unix_server(serve, f"\0{address}", backlog=4096)
+    site.leftovers.callback(server.close)

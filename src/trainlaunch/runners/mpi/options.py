@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 from trainlaunch.errors import JobError
 from trainlaunch.job import settings
+from trainlaunch.job.job import Job
+from trainlaunch.runners.torchrun import ranks_per_host
 
 # mpirun takes any option with one dash or two.
 _SYNONYMS = {
@@ -24,7 +26,7 @@ _SSH_PARAMETER = re.compile(r"(plm_[rs]sh|[op]rte_[rs]sh)_(agent|args|no_tree_sp
 
 
 @dataclass
-class Options:
+class MpirunOptions:
     # The hyperparameter that they came from.
     source: str
     # By name, without dashes. An option that takes no value has "".
@@ -45,8 +47,8 @@ class Options:
             raise self.fault(f"{option} has {text!r}. Set it to {wanted}.") from None
 
 
-def read_options(platform: Mapping[str, object], key: str) -> Options:
-    options = Options(f"sagemaker_{key}")
+def read_options(platform: Mapping[str, object], key: str) -> MpirunOptions:
+    options = MpirunOptions(f"sagemaker_{key}")
     words = _split(platform.get(key), options)
 
     def take(option: str) -> str:
@@ -82,7 +84,29 @@ def read_options(platform: Mapping[str, object], key: str) -> Options:
     return options
 
 
-def _split(given: object, options: Options) -> list[str]:
+def place_ranks(job: Job, options: MpirunOptions, total: int | None) -> dict[str, int]:
+    """Give the hosts that have ranks, in rank order. With no `total`, every slot is filled."""
+    slots = _slots(job, options)
+    room = sum(slots.values())
+    total = options.number(options.known.get("np"), "-np") or total or room
+    mapping = options.known.get("map-by", "").lower()
+    may_exceed = "oversubscribe" in options.known or ":oversubscribe" in mapping
+    if total > room and not may_exceed:
+        raise JobError(
+            f"The job asks for {total} MPI processes, but its {len(slots)} host(s) have slots for "
+            f"{room}. Lower sagemaker_mpi_num_processes (or -np), or raise processes_per_host."
+        )
+    counts = dict.fromkeys(slots, 0)
+    turns = [(host, slot) for host, count in slots.items() for slot in range(count)]
+    if mapping.startswith("node"):
+        turns.sort(key=lambda turn: turn[1])
+    hosts = list(slots)
+    for rank in range(total):
+        counts[turns[rank][0] if rank < room else hosts[(rank - room) % len(hosts)]] += 1
+    return {host: count for host, count in counts.items() if count}
+
+
+def _split(given: object, options: MpirunOptions) -> list[str]:
     if isinstance(given, list):
         return [str(word) for word in given]
     try:
@@ -91,7 +115,7 @@ def _split(given: object, options: Options) -> list[str]:
         raise options.fault(f"{str(error).lower()}. Quote them as in a shell.") from None
 
 
-def _note_parameter(options: Options, flag: str, name: str, value: str) -> None:
+def _note_parameter(options: MpirunOptions, flag: str, name: str, value: str) -> None:
     if not _SSH_PARAMETER.fullmatch(name):
         options.mca.append(name)
         options.rest += [flag, name, value]
@@ -99,7 +123,7 @@ def _note_parameter(options: Options, flag: str, name: str, value: str) -> None:
         options.warnings.append(f"{flag} {name} has no effect: the job makes its own ssh links.")
 
 
-def _note(options: Options, name: str, value: str) -> None:
+def _note(options: MpirunOptions, name: str, value: str) -> None:
     if name == "NCCL_DEBUG":
         options.variables[name] = value
     elif name == "x":
@@ -111,3 +135,22 @@ def _note(options: Options, name: str, value: str) -> None:
             options.variables[variable] = content
     else:
         options.known[name] = value
+
+
+def _slots(job: Job, options: MpirunOptions) -> dict[str, int]:
+    pattern = re.match(r"(?i)ppr:(\w+):node", options.known.get("map-by", ""))
+    each = options.number(pattern[1] if pattern else options.known.get("per-host"), "-N or ppr")
+    if "host" not in options.known:
+        return dict.fromkeys(job.peers, each or ranks_per_host(job))
+    slots = dict.fromkeys(job.peers, 0)
+    for entry in options.known["host"].split(","):
+        host, colon, count = entry.partition(":")
+        if host not in slots:
+            raise options.fault(
+                f"--host names {host!r}, which is not one of {', '.join(job.peers)}. Correct it, "
+                "or take the option out."
+            )
+        slots[host] += options.number(count if colon else None, f"--host {host}") or 1
+    if not slots[job.peers[0]]:
+        raise options.fault(f"--host leaves out {job.peers[0]}, which runs rank 0. Add it.")
+    return {host: each or count for host, count in slots.items() if count}

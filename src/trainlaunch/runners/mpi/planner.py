@@ -14,8 +14,7 @@ from trainlaunch.runners.environment import (
     stale_rank_variables,
 )
 from trainlaunch.runners.mpi import rank_main
-from trainlaunch.runners.mpi.options import Options, read_options
-from trainlaunch.runners.mpi.ranks import place_ranks
+from trainlaunch.runners.mpi.options import MpirunOptions, place_ranks, read_options
 from trainlaunch.runners.plan import (
     AGENT,
     HOSTNAME_LIBRARY,
@@ -42,7 +41,7 @@ def plan(request: Request) -> Plan:
     return plan_with(request, env, options, counts, _model_parallel(env, job))
 
 
-def environment(request: Request, options: Options) -> Environment:
+def environment(request: Request, options: MpirunOptions) -> Environment:
     """Variables from -x count as the job's own."""
     job = replace(request.job, environ={**request.job.environ, **options.variables})
     env = distributed_environment(replace(request, job=job))
@@ -56,7 +55,7 @@ def environment(request: Request, options: Options) -> Environment:
 def plan_with(
     request: Request,
     env: Environment,
-    options: Options,
+    options: MpirunOptions,
     counts: Mapping[str, int],
     wrapper: tuple[str, ...],
 ) -> Plan:
@@ -109,7 +108,7 @@ def plan_with(
     )
 
 
-def _mpirun(job: Job, options: Options, counts: Mapping[str, int]) -> tuple[str, ...]:
+def _mpirun(job: Job, options: MpirunOptions, counts: Mapping[str, int]) -> tuple[str, ...]:
     argv = ["mpirun", "--allow-run-as-root", "--stdin", "none"]
     argv += ["--bind-to", options.known.get("bind-to", "none")]
     if job.placement.local_run:
@@ -127,7 +126,7 @@ def _mpirun(job: Job, options: Options, counts: Mapping[str, int]) -> tuple[str,
     return (*argv, *options.rest, *KEEPER)
 
 
-def _rank_parameters(env: Environment, request: Request, options: Options) -> None:
+def _rank_parameters(env: Environment, request: Request, options: MpirunOptions) -> None:
     job = request.job
     shared_memory = (str(request.scratch / SHARED_MEMORY), "removed with the launch")
     defaults = {
@@ -144,7 +143,7 @@ def _rank_parameters(env: Environment, request: Request, options: Options) -> No
             env.set(f"OMPI_MCA_{name}", value, why)
 
 
-def _launch_parameters(job: Job, options: Options, *, over_ssh: bool) -> dict[str, str]:
+def _launch_parameters(job: Job, options: MpirunOptions, *, over_ssh: bool) -> dict[str, str]:
     """As variables, of which Open MPI 4 reads OMPI_MCA_* and 5 reads PRTE_MCA_*."""
     parameters = {
         # Also for one host, where mpirun would look for ssh and give up without.
@@ -161,7 +160,7 @@ def _launch_parameters(job: Job, options: Options, *, over_ssh: bool) -> dict[st
     return variables
 
 
-def _is_chosen(parameter: str, job: Job, options: Options) -> bool:
+def _is_chosen(parameter: str, job: Job, options: MpirunOptions) -> bool:
     prefixes = ("OMPI_MCA_", "PRTE_MCA_")
     variables = (*job.environ, *options.variables)
     chosen = [name.partition("_MCA_")[2] for name in variables if name.startswith(prefixes)]

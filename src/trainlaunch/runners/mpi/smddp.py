@@ -4,8 +4,7 @@ import shutil
 from dataclasses import replace
 
 from trainlaunch.runners.mpi import planner
-from trainlaunch.runners.mpi.options import read_options
-from trainlaunch.runners.mpi.ranks import place_ranks
+from trainlaunch.runners.mpi.options import place_ranks, read_options
 from trainlaunch.runners.plan import Plan, Request
 
 _LAUNCHER = "smddprun"

@@ -1,18 +1,21 @@
 """Runs each collective on known values, checks every element, and times it."""
 
+import math
 import re
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from trainlaunch.stages.preflight import blame
-from trainlaunch.stages.preflight.devices import DeviceGroup
-from trainlaunch.stages.preflight.store_exchange import StoreExchange
-from trainlaunch.stages.preflight.table import Row
+from trainlaunch.stages.preflight import groups, results
+from trainlaunch.stages.preflight.contract import Remark, say
+from trainlaunch.stages.preflight.groups import DeviceGroup, StoreExchange
+from trainlaunch.stages.preflight.results import Pair, Timing
 
 # Those that show whose data is wrong come before those that mix it.
 OPERATIONS = ("all_to_all", "all_gather", "broadcast", "reduce_scatter", "all_reduce")
@@ -22,6 +25,17 @@ _TIME_TO_REPEAT = 0.05
 _MOST_REPEATS = 10
 # How older Gloo builds refuse an operation.
 _UNSUPPORTED = re.compile(r"no support for|does not support")
+
+# Enough for all pairs of 16 hosts. Among more, every host is tested but not every link.
+_MOST_ROUNDS = 15
+_FIRST_TRIES = 3
+# A busy CPU makes some tries slow; a slow link makes all of them slow. So a pair's best try
+# counts, and a suspect gets this many more, for at least this long, to clear itself.
+_SECOND_TRIES = 3
+_SECOND_CHANCE = 3.0
+# A wait for a CPU is not the link's fault. But on a busy host, a rank to which data trickles is
+# waiting for one most of the time, so only this much counts.
+_LONGEST_EXCUSE = 0.2
 
 
 @dataclass(frozen=True)
@@ -33,16 +47,46 @@ class Case:
     senders: range = range(0)
 
 
-def message_size(device_group: DeviceGroup) -> int:
-    return 2**22 if device_group.on_cpu else 2**26
+def run_tests(exchange: StoreExchange, backend: str) -> None:
+    exchange.open()
+    device_groups = groups.join(exchange, backend)
+    hosts = exchange.hosts
+    before = _efa_bytes()
+    rows = [
+        measure(exchange, device_group, operation)
+        for device_group in device_groups
+        for operation in OPERATIONS
+    ]
+    warnings = []
+    if len(set(hosts)) > 1:
+        idle = exchange.gather(before is not None and _efa_bytes() == before)
+        warnings += results.unused_efa_warnings(
+            dict(zip(hosts, idle, strict=True)), device_groups[-1].backend
+        )
+    if len(set(hosts)) > 2:
+        # XLA and Neuron would compile a program for every pair.
+        warnings += find_slow(
+            exchange, device_groups[-1] if backend == "nccl" else device_groups[0]
+        )
+    if exchange.config.compile:
+        rows.append(check_compiled(exchange, device_groups[-1]))
+    if exchange.rank == 0:
+        shape = f"{exchange.world} rank(s) on {len(set(hosts))} host(s)"
+        say(Remark(f"The preflight passed: {shape}.\n{results.timing_table(rows, exchange.world)}"))
+        for warning in warnings:
+            say(Remark(warning, is_warning=True))
+    exchange.begin("the last barrier")
+    # Not through the store, which may end with rank 0 while others still read it.
+    dist.all_reduce(torch.zeros(1), group=device_groups[0].group)
+    dist.destroy_process_group()
 
 
-def measure(exchange: StoreExchange, device_group: DeviceGroup, operation: str) -> Row:
+def measure(exchange: StoreExchange, device_group: DeviceGroup, operation: str) -> Timing:
     step = f"{operation} on {device_group.backend}"
     chunk = max(1, message_size(device_group) // 4 // exchange.world)
     size = chunk * exchange.world * 4
     if not _can_run(operation, device_group.backend, exchange.world):
-        return Row(operation, device_group.backend, size)
+        return Timing(operation, device_group.backend, size)
     try:
         latency, seconds = (
             _check_and_time(
@@ -54,11 +98,11 @@ def measure(exchange: StoreExchange, device_group: DeviceGroup, operation: str) 
         refused = device_group.on_cpu and _UNSUPPORTED.search(str(error))
         if not (refused or isinstance(error, NotImplementedError)):
             raise
-        return Row(operation, device_group.backend, size)
-    return Row(operation, device_group.backend, size, latency, seconds)
+        return Timing(operation, device_group.backend, size)
+    return Timing(operation, device_group.backend, size, latency, seconds)
 
 
-def check_compiled(exchange: StoreExchange, device_group: DeviceGroup) -> Row:
+def check_compiled(exchange: StoreExchange, device_group: DeviceGroup) -> Timing:
     from torch.distributed import _functional_collectives as functional
 
     group = device_group.group or dist.group.WORLD
@@ -74,7 +118,7 @@ def check_compiled(exchange: StoreExchange, device_group: DeviceGroup) -> Row:
     case = Case(lambda: result.copy_(compiled(values)), result, table.sum(0) * 2 + 1)
     name = f"torch.compile of an all_reduce with {backend}"
     latency = _check_and_time(exchange, device_group, name, case, least_repeats=1)
-    return Row("all_reduce, compiled", device_group.backend, _PERIOD * 4, latency)
+    return Timing("all_reduce, compiled", device_group.backend, _PERIOD * 4, latency)
 
 
 def _can_run(operation: str, backend: str, world: int) -> bool:
@@ -141,7 +185,7 @@ def _check_and_time(
     exchange.gather()
     reports = exchange.gather((timed(1), _mistakes(case)))
     if wrong := {rank: found for rank, (_, found) in enumerate(reports) if found}:
-        raise blame.wrong_values(step, exchange.hosts, wrong)
+        raise results.wrong_values(step, exchange.hosts, wrong)
     first: float = max(seconds for seconds, _ in reports)
     # An accelerator's first call connects or compiles. Gloo's is slow only if its link is.
     repeats = (
@@ -160,3 +204,99 @@ def _mistakes(case: Case) -> tuple[list[int], str] | None:
     index = int(wrong.byte().argmax())
     example = f"got {result[index]:g} for {case.expected[index]:g} at element {index}"
     return [sender for sender, bad in zip(case.senders, parts, strict=True) if bad], example
+
+
+def find_slow(exchange: StoreExchange, device_group: DeviceGroup) -> list[str]:
+    pairs = _Pairs(exchange, device_group)
+    # Less than this is the scheduler's noise.
+    margin = 0.02 if device_group.on_cpu else 0.002
+    rounds = results.rounds(pairs.hosts, _MOST_ROUNDS)
+    for matches in rounds:
+        for _ in range(_FIRST_TRIES):
+            pairs.play(matches)
+    tries, start = 0, pairs.clock
+    while suspects := results.slow_links(pairs.best, pairs.unhindered, margin):
+        if tries >= _SECOND_TRIES and pairs.clock - start > _SECOND_CHANCE:
+            break
+        tries += 1
+        for matches in rounds:
+            if again := [pair for pair in matches if pair in suspects]:
+                pairs.play(again)
+    return results.slow_warnings(pairs.best, suspects, pairs.size)
+
+
+class _Pairs:
+    def __init__(self, exchange: StoreExchange, device_group: DeviceGroup) -> None:
+        self._exchange, self._device_group = exchange, device_group
+        self._ranks: dict[str, list[int]] = {}
+        for rank, host in enumerate(exchange.hosts):
+            self._ranks.setdefault(host, []).append(rank)
+        self.hosts = list(self._ranks)
+        # Each GPU has its own way to the network. CPU ranks share one.
+        self._width = 1 if device_group.on_cpu else min(map(len, self._ranks.values()))
+        self._out = torch.zeros(message_size(device_group) // 4, device=device_group.device)
+        self._in = torch.zeros_like(self._out)
+        # Bytes in each direction of one try.
+        self.size = message_size(device_group) * self._width
+        self.best: dict[Pair, float] = {}
+        self.unhindered: dict[Pair, float] = {}
+        # Rank 0's, so that all ranks decide alike.
+        self.clock = 0.0
+        self._wait = _wait_for_cpu()
+
+    def play(self, matches: list[Pair]) -> None:
+        exchange = self._exchange
+        opponent = {a: b for pair in matches for a, b in (pair, pair[::-1])}.get(exchange.host)
+        place = self._ranks[exchange.host].index(exchange.rank)
+        exchange.begin(f"the test of pairs on {self._device_group.backend}")
+        start = time.perf_counter()
+        if opponent and place < self._width:
+            self._swap(self._ranks[opponent][place])
+        now = time.perf_counter()
+        reports = exchange.gather((now - start, now, self._waited()))
+        self.clock = reports[0][1]
+        for pair in matches:
+            ranks = [rank for host in pair for rank in self._ranks[host][: self._width]]
+            seconds = max(reports[rank][0] for rank in ranks)
+            self.best[pair] = min(seconds, self.best.get(pair, math.inf))
+            seconds -= min(_LONGEST_EXCUSE, max(reports[rank][2] for rank in ranks))
+            self.unhindered[pair] = min(seconds, self.unhindered.get(pair, math.inf))
+
+    def _waited(self) -> float:
+        """Since the last try, as a rank that starts this one late holds up its opponent."""
+        before, self._wait = self._wait, _wait_for_cpu()
+        return self._wait - before
+
+    def _swap(self, peer: int) -> None:
+        group = self._device_group.group
+        both = [
+            dist.P2POp(dist.irecv, self._in, peer, group),
+            dist.P2POp(dist.isend, self._out, peer, group),
+        ]
+        for work in dist.batch_isend_irecv(both):
+            work.wait()
+        self._device_group.finish()
+
+
+def message_size(device_group: DeviceGroup) -> int:
+    return 2**22 if device_group.on_cpu else 2**26
+
+
+def _wait_for_cpu() -> float:
+    """Seconds that this process's threads have been ready to run, and not running."""
+    nanoseconds = 0
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(OSError):
+            nanoseconds += int((thread / "schedstat").read_text().split()[1])
+    return nanoseconds / 1e9
+
+
+def _efa_bytes() -> int | None:
+    """Bytes through this host's EFAs so far. None: there is none, or it shows no counters."""
+    counts = []
+    for device in Path("/sys/class/infiniband").glob("*"):
+        if (device / "device/driver").resolve().name == "efa":
+            for counter in device.glob("ports/*/hw_counters/*_bytes"):
+                with suppress(OSError, ValueError):
+                    counts.append(int(counter.read_text()))
+    return sum(counts) if counts else None

@@ -16,7 +16,7 @@ REMARKS_VARIABLE = "_TRAINLAUNCH_REMARKS"
 
 
 @dataclass(frozen=True)
-class Config:
+class PreflightConfig:
     """The one argument of both programs."""
 
     host: str
@@ -32,11 +32,11 @@ class Config:
         return json.dumps(dump(self))
 
     @classmethod
-    def from_arguments(cls) -> "Config":
+    def from_arguments(cls) -> "PreflightConfig":
         return load(cls, json.loads(sys.argv[1]))
 
 
-class Fault(Exception):
+class PreflightError(Exception):
     """What is wrong, and who is at fault, which need not be who raises it."""
 
     with_output = False
@@ -47,17 +47,10 @@ class Fault(Exception):
         setattr(self, EVIDENCE, {"finding": dump(self.finding)})
 
 
-class Breakdown(Fault):
+class PreflightCrash(PreflightError):
     """A fault whose traceback and output are worth reading."""
 
     with_output = True
-
-
-def fail(fault: BaseException) -> NoReturn:
-    sys.excepthook = lambda *_: None  # The supervisor words it, once.
-    # Python's own exit would wait for, or abort on, a thread that is stuck in a collective.
-    atexit.register(os._exit, 1)
-    raise fault
 
 
 @dataclass(frozen=True)
@@ -66,6 +59,13 @@ class Remark:
 
     text: str
     is_warning: bool = False
+
+
+def fail(fault: BaseException) -> NoReturn:
+    sys.excepthook = lambda *_: None  # The supervisor words it, once.
+    # Python's own exit would wait for, or abort on, a thread that is stuck in a collective.
+    atexit.register(os._exit, 1)
+    raise fault
 
 
 def say(remark: Remark) -> None:

@@ -12,7 +12,7 @@ from trainlaunch.job.runner_table import Runner
 from trainlaunch.runners import neuron, process, torchrun
 from trainlaunch.runners.plan import Plan, Planner, Request, Variable
 from trainlaunch.source.entry import Entry
-from trainlaunch.stages.preflight.contract import Config
+from trainlaunch.stages.preflight.contract import PreflightConfig
 
 PROGRAMS = {"network check": "Its program", "preflight": "Its program"}
 # Hosts that share their fate start the network check together.
@@ -34,21 +34,22 @@ def plans(request: Request, training: Plan, planner: Planner) -> list[Plan]:
         job, patience = _as_distributed(job), timeout
         planner = neuron.plan if job.devices.neuron_cores else torchrun.plan
     ranks = -(-training.world_size // len(job.peers)) if runner.shares_fate else 1
-    config = Config(
+    met = job.gathering
+    config = PreflightConfig(
         host=job.host,
         hosts=job.peers,
-        addresses=tuple(map(job.placement.address_of, job.peers)),
+        addresses=met.addresses if met else tuple(map(job.placement.address_of, job.peers)),
         device=_device(job, runner, ranks),
         timeout=timeout,
         compile=job.settings.preflight == "compile",
     )
 
-    def running(module: str, config: Config) -> Request:
+    def running(module: str, config: PreflightConfig) -> Request:
         command = start.command(module)
         entry = Entry(command, command[1:])
         return replace(request, job=replace(job, arguments=(config.to_argument(),)), entry=entry)
 
-    network = process.plan(running(f"{__package__}.links", replace(config, timeout=patience)))
+    network = process.plan(running(f"{__package__}.network", replace(config, timeout=patience)))
     collectives = planner(running(f"{__package__}.rank_main", config))
     if config.device == "neuron":
         collectives = _on_the_cores(collectives, job)

@@ -6,7 +6,12 @@ import time
 import traceback
 
 from trainlaunch.diagnose.native import without_frames
-from trainlaunch.stages.preflight.contract import Breakdown, Config, Fault, fail
+from trainlaunch.stages.preflight.contract import (
+    PreflightConfig,
+    PreflightCrash,
+    PreflightError,
+    fail,
+)
 
 # The deadline includes the import of torch.
 _START = time.monotonic()
@@ -17,14 +22,14 @@ _MOMENT = 3.0
 
 def main() -> None:
     os.dup2(2, 1)  # Gloo and NCCL print banners, and stdout is the script's.
-    config = Config.from_arguments()
+    config = PreflightConfig.from_arguments()
     step = "the import of torch"
     try:
-        from trainlaunch.stages.preflight import checks, devices
-        from trainlaunch.stages.preflight.store_exchange import StoreExchange
+        from trainlaunch.stages.preflight import collectives, groups
+        from trainlaunch.stages.preflight.groups import StoreExchange
 
         step = f"the import of the {config.device} stack"
-        backend = devices.load_stack(config.device)
+        backend = groups.load_stack(config.device)
     except Exception as error:
         fail(_breakdown(step, error, config.host))
     exchange = StoreExchange(config)
@@ -32,9 +37,9 @@ def main() -> None:
 
     def work() -> None:
         try:
-            checks.run(exchange, backend)
+            collectives.run_tests(exchange, backend)
             outcome.append(None)
-        except Fault as fault:
+        except PreflightError as fault:
             outcome.append(fault)
         except BaseException as error:
             outcome.append(_breakdown(exchange.step, error, exchange.host, exchange.rank))
@@ -49,10 +54,12 @@ def main() -> None:
     os._exit(0)  # Unloading torch takes half a second.
 
 
-def _breakdown(step: str, error: BaseException, host: str, rank: int | None = None) -> Breakdown:
+def _breakdown(
+    step: str, error: BaseException, host: str, rank: int | None = None
+) -> PreflightCrash:
     traceback.print_exception(error)
     said = without_frames(str(error)).strip().partition("\n\n")[0]
     what = f"Error in {step}: {type(error).__name__}: {said}"
-    breakdown = Breakdown(what, "Run `trainlaunch doctor` in the image.", host, rank)
+    breakdown = PreflightCrash(what, "Run `trainlaunch doctor` in the image.", host, rank)
     breakdown.__cause__ = error  # It may tell of a broken device.
     return breakdown

@@ -1,19 +1,24 @@
 """Finds this rank's device, and joins the process groups."""
 
 import importlib
+import json
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from trainlaunch.hardware.gpus import KERNELS_REMEDY, missing_kernels
-from trainlaunch.stages.preflight.contract import Fault, Remark, say
-from trainlaunch.stages.preflight.store_exchange import StoreExchange
+from trainlaunch.stages.preflight import results
+from trainlaunch.stages.preflight.contract import PreflightConfig, PreflightError, Remark, say
 
-_REPLACE = "Run `trainlaunch doctor` in the image. If it passes, start the job again."
+_LAST_LOOK = timedelta(seconds=3)
+_PREFIX = "preflight"
+
+_DEVICE_ADVICE = "Run `trainlaunch doctor` in the image. If it passes, start the job again."
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,66 @@ class DeviceGroup:
     @property
     def on_cpu(self) -> bool:
         return self.backend == "gloo"
+
+
+class StoreExchange:
+    """One rank's way to give values to all others."""
+
+    def __init__(self, config: PreflightConfig) -> None:
+        self.config = config
+        self.rank = _number("RANK", "RANK")
+        self.world = _number("WORLD_SIZE", "SIZE")
+        self.local_rank = _number("LOCAL_RANK", "LOCAL_RANK")
+        self.host = config.host
+        # Longer than ours, which can say who is behind.
+        self.torch_timeout = timedelta(seconds=config.timeout + 60)
+        # By rank, once all have told theirs.
+        self.hosts: list[str] = []
+        self.step = "the rendezvous"
+        self._steps = 0
+        self._gathers = 0
+
+    def open(self) -> None:
+        # The call that `init_process_group` makes.
+        meeting = dist.rendezvous("env://", self.rank, self.world, timeout=self.torch_timeout)
+        self.store = next(meeting)[0]
+        self._notes = dist.PrefixStore(_PREFIX, self.store)
+        self.hosts = self.gather(self.host)
+
+    def begin(self, step: str) -> None:
+        self.step = step
+        self._steps += 1
+        self._notes.set(f"step/{self.rank}", json.dumps([self.host, self._steps, step]))
+
+    def gather(self, value: object = None) -> list[Any]:
+        """Give every rank's value to all. A rank that waits here is ahead of one that does not."""
+        self.begin(self.step)
+        self._gathers += 1
+        key = str(self._gathers)
+        self._notes.set(f"{key}/{self.rank}", json.dumps(value))
+        if self.rank == 0:
+            values = b",".join(self._notes.get(f"{key}/{rank}") for rank in range(self.world))
+            self._notes.set(key, b"[" + values + b"]")
+        return list(json.loads(self._notes.get(key)))
+
+    def overdue(self) -> PreflightError:
+        """Ask on a new connection, as a waiting thread holds the first."""
+        try:
+            address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+            notes = dist.PrefixStore(_PREFIX, dist.TCPStore(address, port, timeout=_LAST_LOOK))
+            # Unlike `get`, this does not wait for a missing key.
+            found = [notes.compare_set(f"step/{rank}", "", "[]") for rank in range(self.world)]
+        except RuntimeError:
+            what = f"preflight_timeout ({self.config.timeout:g} s) ran out. No store answers."
+            return PreflightError(what, "Look in that host's log.", self.config.hosts[0])
+        # A rank that has said nothing is on the host that an even share would give it.
+        hosts = self.config.hosts
+        places = [
+            json.loads(note) or (hosts[rank * len(hosts) // self.world], 0, "start-up")
+            for rank, note in enumerate(found)
+        ]
+        steps = [(number, name) for _, number, name in places]
+        return results.laggards(self.config.timeout, [host for host, *_ in places], steps)
 
 
 def load_stack(device: str) -> str:
@@ -73,6 +138,10 @@ def join(exchange: StoreExchange, backend: str) -> list[DeviceGroup]:
     return device_groups
 
 
+def _number(name: str, mpi_name: str) -> int:
+    return int(os.environ.get(name) or os.environ[f"OMPI_COMM_WORLD_{mpi_name}"])
+
+
 def _cuda(exchange: StoreExchange) -> DeviceGroup:
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if exchange.local_rank >= count:
@@ -80,11 +149,11 @@ def _cuda(exchange: StoreExchange) -> DeviceGroup:
         what = (
             f"GPU {exchange.local_rank} is missing: torch {torch.__version__} sees {count}{build}."
         )
-        raise Fault(what, _REPLACE, exchange.host, exchange.rank)
+        raise PreflightError(what, _DEVICE_ADVICE, exchange.host, exchange.rank)
     torch.cuda.set_device(exchange.local_rank)
     gpu, capability = torch.cuda.get_device_name(), torch.cuda.get_device_capability()
     if what := missing_kernels(gpu, capability, torch.cuda.get_arch_list()):
-        raise Fault(what, KERNELS_REMEDY, exchange.host, exchange.rank)
+        raise PreflightError(what, KERNELS_REMEDY, exchange.host, exchange.rank)
     return DeviceGroup("nccl", torch.device("cuda", exchange.local_rank), torch.cuda.synchronize)
 
 
@@ -102,7 +171,7 @@ def _xla(exchange: StoreExchange) -> DeviceGroup | None:
     kind = runtime.device_type()
     what = f"XLA on {kind} sees {runtime.world_size()} of the {exchange.world} ranks"
     if kind != "CPU" or exchange.config.device == "neuron":
-        raise Fault(f"{what}.", _REPLACE, exchange.host, exchange.rank)
+        raise PreflightError(f"{what}.", _DEVICE_ADVICE, exchange.host, exchange.rank)
     _check_arithmetic(exchange, device_group)
     if exchange.rank == 0:
         say(Remark(f"{what}, so the preflight tests collectives on Gloo alone.", is_warning=True))
@@ -116,4 +185,4 @@ def _check_arithmetic(exchange: StoreExchange, device_group: DeviceGroup) -> Non
     ones = (index[:, None] >= index).float().to(device_group.device)
     if not torch.equal((ones @ ones.T).cpu(), torch.minimum(index[:, None], index).float() + 1):
         what = f"A matrix product on {device_group.device} gave wrong values."
-        raise Fault(what, _REPLACE, exchange.host, exchange.rank)
+        raise PreflightError(what, _DEVICE_ADVICE, exchange.host, exchange.rank)

@@ -11,8 +11,8 @@ import socket
 from contextlib import suppress
 from typing import Any
 
-from trainlaunch.stages.preflight import blame
-from trainlaunch.stages.preflight.contract import Config, Fault, fail
+from trainlaunch.stages.preflight import results
+from trainlaunch.stages.preflight.contract import PreflightConfig, PreflightError, fail
 
 # TCP sends a lost SYN again after 1, 3 and 7 s.
 _LINK_PATIENCE = 10.0
@@ -25,22 +25,19 @@ _LINE_LIMIT = 2**22
 Stream = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
-def _send(stream: Stream, message: object) -> None:
-    stream[1].write(json.dumps(message).encode() + b"\n")
+def main() -> None:
+    try:
+        # Not `asyncio.run`: followers must not see us leave before the finding is reported.
+        asyncio.new_event_loop().run_until_complete(
+            NetworkCheck(PreflightConfig.from_arguments()).check()
+        )
+    except PreflightError as fault:
+        fail(fault)
+    os._exit(0)
 
 
-async def _receive(stream: Stream) -> Any:
-    return json.loads(await stream[0].readline())
-
-
-async def _echo(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    with suppress(OSError, EOFError):
-        writer.write(await reader.readexactly(len(_PAYLOAD)))
-    writer.close()
-
-
-class Links:
-    def __init__(self, config: Config) -> None:
+class NetworkCheck:
+    def __init__(self, config: PreflightConfig) -> None:
         self._config = config
         self._host = config.host
         self._master = os.environ["MASTER_ADDR"]
@@ -76,12 +73,12 @@ class Links:
             )
         except OSError as error:
             what = f"{self._host} cannot listen on MASTER_PORT {self._port}: {_why(error)}."
-            raise Fault(what, "Set MASTER_PORT to a free port.", self._host) from None
+            raise PreflightError(what, "Set MASTER_PORT to a free port.", self._host) from None
         with suppress(asyncio.TimeoutError):
             await asyncio.wait_for(complete.wait(), patience)
         server.close()
         if absent := [host for host in hosts if host not in ports]:
-            raise blame.absent_hosts(hosts, absent, self._port, patience)
+            raise results.absent_hosts(hosts, absent, self._port, patience)
         for stream in followers.values():
             _send(stream, ports)
         found = {self._host: await self._call_all(ports)}
@@ -89,7 +86,7 @@ class Links:
             found[host] = await self._hear(host, stream)
         errors = {(host, other): why for host in hosts for other, why in found[host].items()}
         if errors:
-            raise blame.broken_links(errors)
+            raise results.broken_links(errors)
         for stream in followers.values():
             _send(stream, "passed")
             await stream[1].drain()
@@ -101,7 +98,7 @@ class Links:
             stream = await asyncio.wait_for(self._dial(), patience)
         except asyncio.TimeoutError:
             pair = [leader, self._host]
-            raise blame.absent_hosts(pair, pair[1:], self._port, patience) from None
+            raise results.absent_hosts(pair, pair[1:], self._port, patience) from None
         _send(stream, [self._host, own_port])
         _send(stream, await self._call_all(await self._hear(leader, stream)))
         await self._hear(leader, stream)
@@ -125,7 +122,7 @@ class Links:
             # It has failed or was stopped, and its supervisor is about to say why.
             await asyncio.sleep(_LINK_PATIENCE)
             what = f"{host} left in the middle of the network check."
-            raise Fault(what, "Look in that host's log.", host) from None
+            raise PreflightError(what, "Look in that host's log.", host) from None
 
     async def _call_all(self, ports: dict[str, int]) -> dict[str, str]:
         slots = asyncio.Semaphore(_AT_ONCE)
@@ -152,15 +149,20 @@ class Links:
         return {host: errors[host] for host in self._config.hosts if host in errors}
 
 
+def _send(stream: Stream, message: object) -> None:
+    stream[1].write(json.dumps(message).encode() + b"\n")
+
+
+async def _receive(stream: Stream) -> Any:
+    return json.loads(await stream[0].readline())
+
+
+async def _echo(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    with suppress(OSError, EOFError):
+        writer.write(await reader.readexactly(len(_PAYLOAD)))
+    writer.close()
+
+
 def _why(error: Exception) -> str:
     number = getattr(error, "errno", None) or 0
     return os.strerror(number) if number > 0 else str(error)
-
-
-def main() -> None:
-    try:
-        # Not `asyncio.run`: followers must not see us leave before the finding is reported.
-        asyncio.new_event_loop().run_until_complete(Links(Config.from_arguments()).check())
-    except Fault as fault:
-        fail(fault)
-    os._exit(0)

@@ -1,49 +1,87 @@
-"""From faults between pairs to the one at fault. Pure, and free of torch."""
+"""The table in the log."""
 
 from collections import Counter
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TypeVar
 
-from trainlaunch.stages.preflight.contract import Fault, listed
+from trainlaunch.stages.preflight.contract import PreflightError, listed
 
 T = TypeVar("T", bound=Hashable)
 Pair = tuple[str, str]
 
-_NETWORK = "Check that the security group or firewall allows all traffic among the hosts."
-_REPLACE = "Start the job again to get other hardware. If it recurs, check the image's libraries."
+_NETWORK_ADVICE = "Check that the security group or firewall allows all traffic among the hosts."
+_HARDWARE_ADVICE = (
+    "Start the job again to get other hardware. If it recurs, check the image's libraries."
+)
 SLOW_FACTOR = 3
 
 
-def common(pairs: Sequence[tuple[T, T]]) -> T | None:
-    """The one that is in every pair, if there is exactly one."""
-    shared = set(pairs[0]).intersection(*pairs[1:])
-    return shared.pop() if len(shared) == 1 else None
+@dataclass(frozen=True)
+class Timing:
+    operation: str
+    backend: str
+    # Bytes in the larger of the operation's buffers.
+    size: int
+    # Seconds for one element a rank, and for `size`. None: not measured.
+    latency: float | None = None
+    seconds: float | None = None
 
 
-def absent_hosts(hosts: Sequence[str], absent: list[str], port: int, seconds: float) -> Fault:
+def timing_table(rows: Sequence[Timing], world: int) -> str:
+    lines = [("operation", "back end", "latency", "size", "bus bandwidth")]
+    for row in rows:
+        latency = "not supported" if row.latency is None else f"{row.latency * 1e6:,.0f} us"
+        size = bandwidth = "-"
+        if row.seconds and world > 1:
+            size = f"{row.size / 2**20:.0f} MiB"
+            speed = bus_bandwidth(row.operation, row.size, row.seconds, world)
+            bandwidth = f"{speed / 1e9:.3f} GB/s"
+        lines.append((row.operation, row.backend, latency, size, bandwidth))
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join(
+        "".join(
+            f"  {cell:{side}{width}}"
+            for cell, side, width in zip(line, "<<>>>", widths, strict=True)
+        )
+        for line in lines
+    )
+
+
+def bus_bandwidth(operation: str, size: int, seconds: float, world: int) -> float:
+    """Bytes a second, scaled as by nccl-tests so that it can be compared with a link's speed."""
+    share = (world - 1) / world
+    return size / seconds * {"all_reduce": 2 * share, "broadcast": 1}.get(operation, share)
+
+
+def absent_hosts(
+    hosts: Sequence[str], absent: list[str], port: int, seconds: float
+) -> PreflightError:
     leader, others = hosts[0], list(hosts[1:])
     target = f"{leader} on MASTER_PORT {port} within {seconds:g} s"
     if absent == others and len(others) > 1:
-        return Fault(f"No other host reached {target}.", _NETWORK, leader)
-    return Fault(f"{listed(absent)} did not reach {target}.", _NETWORK, absent[0])
+        return PreflightError(f"No other host reached {target}.", _NETWORK_ADVICE, leader)
+    return PreflightError(f"{listed(absent)} did not reach {target}.", _NETWORK_ADVICE, absent[0])
 
 
-def broken_links(errors: Mapping[Pair, str]) -> Fault:
+def broken_links(errors: Mapping[Pair, str]) -> PreflightError:
     """`errors` is keyed by the host that called, and the host that it called."""
     (source, target), error = next(iter(errors.items()))
     example = f"({source} to {target}: {error})"
     links = sorted({(min(pair), max(pair)) for pair in errors})
     if culprit := common(links):
         others = [host for link in links for host in link if host != culprit]
-        return Fault(f"{culprit} is cut off from {listed(others)} {example}.", _NETWORK, culprit)
+        return PreflightError(
+            f"{culprit} is cut off from {listed(others)} {example}.", _NETWORK_ADVICE, culprit
+        )
     named = listed([f"{a} and {b}" for a, b in links])
     busiest = Counter(host for link in links for host in link).most_common(1)[0][0]
-    return Fault(f"There is no link between {named} {example}.", _NETWORK, busiest)
+    return PreflightError(f"There is no link between {named} {example}.", _NETWORK_ADVICE, busiest)
 
 
 def wrong_values(
     step: str, hosts: Sequence[str], wrong: Mapping[int, tuple[list[int], str]]
-) -> Fault:
+) -> PreflightError:
     """`hosts` is by rank. `wrong` has, by receiver, the bad senders (if known) and an example."""
     receiver, (_, example) = next(iter(wrong.items()))
     what = f"{step} gave wrong values (rank {receiver} {example})"
@@ -51,22 +89,26 @@ def wrong_values(
     if len(senders) == 1 and len(wrong) > 1:
         rank = senders[0]
         what += f". All of them came from rank {rank}."
-        return Fault(what, _REPLACE, hosts[rank], rank)
+        return PreflightError(what, _HARDWARE_ADVICE, hosts[rank], rank)
     if len(wrong) == 1:
         what += f" from rank {senders[0]} on {hosts[senders[0]]}" * (len(senders) == 1)
-        return Fault(f"{what}.", _REPLACE, hosts[receiver], receiver)
+        return PreflightError(f"{what}.", _HARDWARE_ADVICE, hosts[receiver], receiver)
     links = [
         (hosts[sender], hosts[rank])
         for rank, (found, _) in wrong.items()
         for sender in found or [rank]
     ]
     if host := common(links):
-        return Fault(f"{what}. All of them were to or from {host}.", _REPLACE, host)
+        return PreflightError(
+            f"{what}. All of them were to or from {host}.", _HARDWARE_ADVICE, host
+        )
     what += f" on {len(wrong)} of {len(hosts)} ranks, and no one host explains it."
-    return Fault(what, "Check the image's collective library.", hosts[receiver])
+    return PreflightError(what, "Check the image's collective library.", hosts[receiver])
 
 
-def laggards(timeout: float, hosts: Sequence[str], steps: Sequence[tuple[int, str]]) -> Fault:
+def laggards(
+    timeout: float, hosts: Sequence[str], steps: Sequence[tuple[int, str]]
+) -> PreflightError:
     """`steps` has the number and the name of the step that each rank is in."""
     number, name = min(steps)
     behind = [rank for rank, step in enumerate(steps) if step[0] == number]
@@ -74,10 +116,10 @@ def laggards(timeout: float, hosts: Sequence[str], steps: Sequence[tuple[int, st
     advice = "Look in that host's log. If it is only slow, raise preflight_timeout."
     if len(behind) == len(steps):
         advice = "No host is behind the others. Set NCCL_DEBUG=INFO, or raise preflight_timeout."
-        return Fault(f"{what} All ranks are still at: {name}.", advice, hosts[0])
+        return PreflightError(f"{what} All ranks are still at: {name}.", advice, hosts[0])
     named = listed([f"rank {rank} on {hosts[rank]}" for rank in behind])
     rank = behind[0] if len(behind) == 1 else None
-    return Fault(f"{what} Still at {name}: {named}.", advice, hosts[behind[0]], rank)
+    return PreflightError(f"{what} Still at {name}: {named}.", advice, hosts[behind[0]], rank)
 
 
 def rounds(hosts: Sequence[str], most: int) -> list[list[Pair]]:
@@ -89,11 +131,6 @@ def rounds(hosts: Sequence[str], most: int) -> list[list[Pair]]:
         played.append([(a, b) for a, b in pairs if a and b])
         ring.insert(1, ring.pop())
     return played
-
-
-def usual(seconds: Collection[float]) -> float:
-    """The lower quartile. The median won't do: one slow host of three slows two links of three."""
-    return sorted(seconds)[(len(seconds) - 1) // 4]
 
 
 def slow_links(
@@ -123,3 +160,25 @@ def slow_warnings(seconds: Mapping[Pair, float], slow: list[Pair], size: int) ->
         f"The link between {a} and {b} is slow: {size / seconds[a, b] / 1e9:.3g} GB/s, {normal}."
         for a, b in slow
     ]
+
+
+def unused_efa_warnings(idle: Mapping[str, bool], backend: str) -> list[str]:
+    hosts = [host for host, unused in idle.items() if unused]
+    if not hosts:
+        return []
+    advice = {
+        "gloo": "Gloo cannot use it; MPI can.",
+        "nccl": "Run `trainlaunch doctor` to check aws-ofi-nccl. NCCL_DEBUG=INFO shows the cause.",
+    }.get(backend, "Install EFA's and Neuron's collective libraries in the image.")
+    return [f"EFA is present but unused on {listed(hosts)}: no bytes went through it. {advice}"]
+
+
+def common(pairs: Sequence[tuple[T, T]]) -> T | None:
+    """The one that is in every pair, if there is exactly one."""
+    shared = set(pairs[0]).intersection(*pairs[1:])
+    return shared.pop() if len(shared) == 1 else None
+
+
+def usual(seconds: Collection[float]) -> float:
+    """The lower quartile. The median won't do: one slow host of three slows two links of three."""
+    return sorted(seconds)[(len(seconds) - 1) // 4]
