@@ -194,8 +194,7 @@ def _model_parallel(env: Environment, job: Job) -> tuple[str, ...]:
         return ()
     why = "the model parallel library needs it"
     env.default("NCCL_PROTO", "simple", why)
-    if not (job.torch_version or "").startswith("1."):
-        env.default("NCCL_ALGO", "ring", why)
+    env.default("NCCL_ALGO", "ring", why)
     installed = shutil.which("smddpmprun", path=job.environ.get("PATH"))
     if installed and parameters.get("ddp_dist_backend", "auto") == "auto":
         return ("smddpmprun", "-i", job.instance_type, "--allow-bypass")
