@@ -114,7 +114,7 @@ BROKEN = {
     "deep.yaml": ("a:\n" + "- " * 2000 + "x", "more than 100 levels"),
     "loop.yaml": ("a: &a [*a]", "recursive"),
     "laughs.yaml": (LAUGHS, TOO_MUCH),
-    "merges.yaml": (MERGES, "line 2: merges expand the file past the limit of 65,536 names"),
+    "merges.yaml": (MERGES, TOO_MUCH),
     "tab.yaml": ("a:\n\tb: 1\n", "line 2: this is not valid YAML"),
     "two.yaml": ("a: 1\n---\na: 2\n", "line 2: this is not valid YAML"),
     "control.yaml": ("a: 1\nb: \x1a", "line 2: this is not valid YAML (special characters"),
@@ -140,8 +140,7 @@ def test_a_broken_file_is_named_with_its_fault(tmp_path, name):
 def _small_limits(monkeypatch):
     """PyYAML takes seconds to reach the real ones."""
     monkeypatch.setattr(documents, "MAX_TEXT", 10_000)
-    for module in (documents, documents):
-        monkeypatch.setattr(module, "MAX_VALUES", 1000)
+    monkeypatch.setattr(documents, "MAX_VALUES", 1000)
 
 
 @pytest.mark.usefixtures("_small_limits")

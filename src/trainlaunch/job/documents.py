@@ -3,6 +3,7 @@
 import io
 import itertools
 import json
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -17,33 +18,37 @@ MAX_DEPTH = 100
 MAX_VALUES = 2**16
 MAX_TEXT = 2**20  # Eight times what fits there, as JSON inside a string is longer than its value.
 
-SIZE_LIMIT = f"the limit of {MAX_VALUES:,} names and values, or {MAX_TEXT:,} characters in them"
+_TOO_LARGE = (
+    f"holds more than the limit of {MAX_VALUES:,} names and values, or {MAX_TEXT:,} characters in "
+    f"them. {REMEDY}"
+)
 _TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep. Flatten it."
 
-
-class Budget:
-    """Refuses a document as soon as it passes a limit, as every later step pays for each value."""
-
-    def __init__(self, origin: object) -> None:
-        self._origin = origin
-        self._values = self._text = 0
-
-    def spend(self, values: int = 0, text: int = 0, depth: int = 0) -> None:
-        self._values += values
-        self._text += text
-        if depth > MAX_DEPTH:
-            raise JobError(f"{self._origin} {_TOO_DEEP}")
-        if self._values > MAX_VALUES or self._text > MAX_TEXT:
-            raise JobError(f"{self._origin} holds more than {SIZE_LIMIT}. {REMEDY}")
+# Every YAML scalar that has neither quotes nor a tag is given this tag.
+_UNQUOTED = "!unquoted"
+_STANDARD = "tag:yaml.org,2002:"
+_TYPED_TAGS = {_UNQUOTED, *(_STANDARD + name for name in ("null", "bool", "int", "float"))}
+_KNOWN_TAGS = {*_TYPED_TAGS, *(_STANDARD + name for name in ("str", "seq", "map"))}
+_KEYWORDS = {
+    "": None,
+    "~": None,
+    "null": None,
+    "true": True,
+    "false": False,
+    ".inf": math.inf,
+    "+.inf": math.inf,
+    "-.inf": -math.inf,
+    ".nan": math.nan,
+}
+_INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,600})")
+_FLOAT = re.compile(r"[-+]?((0|[1-9][0-9]{0,600})(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 
 
 def read_object(path: Path) -> dict[str, Any]:
     text = read_text(path)
     try:
         if path.suffix.lower() in (".yaml", ".yml"):
-            from trainlaunch.job.yaml_documents import parse_yaml
-
-            document = parse_yaml(text, path)
+            document = _parse_yaml(text, path)
         else:
             document = _parse_json(text, path) if text.strip() else None
     except RecursionError:
@@ -125,8 +130,89 @@ def _parse_json(text: str, path: Path) -> Any:
         raise JobError(f"{path} has a number with too many digits. Put it in quotes.") from None
 
 
+def _parse_yaml(text: str, path: Path) -> Any:
+    """Read YAML with JSON's types. `safe_load` reads 1e-3 as text, 010 as 8 and `no` as false."""
+    import yaml  # Only YAML files need it, and an image may lack it.
+
+    budget = _Budget(path)
+
+    class CountingLoader(yaml.BaseLoader):
+        """Counts as it parses, since PyYAML needs a minute to reach the end of the largest file."""
+
+        def compose_node(self, parent: Any, index: Any) -> Any:
+            event = self.peek_event()  # type: ignore[no-untyped-call]
+            budget.spend(values=1, text=len(getattr(event, "value", "")))
+            return super().compose_node(parent, index)
+
+    CountingLoader.add_implicit_resolver(_UNQUOTED, re.compile(""), None)
+    try:
+        root = yaml.compose(text, CountingLoader)
+        return root and _YamlValues(path).of(root)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        # str(error) would quote the file, which may hold secrets.
+        problem = ", ".join(filter(None, (error.context, error.problem)))
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        problem = f"{error.reason}: {text[error.position]!a}"
+    except (ValueError, OverflowError):
+        raise JobError(f"{path} has a \\U escape that is no character. Correct it.") from None
+    raise JobError(f"{path}, line {line}: this is not valid YAML ({problem}). Correct it.")
+
+
+class _YamlValues:
+    """Turns PyYAML's nodes into values. An alias or a merge counts as all that it stands for."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._budget = _Budget(path)
+
+    def of(self, node: Any, parents: tuple[Any, ...] = ()) -> Any:
+        if node.tag not in _KNOWN_TAGS:
+            raise self._error(node, f"the tag {node.tag} is not supported. Write a plain value.")
+        if node in parents:
+            raise self._error(node, "this value is recursive. Take out its alias of itself.")
+        self._budget.spend(values=1)
+        if node.id == "mapping":
+            return self._mapping(node.value, (*parents, node))
+        if node.id == "sequence":
+            return [self.of(child, (*parents, node)) for child in node.value]
+        text = node.value
+        self._budget.spend(text=len(text))
+        if node.tag not in _TYPED_TAGS:
+            return text
+        if _FLOAT.fullmatch(text):
+            return int(text) if _INTEGER.fullmatch(text) else float(text)
+        return _KEYWORDS.get(text.lower(), text)
+
+    def _mapping(self, pairs: list[tuple[Any, Any]], parents: tuple[Any, ...]) -> dict[str, Any]:
+        inherited: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        for key, child in pairs:
+            if key.id != "scalar":
+                raise self._error(key, "a key must be text. Put it in quotes.")
+            # A key that is indented with no-break spaces is valid YAML, but has the wrong parent.
+            if key.tag == _UNQUOTED and re.match('[^"]*[\xa0\u2007\u202f]', key.value):
+                raise self._error(key, "there is a no-break space. Replace it with a plain one.")
+            if key.value in own:
+                raise self._error(key, f"the key {key.value!r} appears twice. Keep one.")
+            self._budget.spend(values=1, text=len(key.value))
+            value = self.of(child, parents)
+            if (key.tag, key.value) != (_UNQUOTED, "<<"):
+                own[key.value] = value
+                continue
+            for base in reversed(value) if isinstance(value, list) else [value]:
+                if not isinstance(base, dict):
+                    raise self._error(key, "<< merges mappings. Give it one, or a list of them.")
+                inherited.update(base)
+        return inherited | own
+
+    def _error(self, node: Any, message: str) -> JobError:
+        return JobError(f"{self._path}, line {node.start_mark.line + 1}: {message}")
+
+
 def _check_size(value: object, origin: object) -> None:
-    budget, level = Budget(origin), [value]
+    budget, level = _Budget(origin), [value]
     for depth in itertools.count(1):
         nested = [item for item in level if isinstance(item, dict | list)]
         budget.spend(text=sum(len(item) for item in level if isinstance(item, str)))
@@ -137,3 +223,19 @@ def _check_size(value: object, origin: object) -> None:
         named = [child for item in nested if isinstance(item, dict) for child in item.values()]
         budget.spend(values=len(named))
         level += named
+
+
+class _Budget:
+    """Refuses a document as soon as it passes a limit, as every later step pays for each value."""
+
+    def __init__(self, origin: object) -> None:
+        self._origin = origin
+        self._values = self._text = 0
+
+    def spend(self, values: int = 0, text: int = 0, depth: int = 0) -> None:
+        self._values += values
+        self._text += text
+        if depth > MAX_DEPTH:
+            raise JobError(f"{self._origin} {_TOO_DEEP}")
+        if self._values > MAX_VALUES or self._text > MAX_TEXT:
+            raise JobError(f"{self._origin} {_TOO_LARGE}")
