@@ -1,4 +1,7 @@
-"""`SAGEMAKER_TRAINING_MODULE=trainlaunch.training:main`, for the stock `train` command."""
+"""The entry point for the stock `train` command of sagemaker-training.
+
+An image selects it with `SAGEMAKER_TRAINING_MODULE=trainlaunch.training:main`.
+"""
 
 import multiprocessing
 import os
@@ -11,7 +14,10 @@ from trainlaunch.startup import SELF, hold_signals
 
 
 def main() -> NoReturn:
-    """Become `trainlaunch train`. Back in control, the stock one may call failure success."""
+    """Replace this process with `trainlaunch train`.
+
+    This never returns or raises, since the stock command would report a `SystemExit` as success.
+    """
     try:
         hold_signals()
         _end_stock_sync()
@@ -25,7 +31,10 @@ def main() -> NoReturn:
 
 
 def _end_stock_sync() -> None:
-    """It has had nothing to upload yet. We start it again where it cannot outlive the job."""
+    """End the stock command's sync of `output/intermediate`, which has uploaded nothing yet.
+
+    The supervisor starts the sync again, as a process that cannot outlive the job.
+    """
     for watcher in multiprocessing.active_children():
         watcher.kill()
         watcher.join()

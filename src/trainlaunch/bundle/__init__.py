@@ -1,1 +1,1 @@
-"""The one file that runs trainlaunch in an image that does not have it."""
+"""A bundle is one file that runs trainlaunch in an image that does not have it installed."""

@@ -1,6 +1,6 @@
-"""A bundle's `__main__.py`. It unpacks the package, as ranks load some of its files by path.
+"""A bundle's `__main__.py`. It unpacks the package, since ranks load some of its files by path.
 
-It must be able to tell an old Python that it is too old, so it keeps to old syntax.
+This file keeps to old syntax, so that it can tell an old Python that it is too old.
 """
 
 import hashlib
@@ -18,10 +18,12 @@ from typing import NoReturn
 _OLDEST = (3, 10)
 _BASE = os.environ.get("SAGEMAKER_BASE_DIR") or "/opt/ml"
 _IS_JOB = sys.argv[1:2] == ["train"]
-# Every job needs these, by module and by package. sagemaker-training brings boto3 and retrying.
+# Every job needs these modules, each from the package named. sagemaker-training brings boto3 and
+# retrying.
 _NEEDED = {"sagemaker_training": "sagemaker-training", "psutil": "psutil"}
 _PACKAGES = {**_NEEDED, "yaml": "pyyaml"}
-# The folders to compile ahead, in the order of need. The others are imported too soon to gain.
+# These folders are compiled ahead, in the order in which they are needed. The others are imported
+# too early to gain from it.
 _NEEDED_LATER = (
     *("supervisor", "coordinator", "coordinator/*", "ranks", "diagnose", "metrics", "record"),
     *("probe", "probe/*", "restart/*"),
@@ -30,7 +32,8 @@ _MOST_COMPILERS = 4
 
 
 def main() -> None:
-    # As `startup.hold_signals` does. For PID 1, the kernel would drop them.
+    # Block signals until they have handlers, as `startup.hold_signals` does. The kernel drops a
+    # signal to PID 1 that has none.
     if _IS_JOB or sys.argv[1:2] == ["torchrun"]:
         names = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
         signal.pthread_sigmask(signal.SIG_BLOCK, [getattr(signal, name) for name in names])
@@ -41,7 +44,7 @@ def main() -> None:
         )
     missing = [module for module in _NEEDED if _IS_JOB and not find_spec(module)]
     if missing:
-        _lack(missing)
+        _fail_for_missing(missing)
     bundle = os.path.dirname(__file__)
     folder = _unpack(bundle)
     if _IS_JOB:
@@ -52,7 +55,7 @@ def main() -> None:
     try:
         import_module("trainlaunch.cli").main()
     except ModuleNotFoundError as error:
-        _lack([str(error.name).partition(".")[0]])
+        _fail_for_missing([str(error.name).partition(".")[0]])
 
 
 def _fail(message: str) -> NoReturn:
@@ -63,13 +66,17 @@ def _fail(message: str) -> NoReturn:
 
 
 def _unpack(bundle: str) -> str:
-    """The folder is named for the content, so every host has the same path, and runs share it."""
+    """Unpack the bundle, and return its folder.
+
+    The folder is named for the bundle's content, so every host has the same path, and runs share
+    it.
+    """
     with open(bundle, "rb") as file:
         name = f"trainlaunch-{os.geteuid()}-{hashlib.sha256(file.read()).hexdigest()[:16]}"
     faults = {}
-    # Scripts empty /tmp, and a restart needs these files.
+    # /var/tmp comes first, because some scripts empty /tmp, and a restart needs these files.
     parents = filter(None, ("/var/tmp", os.environ.get("TMPDIR"), "/tmp", "/dev/shm", _BASE))
-    # Another user can foresee the name, and take it in every place.
+    # Another user could take the predictable name in every place, so a random name is tried last.
     for own_name, parent in product((name, f"{name}-{os.urandom(8).hex()}"), parents):
         folder = os.path.abspath(os.path.join(parent, own_name))
         try:
@@ -87,6 +94,7 @@ def _unpack(bundle: str) -> str:
 
 
 def _claim(folder: str) -> None:
+    """Make the folder, or raise OSError if another user could write to it."""
     with suppress(FileExistsError):
         os.mkdir(folder, 0o700)
     status = os.lstat(folder)
@@ -95,7 +103,10 @@ def _claim(folder: str) -> None:
 
 
 def _fill(folder: str, bundle: str) -> None:
-    """Another run may be doing the same, or a cleaner may have taken some files."""
+    """Write the files that are missing, each atomically.
+
+    Another run may be doing the same, or a cleaner of /tmp may have removed some files.
+    """
     part = os.path.join(folder, os.urandom(8).hex())
     with zipfile.ZipFile(bundle) as archive:
         for member in archive.infolist():
@@ -108,9 +119,10 @@ def _fill(folder: str, bundle: str) -> None:
 
 
 def _compile_ahead(folder: str) -> None:
-    """AWS's images forbid bytecode, so the supervisor and every rank would compile as they import.
+    """Compile our modules on spare cores, in processes that nothing waits for.
 
-    Spare cores do it meanwhile. Nothing waits for them.
+    AWS's images turn off the writing of bytecode, so the supervisor and every rank would otherwise
+    compile each module that they import.
     """
     workers = min(len(os.sched_getaffinity(0)) - 1, _MOST_COMPILERS)
     for worker in range(workers):
@@ -133,7 +145,7 @@ def _compile(folder: str, worker: int, workers: int) -> None:
         compile_file(os.path.abspath(file), quiet=2)
 
 
-def _lack(modules: "list[str]") -> NoReturn:
+def _fail_for_missing(modules: "list[str]") -> NoReturn:
     packages = [_PACKAGES.get(module, module) for module in modules]
     _fail(
         f"{sys.executable} lacks {' and '.join(packages)}, which trainlaunch needs. Use one of "

@@ -10,9 +10,9 @@ from pathlib import Path
 from trainlaunch.errors import JobError
 
 _PACKAGE = Path(__file__).parents[1]
-# As in `startup`, which `sdk` must not import: it names signals that Windows lacks.
+# This repeats a name in `startup`, which `sdk` cannot import because Windows lacks its signals.
 _CARRIED = "_carried"
-# What we need and AWS's images may lack.
+# The bundle carries these packages, which we need and AWS's images may lack.
 _OTHERS = ("backports.tarfile", "nvidia-ml-py", "tomli")
 _SUFFIXES = (".py", ".css", ".csv", ".html", ".json")
 _LICENCE = re.compile(r"(LICEN[CS]E|COPYING|NOTICE).*")
@@ -29,7 +29,7 @@ def build_bundle() -> bytes:
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w") as archive:
         for name in sorted(files):
-            # Not compressed, as builds of zlib differ in what they write.
+            # Nothing is compressed, because different builds of zlib write different bytes.
             member = zipfile.ZipInfo(name)
             member.create_system, member.external_attr = 3, 0o100644 << 16
             archive.writestr(member, files[name].read_bytes())
@@ -41,6 +41,7 @@ def _is_licence(name: str) -> bool:
 
 
 def _files_of(package: str) -> Iterator[tuple[str, Path]]:
+    """Yield the modules and licences of an installed package, each with its name in the bundle."""
     try:
         listed = metadata.files(package) or []
     except metadata.PackageNotFoundError:

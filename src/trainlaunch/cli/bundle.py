@@ -1,4 +1,4 @@
-"""`trainlaunch bundle FILE`."""
+"""`trainlaunch bundle FILE` writes the bundle, and prints its SHA-256."""
 
 import argparse
 import hashlib

@@ -66,7 +66,7 @@ def describe(options: argparse.Namespace) -> Description:
 
 
 def _variable(text: str) -> tuple[str, str]:
-    """No message shows the value, which may be a secret."""
+    """Read one `--env` option. No message shows the value, which may be a secret."""
     name, equals, value = text.partition("=")
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
         shown = re.sub(r"(?s)(?<=[^\w.-]).+", "...", name)
@@ -85,13 +85,15 @@ def _variable(text: str) -> tuple[str, str]:
 
 
 def _as_text(name: str, value: object) -> str:
-    """As with the SDK, every value arrives as text. A file saved from a job holds that already."""
+    """Encode a value as text, as the SDK does. A file copied from a job holds such text already."""
     decoded = decode_value(name, value)
-    respelled = isinstance(decoded, int | float) and json.dumps(decoded) != value  # As "1.10" is.
+    # Decoding would turn the text "1.10" into the number 1.1, so such text is quoted.
+    respelled = isinstance(decoded, int | float) and json.dumps(decoded) != value
     return value if isinstance(value, str) and not respelled else json.dumps(value)
 
 
 def _locate(script: str | None, source_dir: Path | None) -> tuple[Path, str | None]:
+    """Return the code folder, and the script's path inside it."""
     if source_dir and not source_dir.is_dir():
         raise JobError(f"The code folder {source_dir} is not a folder. Correct --source-dir.")
     if script is None:

@@ -1,4 +1,4 @@
-"""`trainlaunch doctor`: what in this image or machine would break a job, and how to mend it."""
+"""`trainlaunch doctor` says what in this image or machine would break a job, and how to mend it."""
 
 import argparse
 import os

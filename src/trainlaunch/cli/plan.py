@@ -1,4 +1,4 @@
-"""`trainlaunch plan`: what each host would run on SageMaker, and why. It runs nothing."""
+"""`trainlaunch plan` shows what each host would run on SageMaker, and why. It runs nothing."""
 
 import argparse
 import json
@@ -86,7 +86,7 @@ def _unknown(instance_type: str) -> list[str]:
 
 
 def _data(job: Job, plan: Plan, redact: Redactor) -> dict[str, Any]:
-    """Apart from its name, a short secret would not be recognised."""
+    """Return the plan as data. Short secrets are masked here, while their names are beside them."""
     env = {name: replace(v, value=redact.value(name, v.value)) for name, v in plan.env.items()}
     return {
         "host": job.host,

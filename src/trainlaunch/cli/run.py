@@ -1,4 +1,4 @@
-"""`trainlaunch run`: the same job as on SageMaker, on this machine."""
+"""`trainlaunch run` runs a job on this machine as SageMaker would."""
 
 import argparse
 import asyncio
@@ -48,7 +48,7 @@ def main(options: argparse.Namespace) -> int:
 
         containers = ComposeRun(description, options.image, gpus)
     elif f"{VARIABLE_PREFIX}INSTALL" not in environ:
-        # This is the user's own Python environment, not a container's.
+        # Install nothing by default, since this is the user's own Python and not a container's.
         description = description.with_defaults(sagemaker_trainlaunch_install="none")
     layout = Layout.create(options.output, separate_disks=options.separate_disks)
     if layout.separate_disks:
@@ -79,7 +79,7 @@ def _count_gpus(options: argparse.Namespace, environ: Mapping[str, str]) -> int:
 
 
 def _check(description: Description) -> None:
-    """Say once, before anything is made, what every host would say."""
+    """Refuse a bad job here, before any folder is made, or every host would repeat the error."""
     find_entry(description.code, description.program, description.settings(os.environ).module)
     for name, path in description.channels.items():
         if not path.is_dir():

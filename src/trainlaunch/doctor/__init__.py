@@ -1,4 +1,7 @@
-"""Checks of an image or machine. torch and its plugins are imported only in child processes."""
+"""`trainlaunch doctor`'s checks of an image or a machine.
+
+torch and its plugins are imported only in child processes, so that a crash there becomes a finding.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 
@@ -22,6 +25,7 @@ _CHECKS: dict[str, Callable[[System], Iterator[Diagnostic]]] = {
 def examine(
     environ: Mapping[str, str], *, preflight: bool = False
 ) -> Iterator[tuple[str, Diagnostic]]:
+    """Run every check, and yield each finding with its topic."""
     system = System(environ, discover_machine(environ))
     for topic, check in (
         _CHECKS | ({"ranks": launcher.check_collectives} if preflight else {})

@@ -1,4 +1,4 @@
-"""What trainlaunch itself needs: its settings, and the toolkit that it builds on."""
+"""Checks that trainlaunch can start a job here, and that a stop signal would reach the job."""
 
 import json
 import platform
@@ -38,6 +38,7 @@ _PREFLIGHT_VARIABLE = f"{VARIABLE_PREFIX}PREFLIGHT"
 
 
 def check(system: System) -> Iterator[Diagnostic]:
+    """Check the settings in the environment, and the toolkit that trainlaunch builds on."""
     yield ok(f"trainlaunch {__version__}, Python {platform.python_version()} ({sys.executable})")
     try:
         read_settings({}, system.environ)
@@ -55,10 +56,11 @@ def check(system: System) -> Iterator[Diagnostic]:
 
 
 def check_stop_signal(system: System) -> Iterator[Diagnostic]:
+    """Look for a shell as PID 1, which is the only process that gets the stop signal."""
     try:
         first = psutil.Process(1)
         argv = first.cmdline()
-    except psutil.Error:  # macOS, or a /proc that hides other users.
+    except psutil.Error:  # This is macOS, or /proc hides other users' processes.
         argv = []
     if not argv or Path(argv[0]).name not in _SHELLS or not _wraps(first, argv):
         yield ok("no shell wrapper as PID 1")
@@ -77,6 +79,7 @@ def check_stop_signal(system: System) -> Iterator[Diagnostic]:
 
 
 def check_collectives(system: System) -> Iterator[Diagnostic]:
+    """Run the preflight on this machine, as a job with an empty script."""
     # An image's settings and switches are meant for its own script.
     foreign = (VARIABLE_PREFIX, "RUN_NEURON_PARALLEL_COMPILE")
     environ = {name: text for name, text in system.environ.items() if not name.startswith(foreign)}
@@ -114,9 +117,9 @@ def check_collectives(system: System) -> Iterator[Diagnostic]:
 
 
 def _wraps(shell: psutil.Process, argv: Sequence[str]) -> bool:
-    """It was handed our command as the container's arguments, or a job runs under it.
+    """True if the shell was given our command as the container's arguments, or runs a job.
 
-    A builder's `sh -c` and a login shell do neither, and say nothing about the entrypoint.
+    An image builder's `sh -c` and a login shell do neither, and say nothing about the entrypoint.
     """
     handed = [word for before, word in pairwise(argv) if not re.fullmatch("-[a-z]*c", before)]
     if "doctor" in " ".join(handed).split():
@@ -126,7 +129,7 @@ def _wraps(shell: psutil.Process, argv: Sequence[str]) -> bool:
 
 def _is_job(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
-        # Jobs of `trainlaunch run` get their signals from it.
+        # `trainlaunch run` signals its own jobs, so a shell above it does no harm.
         under_run = any(_runs(parent, "run") for parent in process.parents())
         return _runs(process, "train") and not under_run
     return False

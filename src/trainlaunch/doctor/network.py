@@ -1,4 +1,8 @@
-"""Open MPI and ssh. Only the mpi and smddp runners use them, so they need not be installed."""
+"""Checks what connects hosts: EFA with its plugins for NCCL and Neuron, Open MPI and ssh.
+
+Only some jobs need these, so a missing part is a warning. The plugins can be checked without a
+device.
+"""
 
 import os
 import pwd
@@ -16,16 +20,16 @@ from trainlaunch.job.packages import installed_version
 _INSTALL_EFA = "Run AWS's EFA installer in the image: efa_installer.sh -y --skip-kmod --no-verify"
 _REINSTALL = "Install the plugin and libfabric of one release, built for this system."
 _SLOW = "so NCCL uses TCP between hosts"
-# The container runtime brings these with the GPUs, so a build has none of them.
-_DRIVER = ("libcuda.so", "libnvidia-")
-# AWS's builds open it by this name once NCCL starts, so it is not among what they link.
-_RUNTIME = "libcudart.so"
+# The container runtime mounts these with the GPUs, so they are absent while an image is built.
+_DRIVER_LIBRARIES = ("libcuda.so", "libnvidia-")
+# AWS's plugin opens this library by name when NCCL starts, so `ldd` does not list it.
+_CUDA_RUNTIME = "libcudart.so"
 
 _OPEN_MPI = "Open MPI 4 or 5 (Debian: openmpi-bin; Amazon Linux: openmpi)"
 _CLIENT = "openssh-client (Amazon Linux: openssh-clients)"
 _SSH = {"ssh": _CLIENT, "ssh-keygen": _CLIENT, "sshd": "openssh-server"}
 _LOAD_MPI = "import mpi4py; mpi4py.rc.initialize = False; import mpi4py.MPI"
-# The loader's exit code for a missing library.
+# The loader exits with this code when a library is missing.
 _CANNOT_START = 127
 
 
@@ -116,7 +120,8 @@ def _plugins(system: System, has_libfabric: bool) -> Iterator[Diagnostic]:
     elif uses_nccl and (machine.efa or has_libfabric):
         yield warning(
             f"aws-ofi-nccl is missing, {_SLOW}.",
-            f"{_INSTALL_EFA}\nFrom 1.48 on, add --disable-ngc, or it skips the plugin on nvidia/cuda.",
+            f"{_INSTALL_EFA}\n"
+            "From 1.48 on, add --disable-ngc, or it skips the plugin on nvidia/cuda.",
         )
     neuron = root / "opt/aws/neuron/lib/libnccom-net.so"
     if neuron.exists():
@@ -130,25 +135,29 @@ def _nccl_loading(system: System, plugin: Plugin, title: str) -> Iterator[Diagno
     folders = [lib for entry in sys.path for lib in Path(entry).glob("nvidia/*/lib")]
     folders += [plugin.library.parent] if plugin.folder else []
     yield from _loading(system, plugin.library, f"{title} cannot load, {_SLOW}", folders)
-    opens_runtime = f"{_RUNTIME}\0".encode() in plugin.library.read_bytes()
-    if opens_runtime and system.load_problem(_RUNTIME):
+    opens_runtime = f"{_CUDA_RUNTIME}\0".encode() in plugin.library.read_bytes()
+    if opens_runtime and system.load_problem(_CUDA_RUNTIME):
         yield warning(
-            f"{title} opens {_RUNTIME}, which cannot be loaded by that name, {_SLOW}.",
-            f"Link {_RUNTIME} to the CUDA runtime's library, in a folder on LD_LIBRARY_PATH.",
+            f"{title} opens {_CUDA_RUNTIME}, which cannot be loaded by that name, {_SLOW}.",
+            f"Link {_CUDA_RUNTIME} to the CUDA runtime's library, in a folder on LD_LIBRARY_PATH.",
         )
 
 
 def _loading(
     system: System, library: Path, cannot: str, folders: Sequence[Path]
 ) -> Iterator[Diagnostic]:
+    """Warn if `library` cannot be loaded. The warning begins with `cannot`."""
     absent = system.missing_libraries(library, folders)
-    if lacking := [name for name in absent if system.machine.gpus or not name.startswith(_DRIVER)]:
+    if lacking := [
+        name for name in absent if system.machine.gpus or not name.startswith(_DRIVER_LIBRARIES)
+    ]:
         yield warning(f"{cannot}: it lacks {', '.join(lacking)}.", library_remedy(lacking))
     elif not absent and (problem := system.load_problem(library, folders)):
         yield warning(f"{cannot}: {problem}", _REINSTALL)
 
 
 def _nccl_lookup(system: System, plugin: Plugin, title: str) -> Iterator[Diagnostic]:
+    """Warn if NCCL would not find the plugin by itself."""
     if not plugin.folder and not _is_found(system, plugin.library):
         yield warning(
             f"NCCL does not find {title}, {_SLOW}.",
@@ -180,7 +189,7 @@ def _ssh_problems(system: System) -> Iterator[Diagnostic]:
         program = system.find(name, "usr/sbin")
         if not program:
             yield warning(f"{name} is missing.", f"For MPI on several hosts, install {package}.")
-        # They share no version flag, but each answers an unknown one with its usage.
+        # These programs share no version flag, but each answers an unknown flag with its usage.
         elif (result := system.run(program, "--help")).code == _CANNOT_START or result.code < 0:
             yield error(f"{program} cannot start: {result.problem}", f"Reinstall {package}.")
     try:

@@ -1,4 +1,4 @@
-"""Trainium: the cores, the tools that count them, and torch-neuronx in either of its stacks."""
+"""Checks Trainium: the cores, either stack of torch-neuronx, the compiler and the runtime."""
 
 from collections.abc import Iterator
 from importlib.machinery import PathFinder
@@ -18,12 +18,12 @@ _PIP = "Run: pip install --extra-index-url https://pip.repos.neuron.amazonaws.co
 _TOOLS = "Install aws-neuronx-tools from https://apt.repos.neuron.amazonaws.com."
 _ONE_RELEASE = "Install torch, torch-neuronx and aws-neuronx-runtime-lib of one Neuron release."
 _STACKS = {"native": "native TorchNeuron", "xla": "PyTorch/XLA"}
-# How the loader words a fault that no device would mend.
+# These words of the loader's show that an import would fail even on a machine with devices.
 _UNLOADABLE = ("cannot open shared object file", "undefined symbol", "' not found")
 
-# The program that turns every graph into machine code.
+# This program of neuronx-cc turns every graph into machine code.
 _BACK_END = "walrus_driver"
-# Compilers up to that release break under this islpy, but their requirements allow it.
+# neuronx-cc up to 2.27 breaks under islpy 2026.2 and later, though its requirements allow them.
 _NEW_ISLPY, _LAST_BEFORE_IT = (2026, 2), (2, 27)
 
 
@@ -48,7 +48,8 @@ def check(system: System) -> Iterator[Diagnostic]:
     compiler = installed_version("neuronx-cc")
     if compiler and "neuronx-cc" not in stubs:
         yield from _compiler(system, compiler)
-    elif stack == "native" and not compiler:  # The XLA stack requires it, so pip has seen to that.
+    # The XLA stack requires the compiler, so there pip has installed it.
+    elif stack == "native" and not compiler:
         yield warning(
             "neuronx-cc is not installed, and TorchNeuron compiles even its eager operations.",
             f"{_PIP} {_requirement('neuronx-cc')} nki",
@@ -57,7 +58,10 @@ def check(system: System) -> Iterator[Diagnostic]:
 
 
 def _requirement(name: str) -> str:
-    """The newest torch-neuronx may be of the other stack, and would replace torch."""
+    """Give the requirement that installs the real package for this torch.
+
+    The newest torch-neuronx may belong to the other stack, and would replace torch.
+    """
     torch = release_of(installed_version("torch"))
     if name == "torch-neuronx" and len(torch) == 2:
         return f"'{name}=={torch[0]}.{torch[1]}.*'"
@@ -98,7 +102,7 @@ def _import(system: System, version: str, stack: Stack) -> Diagnostic:
 
 
 def _runtime(system: System) -> Iterator[Diagnostic]:
-    """The runtime opens its collectives only when the first is run."""
+    """Check the runtime's libraries. A job would not load libnccom until its first collective."""
     folder = system.root / "opt/aws/neuron/lib"
     for library in (folder / "libnrt.so.1", folder / "libnccom.so"):
         if library.exists() and (absent := system.missing_libraries(library, [folder])):
@@ -106,6 +110,7 @@ def _runtime(system: System) -> Iterator[Diagnostic]:
 
 
 def _compiler(system: System, version: str) -> Iterator[Diagnostic]:
+    """Check neuronx-cc. pip installs it without the system libraries that its programs need."""
     title = f"neuronx-cc {version}"
     spec = PathFinder.find_spec("neuronxcc")
     folders = map(Path, spec.submodule_search_locations or () if spec else ())

@@ -1,4 +1,4 @@
-"""torch, the GPUs that it can use, and torch_xla."""
+"""Checks torch, the GPUs that torch can use, and torch_xla."""
 
 import re
 import shutil
@@ -11,7 +11,8 @@ from trainlaunch.hardware.devices import usable_devices
 from trainlaunch.hardware.gpus import KERNELS_REMEDY, has_nvml, list_gpus, missing_kernels
 from trainlaunch.job.packages import installed_stack, installed_version
 
-# A device plugin that torch would load by itself has its own check, and may need its device.
+# This keeps torch from loading device plugins. Each has a check of its own, and may fail without
+# its device.
 _ALONE = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
 _DOCKER_SHM = 64 * 2**20
 _IMPORT = """
@@ -21,7 +22,7 @@ if dist.is_available():
     import torch.distributed.run
     backends = [name for name in ("gloo", "nccl", "mpi") if getattr(dist, f"is_{name}_available")()]
 """
-# Only a kernel shows that the driver is new enough and the build knows this GPU.
+# Only running a kernel shows that the driver is new enough and that the build knows this GPU.
 _COMPUTE = """
 import torch, torch.distributed as dist
 if torch.version.cuda:
@@ -69,7 +70,7 @@ def check_gpus(system: System) -> Iterator[Diagnostic]:
 
 def check_xla(system: System) -> Iterator[Diagnostic]:
     version = installed_version("torch-xla")
-    # Neuron's XLA stack imports torch_xla, so its check covers both.
+    # Neuron's XLA stack imports torch_xla, so the check of Neuron covers both.
     if not version or installed_stack() == "xla":
         return
     if problem := system.python("import torch_xla").problem:
@@ -88,7 +89,10 @@ def xla_remedy(problem: str) -> str:
 
 
 def cuda_compat_remedy(system: System) -> str:
-    """For a torch that cannot compute. Empty if the folder is not to blame."""
+    """Give the remedy if NVIDIA's forward-compatible libcuda explains why torch cannot compute.
+
+    That library is needed under a driver that is older than it, and breaks under a newer one.
+    """
     with suppress(OSError):
         library = (system.root / _CUDA_COMPAT[1:] / "libcuda.so.1").resolve(strict=True)
         compat = _first_version(library.name.removeprefix("libcuda.so."))
@@ -105,7 +109,7 @@ def cuda_compat_remedy(system: System) -> str:
 
 
 def _nvml_problem(system: System) -> str:
-    """Empty on a machine with no sign of an NVIDIA driver."""
+    """Say why NVML fails. A machine with no sign of an NVIDIA driver has no such problem."""
     if has_nvml(system.environ) or system.find("nvidia-smi"):
         try:
             list_gpus(system.environ)

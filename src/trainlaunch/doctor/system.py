@@ -1,4 +1,4 @@
-"""The system under examination, and how checks run its programs."""
+"""What every check works with: the system under examination, and the findings that it reports."""
 
 import json
 import os
@@ -38,20 +38,22 @@ def ok(what: str) -> Diagnostic:
 
 
 def warning(what: str, remedy: str) -> Diagnostic:
-    """Jobs run, but slower, or without a part that only some of them need."""
+    """Report that jobs would run slower, or lack a part that only some of them need."""
     return Diagnostic("warning", what, remedy)
 
 
 def error(what: str, remedy: str) -> Diagnostic:
-    """A job would break."""
+    """Report that a job would break."""
     return Diagnostic("error", what, remedy)
 
 
 @dataclass(frozen=True)
 class ProgramRun:
+    """How a program that a check has run ended, and what it printed."""
+
     code: int
     output: str
-    # Why it failed, in one line. Empty after success.
+    # Why the program failed, in one line. It is empty after a success.
     problem: str = ""
 
     @property
@@ -65,6 +67,8 @@ class ProgramRun:
 
 @dataclass(frozen=True)
 class System:
+    """The machine under examination. Checks run its programs and ask its loader through this."""
+
     environ: Mapping[str, str]
     machine: Machine
     root: Path = Path("/")
@@ -72,11 +76,13 @@ class System:
     timeout: float = 300
 
     def find(self, name: str, *also: str) -> str | None:
+        """Look for a program on PATH, and then in the folders `also`."""
         folders = (self.environ.get("PATH", ""), *(str(self.root / folder) for folder in also))
         return shutil.which(name, path=":".join(folders))
 
     def run(self, *argv: str, **variables: str) -> ProgramRun:
-        # Not a pipe, which a daemon that the program leaves behind would hold open.
+        # The output goes to a file, since a daemon that the program leaves behind would hold a pipe
+        # open.
         with tempfile.TemporaryFile() as log:
             try:
                 code = subprocess.call(
@@ -108,18 +114,24 @@ class System:
         return result
 
     def missing_libraries(self, file: Path, also: Iterable[Path] = ()) -> list[str]:
-        """All that `file` needs, directly or not, and that is neither installed nor in `also`."""
+        """List the libraries that `file` needs, however indirectly, and that the loader lacks.
+
+        The loader also searches the folders `also`.
+        """
         ldd = shutil.which("ldd", path=os.defpath) or "ldd"
         listing = self.run(ldd, str(file), LC_ALL="C", **self._search_path(also)).output
         return list(dict.fromkeys(re.findall(r"(\S+) => not found", listing)))
 
     def load_problem(self, library: Path | str, also: Iterable[Path] = ()) -> str:
-        """Load it with every symbol bound, as NCCL and Neuron do."""
+        """Say why `library` fails to load with every symbol bound, as NCCL and Neuron load it."""
         load = f"import ctypes; ctypes.CDLL({str(library)!r})"
         return self.python(load, **self._search_path(also)).problem.removeprefix("OSError: ")
 
     def start_problem(self, program: Path, also: Iterable[Path] = ()) -> str:
-        """Only the loader's and the CPU's complaints count: the program may not know the flag."""
+        """Say why the loader or the CPU cannot start `program`.
+
+        Other failures do not count, since the program may not know `--help`.
+        """
         result = self.run(str(program), "--help", LC_ALL="C", **self._search_path(also))
         cannot_start = result.code in (127, -signal.SIGILL) or _LOADER_ERROR.search(result.problem)
         return result.problem if cannot_start else ""
@@ -138,9 +150,10 @@ def library_remedy(names: Sequence[str]) -> str:
 
 
 def _problem(code: int, output: str) -> str:
+    """Choose the one line of a failed program's output that says why it failed."""
     if code < 0:
         return f"it died of signal {-code} ({signal.strsignal(-code)})"
-    # An exception's message may go on for lines; it starts after the traceback's last frame.
+    # An exception's message may have several lines. The first follows the traceback's last frame.
     _, traceback, rest = output.rpartition("Traceback (most recent call last):\n")
     lines = [line for line in rest.splitlines() if line[:1].isalnum() or line[:1] in ("/", "_")]
     if not lines:

@@ -1,1 +1,1 @@
-"""Config files and settings, read into a frozen Job."""
+"""Reads the config files and the settings into a frozen Job. `reading.py` is where that starts."""

@@ -1,4 +1,4 @@
-"""Hyperparameters as a script's arguments."""
+"""Spells hyperparameters as a script's arguments, and checks that Linux can pass them to it."""
 
 import contextlib
 import json
@@ -12,7 +12,7 @@ from trainlaunch.job.text import os_fault, readable_size
 
 MAX_STRING = 128 * 1024 - 1  # Linux's MAX_ARG_STRLEN, less the closing NUL.
 _MAX_TOTAL = 6 * 2**20  # Linux's ceiling, however large the stack may grow.
-_LAUNCHER_ROOM = 16 * 1024  # For what torchrun, mpirun and the keeper add.
+_LAUNCHER_ROOM = 16 * 1024  # This is left for what torchrun, mpirun and the keeper add.
 _HOLD_ALL_HYPERPARAMETERS = ("SM_HPS", "SM_TRAINING_ENV", "SM_USER_ARGS", "SM_FRAMEWORK_PARAMS")
 REMEDY = "Put large values in a file, in a channel or beside the code, and pass its path."
 
@@ -24,6 +24,7 @@ _HYDRA_WORD = re.compile(r"(?!(?i:true|false|null|inf|nan)$)[A-Za-z_/][\w./-]*",
 def script_arguments(
     hyperparameters: Mapping[str, Any], style: str, default: Sequence[str]
 ) -> tuple[str, ...]:
+    """Spell the hyperparameters in `style`. `default` is their spelling in SageMaker's style."""
     if style == "sagemaker":
         return tuple(default)
     spell = _STYLES[style]
@@ -33,7 +34,10 @@ def script_arguments(
 
 
 def check_total(hyperparameters: Mapping[str, Any]) -> None:
-    """Refuse what `check_fits` would, before the work of spelling and masking each value."""
+    """Refuse hyperparameters that are too large together.
+
+    `check_fits` would refuse them too, but only after each value has been spelled and masked.
+    """
     sizes = {
         name: len(json.dumps({name: value}, separators=(",", ":"))) - 1
         for name, value in hyperparameters.items()
@@ -50,13 +54,13 @@ def check_total(hyperparameters: Mapping[str, Any]) -> None:
 def check_fits(
     argv: Sequence[str], env: Mapping[str, str], hyperparameters: Mapping[str, Any]
 ) -> None:
-    """Refuse by name what ``exec`` would refuse with "Argument list too long" or the like."""
+    """Refuse what `exec` would refuse, and name the hyperparameter or variable that is to blame."""
     strings = [(None, word) for word in argv] + [(name, f"{name}={env[name]}") for name in env]
 
     def origin(variable: str | None, text: str) -> str:
         if variable is None:
-            return _behind_argument(text, argv, hyperparameters)
-        return _behind_variable(variable, hyperparameters)
+            return _origin_of_argument(text, argv, hyperparameters)
+        return _origin_of_variable(variable, hyperparameters)
 
     for variable, text in strings:
         if fault := os_fault(text):
@@ -71,7 +75,8 @@ def check_fits(
             f"{longest[0] or 'one argument'} {size:,} bytes long, and Linux allows "
             f"{MAX_STRING:,}. {REMEDY}"
         )
-    total = sum(_size(text) + 9 for _, text in strings)  # Each has a NUL and a pointer.
+    # Each string also takes a NUL and a pointer.
+    total = sum(_size(text) + 9 for _, text in strings)
     limit = min(os.sysconf("SC_ARG_MAX"), _MAX_TOTAL) - _LAUNCHER_ROOM
     if total > limit:
         raise JobError(
@@ -82,6 +87,7 @@ def check_fits(
 
 
 def hydra_escaped(text: str) -> str:
+    """Escape text for use inside Hydra's single quotes."""
     # Inside quotes, backslashes are special only where a quote follows them.
     return re.sub(r"(?<!\\)(\\+)(?='|\Z)", r"\1\1", text).replace("'", "\\'")
 
@@ -134,8 +140,8 @@ def _json_spelling(value: Any) -> str:
 
 
 def _is_stringified(text: str) -> bool:
-    """The tuner sends the choice 256 as "256", which must reach Hydra as a number."""
-    if re.fullmatch(r"[0-9](\.[0-9]+)?e-[0-9]+", text):  # As people write a learning rate.
+    """True if the text spells a number or a boolean. The tuner sends the choice 256 as "256"."""
+    if re.fullmatch(r"[0-9](\.[0-9]+)?e-[0-9]+", text):  # People write learning rates like this.
         return True
     with contextlib.suppress(ValueError):
         return text in ("True", "False", "true", "false") or text == str(int(text))
@@ -168,7 +174,7 @@ def _hydra_key(name: str, key: str) -> str:
     return re.sub(r"[\\()\[\]{}:=, \t]", r"\\\g<0>", key)
 
 
-def _behind_variable(variable: str, hyperparameters: Mapping[str, Any]) -> str:
+def _origin_of_variable(variable: str, hyperparameters: Mapping[str, Any]) -> str:
     for name in hyperparameters:
         if variable == f"SM_HP_{name.upper()}":
             return f"the hyperparameter {name!r}"
@@ -180,7 +186,7 @@ def _behind_variable(variable: str, hyperparameters: Mapping[str, Any]) -> str:
     return f"the variable {variable}"
 
 
-def _behind_argument(word: str, argv: Sequence[str], hyperparameters: Mapping[str, Any]) -> str:
+def _origin_of_argument(word: str, argv: Sequence[str], hyperparameters: Mapping[str, Any]) -> str:
     position = list(argv).index(word)
     for name, value in hyperparameters.items():
         if (

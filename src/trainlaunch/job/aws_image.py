@@ -1,7 +1,8 @@
-"""Reads arguments as the shell does through which sagemaker-training passed them before 5.1.3.
+"""Does what an AWS image would have done for the script, where a bundle replaces its entrypoint.
 
-Jobs on such images depend on that: a value of "" leaves a bare flag, and "1 2" is two arguments.
-No shell is run here, so a value that would be a command stays text.
+The entrypoint sets some variables. And before 5.1.3, the image's sagemaker-training passes the
+arguments through a shell. Jobs depend on that: a value of "" leaves a bare flag, and "1 2" is two
+arguments. We read the arguments as that shell would, but a command in a value is never run.
 """
 
 import glob
@@ -25,13 +26,13 @@ log = logging.getLogger("trainlaunch")
 
 _SCRIPTS = Path("/usr/local/bin")
 _WRAPPER = "start_with_right_hostname.sh"
-# The first adds cuda/compat under an older driver. The second has Hugging Face's defaults.
+# The first script adds cuda/compat under an older driver. The second sets Hugging Face's defaults.
 _CUDA_COMPAT, _HUGGING_FACE = "start_cuda_compat.sh", "hf_optimizations.sh"
 _SOURCE = 'for script; do source "$script"; done >&2; env -0'
-_OF_THE_SHELL = ("_", "OLDPWD", "PWD", "SHLVL")
+_SHELL_VARIABLES = ("_", "OLDPWD", "PWD", "SHLVL")
 _SCRIPT_TIMEOUT = 60
 
-_WITHOUT_SHELL = (5, 1, 3)
+_FIRST_TOOLKIT_WITHOUT_SHELL = (5, 1, 3)
 _VARIABLE = (
     r"\$(?P<name>[A-Za-z_]\w*)|\$\{(?P<braced>[A-Za-z_]\w*)(?::-(?P<otherwise>[\w./:-]*))?\}"
 )
@@ -44,13 +45,15 @@ _PIECE = re.compile(
 
 
 def aws_variables(config: Config, environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that the image's entrypoint would have set."""
     # cuda/compat breaks the consumer GPUs of a developer's machine.
     is_local = str(config.resources.get("current_instance_type")).startswith("local")
     names = [_HUGGING_FACE] if is_local else [_CUDA_COMPAT, _HUGGING_FACE]
     scripts = [str(_SCRIPTS / name) for name in names if (_SCRIPTS / name).is_file()]
     variables = _set_by(scripts, environ) if scripts else {}
     host = config.resources["current_host"]
-    # The wrapper compiles a library for this. The toolkit has one ready.
+    # The image's wrapper compiles a library that changes gethostname(). We use the toolkit's
+    # ready-made one.
     renames = shutil.which(_WRAPPER, os.F_OK, environ.get("PATH")) and socket.gethostname() != host
     if renames and (library := hostname_preload(host)):
         variables["LD_PRELOAD"] = f"{library} {environ.get('LD_PRELOAD', '')}".strip()
@@ -58,6 +61,7 @@ def aws_variables(config: Config, environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def as_by_images_toolkit(job: Job) -> Job:
+    """Split and expand the job's arguments, if the image's toolkit would have used a shell."""
     read = {".py": shell_words, ".sh": twice_read}.get(os.path.splitext(job.program or "")[1])
     is_direct = job.platform.get("toolkit_native_launcher_enabled")
     if not read or is_direct or job.settings.args_style != "sagemaker":
@@ -71,13 +75,16 @@ def as_by_images_toolkit(job: Job) -> Job:
 
 
 def shell_words(text: str, variables: Mapping[str, str]) -> list[str]:
-    """Takes out quotes, fills in variables, splits at spaces, and matches absolute paths."""
+    """Remove quotes, expand variables, split at spaces and match absolute paths, as sh does.
+
+    Text with any other shell syntax stays as it is, as one argument.
+    """
 
     def meaning(found: re.Match[str]) -> str:
         value = found["escaped"] or variables.get(found["name"] or found["braced"])
         return value or found["otherwise"] or ""
 
-    # Each word's pieces, and whether they were quoted.
+    # Each word is a list of pieces, each with whether it was quoted.
     words: list[list[tuple[str, bool]]] = [[]]
     position = 0
     if "HOME" in variables and re.match("~(/|$)", text):
@@ -98,7 +105,10 @@ def shell_words(text: str, variables: Mapping[str, str]) -> list[str]:
 
 
 def twice_read(text: str, variables: Mapping[str, str]) -> list[str]:
-    """For a shell script, the toolkit quoted each value, but put double quotes around them all."""
+    """Read a value as a `.sh` entry point got it, which was through two shells.
+
+    The toolkit quoted each value, and then put double quotes around the whole command.
+    """
     outer = f'"{shlex.quote(text)}"'
     once = shell_words(outer, variables)
     if once == [outer] or len(once) != 1:
@@ -107,6 +117,7 @@ def twice_read(text: str, variables: Mapping[str, str]) -> list[str]:
 
 
 def _set_by(scripts: list[str], environ: Mapping[str, str]) -> dict[str, str]:
+    """Source the scripts in bash, and return the variables that they have changed."""
     try:
         done = subprocess.run(
             ("bash", "-c", _SOURCE, "bash", *scripts),
@@ -125,7 +136,7 @@ def _set_by(scripts: list[str], environ: Mapping[str, str]) -> dict[str, str]:
     changed = {
         name: value
         for name, _, value in entries
-        if value != environ.get(name) and name not in _OF_THE_SHELL
+        if value != environ.get(name) and name not in _SHELL_VARIABLES
     }
     if changed:
         log.info("The image's start-up scripts set %s.", ", ".join(sorted(changed)))
@@ -134,11 +145,11 @@ def _set_by(scripts: list[str], environ: Mapping[str, str]) -> dict[str, str]:
 
 def _toolkit_uses_shell() -> bool:
     release = release_of(installed_version("sagemaker-training"), parts=3)
-    return bool(release) and release < _WITHOUT_SHELL
+    return bool(release) and release < _FIRST_TOOLKIT_WITHOUT_SHELL
 
 
 def _paths(pieces: list[tuple[str, bool]]) -> list[str]:
     word = "".join(text for text, _ in pieces)
     pattern = "".join(glob.escape(text) if quoted else text for text, quoted in pieces)
-    # The code is not here yet, so a relative pattern has nothing to match.
+    # The code has not been fetched yet, so a relative pattern has nothing to match.
     return (word.startswith("/") and sorted(glob.glob(pattern))) or [word]

@@ -1,4 +1,4 @@
-"""Where Inductor, Triton and the Neuron compiler keep their work, so that a later job finds it."""
+"""Chooses where Inductor, Triton and the Neuron compiler keep their caches for a later job."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +7,7 @@ from trainlaunch.job.job import Job
 from trainlaunch.job.paths import WARM_POOL
 
 CACHE_FOLDER = "compile-cache"
-# Native TorchNeuron's compiled and lowered graphs. Its locks stay in a folder of their own.
+# These hold native TorchNeuron's compiled and lowered graphs. It keeps its locks elsewhere.
 TORCH_NEURON_CACHES = {
     "TORCH_NEURONX_NEFF_CACHE_DIR": "neuron-neff",
     "TORCH_NEURONX_HLO_CACHE_DIR": "neuron-hlo",
@@ -16,7 +16,7 @@ TORCH_NEURON_CACHES = {
 
 @dataclass(frozen=True)
 class Cache:
-    # What the compilers write to. They record absolute paths, so it is the same in every job.
+    # The compilers write here. They record absolute paths, so this folder is the same in every job.
     folder: Path
     why: str
     # The folder or S3 prefix that holds one archive of `folder` for each host.
@@ -25,7 +25,7 @@ class Cache:
 
 def find_cache(job: Job) -> Cache | None:
     wanted = job.settings.compile_cache
-    # Inductor builds for the CPU and the torch at hand, and not all of its keys say which.
+    # Inductor builds for this CPU and this torch, but not all of its cache keys include them.
     build = f"{job.instance_type}-torch-{job.torch_version or 'none'}"
     if wanted == "none":
         return None
@@ -42,12 +42,13 @@ def find_cache(job: Job) -> Cache | None:
 
 def cache_variables(job: Job, cache: Cache) -> dict[str, str]:
     variables = {"TORCHINDUCTOR_CACHE_DIR": str(cache.folder / "inductor")}
-    # With either of these, the user has chosen a place for Triton's kernels as well.
+    # A user who has set either of these has chosen a place for Triton's kernels as well.
     if not {"TORCHINDUCTOR_CACHE_DIR", "TRITON_HOME"} & job.environ.keys():
         variables["TRITON_CACHE_DIR"] = str(cache.folder / "triton")
     if job.devices.neuron_cores:
-        # For both stacks, as the job's requirements may yet install either. XLA's shares an S3
-        # cache among hosts by itself. The native one knows only folders.
+        # Both stacks get their variables, since the job's requirements may yet install either. The
+        # XLA stack can share an S3 cache among hosts by itself. The native stack knows only
+        # folders.
         wanted = job.settings.compile_cache
         home = wanted if wanted.startswith("s3://") else cache.folder
         variables["NEURON_COMPILE_CACHE_URL"] = f"{home}/neuron"

@@ -1,4 +1,4 @@
-"""The platform's three config files, read and checked."""
+"""Reads and checks the platform's three config files."""
 
 import logging
 from collections.abc import Mapping
@@ -20,26 +20,27 @@ _NAMES = ("program", "submit_directory", "job_name", "region", "s3_output")
 
 @dataclass(frozen=True)
 class Config:
-    """The files' contents, with hyperparameters still encoded."""
+    """What the files hold. The hyperparameters are still encoded as text."""
 
     hyperparameters: Mapping[str, Any]
     resources: Mapping[str, Any]
     channels: Mapping[str, Any]
-    # A distribution spans all instance groups, and ranks follow the hosts' sorted names.
+    # If true, a distribution spans all instance groups, and ranks follow the hosts' sorted names.
     spans_groups: bool = False
-    # It came through `sdk.attach`, so the script is not shown our settings.
+    # If true, the job came through `sdk.attach`, so the script is not shown our settings.
     is_attached: bool = False
     # The file to install from, where the job names one.
     requirements: str | None = None
 
     @property
     def instance_types(self) -> dict[str, str]:
-        """By host, as far as the instance groups tell."""
+        """The instance type of each host that is in an instance group."""
         groups = self.resources.get("instance_groups") or []
         return {host: str(g.get("instance_type") or "") for g in groups for host in g["hosts"]}
 
     def __post_init__(self) -> None:
-        _decode_values(self.hyperparameters)  # Too many are refused before any other work on them.
+        # This refuses oversized hyperparameters before any other work is spent on them.
+        _decode_values(self.hyperparameters)
 
 
 def read_config(folder: Path) -> Config:
@@ -95,7 +96,7 @@ def _host_names(hosts: object, key: str) -> list[str]:
 
 
 def decode_hyperparameters(encoded: Mapping[str, Any]) -> dict[str, Any]:
-    """Decode every value, and bring the platform's own to the types that they must have."""
+    """Decode every value, and convert the platform's own to the types that they must have."""
     decoded = _decode_values(encoded)
     for name, value in decoded.items():
         key = name.removeprefix("sagemaker_")

@@ -1,4 +1,7 @@
-"""Config and hyperparameter files, as people and platforms save them."""
+"""Reads config and hyperparameter files, in JSON or YAML, and decodes hyperparameters' values.
+
+An error names the file and the line, and never quotes a value, which may be a secret.
+"""
 
 import io
 import itertools
@@ -14,9 +17,12 @@ from trainlaunch.job.text import os_fault, readable_size
 
 MAX_BYTES = 8 * 2**20
 MAX_DEPTH = 100
-# No job can start with more: all must fit in one variable of 128 KiB, at two bytes or more each.
+# No job can start with more values. All must fit in one variable of 128 KiB, and each takes at
+# least two bytes.
 MAX_VALUES = 2**16
-MAX_TEXT = 2**20  # Eight times what fits there, as JSON inside a string is longer than its value.
+# This is eight times what fits in that variable, since JSON inside a string is longer than its
+# value.
+MAX_TEXT = 2**20
 
 _TOO_LARGE = (
     f"holds more than the limit of {MAX_VALUES:,} names and values, or {MAX_TEXT:,} characters in "
@@ -45,6 +51,7 @@ _FLOAT = re.compile(r"[-+]?((0|[1-9][0-9]{0,600})(\.[0-9]*)?|\.[0-9]+)([eE][-+]?
 
 
 def read_object(path: Path) -> dict[str, Any]:
+    """Read a file that holds one object: as YAML if its name says so, and otherwise as JSON."""
     text = read_text(path)
     try:
         if path.suffix.lower() in (".yaml", ".yml"):
@@ -89,7 +96,7 @@ def read_text(path: Path) -> str:
 
 
 def decode_value(name: str, value: object) -> Any:
-    """The SDK sends JSON inside each string; pipelines and API callers send plain text."""
+    """Decode a value if it is JSON. The SDK sends JSON, but pipelines and the API send text."""
     try:
         if isinstance(value, str):
             value = json.loads(value)
@@ -111,7 +118,9 @@ def _parse_json(text: str, path: Path) -> Any:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         mapping = {}
         for key, value in pairs:
-            if key in mapping:  # json would keep the last in silence. It gives hooks no position.
+            # json would silently keep the last value. It tells hooks no position, so we search the
+            # text for the line.
+            if key in mapping:
                 found = [*re.finditer(rf'"{re.escape(key)}"\s*:', text)]
                 line = text.count("\n", 0, found[1].start()) + 1 if len(found) == 2 else None
                 place = f"{path}, line {line}" if line else path
@@ -212,6 +221,7 @@ class _YamlValues:
 
 
 def _check_size(value: object, origin: object) -> None:
+    """Refuse a value that passes a limit. This walks one level at a time, without recursion."""
     budget, level = _Budget(origin), [value]
     for depth in itertools.count(1):
         nested = [item for item in level if isinstance(item, dict | list)]
@@ -226,7 +236,7 @@ def _check_size(value: object, origin: object) -> None:
 
 
 class _Budget:
-    """Refuses a document as soon as it passes a limit, as every later step pays for each value."""
+    """Counts a document's values, and refuses the document as soon as it passes a limit."""
 
     def __init__(self, origin: object) -> None:
         self._origin = origin

@@ -10,5 +10,6 @@ def is_known(instance_type: str) -> bool:
 
 
 def usual_ranks(instance_type: str) -> int:
+    """Return the default number of ranks on a host of this type, which is one for each device."""
     listed = devices.lookup(instance_type)
     return listed.gpus or listed.neuron_cores or 1

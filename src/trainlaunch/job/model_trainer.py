@@ -1,4 +1,8 @@
-"""Reads a job of SDK v3's ModelTrainer, which describes its code in files, not hyperparameters."""
+"""Reads a job of SDK v3's ModelTrainer, which describes its code in files, not hyperparameters.
+
+The SDK starts the script through programs of its own, called drivers. Under `attach` we take their
+place, and give the script the arguments and variables that they would.
+"""
 
 import json
 import os
@@ -17,7 +21,7 @@ from trainlaunch.job.job import Job
 from trainlaunch.job.paths import REQUIREMENTS, Paths
 from trainlaunch.job.settings import HYPERPARAMETER_PREFIX, VARIABLE_PREFIX
 
-# The SDK's channels, and its files in the first.
+# These are the SDK's two channels, and the files in the first one.
 DRIVERS, CODE = "sm_drivers", "code"
 SOURCE, DISTRIBUTED = "sourcecode.json", "distributed.json"
 _GROUPS = "sagemaker_distribution_instance_groups"
@@ -51,14 +55,17 @@ _REPEATED = (
 
 
 def replaces_drivers(config: Config, paths: Paths) -> bool:
-    """The SDK's tuner sends them along too, but has the image's toolkit run the script."""
+    """True if the SDK's drivers would have started the script, had `attach` not been used.
+
+    The SDK's tuner sends the drivers too, but lets the image's toolkit start the script.
+    """
     if not (config.is_attached and (paths.channels / DRIVERS / SOURCE).is_file()):
         return False
     return CODE in config.channels or "sagemaker_submit_directory" not in config.hyperparameters
 
 
 def with_model_trainer(config: Config, paths: Paths, environ: Mapping[str, str]) -> Config:
-    """Say the same in hyperparameters. Those that the job has, and its variables, win."""
+    """Translate the SDK's files to hyperparameters. The job's own values and variables win."""
     drivers = paths.channels / DRIVERS
     if not (drivers / SOURCE).is_file():
         return config
@@ -103,7 +110,10 @@ def with_model_trainer(config: Config, paths: Paths, environ: Mapping[str, str])
 
 
 def as_under_drivers(job: Job, config: Config) -> Job:
-    """`config` is the job's own, without what `with_model_trainer` adds."""
+    """Give the job the arguments, variables and folder that the drivers would have given it.
+
+    `config` is the job's own, without what `with_model_trainer` adds.
+    """
     source = read_object(job.paths.channels / DRIVERS / SOURCE)
     given = {
         name: decode_value(name, value)
@@ -116,7 +126,8 @@ def as_under_drivers(job: Job, config: Config) -> Job:
     arguments = script_arguments(given, job.settings.args_style, words)
     if command:
         arguments = tuple(_listed_words(source, "args", job.paths.channels / DRIVERS))
-        if "SM_PYTHON_CMD" in command or "SM_PIP_CMD" in command:  # The SDK's shell has these.
+        # The SDK's shell script defines these two.
+        if "SM_PYTHON_CMD" in command or "SM_PIP_CMD" in command:
             command = f"{_PROGRAMS}; {command}"
     folder = str(source.get("source_dir") or "")
     code = job.paths.channels / CODE if folder else Path.cwd()
@@ -133,20 +144,20 @@ def as_under_drivers(job: Job, config: Config) -> Job:
 
 
 def _requirements(source: Mapping[str, Any], config: Config, paths: Paths) -> str | None:
-    """The file that is left for us to install from, in place of the usual ones."""
+    """Return the file that we must install from in place of the usual ones, if there is one."""
     named: str | None = source.get("requirements") if config.is_attached else None
     if not replaces_drivers(config, paths):
         # A tuner's job installs requirements.txt anyway, and setup.py with it.
         return None if named in ("auto", REQUIREMENTS) else named
-    if named == "auto":  # As JumpStart sets it.
+    if named == "auto":  # JumpStart sets this value.
         return REQUIREMENTS if (paths.channels / CODE / REQUIREMENTS).exists() else None
     return named
 
 
 def _leaders_ranks(config: Config) -> int | None:
-    """The SDK starts as many MPI ranks on each host as the first has devices.
+    """Return the first host's number of devices, or None if each host can count its own.
 
-    Hosts of another type can only look that number up. None if each can count its own.
+    The SDK starts that many MPI ranks on every host. A host of another type can only look it up.
     """
     types = config.instance_types
     if len(set(types.values())) < 2 or _GROUPS in config.hyperparameters:
@@ -161,7 +172,10 @@ def _leaders_ranks(config: Config) -> int | None:
 
 
 def _distribution(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The file names no class. Torchrun and MPI each have a field that the other lacks."""
+    """Translate `distributed.json` to the platform's hyperparameters and our settings.
+
+    The file does not name its class, but Torchrun and MPI each have a field that the other lacks.
+    """
     given = read_object(path) if path.exists() else {}
     settings = {"processes_per_host": given.get("process_count_per_node")}
     if "mpi_additional_options" in given:

@@ -1,4 +1,4 @@
-"""Tells apart the two products that are named torch-neuronx, without importing either."""
+"""Finds out which versions of packages are installed, without importing them."""
 
 import importlib
 import re
@@ -12,7 +12,7 @@ _LAST_XLA = (2, 9)
 
 
 def installed_version(name: str) -> str | None:
-    importlib.invalidate_caches()  # pip may have run since the last look.
+    importlib.invalidate_caches()  # pip may have run since the last call.
     if name == "torch" and (version := _torch_version()):
         return version
     from importlib import metadata
@@ -24,11 +24,15 @@ def installed_version(name: str) -> str | None:
 
 
 def release_of(version: str | None, parts: int = 2) -> tuple[int, ...]:
+    """Return the leading numbers of a version, such as (2, 1) for "2.1.0+cu121"."""
     return tuple(map(int, re.findall(r"\d+", version or "")[:parts]))
 
 
 def installed_stack() -> Stack | None:
-    """None: there is no torch-neuronx, or only PyPI's placeholder."""
+    """Tell apart the two products that are named torch-neuronx.
+
+    None means that the package is missing, or is only PyPI's placeholder.
+    """
     from importlib import metadata
 
     try:
@@ -37,7 +41,8 @@ def installed_stack() -> Stack | None:
         return None
     if any(re.match(r"torch[-_]xla\b[^;]*$", needed) for needed in package.requires or ()):
         return "xla"
-    # Its version starts with torch's, but early native builds had numbers of all kinds.
+    # The package's version starts with torch's, except in early native builds. Those are known by
+    # the device that they register.
     adds_device = any(point.group == "torch.backends" for point in package.entry_points)
     if adds_device or release_of(package.version) > _LAST_XLA:
         return "native"
@@ -45,6 +50,7 @@ def installed_stack() -> Stack | None:
 
 
 def is_placeholder(name: str) -> bool:
+    """True if the package is the stub on PyPI, which only raises ImportError."""
     from importlib import metadata
 
     try:
@@ -54,7 +60,7 @@ def is_placeholder(name: str) -> bool:
 
 
 def _torch_version() -> str | None:
-    """PyPI's metadata says 2.1.0 where ``torch.__version__`` says 2.1.0+cu121."""
+    """Read torch's `version.py`, since its metadata may say 2.1.0 for 2.1.0+cu121."""
     spec = PathFinder.find_spec("torch")
     if spec is None or spec.origin is None:
         return None

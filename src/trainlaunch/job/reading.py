@@ -13,7 +13,7 @@ from trainlaunch.startup import is_bundled
 
 
 def read_job(paths: Paths, redact: Redactor) -> Job:
-    """`redact` learns each secret before an error could quote it."""
+    """Read the job. `redact` learns each secret before an error could quote it."""
     if os.environ.get(attached.HOOK_VARIABLE) == attached.HOOK_PATH:
         del os.environ[attached.HOOK_VARIABLE]
     environ = dict(os.environ)
@@ -22,7 +22,7 @@ def read_job(paths: Paths, redact: Redactor) -> Job:
     config = model_trainer.with_model_trainer(own, paths, environ)
     redact.learn(config.hyperparameters)
     for_drivers = model_trainer.replaces_drivers(own, paths)
-    # The drivers go round the image's entrypoint and its toolkit.
+    # ModelTrainer's drivers bypass the image's entrypoint and its toolkit.
     for_toolkit = is_bundled() and not for_drivers
     if for_toolkit:
         environ |= aws_image.aws_variables(config, environ)

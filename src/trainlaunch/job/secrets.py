@@ -13,14 +13,15 @@ from urllib.parse import quote, unquote
 from trainlaunch.job.arguments import hydra_escaped
 
 MASK = "***"
-# Pass as `extra` to log a text whose messages are masked already. Its places then stay readable.
+# Pass this as `extra` to log a text whose messages are already masked. It is not masked again, so
+# the places in the code that it names stay readable.
 MASKED = {"masked": True}
-# A shorter value is masked after its name, and as a whole word. Masking every "1" or "yes" would
-# ruin a message.
+# A shorter secret is masked only after its name, or as a whole word. Masking every "1" or "yes"
+# would ruin a message.
 _SHORTEST = 5
 _SHORT_WORD = re.compile(r"(?i)(?!(\d{3}|yes|off|true|none|null)$)\S{3,4}")
 
-# These patterns are for a name's words, in lower case and each between spaces.
+# The patterns for names match what `_words` returns: lower-case words, each between spaces.
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _SECRET_NAME = re.compile(
     r" \w*(password|passwd|passphrase|secret|credential)s? "
@@ -46,15 +47,17 @@ _HARMLESS_NAME = re.compile(
 _NUMBER_OR_SWITCH = re.compile(
     r"(?i)-?(\d{1,4}|\d*\.\d+|\de-\d+)|yes|no|on|off|true|false|none|null"
 )
-# A machine makes a key, and so it has a digit, two capitals, or more letters than a word has.
+# A generated key has a digit, two capitals, or more letters than a word has.
 _GENERATED = re.compile(r"\d|[A-Z].*[A-Z]|[a-z]{15}")
-# The next option, a reference such as ${oc.env:HF_TOKEN}, a tokenizer's <image>, or dots.
+# These are not values: the next option, a reference such as ${oc.env:HF_TOKEN}, a tokenizer's
+# <image>, or dots.
 _NO_VALUE = re.compile(r"--[a-z][\w.-]*(=.*)?|\$\{.*|\$[A-Z_]+|<[^<>]*>|\.*")
 
 _SCHEME = r"(?i:(?:bearer|basic|token) +)"
 _OPTION = re.compile(r"-[\w.-]+")
 _JSON = re.compile(r"(?s)(?<![^=])[{\[\"].*")
-# `--name value`, `name=value` or `name:value`; and `name: value`, unless it is inside a sentence.
+# This finds the name in `--name value`, `name=value` and `name:value`. It also finds the name in
+# `name: value`, unless that is inside a sentence.
 _NAME = re.compile(
     r"""(?<![\w.-])(?:(-[\w.-]+)(?:["'], ?|\s+)(?![\s=])|([\w.-]+)["']? ?= ?"""
     r"""|(?<!/)([\w.-]+):(?=\S)|(?<!\w )([\w.-]+)["']? ?:[ \t]*)"""
@@ -62,7 +65,7 @@ _NAME = re.compile(
 _ENCLOSED = r""""(?:\\.|[^"\\])*"?|'(?:\\.|[^'\\])*'?|[\[{(][^\]})]*.?"""
 _PART = re.compile(r"""[^\s,;:=&"'()\[\]{}]+""")
 
-# These are known by their form, in any text.
+# These secrets are recognised by their form, in any text.
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s\"']+(?=@)")
 _URL_PARAMETER = re.compile(
     r"(?i)([?&][\w-]{0,40}(?:signature|token|credential|password|secret|key|sig)=)[^&\s\"']+"
@@ -74,15 +77,18 @@ _ISSUED_TOKEN = re.compile(
 
 
 class Redactor:
+    """Learns secrets, and returns a text with them masked when it is called."""
+
     def __init__(self) -> None:
-        # Other threads read these while we learn, so they take a copy.
+        # Other threads mask texts while we learn, so `__call__` works on copies of these sets.
         self._spellings: set[str] = set()
         self._short: set[str] = set()
 
     def learn(self, values: object, name: str = "", *, is_below_secret: bool = False) -> None:
         """Find the secrets in hyperparameters, variables or arguments, at any depth."""
         if isinstance(values, Mapping):
-            # All that is below "credentials" is secret, but for a "type" or the like.
+            # Everything below a name such as "credentials" is secret, except for a "type" or the
+            # like.
             holds_secrets = is_below_secret or is_secret(name, "any word")
             for key, value in values.items():
                 inherits = holds_secrets and not _HARMLESS_NAME.search(_words(str(key)))
@@ -117,6 +123,7 @@ class Redactor:
                 self._short.add(rf"()(?<!\w){text}(?!\w)")
 
     def add(self, secrets: Iterable[str]) -> None:
+        """Mask these secrets from now on, in every spelling that a message may give them."""
         for secret in secrets:
             if len(secret) >= _SHORTEST and secret.lower() != "false":
                 spellings = {
@@ -134,7 +141,7 @@ class Redactor:
         return MASK if is_secret(name, value) else self(value)
 
     def arguments(self, argv: Sequence[str]) -> tuple[str, ...]:
-        """The command may be one that the script has made up, with secrets that are new to us."""
+        """Mask a command. The script may have built it, so it may hold secrets new to us."""
         self.learn(argv)
         # A short secret is known only by the argument before it.
         return tuple(
@@ -173,7 +180,7 @@ def _could_be_key(value: str) -> bool:
 
 
 def _pairs(text: str) -> Iterator[tuple[str, str]]:
-    """Yield the names in a text that may be those of secrets, each with what its value may be."""
+    """Yield each name in the text that could be a secret's, with each reading of its value."""
     at = 0
     while found := _NAME.search(text, at):
         name, at = next(filter(None, found.groups())), found.end()
@@ -183,7 +190,7 @@ def _pairs(text: str) -> Iterator[tuple[str, str]]:
         sign = ":" if ":" in found[0] else "="
         goes_on = rf"""(?![,;&\s] ?(?:["']?[\w.+-]+["']?{sign}|-))"""
         forms = [rf"""{_SCHEME}?(?:{goes_on}[^\s"'])*"""]
-        # So is a space, where the name begins the text or a quotation.
+        # A space is part of the value too, if the name begins the text or a quotation.
         before = text[max(0, found.start() - 3) : found.start()].rstrip("+")
         if not before or before.endswith(('"', "'")):
             forms.append(rf"""(?:{goes_on}(?!["'](?:\W|$)).)*""")

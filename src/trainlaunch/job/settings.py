@@ -1,4 +1,8 @@
-"""Every setting, declared once. Parsing, errors and the reference page come from here."""
+"""Declares every setting, once. Parsing, error messages and the reference page come from here.
+
+A value arrives as text or as JSON. Its parser raises ValueError with a phrase that says what it
+wants, such as "true or false".
+"""
 
 import contextlib
 import difflib
@@ -21,20 +25,22 @@ _SECONDS = {
     **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60.0),
     **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600.0),
 }
-_LONGEST = 365 * 24 * 3600.0  # Longer than any job, and short enough for every timer.
+_LONGEST = 365 * 24 * 3600.0  # A year is longer than any job, and short enough for every timer.
 
 HYPERPARAMETER_PREFIX = "sagemaker_trainlaunch_"
 VARIABLE_PREFIX = "TRAINLAUNCH_"
 AUTO = "auto"
-# Seconds after which a stall is explained, and ended under `auto`: before the 20th step, and at
-# least afterwards. Then it takes this many times the longest gap between two steps.
+# A stall is explained, and under `auto` ended, after these many seconds. The first of each pair
+# holds before the 20th step. From then on, the limit is _GAPS times the longest gap between two
+# steps, and at least the second of the pair.
 _EXPLAIN_AFTER, _SOONEST_EXPLAINED = 300.0, 30.0
 _END_AFTER, _SOONEST_ENDED = 1800.0, 300.0
-# The least, while a rank is busy.
+# While a rank is busy, a stall is not explained sooner than this.
 _EXPLAIN_BUSY_AFTER = 300.0
 _GAPS = 5
 _PROGRESS_EVERY = 60.0
-# A name this much like a setting's is a slip of the pen: "runer" is, and "install_dir" is not.
+# A variable's name that is this close to a setting's is a typo: "runer" is, and "install_dir" is
+# not.
 _NEAR_MISS = 0.82
 
 T = TypeVar("T")
@@ -42,12 +48,12 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Limits:
-    """Seconds of a stall."""
+    """How many seconds a stall may last before we act on it."""
 
-    # It is explained after so long with no rank busy, and after so long though one is.
+    # The stall is explained after `explain` if no rank is busy, and otherwise after `explain_busy`.
     explain: float
     explain_busy: float
-    # It ends the attempt after so long with no rank busy.
+    # The attempt is ended after this long if no rank is busy. None means never.
     end: float | None
 
 
@@ -317,7 +323,7 @@ class Settings:
         return () if isinstance(self.preload, str) else self.preload
 
     def limits(self, longest_gap: float | None = None) -> Limits:
-        """`longest_gap` is that between two steps, from the 20th step on."""
+        """Work out the limits. `longest_gap` between two steps is known from the 20th step on."""
         explain, end = _EXPLAIN_AFTER, _END_AFTER
         if longest_gap is not None:
             learned = math.ceil(_GAPS * longest_gap)
@@ -331,7 +337,7 @@ DECLARED = {declared.name: declared for declared in fields(Settings)}
 
 
 def read_settings(hyperparameters: Mapping[str, object], environ: Mapping[str, str]) -> Settings:
-    """A hyperparameter wins over the variable of the same setting."""
+    """Read the settings. A hyperparameter wins over the variable of the same setting."""
     found: dict[str, Any] = {}
     foreign = _foreign_variables(environ)
     for kind, source, prefix in (
@@ -349,7 +355,7 @@ def read_settings(hyperparameters: Mapping[str, object], environ: Mapping[str, s
 
 
 def variable_warnings(environ: Mapping[str, str]) -> list[str]:
-    """Name the variables that `read_settings` passes over. Their values may be secrets."""
+    """Name the variables that `read_settings` ignores. Their values may be secrets."""
     names = ", ".join(_foreign_variables(environ))
     return [f"These variables are not settings, and are ignored: {names}."] if names else []
 
@@ -374,7 +380,10 @@ def parse_setting(name: str, value: object, origin: str) -> object:
 
 
 def _foreign_variables(environ: Mapping[str, str]) -> list[str]:
-    """An image's ENV, or Kubernetes for a service named trainlaunch, may use our prefix too."""
+    """List the variables that have our prefix but resemble no setting.
+
+    An image's ENV may set such variables, and so does Kubernetes for a service named trainlaunch.
+    """
     return sorted(
         key
         for key in environ

@@ -1,4 +1,4 @@
-"""Text as the kernel takes it, and sizes as people read them."""
+"""Converts text for the kernel, and sizes for people."""
 
 import os
 
@@ -9,7 +9,7 @@ def for_os(text: str) -> str:
 
 
 def os_fault(text: str) -> str | None:
-    """Say what ``text`` holds that no argument, variable or file name can."""
+    """Name what `text` holds that no argument, variable or file name can hold, if anything."""
     if "\0" in text:
         return "a NUL character"
     try:

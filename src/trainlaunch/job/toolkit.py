@@ -1,7 +1,7 @@
-"""The adapter to sagemaker-training, which defines what a script is given.
+"""The adapter to sagemaker-training, "the toolkit", which defines what a script is given.
 
-Its `environment` module makes folders on import, probes devices, and reads and changes
-`os.environ`. All of that is contained here.
+The toolkit's `environment` module makes folders as it is imported, probes devices, and reads and
+changes `os.environ`. This file keeps those effects from the rest of the program.
 """
 
 import os
@@ -22,18 +22,20 @@ _WRITES = ("SAGEMAKER_JOB_NAME", "CURRENT_HOST", "SAGEMAKER_REGION")
 
 @dataclass(frozen=True)
 class Contract:
+    """What the toolkit would give the script, and how it would distribute the job."""
+
     variables: Mapping[str, str]
     arguments: tuple[str, ...]
     hyperparameters: Mapping[str, Any]
     program: str | None
-    # In rank order. The current host is among them unless another group is distributed.
+    # These are in rank order. The current host is among them, unless another group is distributed.
     distribution_hosts: tuple[str, ...]
     in_distribution: bool
     master: str
 
 
 class _Given(dict[str, Any]):
-    """Handed an empty dict, the toolkit would read the file again, less tolerantly."""
+    """A dict that is never false. Given an empty one, the toolkit would read the file itself."""
 
     def __bool__(self) -> bool:
         return True
@@ -51,7 +53,11 @@ def read_contract(
     distribute: bool,
     spans_groups: bool,
 ) -> Contract:
-    """`distribute` stands in for the SDK's distribution switches. `Config` has `spans_groups`."""
+    """Ask the toolkit what it would give the script.
+
+    `distribute` acts as one of the SDK's distribution switches would. `Config` explains
+    `spans_groups`.
+    """
     toolkit = environment_module(paths)
     path = environ.get("PATH")
     session = SimpleNamespace(
@@ -61,7 +67,7 @@ def read_contract(
         boto3=SimpleNamespace(session=SimpleNamespace(Session=lambda: session)),
         num_gpus=lambda: gpus,
         num_neurons=lambda *_: neuron_cores,
-        # Its own way is the `which` program, which small images lack.
+        # The toolkit would run `which`, and small images lack that program.
         validate_smddprun=lambda: bool(shutil.which("smddprun", path=path)),
         validate_smddpmprun=lambda: bool(shutil.which("smddpmprun", path=path)),
     )
@@ -95,10 +101,11 @@ def read_contract(
 
 
 def environment_module(paths: Paths) -> ModuleType:
-    """Import the toolkit's `environment` without its making folders, and point it at `paths`."""
+    """Import the toolkit's `environment`, keep it from making folders, and point it at `paths`."""
     # `plan` must leave no trace, and a read-only disk must not fail the import.
     makedirs, os.makedirs = os.makedirs, lambda *_, **__: None
-    # It uses boto3 only to learn the default region, and that import is half of our start-up.
+    # The toolkit uses boto3 only for the default region, and importing boto3 would double our
+    # start-up time.
     stand_in = ModuleType("boto3")
     sys.modules.setdefault("boto3", stand_in)
     try:
@@ -124,18 +131,20 @@ def environment_module(paths: Paths) -> ModuleType:
 
 
 def main() -> None:
+    """Run the toolkit's sync of `output/intermediate` to S3, in a process of its own."""
     base, destination, region, end_mark = sys.argv[1:]
     environment_module(Paths(Path(base)))
     import multiprocessing
 
     from sagemaker_training import intermediate_output
 
-    # It would end at a failure file, which a script may write in an attempt that is not the last.
+    # The sync would end at a failure file, which a script may write in an attempt that is not the
+    # last. Make it end at our own file.
     intermediate_output.success_file_path = intermediate_output.failure_file_path = end_mark
     multiprocessing.set_start_method("fork")
     endpoint = os.environ.get("S3_ENDPOINT_URL")
     with open(os.devnull, "wb") as nowhere:
-        # Stdout closes once the folder is watched, which tells the supervisor to go on.
+        # Stdout closes once the folder is being watched, which tells the supervisor to go on.
         ready = os.dup(1)
         os.dup2(nowhere.fileno(), 1)
     os.register_at_fork(after_in_child=lambda: os.close(ready))

@@ -29,7 +29,7 @@ _RANK_VARIABLES = (
 
 
 class Environment:
-    """Collects a plan's variables. A default yields to what the user or the image has set."""
+    """Collects a plan's variables, each with its reason."""
 
     def __init__(self, inherited: Mapping[str, str]) -> None:
         self.inherited = inherited
@@ -43,12 +43,14 @@ class Environment:
         self.variables[name] = Variable(value, why)
 
     def default(self, name: str, value: str, why: str) -> None:
+        """Set a variable, unless the job or the image has set it."""
         if name in self.inherited:
             self.set(name, self.inherited[name], "set by the job or the image")
         else:
             self.set(name, value, why)
 
     def port(self, name: str, default: str, why: str) -> None:
+        """Set a default as `default` does, and check that the variable holds a port."""
         self.default(name, default, why)
         try:
             port = settings.whole_number(1, 65535)(self[name])
@@ -60,13 +62,16 @@ class Environment:
 
 
 def script_environment(request: Request) -> Environment:
+    """Plan the variables that a script gets under every runner."""
     job = request.job
     env = Environment(job.environ)
+    if met := job.gathering:  # The script gets what torchrun gives it, and no default of ours.
+        env.set("MASTER_ADDR", met.master_addr, "from torchrun's rendezvous")
+        env.set("MASTER_PORT", str(met.master_port), "from torchrun's rendezvous")
+        return env
     for name, value in job.variables.items():
         env.set(name, value, CONTRACT)
-    if not job.adds_defaults:
-        return env
-    if not job.replaces_drivers:  # These two are the toolkit's.
+    if not job.replaces_drivers:  # The toolkit sets these two, but ModelTrainer's drivers do not.
         if job.torch_version:
             env.set("SM_DLC_TORCH_VERSION", job.torch_version, CONTRACT)
         search_path = filter(None, (str(request.code), job.environ.get("PYTHONPATH")))
@@ -92,15 +97,17 @@ def script_environment(request: Request) -> Environment:
 
 
 def distributed_environment(request: Request) -> Environment:
+    """Plan the variables for ranks that we start, which include the recorder's and EFA's."""
     env = script_environment(request)
     if request.job.settings.probe:
         keep_recorder(env, request.job.torch_version)
-    if len(request.job.peers) > 1 and request.job.devices.efa and request.job.adds_defaults:
+    if len(request.job.peers) > 1 and request.job.devices.efa and not request.job.gathering:
         _efa(env, request.job)
     return env
 
 
 def keep_recorder(env: Environment, torch_version: str | None) -> None:
+    """Turn torch's flight recorder on, through the variable that this version of torch reads."""
     known = size_variables(torch_version or "")
     given = [name for name in SIZE_VARIABLES if name in env.inherited]
     if not given:
@@ -110,6 +117,7 @@ def keep_recorder(env: Environment, torch_version: str | None) -> None:
 
 
 def stale_rank_variables(job: Job) -> tuple[str, ...]:
+    """List the rank variables that the container has inherited, and that would mislead a rank."""
     return tuple(
         name
         for name in job.environ
@@ -118,9 +126,11 @@ def stale_rank_variables(job: Job) -> tuple[str, ...]:
 
 
 def _interface(env: Environment, name: str, job: Job, default: str) -> None:
+    """Set a variable that names network interfaces, and replace a choice that matches none."""
     env.default(name, default, "the job's network interface")
     wanted = env[name]
-    # NCCL's names are prefixes, unless they start with "="; "^" lists those to avoid.
+    # NCCL reads the names as prefixes, unless the list starts with "=". A list that starts with "^"
+    # names interfaces to avoid.
     exact = name.startswith("GLOO") or wanted.startswith("=")
     exists = wanted.startswith("^") or any(
         interface == entry if exact else interface.startswith(entry)

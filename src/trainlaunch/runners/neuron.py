@@ -1,7 +1,7 @@
-"""torchrun on Trainium.
+"""Plans the neuron runner, which is torchrun on Trainium.
 
-Visible cores, the root communicator and the PJRT variables are left to torch-neuronx: its XLA
-stack and its native stack want different values, and each derives its own from torchrun's.
+The visible cores, the root communicator and the PJRT variables are left to torch-neuronx. Its XLA
+stack and its native stack need different values, and each derives them from torchrun's variables.
 """
 
 from collections.abc import Iterator
@@ -37,7 +37,7 @@ def check_ranks(job: Job, ranks: int) -> list[str]:
             "type, or set runner=torchrun."
         )
     several_hosts = len(job.peers) > 1
-    # The counts are from the XLA stack's manual. Native TorchNeuron's has no such rule.
+    # Only the XLA stack's manual restricts the counts. Native TorchNeuron's does not.
     is_native = job.neuron_stack == "native"
     fitting = () if is_native else job.devices.fitting_counts(several_hosts=several_hosts)
     counts = ", ".join(map(str, fitting)) or f"at most {cores}"

@@ -55,6 +55,7 @@ def attach(job: AnyJob, /, *, bundle_location: str | None = None, **settings: An
 def _attach_to_request(
     request: dict[str, Any], settings: Mapping[str, object], location: str | None
 ) -> None:
+    """Attach to the arguments of boto3's `create_training_job`."""
     import boto3
 
     if not specification(request):
@@ -79,7 +80,7 @@ def _attach_to_request(
 
 
 def _earlier_location(request: Request) -> str | None:
-    """The location of a bundle that has been attached before."""
+    """Return where an earlier `attach` to this request put the bundle."""
     for channel in request.get("InputDataConfig") or ():
         if channel not in users_channels(request):
             uri = channel["DataSource"].get("S3DataSource", {}).get("S3Uri", "")

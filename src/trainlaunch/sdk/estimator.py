@@ -1,4 +1,4 @@
-"""`attach` for the estimators of SDK v2."""
+"""Implements `attach` for the estimators of SDK v2."""
 
 from collections.abc import Mapping
 from importlib import import_module
@@ -20,7 +20,7 @@ from trainlaunch.sdk.request import (
 from trainlaunch.sdk.sending import Place, bundle, local_folder, upload
 
 CLASS = "sagemaker.estimator.EstimatorBase"
-# Their images start scripts in ways of their own.
+# The images of these frameworks start scripts in ways of their own.
 _OTHER_FRAMEWORKS = ("chainer", "mxnet", "sklearn", "tensorflow", "xgboost")
 
 
@@ -44,7 +44,8 @@ def attach(estimator: Any, settings: Mapping[str, object], location: str | None)
     hooks.amend(tuners._TuningJob, "_prepare_training_config", _amend_tuning)
     hooks.amend(tuners.HyperparameterTuner, "_prepare_static_hyperparameters", _check_ranges)
     hooks.keep_settings_static(tuners.HyperparameterTuner)
-    if isinstance(estimator, estimators.Framework):  # It encodes each value itself.
+    # A Framework encodes each value as JSON itself.
+    if isinstance(estimator, estimators.Framework):
         added = {name: decode_value(name, value) for name, value in added.items()}
     estimator._hyperparameters = {**estimator._hyperparameters, **added}
     earlier = getattr(estimator, hooks.MARK, hooks.Attachment(None))
@@ -98,7 +99,7 @@ def _amended(estimator: Any, arguments: dict[str, Any], *, tuned: bool) -> dict[
 
 
 def _place(estimator: Any) -> Place:
-    """Where the SDK puts the code, as the job's role must be able to read that."""
+    """Choose where the bundle goes. By default it is beside the code, which the job can read."""
     chosen = getattr(estimator, hooks.MARK).bundle_location or estimator.code_location
     if place := Place.of(chosen):
         return place
@@ -109,7 +110,7 @@ def _place(estimator: Any) -> Place:
 
 
 def _request(estimator: Any, arguments: Mapping[str, Any]) -> Request:
-    """`arguments` are the SDK's for a job or a tuning job, or as many of them as are known."""
+    """Translate to the API's spelling. `arguments` are the SDK's for a job, as far as known yet."""
     groups = [group._to_request_dict() for group in estimator.instance_groups or ()]
     resources = {
         "InstanceType": estimator.instance_type,

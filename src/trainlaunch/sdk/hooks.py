@@ -1,7 +1,7 @@
-"""Amends what the SDKs' own request builders return.
+"""Wraps the SDKs' own request builders, to amend what they return.
 
-Neither SDK has a public way to add a channel that `fit`, tuners and pipelines all heed. And users
-change an object after `attach`, so only the finished request tells what it needs.
+Neither SDK has a public way to add a channel that `fit`, tuners and pipelines all heed. Users may
+also change an object after `attach`, so only the finished request shows what the job needs.
 """
 
 import inspect
@@ -12,17 +12,19 @@ from typing import Any
 
 from trainlaunch.job.settings import HYPERPARAMETER_PREFIX
 
-# The attribute of an attached object. The SDK treats all others as it always has.
+# An attached object has its `Attachment` in this attribute. The wrappers leave other objects alone.
 MARK = "_trainlaunch"
 
 
 @dataclass(frozen=True)
 class Attachment:
+    """What `attach` remembers about an estimator or a ModelTrainer."""
+
     bundle_location: str | None
 
 
 def amend(owner: type, name: str, change: Callable[[Any, dict[str, Any]], Any]) -> None:
-    """Have the method return `change(its result, its arguments by name)`."""
+    """Wrap the method, once, so that it returns `change(result, arguments by name)`."""
     method = inspect.getattr_static(owner, name, None)
     if method is None:
         raise ValueError(
@@ -43,7 +45,7 @@ def amend(owner: type, name: str, change: Callable[[Any, dict[str, Any]], Any]) 
 
 
 def keep_settings_static(tuner: type) -> None:
-    """Autotune takes every hyperparameter for one to tune, unless it is told otherwise."""
+    """Keep our settings out of autotune, which would otherwise tune every hyperparameter."""
 
     def change(result: Any, _: object) -> Any:
         static, tuned = result

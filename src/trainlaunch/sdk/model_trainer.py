@@ -1,4 +1,4 @@
-"""`attach` for the `ModelTrainer` of SDK v3."""
+"""Implements `attach` for the `ModelTrainer` of SDK v3."""
 
 import re
 from collections.abc import Mapping
@@ -34,15 +34,16 @@ def attach(trainer: Any, settings: Mapping[str, object], location: str | None) -
     hooks.amend(tuners.HyperparameterTuner, "_prepare_static_hyperparameters", _check_ranges)
     hooks.keep_settings_static(tuners.HyperparameterTuner)
     trainer.hyperparameters = hyperparameters
-    # pydantic allows no new attribute. A copy of the object gets these too.
-    earlier = _mark(trainer) or hooks.Attachment(None)
+    # pydantic allows no new attributes, except among the private ones, which copies also get.
+    earlier = _attachment(trainer) or hooks.Attachment(None)
     trainer.__pydantic_private__[hooks.MARK] = hooks.Attachment(location or earlier.bundle_location)
 
 
 def _amend_job(arguments: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    if not _mark(trainer := given["self"]):
+    if not _attachment(trainer := given["self"]):
         return arguments
-    if "AlgorithmSpecification" in arguments:  # For a pipeline or a queue.
+    # For a pipeline or a queue, the SDK builds the request in the API's spelling.
+    if "AlgorithmSpecification" in arguments:
         metrics = arguments["AlgorithmSpecification"].get("MetricDefinitions")
         channels = arguments.get("InputDataConfig")
         _checked_request(trainer, arguments.get("HyperParameters"), channels, metrics)
@@ -57,12 +58,12 @@ def _amend_job(arguments: dict[str, Any], given: Mapping[str, Any]) -> dict[str,
         channel = _shape("Channel", our_channel(request, _upload(trainer)))
     algorithm.container_entrypoint, algorithm.container_arguments = map(list, ENTRYPOINT.values())
     algorithm.metric_definitions = [*metrics, *_metrics(request, tuned=False)]
-    # First, as local mode goes by the last channel.
+    # Our channel comes first, since local mode goes by the last one.
     return arguments | {"input_data_config": [channel, *channels]}
 
 
 def _amend_tuning(definition: Any, given: Mapping[str, Any]) -> Any:
-    if not _mark(trainer := given["self"].model_trainer):
+    if not _attachment(trainer := given["self"].model_trainer):
         return definition
     algorithm, channels = definition.algorithm_specification, definition.input_data_config or []
     metrics = algorithm.metric_definitions or []
@@ -75,17 +76,18 @@ def _amend_tuning(definition: Any, given: Mapping[str, Any]) -> Any:
 
 
 def _check_ranges(static: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    if _mark(trainer := given["model_trainer"]):
+    if _attachment(trainer := given["model_trainer"]):
         for tuned in tuned_settings(given["hyperparameter_ranges"]):
             _checked_request(trainer, static | tuned, None, None)
     return static
 
 
-def _mark(trainer: object) -> Any:
+def _attachment(trainer: object) -> Any:
     return getattr(trainer, "__pydantic_private__", {}).get(hooks.MARK)
 
 
 def _checked_request(trainer: Any, hyperparameters: Any, channels: Any, metrics: Any) -> Request:
+    """Translate the trainer's job to the API's spelling, and refuse it if we cannot run it."""
     command = trainer.source_code and trainer.source_code.command
     distributed = None if command else trainer.distributed
     if re.match(r"\s*(exec\s+)?trainlaunch\s+train\b", str(command)):
@@ -113,15 +115,16 @@ def _checked_request(trainer: Any, hyperparameters: Any, channels: Any, metrics:
 
 
 def _as_channel(channel: Mapping[str, Any]) -> dict[str, Any]:
-    """An `InputData` may have a path as its source."""
+    """Drop a source that is only a path, as that of an `InputData` may be."""
     source = channel.get("DataSource")
     return {**channel, "DataSource": source if isinstance(source, dict) else {}}
 
 
 def _upload(trainer: Any, *, tuned: bool = False) -> str:
     session = trainer.sagemaker_session
-    if not (place := Place.of(_mark(trainer).bundle_location)):
-        # Where the SDK puts the code. Newer versions check that the job's role can use it.
+    if not (place := Place.of(_attachment(trainer).bundle_location)):
+        # The bundle goes where the SDK puts the code. Newer SDKs choose a bucket that the job's
+        # role can use.
         resolve = getattr(trainer, "_resolve_staging_bucket", None)
         bucket, prefix = resolve() if resolve else (session.default_bucket(), None)
         place = Place(bucket, "/".join(filter(None, (prefix, session.default_bucket_prefix))))
@@ -134,12 +137,12 @@ def _metrics(request: Request, *, tuned: bool) -> list[Any]:
 
 
 def _plain(shapes: object) -> Any:
-    """The SDK's objects in the API's spelling."""
+    """Translate the SDK's objects to the API's spelling."""
     return import_module("sagemaker.core.utils.utils").serialize(shapes)
 
 
 def _shape(name: str, fields: Mapping[str, Any]) -> Any:
-    """The reverse of `_plain`."""
+    """Build the SDK's object of the class `name` from fields in the API's spelling."""
     spell = import_module("sagemaker.core.utils.utils").pascal_to_snake
 
     def respelled(fields: Mapping[str, Any]) -> dict[str, Any]:

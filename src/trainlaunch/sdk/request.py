@@ -1,4 +1,8 @@
-"""What a request gains, in the API's spelling. Each client's adapter translates to and from it."""
+"""Checks a training request, and works out what `attach` adds to it.
+
+Requests are spelled as in SageMaker's API, and each SDK's module translates to and from that. A
+request that would fail, or lose something of the user's, is refused before it is paid for.
+"""
 
 import json
 import logging
@@ -46,7 +50,7 @@ def specification(request: Request) -> Mapping[str, Any]:
 
 
 def users_channels(request: Request) -> list[Any]:
-    """Without ours, which a request has if it has been attached before."""
+    """Return the request's channels, without the one that an earlier `attach` has added."""
     channels = request.get("InputDataConfig") or ()
     entrypoint = specification(request).get("ContainerEntrypoint") or ()
     ours = attached.CHANNEL if tuple(entrypoint) == attached.ENTRYPOINT else None
@@ -54,10 +58,11 @@ def users_channels(request: Request) -> list[Any]:
 
 
 def as_hyperparameters(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Every client sends text as it is."""
+    """Check the settings, and encode them as text, which every client sends unchanged."""
     encoded = {}
     for name, value in settings.items():
-        if name.endswith("args") and isinstance(value, str):  # Else "1.10" would be read as JSON.
+        # Split the text now, or an argument such as "1.10" would be read as a JSON number.
+        if name.endswith("args") and isinstance(value, str):
             with suppress(ValueError):
                 value = arguments(value)
         if is_deferred := _is_pipeline_variable(value):
@@ -73,7 +78,7 @@ def as_hyperparameters(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def tuned_settings(ranges: Mapping[Any, Any] | None) -> Iterator[dict[str, Any]]:
-    """Each value, or each end of a range, that a tuner may give to a setting."""
+    """Yield each value, or each end of a range, that a tuner may give to a setting."""
     for name, choices in (ranges or {}).items():
         if isinstance(name, str) and name.startswith(HYPERPARAMETER_PREFIX):
             for value in getattr(choices, "values", None) or (choices.min_value, choices.max_value):
@@ -81,7 +86,10 @@ def tuned_settings(ranges: Mapping[Any, Any] | None) -> Iterator[dict[str, Any]]
 
 
 def changes(request: Request, uri: str) -> dict[str, Any]:
-    """All in new objects, as requests often share their parts."""
+    """Return the parts of the request that change, given the URI of the bundle's channel.
+
+    They are new objects, since users often share parts among requests.
+    """
     algorithm = specification(request)
     return {
         "AlgorithmSpecification": {
@@ -112,7 +120,7 @@ def our_channel(request: Request, uri: str) -> dict[str, Any]:
 
 
 def our_metrics(request: Request, *, tuned: bool = False) -> list[dict[str, str]]:
-    """Those that the request lacks, and has room for."""
+    """Return those of our metrics that the request lacks and has room for."""
     given = specification(request).get("MetricDefinitions") or ()
     taken = [word for metric in given for word in metric.values() if isinstance(word, str)]
     wanted = [
@@ -131,6 +139,7 @@ def our_metrics(request: Request, *, tuned: bool = False) -> list[dict[str, str]
 
 
 def tuning_environment(request: Request) -> dict[str, Any]:
+    """Return the job's variables, with the one that starts trainlaunch in a tuning job."""
     environment = request.get("Environment") or {}
     if attached.HOOK_VARIABLE in environment:
         raise ValueError(
@@ -142,7 +151,10 @@ def tuning_environment(request: Request) -> dict[str, Any]:
 
 
 def check(request: Request, ranks: int | None = None) -> None:
-    """`ranks` is a count for each host that the client passes in some way of its own."""
+    """Raise ValueError if trainlaunch cannot run the request.
+
+    `ranks` is the number of ranks on each host, if the client passes one outside the request.
+    """
     _check_entrypoint(specification(request))
     names = [channel.get("ChannelName") for channel in users_channels(request)]
     if attached.CHANNEL in (str(name).lower() for name in names):
@@ -164,7 +176,7 @@ def check(request: Request, ranks: int | None = None) -> None:
 
 
 def _is_pipeline_variable(value: object) -> bool:
-    """Its value is not known until the pipeline runs."""
+    """True if the value will not be known until a pipeline runs."""
     return any(kind.__name__ == "PipelineVariable" for kind in type(value).__mro__)
 
 
@@ -206,23 +218,24 @@ def _check_settings(request: Request, ranks: int | None) -> None:
 
 @cache
 def _warn_once(text: str) -> None:
-    """A job is checked as it is attached, as it is sent, and for each value of a tuner."""
+    """Warn once, though a job is checked when attached, when sent, and for each tuned value."""
     log.warning("%s", text)
 
 
 def _known(given: Mapping[str, Any]) -> dict[str, str]:
+    """Leave out pipeline variables, whose values cannot be checked yet."""
     return {name: value for name, value in given.items() if isinstance(value, str)}
 
 
 def _shapes(request: Request, distributed: list[str] | None) -> list[tuple[str, bool]]:
-    """Each instance type that ranks may run on, and whether there are several hosts then."""
+    """List each instance type that ranks may run on, and whether the job then has several hosts."""
     resources = request.get("ResourceConfig") or {}
     groups = [
         group
         for group in resources.get("InstanceGroups") or ()
         if not distributed or group["InstanceGroupName"] in distributed
     ]
-    # SageMaker, or the tuner, takes one of these.
+    # SageMaker or the tuner will choose one of these.
     choices = [*resources.get("InstancePreferences", ()), *resources.get("InstanceConfigs", ())]
     shapes = []
     for shape in (resources, *groups, *choices):
@@ -235,6 +248,11 @@ def _shapes(request: Request, distributed: list[str] | None) -> list[tuple[str, 
 def _check_ranks(
     count: int, instance_type: str, several: bool, environ: Mapping[str, str], *, insists: bool
 ) -> None:
+    """Refuse a count that does not fit the devices.
+
+    Some counts work with the right script or image. The user `insists` on one by giving it as a
+    variable.
+    """
     devices = usable_devices(instance_type, None, environ)
     fitting = devices.fitting_counts(several_hosts=several)
     remedy = f"Set {_COUNT} to " + (

@@ -1,4 +1,4 @@
-"""Puts the bundle where a job's channel can take it from."""
+"""Puts the bundle where a job's channel can read it: in S3, or in a folder for local mode."""
 
 import hashlib
 import logging
@@ -34,6 +34,7 @@ class Place:
 
 @cache
 def bundle() -> bytes:
+    """Build the bundle once. `attach` calls this early, so that a failure changes nothing."""
     try:
         return build_bundle()
     except JobError as error:
@@ -41,12 +42,16 @@ def bundle() -> bytes:
 
 
 def upload(s3: Any, place: Place, kms_key: object = None, *, tuned: bool = False) -> str:
-    """Return the channel's URI. The folder is named for the content, so jobs share it."""
+    """Upload the bundle, and return the channel's URI.
+
+    The folder is named for the bundle's content, so jobs share it.
+    """
     from botocore.exceptions import ClientError
 
     digest = hashlib.sha256(bundle()).hexdigest()
     has_key = kms_key and isinstance(kms_key, str)
-    if has_key:  # Another job's role may not be able to use this one's key.
+    # Each KMS key gets a copy, since another job's role may not be able to use this key.
+    if has_key:
         digest += f"-{hashlib.sha256(str(kms_key).encode()).hexdigest()[:8]}"
     folder = "/".join(filter(None, (place.prefix.strip("/"), attached.CHANNEL, digest)))
     files = {attached.BUNDLE: bundle()}
@@ -67,12 +72,13 @@ def upload(s3: Any, place: Place, kms_key: object = None, *, tuned: bool = False
 
 
 def _is_there(s3: Any, where: dict[str, str], data: bytes) -> bool:
-    """The job will run this object, so its bytes count, and not what its metadata claims."""
+    """True if the object has these bytes. The job will run it, so its metadata is not trusted."""
     from botocore.exceptions import ClientError
 
     try:
         body = s3.get_object(**where)["Body"]
-    except ClientError:  # Who may not list the bucket is refused, and not told that it is missing.
+    # A user who may not list the bucket gets "access denied" for a missing object.
+    except ClientError:
         return False
     is_same: bool = body.read(len(data) + 1) == data
     body.close()
@@ -82,15 +88,18 @@ def _is_there(s3: Any, where: dict[str, str], data: bytes) -> bool:
 
 
 def local_folder(parent: str | None) -> str:
-    """For local mode. It lasts as long as this Python, as the SDK may not wait for the job."""
+    """Return a folder that holds the bundle, for local mode.
+
+    The folder lasts as long as this process, since the SDK may not wait for the job.
+    """
     private = Path(_temporary(parent).name)
-    make_private(private)  # A cleaner of /tmp may have taken it since the last job.
+    make_private(private)  # A cleaner of /tmp may have removed the folder since the last job.
     folder = private / attached.CHANNEL
     folder.mkdir(exist_ok=True)
     file = folder / attached.BUNDLE
     if not file.exists():
         file.write_bytes(bundle())
-    # The image's user may be another. Docker mounts this folder, and not the one around it.
+    # The image may run as another user. Docker mounts this folder, and not its private parent.
     folder.chmod(0o755)
     file.chmod(0o644)
     return str(folder)

@@ -1,1 +1,1 @@
-"""The mpi and smddp runners: their plans, and the hooks that Open MPI needs, ssh included."""
+"""The mpi and smddp runners: their plans, and what must be set up for Open MPI on each host."""

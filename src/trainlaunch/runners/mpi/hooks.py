@@ -1,4 +1,4 @@
-"""What must be found out and arranged on each host before mpirun starts."""
+"""Prepares each host for mpirun, and watches for ranks that wait in MPI_Finalize."""
 
 import asyncio
 import shutil
@@ -18,13 +18,15 @@ from trainlaunch.runners.mpi import ssh
 from trainlaunch.runners.mpi.rank_main import ADDRESS_VARIABLE
 from trainlaunch.runners.plan import HOSTNAME_LIBRARY, SHARED_MEMORY, Hooks, Plan, Site
 
-# Where all ranks end together, they get this long to exit by themselves.
-_PATIENCE = 2.0
-# From the end of the last rank, for libraries that have work to do after MPI_Finalize.
-_LAST_PATIENCE = 10.0
+# A rank that enters MPI_Finalize with code 0 gets this long to exit by itself, as it will if all
+# ranks end together.
+_EXIT_WAIT = 2.0
+# After the last rank has ended, libraries get this long for their work after MPI_Finalize.
+_KILL_AFTER = 10.0
 
 
 def survey(job: Job) -> dict[str, str]:
+    """Find the library that makes gethostname() give the job's name for this host, if needed."""
     misnamed = job.machine.hostname != job.host and not job.placement.local_run
     library = hostname_preload(job.host) if misnamed else None
     return {HOSTNAME_LIBRARY: library} if library else {}
@@ -42,7 +44,10 @@ async def _prepare(site: Site) -> None:
 
 
 def _make_shared_memory(site: Site) -> None:
-    """Ranks that are killed leave their segments behind, and /dev/shm is often small."""
+    """Give Open MPI a folder for shared memory, which is removed after the launch.
+
+    Ranks that are killed leave their segments behind, and /dev/shm is often small.
+    """
     link = site.scratch / SHARED_MEMORY
     try:
         try:
@@ -60,21 +65,25 @@ def _make_shared_memory(site: Site) -> None:
 
 
 async def watch_finalizing(site: Site, address: str) -> None:
+    """Count a rank as ended once it has only MPI_Finalize left to do (see `rank_main.py`).
+
+    The process lives on until all ranks have ended, because it may still hold messages for them.
+    """
     keepers = site.keepers
 
     async def watch(program: psutil.Process, code: int) -> None:
-        line = [program, *program.parents()]
-        keeping = {process.keeper: process for process in keepers.processes}
-        # The nearest keeper is the rank's. The launcher's is above it.
-        for keeper in [ancestor for ancestor in line if ancestor in keeping][:1]:
-            process = keeping[keeper]
+        ancestry = [program, *program.parents()]
+        by_keeper = {process.keeper: process for process in keepers.processes}
+        # The nearest keeper is the rank's own. The launcher's keeper is further up.
+        for keeper in [ancestor for ancestor in ancestry if ancestor in by_keeper][:1]:
+            process = by_keeper[keeper]
             if code == 0:
-                await any_of(process.exited, site.halted, timeout=_PATIENCE)
+                await any_of(process.exited, site.halted, timeout=_EXIT_WAIT)
             if process.status is not None:
                 return
-            keepers.count_as_exited(process, code, line[: line.index(keeper)])
+            keepers.count_as_exited(process, code, ancestry[: ancestry.index(keeper)])
             await site.judged.wait()
-            await any_of(process.keeper_gone, site.stopped, timeout=_LAST_PATIENCE)
+            await any_of(process.keeper_gone, site.stopped, timeout=_KILL_AFTER)
             signals.send([program], signal.SIGKILL)
 
     async def serve(reader: asyncio.StreamReader, link: asyncio.StreamWriter) -> None:

@@ -1,4 +1,7 @@
-"""The user's mpirun options, sorted into those that we act on and those that mpirun gets."""
+"""Reads the user's mpirun options, and works out from them how many ranks each host runs.
+
+Every host does this for itself, since each must know how many ranks to wait for.
+"""
 
 import re
 import shlex
@@ -27,13 +30,16 @@ _SSH_PARAMETER = re.compile(r"(plm_[rs]sh|[op]rte_[rs]sh)_(agent|args|no_tree_sp
 
 @dataclass
 class MpirunOptions:
-    # The hyperparameter that they came from.
+    """The user's options, sorted into those that we act on and those that mpirun gets."""
+
+    # The name of the hyperparameter that the options came from.
     source: str
-    # By name, without dashes. An option that takes no value has "".
+    # The options that we act on, by name without dashes. One that takes no value has "".
     known: dict[str, str] = field(default_factory=dict)
+    # The names of the MCA parameters that the user has set.
     mca: list[str] = field(default_factory=list)
     variables: dict[str, str] = field(default_factory=dict)
-    # Words for mpirun, as they were given.
+    # These words go to mpirun as they were given.
     rest: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -85,7 +91,10 @@ def read_options(platform: Mapping[str, object], key: str) -> MpirunOptions:
 
 
 def place_ranks(job: Job, options: MpirunOptions, total: int | None) -> dict[str, int]:
-    """Give the hosts that have ranks, in rank order. With no `total`, every slot is filled."""
+    """Count the ranks of each host that has any, in rank order.
+
+    Without a `total`, every slot is filled.
+    """
     slots = _slots(job, options)
     room = sum(slots.values())
     total = options.number(options.known.get("np"), "-np") or total or room
@@ -130,7 +139,7 @@ def _note(options: MpirunOptions, name: str, value: str) -> None:
         variable, equals, content = value.partition("=")
         if not variable or variable.startswith("-"):
             raise options.fault("-x lacks a variable's name. Write -x NAME=VALUE.")
-        # A bare name needs nothing: every rank has its host's whole environment.
+        # `-x NAME` needs no action, since every rank gets its host's whole environment.
         if equals:
             options.variables[variable] = content
     else:

@@ -1,5 +1,7 @@
-"""The mpi runner. mpirun starts keepers, so the script's arguments and variables never pass
-through it: each rank gets them from its own host.
+"""Plans the mpi runner.
+
+mpirun only starts keepers, so the script's arguments and variables never pass through it. Each rank
+gets them from its own host's supervisor.
 """
 
 import shutil
@@ -28,9 +30,13 @@ from trainlaunch.runners.plan import (
 _GET_MPI = "install Open MPI (apt install openmpi-bin, or dnf install openmpi) and put it on PATH"
 _GET_SSH = "apt install openssh-client, or dnf install openssh-clients"
 _GET_SSHD = "apt install openssh-server, or dnf install openssh-server"
-# Other names under which the user's parameter replaces ours. Open MPI 5 renamed vader, and any
-# version refuses a list of interfaces to use beside a list of those to avoid.
-_RIVALS = (("btl_sm_", "btl_vader_"), ("_if_exclude", "_if_include"), ("prte_if_", "oob_tcp_if_"))
+# A parameter of the user's also replaces ours under these other names. Open MPI 5 renamed vader to
+# sm, and every version refuses a list of interfaces to use beside a list to avoid.
+_PARAMETER_ALIASES = (
+    ("btl_sm_", "btl_vader_"),
+    ("_if_exclude", "_if_include"),
+    ("prte_if_", "oob_tcp_if_"),
+)
 
 
 def plan(request: Request) -> Plan:
@@ -42,7 +48,7 @@ def plan(request: Request) -> Plan:
 
 
 def environment(request: Request, options: MpirunOptions) -> Environment:
-    """Variables from -x count as the job's own."""
+    """Plan the ranks' variables. Those from `-x` count as if the job had set them."""
     job = replace(request.job, environ={**request.job.environ, **options.variables})
     env = distributed_environment(replace(request, job=job))
     stale = stale_rank_variables(job)
@@ -59,13 +65,15 @@ def plan_with(
     counts: Mapping[str, int],
     wrapper: tuple[str, ...],
 ) -> Plan:
+    """Plan a launch with `counts` ranks on each host. `wrapper` goes before the script."""
     job = request.job
     local = bool(job.placement.local_run)
     leader = job.peers[0]
     remote = () if local else tuple(host for host in counts if host != leader)
     ranks, world_size = counts.get(job.host, 0), sum(counts.values())
     _rank_parameters(env, request, options)
-    launcher_env = {"TMPDIR": str(request.scratch)}  # Session files go there, and end with it.
+    # Open MPI puts its session files in TMPDIR, so they are removed with the scratch folder.
+    launcher_env = {"TMPDIR": str(request.scratch)}
     if job.machine.hostname not in (None, job.host) and not local:
         launcher_env |= _rename_host(env, job, request.survey.get(HOSTNAME_LIBRARY))
     cwd = request.code / options.known.get("wdir", "")
@@ -112,7 +120,8 @@ def _mpirun(job: Job, options: MpirunOptions, counts: Mapping[str, int]) -> tupl
     argv = ["mpirun", "--allow-run-as-root", "--stdin", "none"]
     argv += ["--bind-to", options.known.get("bind-to", "none")]
     if job.placement.local_run:
-        # One program for each host, whose keepers find that host's supervisor.
+        # Each host is a separate program to mpirun, with an argument that leads its keepers to that
+        # host's supervisor.
         argv += ["--oversubscribe", *options.rest]
         for host, count in counts.items():
             argv += ["-np", str(count), *KEEPER, str(job.hosts.index(host)), ":"]
@@ -120,7 +129,7 @@ def _mpirun(job: Job, options: MpirunOptions, counts: Mapping[str, int]) -> tupl
     argv += ["--map-by", options.known.get("map-by", "slot")]
     if "rank-by" in options.known:
         argv += ["--rank-by", options.known["rank-by"]]
-    # With exactly as many slots as ranks, mpirun can place them in no other way than we expect.
+    # Each host gets exactly as many slots as ranks, so mpirun must place the ranks as we expect.
     hosts = ",".join(f"{'localhost' if h == job.host else h}:{n}" for h, n in counts.items())
     argv += ["--host", hosts, "-np", str(sum(counts.values())), "--wdir", "/"]
     return (*argv, *options.rest, *KEEPER)
@@ -144,9 +153,9 @@ def _rank_parameters(env: Environment, request: Request, options: MpirunOptions)
 
 
 def _launch_parameters(job: Job, options: MpirunOptions, *, over_ssh: bool) -> dict[str, str]:
-    """As variables, of which Open MPI 4 reads OMPI_MCA_* and 5 reads PRTE_MCA_*."""
+    """Return mpirun's own parameters as variables: OMPI_MCA_* for Open MPI 4, PRTE_MCA_* for 5."""
     parameters = {
-        # Also for one host, where mpirun would look for ssh and give up without.
+        # This is set for one host too, where mpirun would otherwise fail if ssh is not installed.
         "plm_rsh_agent": f"/bin/sh {AGENT}",
         "plm_rsh_no_tree_spawn": "1",
         "orte_keep_fqdn_hostnames": "1",
@@ -161,11 +170,12 @@ def _launch_parameters(job: Job, options: MpirunOptions, *, over_ssh: bool) -> d
 
 
 def _is_chosen(parameter: str, job: Job, options: MpirunOptions) -> bool:
+    """True if the user has set this MCA parameter, in an option or a variable."""
     prefixes = ("OMPI_MCA_", "PRTE_MCA_")
     variables = (*job.environ, *options.variables)
     chosen = [name.partition("_MCA_")[2] for name in variables if name.startswith(prefixes)]
     for name in (*chosen, *options.mca):
-        for theirs, ours in _RIVALS:
+        for theirs, ours in _PARAMETER_ALIASES:
             name = name.replace(theirs, ours)
         if name == parameter:
             return True
@@ -173,7 +183,10 @@ def _is_chosen(parameter: str, job: Job, options: MpirunOptions) -> bool:
 
 
 def _rename_host(env: Environment, job: Job, preload: str | None) -> dict[str, str]:
-    """Open MPI and Horovod tell hosts apart by name. Give what its daemon needs for that."""
+    """Make gethostname() give the job's name for this host, and return the launcher's variables.
+
+    Open MPI and Horovod tell hosts apart by name.
+    """
     if preload is None:
         env.warnings.append(
             f"gethostname() gives {job.machine.hostname}, not {job.host}, and sagemaker-training's "
@@ -188,7 +201,7 @@ def _rename_host(env: Environment, job: Job, preload: str | None) -> dict[str, s
 
 
 def _model_parallel(env: Environment, job: Job) -> tuple[str, ...]:
-    """Set up for version 1 of SageMaker's model parallel library, and give its launcher."""
+    """Set up for version 1 of SageMaker's model parallel library, and return its launcher."""
     parameters = job.hyperparameters.get("mp_parameters")
     if not (parameters and isinstance(parameters, dict)):
         return ()

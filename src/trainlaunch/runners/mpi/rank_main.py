@@ -1,8 +1,9 @@
 """Runs a script, or `-m MODULE`, as Python would, and tells the supervisor its exit code.
 
-mpi4py calls MPI_Finalize as Python's last act, and that waits for all other ranks: for ever, if
-they wait for this one or are dead. Until then nothing outside can see the code. `-m mpi4py` would
-call MPI_Abort instead, which kills ranks that are saving, and does nothing for a code of 0.
+mpi4py calls MPI_Finalize as Python exits. That call waits for all other ranks, and never returns if
+they are dead or are waiting for this rank. Meanwhile no other process can see the exit code.
+`python -m mpi4py` would call MPI_Abort instead, but that kills ranks that are saving, and does
+nothing for a code of 0.
 """
 
 import atexit
@@ -15,8 +16,8 @@ from types import ModuleType
 ADDRESS_VARIABLE = "_TRAINLAUNCH_FINALIZE"
 
 
-class _Farewell:
-    """Hangs up when it is destroyed."""
+class _ExitReport:
+    """Sends the exit code, and closes the socket when destroyed. The supervisor acts only then."""
 
     _link: int | None = None
 
@@ -33,23 +34,26 @@ class _Farewell:
             close(self._link)
 
 
-class _Ending:
+class _ExitWatch:
+    """Reports `code` as Python exits, if MPI_Finalize is still to come."""
+
     def __init__(self) -> None:
         self.code = 0
         self._pid = os.getpid()
         self._address = os.environ.pop(ADDRESS_VARIABLE)
-        # The first to be registered runs last.
+        # The exit handler that is registered first runs last.
         atexit.register(self._announce)
 
     def _announce(self) -> None:
         mpi = sys.modules.get("mpi4py.MPI")
         if mpi and os.getpid() == self._pid and mpi.Is_initialized() and not mpi.Is_finalized():
-            # Python clears `sys` last, so the script's files are closed by the time this goes.
-            vars(sys)["_trainlaunch_farewell"] = _Farewell(self._address, self.code)
+            # Python clears `sys` last, so the script's files are closed before the report is
+            # destroyed.
+            vars(sys)["_trainlaunch_exit_report"] = _ExitReport(self._address, self.code)
 
 
 def _load_as_main() -> ModuleType:
-    """By path, as the code folder comes first and may have a `trainlaunch` of its own."""
+    """Load `as_main.py` by path, since the code folder may hold a `trainlaunch` of its own."""
     path = os.path.normpath(os.path.join(__file__, "../../../probe/as_main.py"))
     module = ModuleType("_trainlaunch_as_main")
     SourceFileLoader(module.__name__, path).exec_module(module)
@@ -57,7 +61,7 @@ def _load_as_main() -> ModuleType:
 
 
 if __name__ == "__main__":
-    ending, as_main = _Ending(), _load_as_main()
+    watch, as_main = _ExitWatch(), _load_as_main()
     del sys.argv[0]
     module = sys.argv.pop(1) if sys.argv[0] == "-m" else None
     if not getattr(sys.flags, "safe_path", False):
@@ -65,5 +69,5 @@ if __name__ == "__main__":
     try:
         as_main.run_as_main(module, sys.argv[0])
     except SystemExit as end:
-        ending.code = end.code & 0xFF if isinstance(end.code, int) else int(end.code is not None)
+        watch.code = end.code & 0xFF if isinstance(end.code, int) else int(end.code is not None)
         raise

@@ -1,4 +1,7 @@
-"""The mpi runner, set up for SageMaker's data parallel library. It also runs without that."""
+"""Plans the smddp runner: the mpi runner, set up for SageMaker's data parallel library.
+
+A job also runs where that library is not installed.
+"""
 
 import shutil
 from dataclasses import replace
@@ -30,7 +33,7 @@ def plan(request: Request) -> Plan:
             "backends work; for the smddp backend, install smdistributed-dataparallel."
         )
     elif job.devices.efa:
-        # The library opens EFA itself, so NCCL's plugin sets nothing for it.
+        # The library opens EFA itself, so it does not get the defaults that NCCL's plugin sets.
         env.default("FI_PROVIDER", "efa", _WHY)
         env.default("FI_EFA_FORK_SAFE", "1", _WHY)
         env.default("NCCL_PROTO", "simple", _WHY)

@@ -25,10 +25,11 @@ from trainlaunch.runners.plan import AGENT, KEEPER, Hook, MpiLaunch, Site
 
 _HELPER = (*KEEPER[:3], str(Path(__file__).with_name("ssh_helper.py")))
 _AT_ONCE = 32
-_LAST_WORDS = 1.0
+_OUTPUT_WAIT = 1.0
 
 
 async def _make_key(site: Site) -> dict[str, str]:
+    """Make this host's key, and return its public half for the other hosts."""
     if not (_leads(site) or site.job.host in _launch(site).remote_hosts):
         return {}
     folder = _key_folder(site)
@@ -49,6 +50,7 @@ async def _make_key(site: Site) -> dict[str, str]:
 
 
 async def _open_tunnels(site: Site) -> None:
+    """On the leader, open a tunnel to each other host, and write the script that mpirun calls."""
     if not _leads(site):
         return
     folder = _key_folder(site)
@@ -85,7 +87,8 @@ async def _open_tunnels(site: Site) -> None:
     await asyncio.gather(*(open_tunnel(host, facts) for host, facts in hosts.items()))
 
 
-async def _serve(site: Site) -> dict[str, str]:
+async def _start_sshd(site: Site) -> dict[str, str]:
+    """On each other host, start sshd and the socket behind it. Return how to reach them."""
     job, plan = site.job, site.plan
     if job.host not in _launch(site).remote_hosts:
         return {}
@@ -114,7 +117,8 @@ async def _serve(site: Site) -> dict[str, str]:
     _hand_over(folder, user)
     address = job.machine.interfaces[job.interface]
     with socket.socket() as holder:
-        # While it is bound and not listening, only one who asks for this port can have it.
+        # While this socket is bound, the kernel gives its port to nobody else as a free one. sshd
+        # can still bind it, since this socket does not listen.
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind((address, 0))
         port = holder.getsockname()[1]
@@ -141,7 +145,7 @@ async def _serve(site: Site) -> dict[str, str]:
 
 HOOKS: dict[str, Hook] = {
     "make ssh keys": _make_key,
-    "start sshd": _serve,
+    "start sshd": _start_sshd,
     "open ssh tunnels": _open_tunnels,
 }
 
@@ -160,7 +164,10 @@ def _key_folder(site: Site) -> Path:
 
 
 def _server_account() -> pwd.struct_passwd:
-    """As root, sshd would want /run/sshd, the right to chroot, and root's account unlocked."""
+    """Choose the account that sshd runs as, which is not root if that can be helped.
+
+    As root, sshd would need /run/sshd, the right to chroot, and root's account to be unlocked.
+    """
     for name in ("sshd", "nobody") if os.getuid() == 0 else ():
         with suppress(KeyError):
             return pwd.getpwnam(name)
@@ -168,7 +175,10 @@ def _server_account() -> pwd.struct_passwd:
 
 
 def _server_folder() -> Path:
-    """Not in the scratch folder: sshd's account must reach it, by a path that fits a socket."""
+    """Make sshd's folder, outside the scratch folder.
+
+    sshd's account must be able to reach it, by a path that is short enough for a socket.
+    """
     for parent in ("/dev/shm", "/tmp"):
         with suppress(OSError):
             return Path(mkdtemp(prefix="trainlaunch-", dir=parent))
@@ -213,8 +223,11 @@ async def _run(
 async def _failure(
     process: Process, what: str, advice: str = "", log: Path | None = None
 ) -> JobError:
-    """ssh and sshd log to a file, because both complain when a launch ends under them."""
-    await process.drain(_LAST_WORDS)
+    """Build the error from a program's output and its `log`.
+
+    ssh and sshd log to a file, because both complain whenever a launch ends.
+    """
+    await process.drain(_OUTPUT_WAIT)
     logged = log.read_text(errors="replace") if log and log.exists() else ""
     said = " ".join(f"{process.output()} {logged}".split()) or f"it {ending(process.status or 0)}"
     return JobError(f"{what}: {said.rstrip('.')}. {advice}".strip())

@@ -1,4 +1,4 @@
-"""Two small programs for `ssh.py`. They run under `python -I -S`: keep to the standard library."""
+"""Two small programs for `ssh.py`. Under `python -I -S`, they have only the standard library."""
 
 import os
 import pwd
@@ -7,9 +7,9 @@ import sys
 
 
 def agent(folder: str, *words: str) -> None:
-    """What mpirun calls in place of ssh. It hands the command to the host's open tunnel."""
+    """Send mpirun's command through a host's open tunnel. mpirun calls this in place of ssh."""
     os.chdir(folder)  # A socket's path must be short.
-    # An image's plm_rsh_args come before the host.
+    # If the image sets plm_rsh_args, those words come before the host's name.
     starts = [index for index, word in enumerate(words) if os.path.exists(f"to-{word}")]
     if not starts:
         sys.exit(f"mpirun asks for {words[0]}, which is not one of the job's other hosts.")

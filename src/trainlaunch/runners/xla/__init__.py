@@ -1,1 +1,1 @@
-"""The xla runner: its plan, and what fits torch_xla to the job inside a rank."""
+"""The xla runner: its plan, and the code that adapts torch_xla inside each rank."""

@@ -1,12 +1,12 @@
 """Makes torch_xla's own launchers run their function once, in this rank, as part of the job.
 
-Under torchrun, left as they are:
+Without these wrappers, under torchrun:
 - `xmp.spawn` starts a process for each device again, in every rank;
 - `torch_xla.launch` calls the function without turning replication on, as does
   `init_process_group("xla")`, unless it has `init_method="xla://"` and several ranks a host.
   Each rank then trains alone, and nothing says so.
 
-It is loaded by path, before the script: import nothing but the standard library up here.
+This file is loaded by path, before the script, so its top imports only the standard library.
 """
 
 from __future__ import annotations
@@ -29,8 +29,9 @@ _QUIET_WAIT = 3.0
 
 
 def attach(after_import: Callable[[str, Callable[[Any], None]], None]) -> None:
+    """Wrap torch_xla's launchers as they are imported. The bootstrap hook calls this."""
     grace = float(os.environ.pop(GRACE_VARIABLE))
-    # torch_xla 2.2 chooses the GPU by these alone.
+    # torch_xla 2.2 chooses the GPU by these variables alone.
     os.environ["PJRT_LOCAL_PROCESS_RANK"] = os.environ["LOCAL_RANK"]
     os.environ["PJRT_LOCAL_PROCESS_COUNT"] = os.environ["LOCAL_WORLD_SIZE"]
     for module, (path, adapter) in _ADAPTERS.items():
@@ -41,9 +42,10 @@ def attach(after_import: Callable[[str, Callable[[Any], None]], None]) -> None:
 
 
 def _outlast_other_ranks(pid: int, port: int, grace: float) -> None:
-    """The coordinator ends with rank 0, and every rank that is still running then aborts.
+    """Keep rank 0 alive until the other ranks have left XLA's coordinator.
 
-    Up to 2.7, torch_xla has the ranks wait for each other, later in their exit than this.
+    The coordinator ends with rank 0, and every rank that is still running then aborts. Up to 2.7,
+    torch_xla makes the ranks wait for each other itself, at a later point in their exit.
     """
     version = getattr(sys.modules.get("torch_xla"), "__version__", "")
     release = tuple(map(int, re.findall(r"\d+", version)[:2]))
@@ -56,7 +58,8 @@ def _outlast_other_ranks(pid: int, port: int, grace: float) -> None:
             time.sleep(_POLL)
         return not others
 
-    # Not for ever: after `sys.exit(1)`, the others would be waiting for this rank.
+    # The wait is limited, since after a `sys.exit(1)` here the others would be waiting for this
+    # rank.
     if not others_left_within(min(grace, _QUIET_WAIT)):
         sys.stderr.write(
             "trainlaunch: Rank 0 has finished. It keeps XLA's coordinator up for the other "
@@ -66,6 +69,7 @@ def _outlast_other_ranks(pid: int, port: int, grace: float) -> None:
 
 
 def _count_clients(port: int) -> int:
+    """Count the connections to `port`. A rank's Python may lack psutil, so this reads /proc."""
     sockets = []
     for table in ("/proc/net/tcp", "/proc/net/tcp6"):
         with suppress(OSError), open(table) as lines:
@@ -73,7 +77,7 @@ def _count_clients(port: int) -> int:
     return sum(row[1].endswith(f":{port:04X}") and row[3] == _ESTABLISHED for row in sockets)
 
 
-def _local_place() -> tuple[int, int]:
+def _local_rank_and_size() -> tuple[int, int]:
     return int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
 
 
@@ -84,10 +88,11 @@ def _join() -> None:
     from torch_xla._internal import pjrt
     from torch_xla.core import xla_model
 
-    pjrt.initialize_multiprocess(*_local_place())
+    pjrt.initialize_multiprocess(*_local_rank_and_size())
     for module in (runtime, xla_model):
         if hasattr(module, "_init_world_size_ordinal"):
-            # Had the script asked for the world's size by now, 1 would be cached for good.
+            # If the script has already asked for the world's size, torch_xla has cached the answer
+            # 1.
             module._WORLD_SIZE = module._ORDINAL = None
             module._init_world_size_ordinal()
 
@@ -98,10 +103,11 @@ def _spawn(_: Any, fn: Callable[..., Any], args: Sequence[Any] = (), *__: Any, *
 
     _join()
     if runtime.addressable_device_count() == 1:
-        fn(runtime.global_ordinal(), *args)  # In the main thread, where it can handle signals.
+        # The function runs in the main thread, where it can handle signals.
+        fn(runtime.global_ordinal(), *args)
     else:
         pjrt._run_thread_per_device(
-            *_local_place(), lambda: fn(runtime.global_ordinal(), *args), lambda *_: None
+            *_local_rank_and_size(), lambda: fn(runtime.global_ordinal(), *args), lambda *_: None
         )
 
 
@@ -141,7 +147,7 @@ def _adapt(owner: Any, path: str, adapter: Callable[..., Any]) -> None:
         owner = functools.reduce(getattr, classes, owner)
         original = getattr(owner, name)
     except AttributeError:
-        return  # Older releases lack some of them.
+        return  # Older releases of torch_xla lack some of these functions.
 
     @functools.wraps(original)
     def adapted(*args: Any, **options: Any) -> Any:

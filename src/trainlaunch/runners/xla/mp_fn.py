@@ -1,6 +1,6 @@
 """Imports a script and calls its `_mp_fn(index)`, as SageMaker's own XLA launcher does.
 
-Its arguments are (SCRIPT | -m MODULE) [ARGUMENTS]
+The arguments are `SCRIPT [ARGUMENTS]` or `-m MODULE [ARGUMENTS]`.
 """
 
 import importlib.util
@@ -18,7 +18,7 @@ def _import_script() -> Any:
         return importlib.import_module(sys.argv[0])
     file = Path(sys.argv[0]).resolve()
     sys.path.insert(0, str(file.parent))
-    loader = SourceFileLoader(file.stem, str(file))  # It may have no suffix.
+    loader = SourceFileLoader(file.stem, str(file))  # The script's name may lack ".py".
     spec: Any = importlib.util.spec_from_file_location(file.stem, file, loader=loader)
     module = importlib.util.module_from_spec(spec)
     # pickle finds the script's classes by this name.

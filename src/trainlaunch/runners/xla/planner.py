@@ -1,4 +1,4 @@
-"""PyTorch/XLA through PJRT and torchrun: one rank for each device, on any number of hosts."""
+"""Plans PyTorch/XLA through PJRT and torchrun, with one rank for each device."""
 
 import ast
 import warnings
@@ -15,7 +15,7 @@ from trainlaunch.runners.xla import adapters
 from trainlaunch.source.entry import Entry
 
 _PORT = "XLA_COORDINATOR_PORT"
-# Each of these would outrank torchrun's variables, or multiply the ranks.
+# These variables are removed. Each would override torchrun's, or multiply the ranks.
 _STALE = (
     "PJRT_LOCAL_PROCESS_RANK",
     "PJRT_LOCAL_PROCESS_COUNT",
@@ -58,7 +58,8 @@ def plan(request: Request) -> Plan:
     remedy = _INSTALL.get(device, _ANY_DEVICE)
     if device == "NEURON" and job.neuron_stack == "native":
         remedy += f". {_NO_XLA}"
-    # PJRT replaced XRT in 2.1. CUDA got its coordinator in 2.2, and left in 2.9.
+    # PJRT replaced XRT in torch_xla 2.1. Its CUDA support got a coordinator in 2.2, and was removed
+    # in 2.9.
     first, last = ((2, 2), (2, 8)) if device == "CUDA" else ((2, 1), None)
     return replace(
         base,
@@ -112,7 +113,10 @@ def _count_ranks(job: Job, device: str) -> int:
 
 
 def _entry(request: Request) -> Entry:
-    """Scripts written for SageMaker's XLA launcher define `_mp_fn`, and leave the call to it."""
+    """Start the script through `mp_fn.py` if it defines `_mp_fn` and never uses it.
+
+    Scripts that were written for SageMaker's XLA launcher leave that call to the launcher.
+    """
     args = request.entry.python_args
     if args is None:
         return request.entry
@@ -129,7 +133,7 @@ def _leaves_mp_fn_uncalled(file: Path) -> bool:
             warnings.simplefilter("ignore")
             tree = ast.parse(file.read_bytes())
     except (OSError, SyntaxError, ValueError, RecursionError):
-        return False  # Python will say what is wrong with it.
+        return False  # Python will report the problem when it runs the script.
     defined = any(
         getattr(node, "name", None) == "_mp_fn"
         for statement in tree.body

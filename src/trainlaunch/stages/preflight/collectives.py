@@ -1,4 +1,8 @@
-"""Runs each collective on known values, checks every element, and times it."""
+"""The tests that each rank of the preflight runs.
+
+Each collective runs on known values, every element of its result is checked, and it is timed. With
+three hosts or more, the hosts are also timed in pairs, to single out a slow host or link.
+"""
 
 import math
 import re
@@ -17,33 +21,37 @@ from trainlaunch.stages.preflight.contract import Remark, say
 from trainlaunch.stages.preflight.groups import DeviceGroup, StoreExchange
 from trainlaunch.stages.preflight.results import Pair, Timing
 
-# Those that show whose data is wrong come before those that mix it.
+# The operations that show which rank sent a wrong value come before those that sum values.
 OPERATIONS = ("all_to_all", "all_gather", "broadcast", "reduce_scatter", "all_reduce")
-# A prime, so that chunks differ. Sums of such values over 65,536 ranks are exact in float32.
+# The test values repeat with this period. It is a prime, so that the ranks' chunks differ. Sums of
+# such values over 65,536 ranks are exact in float32.
 _PERIOD = 251
 _TIME_TO_REPEAT = 0.05
 _MOST_REPEATS = 10
-# How older Gloo builds refuse an operation.
+# Gloo refuses an operation with these words, in the releases of torch that lack it.
 _UNSUPPORTED = re.compile(r"no support for|does not support")
 
-# Enough for all pairs of 16 hosts. Among more, every host is tested but not every link.
+# This many rounds cover all pairs of 16 hosts. Among more, every host is tested, but not every
+# link.
 _MOST_ROUNDS = 15
 _FIRST_TRIES = 3
-# A busy CPU makes some tries slow; a slow link makes all of them slow. So a pair's best try
-# counts, and a suspect gets this many more, for at least this long, to clear itself.
-_SECOND_TRIES = 3
-_SECOND_CHANCE = 3.0
-# A wait for a CPU is not the link's fault. But on a busy host, a rank to which data trickles is
-# waiting for one most of the time, so only this much counts.
-_LONGEST_EXCUSE = 0.2
+# A busy CPU makes some tries slow, but a slow link makes all of them slow. So a pair's best try
+# counts, and a pair that seems slow gets at least this many more tries, over this many seconds.
+_EXTRA_TRIES = 3
+_EXTRA_SECONDS = 3.0
+# Time spent waiting for a CPU is taken off a try, up to this many seconds. The cap is needed
+# because on a busy host, a rank behind a slow link also waits for a CPU most of the time.
+_MOST_CPU_WAIT = 0.2
 
 
 @dataclass(frozen=True)
 class Case:
+    """One call of a collective, with the tensor that it fills and the values that belong there."""
+
     run: Callable[[], object]
     result: Any
     expected: Any
-    # The ranks that sent equal parts of the result; none for a sum.
+    # These ranks each sent an equal part of the result. A sum has no such parts.
     senders: range = range(0)
 
 
@@ -64,7 +72,7 @@ def run_tests(exchange: StoreExchange, backend: str) -> None:
             dict(zip(hosts, idle, strict=True)), device_groups[-1].backend
         )
     if len(set(hosts)) > 2:
-        # XLA and Neuron would compile a program for every pair.
+        # Only NCCL or Gloo times the pairs, since XLA and Neuron would compile a program for each.
         warnings += find_slow(
             exchange, device_groups[-1] if backend == "nccl" else device_groups[0]
         )
@@ -76,7 +84,8 @@ def run_tests(exchange: StoreExchange, backend: str) -> None:
         for warning in warnings:
             say(Remark(warning, is_warning=True))
     exchange.begin("the last barrier")
-    # Not through the store, which may end with rank 0 while others still read it.
+    # This barrier does not use the store, which may end with rank 0 while other ranks still read
+    # it.
     dist.all_reduce(torch.zeros(1), group=device_groups[0].group)
     dist.destroy_process_group()
 
@@ -128,13 +137,13 @@ def _can_run(operation: str, backend: str, world: int) -> bool:
 
 
 def _values(world: int) -> Any:
-    """One period of each rank's values."""
+    """Return one period of each rank's test values, as one row for each rank."""
     ranks = torch.arange(world)[:, None]
     return ((torch.arange(_PERIOD) * (ranks % (_PERIOD - 1) + 1) + ranks + 1) % _PERIOD).float()
 
 
-def _stretch(periods: Any, start: int, length: int) -> Any:
-    """Elements from `start` of each row, repeated without end; the rows one after another."""
+def _repeated(periods: Any, start: int, length: int) -> Any:
+    """Repeat each row without end, take `length` elements from `start`, and join the rows."""
     rows = periods.reshape(-1, _PERIOD).roll(-start % _PERIOD, 1)
     return rows.repeat(1, length // _PERIOD + 1)[:, :length].flatten()
 
@@ -142,24 +151,24 @@ def _stretch(periods: Any, start: int, length: int) -> Any:
 def _case(operation: str, exchange: StoreExchange, device_group: DeviceGroup, chunk: int) -> Case:
     rank, world, group = exchange.rank, exchange.world, device_group.group
     table, whole = _values(world), chunk * world
-    own = _stretch(table[rank], 0, chunk if operation == "all_gather" else whole).to(
+    own = _repeated(table[rank], 0, chunk if operation == "all_gather" else whole).to(
         device_group.device
     )
     if operation == "all_reduce":
-        total = _stretch(table.sum(0), 0, whole)
+        total = _repeated(table.sum(0), 0, whole)
         return Case(lambda: dist.all_reduce(own, group=group), own, total)
     if operation == "broadcast":
-        sent = _stretch(table[0], 0, whole)
+        sent = _repeated(table[0], 0, whole)
         return Case(lambda: dist.broadcast(own, 0, group=group), own, sent, range(1))
     if operation == "reduce_scatter":
         call = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-        expected, senders = _stretch(table.sum(0), rank * chunk, chunk), range(0)
+        expected, senders = _repeated(table.sum(0), rank * chunk, chunk), range(0)
     elif operation == "all_gather":
         call = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-        expected, senders = _stretch(table, 0, chunk), range(world)
+        expected, senders = _repeated(table, 0, chunk), range(world)
     else:
         call = dist.all_to_all_single
-        expected, senders = _stretch(table, rank * chunk, chunk), range(world)
+        expected, senders = _repeated(table, rank * chunk, chunk), range(world)
     result = torch.full_like(expected, -1).to(device_group.device)
     return Case(lambda: call(result, own, group=group), result, expected, senders)
 
@@ -171,7 +180,7 @@ def _check_and_time(
     case: Case,
     least_repeats: int = 0,
 ) -> float:
-    """Return the slowest rank's mean time for one call."""
+    """Raise if any rank gets a wrong value. Return the slowest rank's mean time for one call."""
 
     def timed(repeats: int) -> float:
         exchange.begin(step)
@@ -187,7 +196,8 @@ def _check_and_time(
     if wrong := {rank: found for rank, (_, found) in enumerate(reports) if found}:
         raise results.wrong_values(step, exchange.hosts, wrong)
     first: float = max(seconds for seconds, _ in reports)
-    # An accelerator's first call connects or compiles. Gloo's is slow only if its link is.
+    # An accelerator's first call connects or compiles, so it is always repeated. Gloo's first call
+    # is slow only if a link is, and then repeating it would take too long.
     repeats = (
         min(_MOST_REPEATS, int(_TIME_TO_REPEAT / first)) if device_group.on_cpu else _MOST_REPEATS
     )
@@ -196,6 +206,7 @@ def _check_and_time(
 
 
 def _mistakes(case: Case) -> tuple[list[int], str] | None:
+    """Return the ranks that sent wrong values and an example, or None if all values are right."""
     result = case.result.cpu()
     if torch.equal(result, case.expected):
         return None
@@ -207,51 +218,54 @@ def _mistakes(case: Case) -> tuple[list[int], str] | None:
 
 
 def find_slow(exchange: StoreExchange, device_group: DeviceGroup) -> list[str]:
-    pairs = _Pairs(exchange, device_group)
-    # Less than this is the scheduler's noise.
+    """Time the hosts in changing pairs, and return a warning for each slow host or link."""
+    pairs = _PairTimer(exchange, device_group)
+    # A difference of fewer seconds than this is the scheduler's noise.
     margin = 0.02 if device_group.on_cpu else 0.002
     rounds = results.rounds(pairs.hosts, _MOST_ROUNDS)
     for matches in rounds:
         for _ in range(_FIRST_TRIES):
-            pairs.play(matches)
+            pairs.time_round(matches)
     tries, start = 0, pairs.clock
     while suspects := results.slow_links(pairs.best, pairs.unhindered, margin):
-        if tries >= _SECOND_TRIES and pairs.clock - start > _SECOND_CHANCE:
+        if tries >= _EXTRA_TRIES and pairs.clock - start > _EXTRA_SECONDS:
             break
         tries += 1
         for matches in rounds:
             if again := [pair for pair in matches if pair in suspects]:
-                pairs.play(again)
+                pairs.time_round(again)
     return results.slow_warnings(pairs.best, suspects, pairs.size)
 
 
-class _Pairs:
+class _PairTimer:
     def __init__(self, exchange: StoreExchange, device_group: DeviceGroup) -> None:
         self._exchange, self._device_group = exchange, device_group
         self._ranks: dict[str, list[int]] = {}
         for rank, host in enumerate(exchange.hosts):
             self._ranks.setdefault(host, []).append(rank)
         self.hosts = list(self._ranks)
-        # Each GPU has its own way to the network. CPU ranks share one.
+        # This many ranks of a host send at once. Each GPU has its own path to the network, but CPU
+        # ranks share one.
         self._width = 1 if device_group.on_cpu else min(map(len, self._ranks.values()))
         self._out = torch.zeros(message_size(device_group) // 4, device=device_group.device)
         self._in = torch.zeros_like(self._out)
-        # Bytes in each direction of one try.
+        # One try sends this many bytes in each direction.
         self.size = message_size(device_group) * self._width
+        # Each pair's best time, with and without its wait for a CPU.
         self.best: dict[Pair, float] = {}
         self.unhindered: dict[Pair, float] = {}
-        # Rank 0's, so that all ranks decide alike.
+        # This is rank 0's clock, so that all ranks make the same decisions.
         self.clock = 0.0
-        self._wait = _wait_for_cpu()
+        self._wait = _cpu_wait()
 
-    def play(self, matches: list[Pair]) -> None:
+    def time_round(self, matches: list[Pair]) -> None:
         exchange = self._exchange
-        opponent = {a: b for pair in matches for a, b in (pair, pair[::-1])}.get(exchange.host)
+        partner = {a: b for pair in matches for a, b in (pair, pair[::-1])}.get(exchange.host)
         place = self._ranks[exchange.host].index(exchange.rank)
         exchange.begin(f"the test of pairs on {self._device_group.backend}")
         start = time.perf_counter()
-        if opponent and place < self._width:
-            self._swap(self._ranks[opponent][place])
+        if partner and place < self._width:
+            self._swap(self._ranks[partner][place])
         now = time.perf_counter()
         reports = exchange.gather((now - start, now, self._waited()))
         self.clock = reports[0][1]
@@ -259,12 +273,15 @@ class _Pairs:
             ranks = [rank for host in pair for rank in self._ranks[host][: self._width]]
             seconds = max(reports[rank][0] for rank in ranks)
             self.best[pair] = min(seconds, self.best.get(pair, math.inf))
-            seconds -= min(_LONGEST_EXCUSE, max(reports[rank][2] for rank in ranks))
+            seconds -= min(_MOST_CPU_WAIT, max(reports[rank][2] for rank in ranks))
             self.unhindered[pair] = min(seconds, self.unhindered.get(pair, math.inf))
 
     def _waited(self) -> float:
-        """Since the last try, as a rank that starts this one late holds up its opponent."""
-        before, self._wait = self._wait, _wait_for_cpu()
+        """Return the wait for a CPU since the last try ended.
+
+        The time between tries counts, since a rank that starts late holds up its partner.
+        """
+        before, self._wait = self._wait, _cpu_wait()
         return self._wait - before
 
     def _swap(self, peer: int) -> None:
@@ -282,8 +299,8 @@ def message_size(device_group: DeviceGroup) -> int:
     return 2**22 if device_group.on_cpu else 2**26
 
 
-def _wait_for_cpu() -> float:
-    """Seconds that this process's threads have been ready to run, and not running."""
+def _cpu_wait() -> float:
+    """Return the seconds that this process's threads have spent waiting for a CPU."""
     nanoseconds = 0
     for thread in Path("/proc/self/task").iterdir():
         with suppress(OSError):
@@ -292,7 +309,7 @@ def _wait_for_cpu() -> float:
 
 
 def _efa_bytes() -> int | None:
-    """Bytes through this host's EFAs so far. None: there is none, or it shows no counters."""
+    """Count the bytes through this host's EFAs so far. None means that there are no counters."""
     counts = []
     for device in Path("/sys/class/infiniband").glob("*"):
         if (device / "device/driver").resolve().name == "efa":

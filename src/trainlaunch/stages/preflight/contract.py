@@ -11,16 +11,16 @@ from trainlaunch.diagnose.tracebacks import Blame
 from trainlaunch.probe.raised import EVIDENCE
 from trainlaunch.serial import dump, load
 
-# Names a file that gets each Remark as a line of JSON. `doctor` sets it.
+# `doctor` sets this variable to a file, which then gets each Remark as a line of JSON.
 REMARKS_VARIABLE = "_TRAINLAUNCH_REMARKS"
 
 
 @dataclass(frozen=True)
 class PreflightConfig:
-    """The one argument of both programs."""
+    """What both programs are given, as JSON in their one argument."""
 
     host: str
-    # In rank order. And where each is reached.
+    # The job's hosts in rank order, and the address of each.
     hosts: tuple[str, ...]
     addresses: tuple[str, ...]
     # "cpu", "cuda", "neuron" or "xla".
@@ -37,7 +37,9 @@ class PreflightConfig:
 
 
 class PreflightError(Exception):
-    """What is wrong, and who is at fault, which need not be who raises it."""
+    """Says what is wrong and which host or rank is at fault. Another rank may be the one to raise
+    it.
+    """
 
     with_output = False
 
@@ -48,21 +50,22 @@ class PreflightError(Exception):
 
 
 class PreflightCrash(PreflightError):
-    """A fault whose traceback and output are worth reading."""
+    """An unexpected exception in the preflight. Its traceback and output are worth showing."""
 
     with_output = True
 
 
 @dataclass(frozen=True)
 class Remark:
-    """Something that rank 0 has to say of a preflight that passes."""
+    """A line for the log, which rank 0 writes about a preflight that passes."""
 
     text: str
     is_warning: bool = False
 
 
 def fail(fault: BaseException) -> NoReturn:
-    sys.excepthook = lambda *_: None  # The supervisor words it, once.
+    """End this process with `fault`, which the probe reports to the supervisor."""
+    sys.excepthook = lambda *_: None  # The supervisor prints the reason, so Python need not.
     # Python's own exit would wait for, or abort on, a thread that is stuck in a collective.
     atexit.register(os._exit, 1)
     raise fault

@@ -1,4 +1,6 @@
-"""Finds this rank's device, and joins the process groups."""
+"""Connects one rank of the preflight to the others: to the store, its device and the process
+groups.
+"""
 
 import importlib
 import json
@@ -27,7 +29,7 @@ class DeviceGroup:
 
     backend: str
     device: Any
-    # Returns when the device has done all that it was given.
+    # This returns when the device has finished all its queued work.
     finish: Callable[[], object] = lambda: None
     group: Any = None
 
@@ -37,7 +39,7 @@ class DeviceGroup:
 
 
 class StoreExchange:
-    """One rank's way to give values to all others."""
+    """Lets ranks exchange values through the job's store, and not the collectives under test."""
 
     def __init__(self, config: PreflightConfig) -> None:
         self.config = config
@@ -45,28 +47,32 @@ class StoreExchange:
         self.world = _number("WORLD_SIZE", "SIZE")
         self.local_rank = _number("LOCAL_RANK", "LOCAL_RANK")
         self.host = config.host
-        # Longer than ours, which can say who is behind.
+        # torch's timeout is longer than ours, because only ours can say which rank is behind.
         self.torch_timeout = timedelta(seconds=config.timeout + 60)
-        # By rank, once all have told theirs.
+        # Each rank's host. `open` fills this in.
         self.hosts: list[str] = []
         self.step = "the rendezvous"
         self._steps = 0
         self._gathers = 0
 
     def open(self) -> None:
-        # The call that `init_process_group` makes.
+        # `init_process_group` makes this same call.
         meeting = dist.rendezvous("env://", self.rank, self.world, timeout=self.torch_timeout)
         self.store = next(meeting)[0]
         self._notes = dist.PrefixStore(_PREFIX, self.store)
         self.hosts = self.gather(self.host)
 
     def begin(self, step: str) -> None:
+        """Record in the store that this rank has reached `step`, for `overdue` to read."""
         self.step = step
         self._steps += 1
         self._notes.set(f"step/{self.rank}", json.dumps([self.host, self._steps, step]))
 
     def gather(self, value: object = None) -> list[Any]:
-        """Give every rank's value to all. A rank that waits here is ahead of one that does not."""
+        """Return every rank's value.
+
+        This counts as a step, so a rank that waits here is ahead of one that has not arrived.
+        """
         self.begin(self.step)
         self._gathers += 1
         key = str(self._gathers)
@@ -77,7 +83,7 @@ class StoreExchange:
         return list(json.loads(self._notes.get(key)))
 
     def overdue(self) -> PreflightError:
-        """Ask on a new connection, as a waiting thread holds the first."""
+        """Find out which ranks are behind. A stuck thread holds the store, so connect anew."""
         try:
             address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
             notes = dist.PrefixStore(_PREFIX, dist.TCPStore(address, port, timeout=_LAST_LOOK))
@@ -86,7 +92,8 @@ class StoreExchange:
         except RuntimeError:
             what = f"preflight_timeout ({self.config.timeout:g} s) ran out. No store answers."
             return PreflightError(what, "Look in that host's log.", self.config.hosts[0])
-        # A rank that has said nothing is on the host that an even share would give it.
+        # A rank that has recorded no step is assumed to be where an even split of the ranks would
+        # put it.
         hosts = self.config.hosts
         places = [
             json.loads(note) or (hosts[rank * len(hosts) // self.world], 0, "start-up")
@@ -97,8 +104,8 @@ class StoreExchange:
 
 
 def load_stack(device: str) -> str:
-    """Import what the device needs, and return its back end. Call it on the main thread."""
-    # They would round our sums.
+    """Import what the device needs, and return its back end. Call this on the main thread."""
+    # These variables would make XLA round our sums.
     for name in ("XLA_USE_BF16", "XLA_DOWNCAST_BF16", "XLA_USE_FP16", "XLA_DOWNCAST_FP16"):
         os.environ.pop(name, None)
     if device == "neuron":
@@ -112,11 +119,12 @@ def load_stack(device: str) -> str:
 
 
 def join(exchange: StoreExchange, backend: str) -> list[DeviceGroup]:
-    """Return the CPU's group, and then the accelerator's."""
+    """Check the devices and join the process groups. Return the CPU's, then the accelerator's."""
     exchange.begin("the device check")
     accelerator = _cuda(exchange) if backend == "nccl" else None
     exchange.begin("init_process_group")
-    # XLA's and Neuron's back ends set their runtimes up as the default group, and alone.
+    # XLA's and Neuron's back ends start their runtimes only as the default group's sole back end.
+    # Gloo then gets a second group.
     default = {"gloo": "cpu:gloo", "nccl": "cpu:gloo,cuda:nccl"}.get(backend, backend)
     timeout = exchange.torch_timeout
     store = dist.PrefixStore("default_pg", exchange.store)
@@ -158,6 +166,7 @@ def _cuda(exchange: StoreExchange) -> DeviceGroup:
 
 
 def _xla(exchange: StoreExchange) -> DeviceGroup | None:
+    """Return XLA's group, or None on a CPU, where XLA makes each rank a world of one."""
     from torch_xla import runtime
     from torch_xla.core import xla_model
 
@@ -179,8 +188,8 @@ def _xla(exchange: StoreExchange) -> DeviceGroup | None:
 
 
 def _check_arithmetic(exchange: StoreExchange, device_group: DeviceGroup) -> None:
-    """A device that cannot multiply spoils every rank's sums, and only here is it alone."""
-    # Small enough to be exact in any precision.
+    """Test the device alone. In a collective, one bad device would spoil every rank's sums."""
+    # These numbers are small enough to be exact in any precision.
     index = torch.arange(128)
     ones = (index[:, None] >= index).float().to(device_group.device)
     if not torch.equal((ones @ ones.T).cpu(), torch.minimum(index[:, None], index).float() + 1):

@@ -1,7 +1,7 @@
-"""Checks, once a host, that all hosts reach MASTER_PORT and each other over TCP.
+"""Checks, once on each host, that all hosts reach MASTER_PORT and each other over TCP.
 
-It comes before the ranks because a launcher or a back end that meets a blocked link waits for many
-minutes, and then fails on the wrong host. It needs no torch, so it takes a moment.
+This comes before the ranks start, because a launcher or a back end that meets a blocked link waits
+for many minutes, and then fails on the wrong host. It does not import torch, so it is quick.
 """
 
 import asyncio
@@ -15,8 +15,8 @@ from trainlaunch.stages.preflight import results
 from trainlaunch.stages.preflight.contract import PreflightConfig, PreflightError, fail
 
 # TCP sends a lost SYN again after 1, 3 and 7 s.
-_LINK_PATIENCE = 10.0
-# Several full packets, as a wrong MTU lets only small ones through.
+_LINK_TIMEOUT = 10.0
+# The payload fills several packets, since a wrong MTU lets only small ones through.
 _PAYLOAD = bytes(2**15)
 _AT_ONCE = 256
 _LOOPBACK = "127.0.0.1"
@@ -27,7 +27,8 @@ Stream = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 def main() -> None:
     try:
-        # Not `asyncio.run`: followers must not see us leave before the finding is reported.
+        # `asyncio.run` would close our connections, and the other hosts must not see that before
+        # this one has reported the fault.
         asyncio.new_event_loop().run_until_complete(
             NetworkCheck(PreflightConfig.from_arguments()).check()
         )
@@ -37,6 +38,12 @@ def main() -> None:
 
 
 class NetworkCheck:
+    """One host's part in the check.
+
+    Each host runs an echo server, and tells the leader its port. The leader sends everyone all the
+    ports. Each host then calls every other, and reports its errors to the leader.
+    """
+
     def __init__(self, config: PreflightConfig) -> None:
         self._config = config
         self._host = config.host
@@ -50,11 +57,11 @@ class NetworkCheck:
         await (self._lead if self._host == self._config.hosts[0] else self._follow)(port)
 
     def _own_address(self) -> str:
-        """In a local run, all hosts are this machine."""
+        """Return the address to listen on. In a local run, all hosts are this machine."""
         return _LOOPBACK if set(self._config.addresses) == {_LOOPBACK} else "0.0.0.0"
 
     async def _lead(self, own_port: int) -> None:
-        hosts, patience = self._config.hosts, self._config.timeout
+        hosts, timeout = self._config.hosts, self._config.timeout
         ports = {self._host: own_port}
         followers: dict[str, Stream] = {}
         complete = asyncio.Event()
@@ -75,15 +82,15 @@ class NetworkCheck:
             what = f"{self._host} cannot listen on MASTER_PORT {self._port}: {_why(error)}."
             raise PreflightError(what, "Set MASTER_PORT to a free port.", self._host) from None
         with suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(complete.wait(), patience)
+            await asyncio.wait_for(complete.wait(), timeout)
         server.close()
         if absent := [host for host in hosts if host not in ports]:
-            raise results.absent_hosts(hosts, absent, self._port, patience)
+            raise results.absent_hosts(hosts, absent, self._port, timeout)
         for stream in followers.values():
             _send(stream, ports)
         found = {self._host: await self._call_all(ports)}
         for host, stream in followers.items():
-            found[host] = await self._hear(host, stream)
+            found[host] = await self._receive_from(host, stream)
         errors = {(host, other): why for host in hosts for other, why in found[host].items()}
         if errors:
             raise results.broken_links(errors)
@@ -92,18 +99,18 @@ class NetworkCheck:
             await stream[1].drain()
 
     async def _follow(self, own_port: int) -> None:
-        # The leader sees who is missing, so it has the first word.
-        patience, leader = self._config.timeout + _LINK_PATIENCE, self._config.hosts[0]
+        # Wait longer than the leader, which knows all the missing hosts and so should report first.
+        timeout, leader = self._config.timeout + _LINK_TIMEOUT, self._config.hosts[0]
         try:
-            stream = await asyncio.wait_for(self._dial(), patience)
+            stream = await asyncio.wait_for(self._connect_to_leader(), timeout)
         except asyncio.TimeoutError:
             pair = [leader, self._host]
-            raise results.absent_hosts(pair, pair[1:], self._port, patience) from None
+            raise results.absent_hosts(pair, pair[1:], self._port, timeout) from None
         _send(stream, [self._host, own_port])
-        _send(stream, await self._call_all(await self._hear(leader, stream)))
-        await self._hear(leader, stream)
+        _send(stream, await self._call_all(await self._receive_from(leader, stream)))
+        await self._receive_from(leader, stream)
 
-    async def _dial(self) -> Stream:
+    async def _connect_to_leader(self) -> Stream:
         pause = 0.01
         while True:
             with suppress(OSError):
@@ -115,12 +122,12 @@ class NetworkCheck:
             address, port, family=socket.AF_INET, limit=_LINE_LIMIT
         )
 
-    async def _hear(self, host: str, stream: Stream) -> Any:
+    async def _receive_from(self, host: str, stream: Stream) -> Any:
         try:
             return await _receive(stream)
         except (OSError, ValueError):
-            # It has failed or was stopped, and its supervisor is about to say why.
-            await asyncio.sleep(_LINK_PATIENCE)
+            # That host has failed or was stopped. Give its supervisor time to say why.
+            await asyncio.sleep(_LINK_TIMEOUT)
             what = f"{host} left in the middle of the network check."
             raise PreflightError(what, "Look in that host's log.", host) from None
 
@@ -139,9 +146,9 @@ class NetworkCheck:
         async def call(host: str) -> None:
             async with slots:
                 try:
-                    await asyncio.wait_for(exchange(host), _LINK_PATIENCE)
+                    await asyncio.wait_for(exchange(host), _LINK_TIMEOUT)
                 except asyncio.TimeoutError:
-                    errors[host] = f"no answer in {_LINK_PATIENCE:g} s"
+                    errors[host] = f"no answer in {_LINK_TIMEOUT:g} s"
                 except (OSError, EOFError) as error:
                     errors[host] = _why(error)
 

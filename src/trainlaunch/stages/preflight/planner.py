@@ -15,10 +15,11 @@ from trainlaunch.source.entry import Entry
 from trainlaunch.stages.preflight.contract import PreflightConfig
 
 PROGRAMS = {"network check": "Its program", "preflight": "Its program"}
-# Hosts that share their fate start the network check together.
-_PORT_PATIENCE = 15.0
-# The programs keep their own time, as they know who is behind. The plan's deadline is for an
-# launcher that never starts them.
+# Hosts that share their fate start the network check together, so they need only this long to reach
+# MASTER_PORT.
+_PORT_TIMEOUT = 15.0
+# The programs enforce the timeout themselves, since they know which rank is behind. The plan's
+# deadline is this much later, and catches a launcher that never starts them.
 _BACKSTOP = 30.0
 
 
@@ -28,10 +29,10 @@ def plans(request: Request, training: Plan, planner: Planner) -> list[Plan]:
         return []
     _check_device_count(job)
     timeout = job.settings.preflight_timeout
-    patience = min(timeout, _PORT_PATIENCE)
+    port_timeout = min(timeout, _PORT_TIMEOUT)
     runner = training.abilities
     if not runner.shares_fate:
-        job, patience = _as_distributed(job), timeout
+        job, port_timeout = _as_distributed(job), timeout
         planner = neuron.plan if job.devices.neuron_cores else torchrun.plan
     ranks = -(-training.world_size // len(job.peers)) if runner.shares_fate else 1
     met = job.gathering
@@ -49,7 +50,7 @@ def plans(request: Request, training: Plan, planner: Planner) -> list[Plan]:
         entry = Entry(command, command[1:])
         return replace(request, job=replace(job, arguments=(config.to_argument(),)), entry=entry)
 
-    network = process.plan(running(f"{__package__}.network", replace(config, timeout=patience)))
+    network = process.plan(running(f"{__package__}.network", replace(config, timeout=port_timeout)))
     collectives = planner(running(f"{__package__}.rank_main", config))
     if config.device == "neuron":
         collectives = _on_the_cores(collectives, job)
@@ -68,7 +69,10 @@ def plans(request: Request, training: Plan, planner: Planner) -> list[Plan]:
 
 
 def _on_the_cores(plan: Plan, job: Job) -> Plan:
-    """TorchNeuron can be told to run nothing, and redoes on the CPU what fails on a core."""
+    """Make TorchNeuron really use the cores.
+
+    It can be told to compile only, and by default it repeats on the CPU what fails on a core.
+    """
     strict = Variable("1", "the CPU would stand in for a broken core or compiler")
     return replace(
         plan,
@@ -78,7 +82,10 @@ def _on_the_cores(plan: Plan, job: Job) -> Plan:
 
 
 def _as_distributed(job: Job) -> Job:
-    """A script under the process runner starts its own ranks, most likely one for each device."""
+    """Spread a job of the process runner over its instance group, with one rank for each device.
+
+    Such a script starts its own ranks, and most likely does so in this way.
+    """
     group = json.loads(job.variables.get("SM_CURRENT_INSTANCE_GROUP_HOSTS") or "[]")
     alike = tuple(host for host in job.peers if host in group) or job.peers
     return replace(
@@ -102,7 +109,7 @@ def _device(job: Job, runner: Runner, ranks: int) -> str:
 
 
 def _check_device_count(job: Job) -> None:
-    """A host that has lost a device would start fewer ranks, and none of them would miss it."""
+    """Refuse a host that has lost a device. It would start fewer ranks, and none would notice."""
     listed, machine = lookup(job.instance_type), job.machine
     size = machine.logical_core_size or listed.logical_core_size
     for kind, found, expected in (

@@ -1,4 +1,4 @@
-"""What every rank runs in place of the script."""
+"""The program that every rank runs in place of the script. It runs the tests against a deadline."""
 
 import os
 import threading
@@ -15,9 +15,9 @@ from trainlaunch.stages.preflight.contract import (
 
 # The deadline includes the import of torch.
 _START = time.monotonic()
-# Time to reach the store, however late it is. Other ranks give rank 0 as long to speak first,
-# which spares the store a question from every rank about every rank.
-_MOMENT = 3.0
+# A rank gets this long to reach the store, even if the deadline has passed. The other ranks also
+# wait this much longer than rank 0, so that usually only rank 0 asks the store who is behind.
+_EXTRA_SECONDS = 3.0
 
 
 def main() -> None:
@@ -31,7 +31,7 @@ def main() -> None:
         step = f"the import of the {config.device} stack"
         backend = groups.load_stack(config.device)
     except Exception as error:
-        fail(_breakdown(step, error, config.host))
+        fail(_crash(step, error, config.host))
     exchange = StoreExchange(config)
     outcome: list[BaseException | None] = []
 
@@ -42,24 +42,22 @@ def main() -> None:
         except PreflightError as fault:
             outcome.append(fault)
         except BaseException as error:
-            outcome.append(_breakdown(exchange.step, error, exchange.host, exchange.rank))
+            outcome.append(_crash(exchange.step, error, exchange.host, exchange.rank))
 
-    # A collective that hangs cannot be interrupted, so this thread keeps the time.
+    # A collective that hangs cannot be interrupted, so the tests run in a second thread.
     worker = threading.Thread(target=work, daemon=True)
     worker.start()
-    time_left = max(_START + config.timeout - time.monotonic(), _MOMENT)
-    worker.join(time_left + _MOMENT * bool(exchange.rank))
+    time_left = max(_START + config.timeout - time.monotonic(), _EXTRA_SECONDS)
+    worker.join(time_left + _EXTRA_SECONDS * bool(exchange.rank))
     if failure := outcome[0] if outcome else exchange.overdue():
         fail(failure)
     os._exit(0)  # Unloading torch takes half a second.
 
 
-def _breakdown(
-    step: str, error: BaseException, host: str, rank: int | None = None
-) -> PreflightCrash:
+def _crash(step: str, error: BaseException, host: str, rank: int | None = None) -> PreflightCrash:
     traceback.print_exception(error)
     said = without_frames(str(error)).strip().partition("\n\n")[0]
     what = f"Error in {step}: {type(error).__name__}: {said}"
-    breakdown = PreflightCrash(what, "Run `trainlaunch doctor` in the image.", host, rank)
-    breakdown.__cause__ = error  # It may tell of a broken device.
-    return breakdown
+    crash = PreflightCrash(what, "Run `trainlaunch doctor` in the image.", host, rank)
+    crash.__cause__ = error  # The original error may show that a device is broken.
+    return crash

@@ -1,4 +1,7 @@
-"""The table in the log."""
+"""Turns the preflight's measurements into a table, warnings, or the host or rank at fault.
+
+These are pure functions, and need no torch.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Hashable, Mapping, Sequence
@@ -14,16 +17,19 @@ _NETWORK_ADVICE = "Check that the security group or firewall allows all traffic 
 _HARDWARE_ADVICE = (
     "Start the job again to get other hardware. If it recurs, check the image's libraries."
 )
-SLOW_FACTOR = 3
+_SLOW_FACTOR = 3
 
 
 @dataclass(frozen=True)
 class Timing:
+    """One row of the table in the log."""
+
     operation: str
     backend: str
-    # Bytes in the larger of the operation's buffers.
+    # The size of the operation's larger buffer, in bytes.
     size: int
-    # Seconds for one element a rank, and for `size`. None: not measured.
+    # The seconds that a call takes with one element for each rank, and with `size` bytes. None
+    # means that it was not measured.
     latency: float | None = None
     seconds: float | None = None
 
@@ -49,7 +55,7 @@ def timing_table(rows: Sequence[Timing], world: int) -> str:
 
 
 def bus_bandwidth(operation: str, size: int, seconds: float, world: int) -> float:
-    """Bytes a second, scaled as by nccl-tests so that it can be compared with a link's speed."""
+    """Return bytes a second, scaled as in nccl-tests to be comparable with a link's speed."""
     share = (world - 1) / world
     return size / seconds * {"all_reduce": 2 * share, "broadcast": 1}.get(operation, share)
 
@@ -57,6 +63,7 @@ def bus_bandwidth(operation: str, size: int, seconds: float, world: int) -> floa
 def absent_hosts(
     hosts: Sequence[str], absent: list[str], port: int, seconds: float
 ) -> PreflightError:
+    """Blame the hosts that did not reach the leader, or the leader if none of several did."""
     leader, others = hosts[0], list(hosts[1:])
     target = f"{leader} on MASTER_PORT {port} within {seconds:g} s"
     if absent == others and len(others) > 1:
@@ -65,7 +72,7 @@ def absent_hosts(
 
 
 def broken_links(errors: Mapping[Pair, str]) -> PreflightError:
-    """`errors` is keyed by the host that called, and the host that it called."""
+    """Blame the host that all broken links share. The keys of `errors` are (caller, called)."""
     (source, target), error = next(iter(errors.items()))
     example = f"({source} to {target}: {error})"
     links = sorted({(min(pair), max(pair)) for pair in errors})
@@ -82,7 +89,11 @@ def broken_links(errors: Mapping[Pair, str]) -> PreflightError:
 def wrong_values(
     step: str, hosts: Sequence[str], wrong: Mapping[int, tuple[list[int], str]]
 ) -> PreflightError:
-    """`hosts` is by rank. `wrong` has, by receiver, the bad senders (if known) and an example."""
+    """Blame the sender, receiver or host that all wrong values share.
+
+    `hosts` has each rank's host. For each rank that received wrong values, `wrong` has the ranks
+    that sent them, if those are known, and an example.
+    """
     receiver, (_, example) = next(iter(wrong.items()))
     what = f"{step} gave wrong values (rank {receiver} {example})"
     senders = sorted({sender for found, _ in wrong.values() for sender in found})
@@ -109,7 +120,7 @@ def wrong_values(
 def laggards(
     timeout: float, hosts: Sequence[str], steps: Sequence[tuple[int, str]]
 ) -> PreflightError:
-    """`steps` has the number and the name of the step that each rank is in."""
+    """Blame the ranks that are furthest behind. `steps` has each one's step number and name."""
     number, name = min(steps)
     behind = [rank for rank, step in enumerate(steps) if step[0] == number]
     what = f"preflight_timeout ({timeout:g} s) ran out."
@@ -123,7 +134,7 @@ def laggards(
 
 
 def rounds(hosts: Sequence[str], most: int) -> list[list[Pair]]:
-    """Rounds of disjoint pairs, as in a tournament. In the end every two hosts have met once."""
+    """Pair the hosts as in a round-robin tournament, for up to `most` rounds."""
     ring = [*hosts, *[""] * (len(hosts) % 2)]
     played = []
     for _ in range(min(most, len(ring) - 1)):
@@ -136,14 +147,17 @@ def rounds(hosts: Sequence[str], most: int) -> list[list[Pair]]:
 def slow_links(
     seconds: Mapping[Pair, float], unhindered: Mapping[Pair, float], margin: float
 ) -> list[Pair]:
-    """`unhindered` has each pair's time less its wait for a CPU."""
+    """List the pairs that are slow even without their wait for a CPU, which `unhindered` omits."""
     normal = usual(seconds.values())
-    limit = max(normal * SLOW_FACTOR, normal + margin)
+    limit = max(normal * _SLOW_FACTOR, normal + margin)
     return [pair for pair, taken in unhindered.items() if taken > limit]
 
 
 def slow_warnings(seconds: Mapping[Pair, float], slow: list[Pair], size: int) -> list[str]:
-    """A host is slow if most of its links are, and at least two. Other links stand alone."""
+    """Name each slow host, and then each slow link that no slow host explains.
+
+    A host is slow if most of its links are, and at least two.
+    """
     normal = f"where other pairs reach {size / usual(seconds.values()) / 1e9:.3g} GB/s"
     tested = Counter(host for pair in seconds for host in pair)
     warnings = []
@@ -163,6 +177,7 @@ def slow_warnings(seconds: Mapping[Pair, float], slow: list[Pair], size: int) ->
 
 
 def unused_efa_warnings(idle: Mapping[str, bool], backend: str) -> list[str]:
+    """Warn about the hosts whose EFA was `idle` during the collectives."""
     hosts = [host for host, unused in idle.items() if unused]
     if not hosts:
         return []
@@ -174,11 +189,14 @@ def unused_efa_warnings(idle: Mapping[str, bool], backend: str) -> list[str]:
 
 
 def common(pairs: Sequence[tuple[T, T]]) -> T | None:
-    """The one that is in every pair, if there is exactly one."""
+    """Return the member that is in every pair, if there is exactly one."""
     shared = set(pairs[0]).intersection(*pairs[1:])
     return shared.pop() if len(shared) == 1 else None
 
 
 def usual(seconds: Collection[float]) -> float:
-    """The lower quartile. The median won't do: one slow host of three slows two links of three."""
+    """Return the lower quartile.
+
+    The median would not do, since one slow host among three slows two of the three links.
+    """
     return sorted(seconds)[(len(seconds) - 1) // 4]
