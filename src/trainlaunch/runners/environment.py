@@ -65,12 +65,10 @@ def script_environment(request: Request) -> Environment:
     """Plan the variables that a script gets under every runner."""
     job = request.job
     env = Environment(job.environ)
-    if met := job.gathering:  # The script gets what torchrun gives it, and no default of ours.
-        env.set("MASTER_ADDR", met.master_addr, "from torchrun's rendezvous")
-        env.set("MASTER_PORT", str(met.master_port), "from torchrun's rendezvous")
-        return env
     for name, value in job.variables.items():
         env.set(name, value, CONTRACT)
+    if not job.adds_defaults:
+        return env
     if not job.replaces_drivers:  # The toolkit sets these two, but ModelTrainer's drivers do not.
         if job.torch_version:
             env.set("SM_DLC_TORCH_VERSION", job.torch_version, CONTRACT)
@@ -101,7 +99,7 @@ def distributed_environment(request: Request) -> Environment:
     env = script_environment(request)
     if request.job.settings.probe:
         keep_recorder(env, request.job.torch_version)
-    if len(request.job.peers) > 1 and request.job.devices.efa and not request.job.gathering:
+    if len(request.job.peers) > 1 and request.job.devices.efa and request.job.adds_defaults:
         _efa(env, request.job)
     return env
 

@@ -35,11 +35,10 @@ def plans(request: Request, training: Plan, planner: Planner) -> list[Plan]:
         job, port_timeout = _as_distributed(job), timeout
         planner = neuron.plan if job.devices.neuron_cores else torchrun.plan
     ranks = -(-training.world_size // len(job.peers)) if runner.shares_fate else 1
-    met = job.gathering
     config = PreflightConfig(
         host=job.host,
         hosts=job.peers,
-        addresses=met.addresses if met else tuple(map(job.placement.address_of, job.peers)),
+        addresses=tuple(map(job.placement.address_of, job.peers)),
         device=_device(job, runner, ranks),
         timeout=timeout,
         compile=job.settings.preflight == "compile",
