@@ -31,7 +31,7 @@ from uv import find_uv_bin
 
 from trainlaunch.source.entry import Entry
 from trainlaunch.source.install import plan_install
-from trainlaunch.source.install_commands import Commands, InstallError, Result
+from trainlaunch.source.install_commands import CommandResult, Commands, InstallError
 from trainlaunch.source.uv.installer import install_with_uv
 
 UV = Path(find_uv_bin())
@@ -85,7 +85,7 @@ def install(tmp_path, wheels, caplog):
     async def run_command(name, argv, env, cwd):
         done = subprocess.run(argv, env=env, cwd=cwd, capture_output=True, encoding="utf-8")
         install.commands.append((name, " ".join(argv), done.stderr))
-        return Result(done.returncode, done.stdout + done.stderr)
+        return CommandResult(done.returncode, done.stdout + done.stderr)
 
     def install(files, **variables):
         code = write_files(tmp_path / "code", files)

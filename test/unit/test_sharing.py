@@ -12,7 +12,7 @@ from harness.disks import Disk, SeparateDisks, tick
 
 from trainlaunch.coordinator.transport import connection
 from trainlaunch.restart.checkpoints import mirror
-from trainlaunch.restart.checkpoints.catalog import CannotShare, Catalog, Entry, Kind
+from trainlaunch.restart.checkpoints.catalog import CannotShare, Catalog, CatalogEntry, FileKind
 from trainlaunch.restart.checkpoints.exchange import Digest, Named, Proceed
 from trainlaunch.restart.checkpoints.folder import OURS, Stamp
 
@@ -85,8 +85,8 @@ def test_hosts_agree_on_ties_and_on_files_that_they_downloaded_in_different_orde
 
 
 def test_a_later_attempt_is_later_by_ctime_whatever_the_clocks_say():
-    early = Entry("a", Kind.FILE, "algo-1", 1, ctime=900, changed=1)
-    late = Entry("b", Kind.FILE, "algo-2", 2, ctime=100, changed=2)
+    early = CatalogEntry("a", FileKind.FILE, "algo-1", 1, ctime=900, changed=1)
+    late = CatalogEntry("b", FileKind.FILE, "algo-2", 2, ctime=100, changed=2)
     shared = Catalog({"algo-1": [early], "algo-2": [early, late]}).shared
     assert shared["a"].recency < shared["b"].recency
 
@@ -328,7 +328,7 @@ def offering(*entries, data=b"", then=(), wants=()):
         leader.send_list(entries)
         leader.send_list(list(leader.receive_list(Named)))
         list(leader.receive_list(Named))
-        list(leader.receive_list(Entry))
+        list(leader.receive_list(CatalogEntry))
         leader.send_list(map(Named, wants))
         leader.receive(Named)
         leader.send_bytes(data + b"".join(map(connection.encode, then)))
@@ -338,22 +338,27 @@ def offering(*entries, data=b"", then=(), wants=()):
     return play
 
 
-MODEL = Entry("model", Kind.FILE, "algo-3", 1, size=4)
+MODEL = CatalogEntry("model", FileKind.FILE, "algo-3", 1, size=4)
 DIGEST = Digest(hashlib.sha256(b"good").hexdigest())
 ESCAPES = ["../out", "/out", "a/../../out", "a//b", "", "a\0", "\ud800", "compile-cache/x", OURS]
 
 
 def with_folders(name):
     folders = ("/".join(name.split("/")[:n]) for n in range(1, name.count("/") + 1))
-    return replace(MODEL, name=name), *(Entry(it, Kind.FOLDER) for it in folders if it)
+    return replace(MODEL, name=name), *(CatalogEntry(it, FileKind.FOLDER) for it in folders if it)
 
 
 @pytest.mark.parametrize(
     ("last_host", "why"),
     [
         *((offering(*with_folders(name)), "out of bounds") for name in ESCAPES),
-        (offering(Entry("a", Kind.LINK, target=".."), Entry("a/out", Kind.FILE)), "no sense"),
-        (offering(Entry("a", Kind.LINK, target="\0")), "no sense"),
+        (
+            offering(
+                CatalogEntry("a", FileKind.LINK, target=".."), CatalogEntry("a/out", FileKind.FILE)
+            ),
+            "no sense",
+        ),
+        (offering(CatalogEntry("a", FileKind.LINK, target="\0")), "no sense"),
         (offering(replace(MODEL, size=-1)), "no sense"),
         (offering(replace(MODEL, mode=0o4777)), "no sense"),
         (offering(replace(MODEL, size=2**62)), "do not fit on algo-1"),
@@ -386,7 +391,7 @@ def test_a_host_sends_only_the_regular_files_that_it_listed(tmp_path, name):
         for _ in range(2):
             link.receive(Proceed)
             link.send(Proceed())
-        listing = list(link.receive_list(Entry))
+        listing = list(link.receive_list(CatalogEntry))
         link.send_list([])
         list(link.receive_list(Digest))
         link.send_list([])

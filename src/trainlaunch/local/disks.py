@@ -27,7 +27,7 @@ Stamp = tuple[int, ...]
 
 
 @dataclass
-class _Ledger:
+class _Manifest:
     hosts: tuple[str, ...]
     # The files on the hosts' disks that the run's folders have had too, by their path in `hosts/`.
     duplicates: dict[str, Stamp] = field(default_factory=dict)
@@ -42,7 +42,7 @@ class Disks:
     checkpoints: Path
 
     def set_up(self, hosts: Sequence[str]) -> None:
-        ledger = _Ledger(tuple(hosts))
+        manifest = _Manifest(tuple(hosts))
         (place,) = (place for place, folder in self.folders.items() if folder == self.checkpoints)
         made = []
         try:
@@ -53,9 +53,9 @@ class Disks:
                 for copy in (self.hosts / host / place / name for host in hosts):
                     copy.parent.mkdir(parents=True, exist_ok=True)
                     shutil.copy2(self.checkpoints / name, copy, follow_symlinks=False)
-                    ledger.duplicates[self._key(copy)] = _stamp(copy)
+                    manifest.duplicates[self._key(copy)] = _stamp(copy)
             # Last, so that half a copy is never taken for a host's work.
-            self._save(ledger)
+            self._save(manifest)
         except BaseException as error:
             for own in made:
                 shutil.rmtree(own, ignore_errors=True)
@@ -68,28 +68,28 @@ class Disks:
 
     def gather(self, *, deletions: bool = True) -> None:
         """What cannot be gathered stays where it is, and the log names it."""
-        ledger = self._load()
-        if ledger is None or ledger.is_gathered:
+        manifest = self._load()
+        if manifest is None or manifest.is_gathered:
             return
-        began = self._ledger_file.stat().st_mtime_ns
+        began = self._manifest_file.stat().st_mtime_ns
         written: dict[Path, list[Path]] = defaultdict(list)
-        for own, folder in self._own_folders(ledger.hosts):
+        for own, folder in self._own_folders(manifest.hosts):
             present = _files(own)
             for name, stamp in present.items():
-                if ledger.duplicates.get(self._key(own / name)) != stamp:
+                if manifest.duplicates.get(self._key(own / name)) != stamp:
                     written[folder / name].append(own / name)
             if deletions and own.is_dir():
-                self._pass_deletions_on(ledger, own, folder, present)
+                self._pass_deletions_on(manifest, own, folder, present)
         left = []
         for target, files in written.items():
             for file, fault in _gather_one(target, files, began):
                 if fault:
                     left.append(f"\n  {file}: {fault}")
                 else:
-                    ledger.duplicates[self._key(file)] = _stamp(file)
-        ledger.is_gathered = True
+                    manifest.duplicates[self._key(file)] = _stamp(file)
+        manifest.is_gathered = True
         with suppress(OSError):  # Then the next run gathers again.
-            self._save(ledger)
+            self._save(manifest)
         if left:
             more = f"\n  and {len(left) - _MOST_NAMED:,} more" * (len(left) > _MOST_NAMED)
             log.warning("These stay on their hosts alone:%s%s", "".join(left[:_MOST_NAMED]), more)
@@ -98,21 +98,21 @@ class Disks:
         """Remove the last run's duplicates from the hosts, and nothing else."""
         # Since a run was killed, it may be the user who has deleted something.
         self.gather(deletions=False)
-        if ledger := self._load():
-            for own, _ in self._own_folders(ledger.hosts):
+        if manifest := self._load():
+            for own, _ in self._own_folders(manifest.hosts):
                 for name, stamp in _files(own).items():
-                    if ledger.duplicates.get(self._key(own / name)) == stamp:
+                    if manifest.duplicates.get(self._key(own / name)) == stamp:
                         (own / name).unlink()
                 for folder, _, _ in os.walk(own, topdown=False):
                     with suppress(OSError):
                         os.rmdir(folder)
-            self._ledger_file.unlink()
+            self._manifest_file.unlink()
 
     def _pass_deletions_on(
-        self, ledger: _Ledger, own: Path, folder: Path, present: Mapping[Path, Stamp]
+        self, manifest: _Manifest, own: Path, folder: Path, present: Mapping[Path, Stamp]
     ) -> None:
         for name, stamp in _files(folder).items():
-            if name not in present and ledger.duplicates.get(self._key(own / name)) == stamp:
+            if name not in present and manifest.duplicates.get(self._key(own / name)) == stamp:
                 with suppress(OSError):
                     (folder / name).unlink()
                     # An empty checkpoint-8/ would pass for a checkpoint.
@@ -129,18 +129,18 @@ class Disks:
         return str(file.relative_to(self.hosts))
 
     @property
-    def _ledger_file(self) -> Path:
+    def _manifest_file(self) -> Path:
         return self.hosts / ".disks.json"
 
-    def _load(self) -> _Ledger | None:
+    def _load(self) -> _Manifest | None:
         with suppress(OSError, ValueError):
-            return load(_Ledger, json.loads(self._ledger_file.read_text()))
+            return load(_Manifest, json.loads(self._manifest_file.read_text()))
         return None
 
-    def _save(self, ledger: _Ledger) -> None:
-        draft = self._ledger_file.with_suffix(".part")
-        draft.write_text(json.dumps(dump(ledger)))
-        draft.replace(self._ledger_file)
+    def _save(self, manifest: _Manifest) -> None:
+        draft = self._manifest_file.with_suffix(".part")
+        draft.write_text(json.dumps(dump(manifest)))
+        draft.replace(self._manifest_file)
 
 
 def _gather_one(target: Path, files: list[Path], began: int) -> Iterator[tuple[Path, str]]:

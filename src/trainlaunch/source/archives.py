@@ -14,7 +14,7 @@ from typing import IO, cast
 
 from trainlaunch.errors import JobError
 from trainlaunch.source.progress import progress
-from trainlaunch.source.tree import Tree, tarfile
+from trainlaunch.source.tree import Destination, tarfile
 
 _MAX_READ = 2**24
 _SUFFIXES = (".tar", ".gz", ".tgz", ".bz2", ".xz", ".zip", ".zst", ".7z", ".rar")
@@ -35,14 +35,14 @@ def is_archive(file: IO[bytes], name: str) -> bool:
 def unpack(file: IO[bytes], name: str, folder: Path) -> None:
     """Fill the empty ``folder``. The content decides the format, not the name."""
     size = file.seek(0, os.SEEK_END)
-    tree = Tree(folder, name)
+    destination = Destination(folder, name)
     try:
         with progress("Unpacking the code") as show:
             if not size:
                 raise EOFError("the file is empty")
             read = _read_zip if _head(file).startswith(_ZIP_MAGIC) else _read_tar
-            read(file, tree, lambda: show(file.tell(), size))
-            tree.finish()
+            read(file, destination, lambda: show(file.tell(), size))
+            destination.finish()
     except Exception as error:
         if not _is_damage(error):
             raise
@@ -88,7 +88,7 @@ class _TarStream:
         return self.last_read
 
 
-def _read_tar(file: IO[bytes], tree: Tree, tick: Callable[[], None]) -> None:
+def _read_tar(file: IO[bytes], destination: Destination, tick: Callable[[], None]) -> None:
     head = _head(file)
     codec = next((name for magic, name in _DECOMPRESSORS.items() if head.startswith(magic)), None)
     with import_module(codec).open(file) if codec else contextlib.nullcontext(file) as plain:
@@ -99,7 +99,9 @@ def _read_tar(file: IO[bytes], tree: Tree, tick: Callable[[], None]) -> None:
                 if member.size < 0:
                     raise tarfile.ReadError("a header has an impossible size")
                 stream.room = math.inf
-                tar.extract(member, tree.root, filter=lambda member, _: tree.admit(member))
+                tar.extract(
+                    member, destination.root, filter=lambda member, _: destination.admit(member)
+                )
                 stream.room = _MAX_READ
         # A compressed stream has a checksum to vouch for it, with or without an end marker.
         if stream.last_read != bytes(tarfile.BLOCKSIZE) and (stream.last_read or not codec):
@@ -109,19 +111,19 @@ def _read_tar(file: IO[bytes], tree: Tree, tick: Callable[[], None]) -> None:
             raise tarfile.ReadError("it goes on after its end marker")
 
 
-def _read_zip(file: IO[bytes], tree: Tree, tick: Callable[[], None]) -> None:
+def _read_zip(file: IO[bytes], destination: Destination, tick: Callable[[], None]) -> None:
     with zipfile.ZipFile(file) as archive:
         members = archive.infolist()
-        tree.check_limits(len(members), sum(member.file_size for member in members))
+        destination.check_limits(len(members), sum(member.file_size for member in members))
         for member in members:
             tick()
             if member.flag_bits & 1:
                 raise zipfile.BadZipFile(f"{member.filename!r} is encrypted")
             if member.header_offset < 0:
                 raise zipfile.BadZipFile("a part of it is missing")
-            if admitted := tree.admit(_as_tar_member(archive, member)):
+            if admitted := destination.admit(_as_tar_member(archive, member)):
                 member.filename = admitted.name + "/" * admitted.isdir()
-                path = archive.extract(member, tree.root)
+                path = archive.extract(member, destination.root)
                 if admitted.isreg():  # zipfile keeps neither modes nor times.
                     os.chmod(path, admitted.mode)
                     os.utime(path, (admitted.mtime, admitted.mtime))

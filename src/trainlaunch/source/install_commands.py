@@ -12,7 +12,7 @@ PIP_INSTALL = (sys.executable, "-m", "pip", "install")
 
 
 @dataclass(frozen=True)
-class Result:
+class CommandResult:
     """How a command ended, and the last of its output."""
 
     status: int
@@ -22,7 +22,7 @@ class Result:
 class InstallError(Exception):
     """A failed install: its headline, and the command that failed."""
 
-    def __init__(self, headline: str, result: Result) -> None:
+    def __init__(self, headline: str, result: CommandResult) -> None:
         super().__init__(headline)
         self.result = result
 
@@ -31,7 +31,7 @@ class InstallError(Exception):
 class Commands:
     """Where one install's commands run."""
 
-    run: Callable[[str, Sequence[str], Mapping[str, str], Path], Awaitable[Result]]
+    run: Callable[[str, Sequence[str], Mapping[str, str], Path], Awaitable[CommandResult]]
     """Takes a name for messages, the arguments, the whole environment and the folder."""
     code: Path
     environ: Mapping[str, str] = field(repr=False)

@@ -45,7 +45,7 @@ def _without(member: tarfile.TarInfo, *attributes: str) -> tarfile.TarInfo:
     return member
 
 
-class Tree:
+class Destination:
     """Symbolic links are made last, so no write can pass through one."""
 
     def __init__(self, root: Path, archive: str) -> None:

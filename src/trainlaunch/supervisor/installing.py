@@ -15,7 +15,7 @@ from trainlaunch.process.keepers import Keepers
 from trainlaunch.process.scratch import require_scratch
 from trainlaunch.runners.plan import Request
 from trainlaunch.source.install import plan_install, quicker_ways
-from trainlaunch.source.install_commands import Commands, InstallError, Result
+from trainlaunch.source.install_commands import CommandResult, Commands, InstallError
 from trainlaunch.source.install_lock import install_lock
 from trainlaunch.source.progress import wait_showing_progress
 
@@ -89,12 +89,12 @@ class Installing:
 
     async def _run(
         self, name: str, argv: Sequence[str], env: Mapping[str, str], cwd: Path
-    ) -> Result:
+    ) -> CommandResult:
         process = await self.keepers.start(argv, env, cwd)
         await wait_showing_progress("installing", process.exited)
         await process.drain(_LAST_WORDS)
         await self.keepers.end([process])
-        result = Result(process.status or 0, process.output())
+        result = CommandResult(process.status or 0, process.output())
         if result.status < 0:
             raise InstallError(f"The install failed: {name} {ending(result.status)}.", result)
         return result

@@ -17,7 +17,7 @@ from trainlaunch.diagnose.cause import Cause, Failure
 from trainlaunch.diagnose.wording import name_hosts
 from trainlaunch.job.job import Job
 from trainlaunch.job.text import readable_size
-from trainlaunch.restart.checkpoints.catalog import CannotShare, Entry, Kind
+from trainlaunch.restart.checkpoints.catalog import CannotShare, CatalogEntry, FileKind
 from trainlaunch.restart.checkpoints.exchange import Mirrored, lead, take_part
 from trainlaunch.restart.checkpoints.folder import Folder
 from trainlaunch.restart.checkpoints.ledger import Ledger
@@ -122,7 +122,7 @@ def _tell(mirrored: Mirrored | None, seconds: float) -> None:
     if mirrored is None:
         log.info("The checkpoint folder is shared with another host, so nothing is copied here.")
         return
-    if copies := [entry for entry in mirrored.copied if entry.kind is not Kind.FOLDER]:
+    if copies := [entry for entry in mirrored.copied if entry.kind is not FileKind.FOLDER]:
         log.info(
             "Got %d checkpoint file(s) from %s: %s in %.1f s.",
             len(copies),
@@ -145,7 +145,7 @@ def _tell(mirrored: Mirrored | None, seconds: float) -> None:
         )
 
 
-def _leads_out(entry: Entry) -> bool:
+def _leads_out(entry: CatalogEntry) -> bool:
     start = "." if entry.from_root else os.path.dirname(entry.name)
     target = entry.target.lstrip("/") if entry.from_root else entry.target
     return os.path.normpath(os.path.join(start, target)).split("/")[0] in ("", "..")

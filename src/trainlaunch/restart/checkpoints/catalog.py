@@ -14,7 +14,7 @@ class CannotShare(Exception):
     """Its text says why, on which host, and what to do."""
 
 
-class Kind(Enum):
+class FileKind(Enum):
     FILE = "file"
     LINK = "link"
     FOLDER = "folder"
@@ -22,11 +22,11 @@ class Kind(Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class CatalogEntry:
     """One name in a host's checkpoint folder. A copy has the entry of its original."""
 
     name: str
-    kind: Kind
+    kind: FileKind
     # The host and the attempt that wrote it. What was there at the job's start has neither.
     writer: str = ""
     written: int = 0
@@ -53,7 +53,7 @@ class Entry:
         return self.changed, self.ctime, len(self.name), self.name
 
     def belongs_to(self, host: str) -> bool:
-        return self.writer == host and self.kind is not Kind.FOLDER
+        return self.writer == host and self.kind is not FileKind.FOLDER
 
 
 def parents(name: str) -> Iterator[str]:
@@ -65,20 +65,20 @@ def parents(name: str) -> Iterator[str]:
 class Catalog:
     """All hosts' listings, merged. Raises CannotShare if they do not make one folder."""
 
-    def __init__(self, listings: Mapping[str, Collection[Entry]]) -> None:
+    def __init__(self, listings: Mapping[str, Collection[CatalogEntry]]) -> None:
         # What every host is to have, and for each file a host that has it.
-        self.shared: dict[str, Entry] = {}
+        self.shared: dict[str, CatalogEntry] = {}
         self.sources: dict[str, str] = {}
         # By name, the entries of the hosts that wrote a file or a link there.
-        self.originals: dict[str, list[Entry]] = defaultdict(list)
+        self.originals: dict[str, list[CatalogEntry]] = defaultdict(list)
         self._deleted: dict[str, int] = defaultdict(int)
-        self._folders: dict[str, list[Entry]] = defaultdict(list)
-        files: dict[str, dict[str, Entry]] = defaultdict(dict)
+        self._folders: dict[str, list[CatalogEntry]] = defaultdict(list)
+        files: dict[str, dict[str, CatalogEntry]] = defaultdict(dict)
         for host, listing in listings.items():
             for entry in listing:
-                if entry.kind is Kind.DELETED:
+                if entry.kind is FileKind.DELETED:
                     self._deleted[entry.name] = max(self._deleted[entry.name], entry.written)
-                elif entry.kind is Kind.FOLDER:
+                elif entry.kind is FileKind.FOLDER:
                     self._folders[entry.name].append(entry)
                 else:
                     files[entry.name][host] = entry
@@ -99,10 +99,10 @@ class Catalog:
                 "file. Let one rank write each name"
             )
 
-    def _is_live(self, entry: Entry) -> bool:
+    def _is_live(self, entry: CatalogEntry) -> bool:
         return entry.written >= self._deleted.get(entry.name, 0)
 
-    def _merge_file(self, name: str, holders: Mapping[str, Entry]) -> None:
+    def _merge_file(self, name: str, holders: Mapping[str, CatalogEntry]) -> None:
         if live := {host: entry for host, entry in holders.items() if self._is_live(entry)}:
             source = max(live, key=lambda host: (live[host].written, live[host].recency))
             alike = [entry for entry in live.values() if entry.version == live[source].version]
@@ -125,12 +125,12 @@ class Catalog:
 
     def _check_leftovers(self) -> None:
         """A file that another host deleted stays with its writer, so it must not seem newest."""
-        groups: dict[tuple[str, str | Kind], list[Entry]] = defaultdict(list)
+        groups: dict[tuple[str, str | FileKind], list[CatalogEntry]] = defaultdict(list)
         for entry in sorted(self.shared.values(), key=lambda entry: entry.recency, reverse=True):
             groups[_series(entry)].append(entry)
             groups[os.path.dirname(entry.name), entry.kind].append(entry)
 
-        def is_superseded(old: Entry) -> bool:
+        def is_superseded(old: CatalogEntry) -> bool:
             # Without a series, only a choice by time could confuse it with its siblings.
             rivals = groups[_series(old)] or groups[os.path.dirname(old.name), old.kind]
             return any(_is_later(entry, old) for entry in rivals)
@@ -150,20 +150,20 @@ def _all_parents(names: Iterable[str]) -> set[str]:
     return {parent for name in names for parent in parents(name)}
 
 
-def _latest(entries: Collection[Entry]) -> Entry:
+def _latest(entries: Collection[CatalogEntry]) -> CatalogEntry:
     latest = max(entries, key=lambda entry: entry.recency)
     return replace(latest, mtime=max(e.mtime for e in entries if e.changed == latest.changed))
 
 
-def _series(entry: Entry) -> tuple[str, str]:
+def _series(entry: CatalogEntry) -> tuple[str, str]:
     """Names in one folder that differ only in their numbers are one series."""
     return os.path.dirname(entry.name), _NUMBER.sub("0", os.path.basename(entry.name))
 
 
-def _numbers(entry: Entry) -> list[int]:
+def _numbers(entry: CatalogEntry) -> list[int]:
     return [int(number) for number in _NUMBER.findall(entry.name)]
 
 
-def _is_later(entry: Entry, old: Entry) -> bool:
+def _is_later(entry: CatalogEntry, old: CatalogEntry) -> bool:
     has_lower_number = _series(entry) == _series(old) and _numbers(entry) <= _numbers(old)
     return entry.mtime > old.mtime and entry.recency > old.recency and not has_lower_number

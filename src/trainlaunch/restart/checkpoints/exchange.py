@@ -16,7 +16,13 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 
 from trainlaunch.coordinator.transport.side_links import CHUNK_SIZE, SideLink
-from trainlaunch.restart.checkpoints.catalog import CannotShare, Catalog, Entry, Kind, parents
+from trainlaunch.restart.checkpoints.catalog import (
+    CannotShare,
+    Catalog,
+    CatalogEntry,
+    FileKind,
+    parents,
+)
 from trainlaunch.restart.checkpoints.folder import temporary
 from trainlaunch.restart.checkpoints.ledger import Ledger
 from trainlaunch.restart.checkpoints.mirror import Mirror
@@ -45,7 +51,7 @@ class Digest:
 class Mirrored:
     """What a round has done on one host."""
 
-    copied: list[Entry]
+    copied: list[CatalogEntry]
     removed: list[str]
     # The names under which hosts keep different files of their own.
     differing: list[str]
@@ -93,13 +99,13 @@ def take_part(
     contested = [item.name for item in leader.receive_list(Named)]
     leader.send_list(_digest(ledger, name, leader) for name in contested)
     differing = [item.name for item in leader.receive_list(Named)]
-    shared = {entry.name: entry for entry in _listing(leader) if entry.kind is not Kind.DELETED}
+    shared = {entry.name: entry for entry in _listing(leader) if entry.kind is not FileKind.DELETED}
     for name in shared:
         if not ledger.folder.admits(name):
             raise CannotShare(f"{ledger.host} was offered {name!r}, which is out of bounds")
     with closing(Mirror(ledger, shared, leader.beat)) as mirror:
         mirror.make_room()
-        awaited = {name for name, entry in mirror.wanted.items() if entry.kind is Kind.FILE}
+        awaited = {name for name, entry in mirror.wanted.items() if entry.kind is FileKind.FILE}
         leader.send_list(map(Named, awaited))
         for item in leader.receive_list(Named):
             if item.name in awaited:
@@ -139,12 +145,12 @@ def _is_needed(ledger: Ledger, leader: SideLink, marks: Sequence[str]) -> bool:
         return leader.receive(Proceed).takes_part
 
 
-def _listing(link: SideLink) -> list[Entry]:
-    entries = list(link.receive_list(Entry))
-    folders = {entry.name for entry in entries if entry.kind is Kind.FOLDER}
+def _listing(link: SideLink) -> list[CatalogEntry]:
+    entries = list(link.receive_list(CatalogEntry))
+    folders = {entry.name for entry in entries if entry.kind is FileKind.FOLDER}
     for entry in entries:
         in_range = 0 <= entry.size < 2**63 and abs(entry.mtime) < 2**63 and 0 <= entry.mode <= 0o777
-        has_place = entry.kind is Kind.DELETED or folders.issuperset(parents(entry.name))
+        has_place = entry.kind is FileKind.DELETED or folders.issuperset(parents(entry.name))
         if not (in_range and has_place) or "\0" in entry.target:
             raise link.garbled()
     return entries
@@ -169,7 +175,7 @@ def _compare(catalog: Catalog, links: Mapping[str, SideLink]) -> list[str]:
     return differing
 
 
-def _pass_on(entry: Entry, source: SideLink, receivers: Sequence[SideLink]) -> None:
+def _pass_on(entry: CatalogEntry, source: SideLink, receivers: Sequence[SideLink]) -> None:
     for link in (source, *receivers):
         link.send(Named(entry.name))
     for chunk in source.receive_bytes(entry.size):
@@ -189,7 +195,7 @@ def _upload(ledger: Ledger, name: str, leader: SideLink) -> None:
 
 
 def _digest(ledger: Ledger, name: str, leader: SideLink) -> Digest:
-    if (entry := ledger.entries.get(name)) and entry.kind is Kind.LINK:
+    if (entry := ledger.entries.get(name)) and entry.kind is FileKind.LINK:
         return Digest(hashlib.sha256(ascii((entry.target, entry.from_root)).encode()).hexdigest())
     digest = hashlib.sha256()
     for chunk in _read(ledger, name, leader):
@@ -200,7 +206,7 @@ def _digest(ledger: Ledger, name: str, leader: SideLink) -> Digest:
 
 def _read(ledger: Ledger, name: str, leader: SideLink) -> Iterator[bytes]:
     stamp = ledger.stamps.get(name)
-    if not stamp or stamp.kind is not Kind.FILE:
+    if not stamp or stamp.kind is not FileKind.FILE:
         raise leader.garbled()
     with open(ledger.folder.open(name, os.O_RDONLY), "rb") as file:
         left = stamp.size

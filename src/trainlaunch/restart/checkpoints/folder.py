@@ -10,7 +10,7 @@ from pathlib import Path
 
 from trainlaunch.job.compile_cache import CACHE_FOLDER, TORCH_NEURON_CACHES
 from trainlaunch.job.job import Job
-from trainlaunch.restart.checkpoints.catalog import Kind, parents
+from trainlaunch.restart.checkpoints.catalog import FileKind, parents
 
 # How our temporary files begin, and the ending that makes SageMaker's sync skip them.
 OURS, _IGNORED = ".trainlaunch-sharing-", ".sagemaker-ignore"
@@ -19,7 +19,7 @@ _CACHE_VARIABLES = (
     *("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "NEURON_COMPILE_CACHE_URL"),
     *TORCH_NEURON_CACHES,
 )
-_KINDS = {stat.S_IFREG: Kind.FILE, stat.S_IFLNK: Kind.LINK, stat.S_IFDIR: Kind.FOLDER}
+_KINDS = {stat.S_IFREG: FileKind.FILE, stat.S_IFLNK: FileKind.LINK, stat.S_IFDIR: FileKind.FOLDER}
 # The kernel's clock for files moves in ticks of 1 to 10 ms, and on a few file systems of 1 s.
 _TICK, _MOST_TICKS = 0.001, 2000
 
@@ -31,7 +31,7 @@ Heartbeat = Callable[[], None]
 class Stamp:
     """What `lstat` says. Two stamps are equal if the file was not written in between."""
 
-    kind: Kind | None
+    kind: FileKind | None
     inode: int
     size: int
     mtime: int
@@ -144,7 +144,7 @@ class Folder:
     def remove(self, name: str, stamp: Stamp) -> None:
         """SageMaker's markers do not keep a folder from being removed."""
         with self.locate(name) as (parent, base):
-            if stamp.kind is not Kind.FOLDER:
+            if stamp.kind is not FileKind.FOLDER:
                 self.require(name, stamp)
                 os.unlink(base, dir_fd=parent)
                 return
@@ -158,7 +158,7 @@ class Folder:
         """Set the mode and the mtime, and return the ctime, which only waiting can set."""
         with self.locate(name) as (parent, base):
             found = Stamp.of(os.lstat(base, dir_fd=parent))
-            if found.mode != mode and found.kind is not Kind.LINK:
+            if found.mode != mode and found.kind is not FileKind.LINK:
                 os.chmod(base, mode, dir_fd=parent)
             elif found.mtime == mtime and found.ctime >= least_ctime:
                 return found.ctime

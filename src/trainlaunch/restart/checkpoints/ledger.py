@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import replace
 
-from trainlaunch.restart.checkpoints.catalog import Entry, Kind
+from trainlaunch.restart.checkpoints.catalog import CatalogEntry, FileKind
 from trainlaunch.restart.checkpoints.folder import Folder, Heartbeat, Stamp
 
 
@@ -14,9 +14,9 @@ class Ledger:
     def __init__(self, host: str, folder: Folder) -> None:
         self.host = host
         self.folder = folder
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, CatalogEntry] = {}
         self.stamps: dict[str, Stamp] = {}
-        self._deletions: dict[str, Entry] = {}
+        self._deletions: dict[str, CatalogEntry] = {}
         self._unreadable: OSError | None = None
 
     def note_start(self) -> None:
@@ -26,7 +26,7 @@ class Ledger:
         except OSError as error:
             self._unreadable = error
 
-    def take_stock(self, attempt: int, beat: Heartbeat) -> list[Entry]:
+    def take_stock(self, attempt: int, beat: Heartbeat) -> list[CatalogEntry]:
         """Return this host's listing after `attempt`, which is 0 at the job's start."""
         if self._unreadable:
             raise self._unreadable
@@ -46,28 +46,30 @@ class Ledger:
                 newest[parent] = max(newest.get(parent, 0), entry.ctime)
         for name, old in self.stamps.items():
             if name not in stamps or stamps[name].kind is not old.kind:
-                self._deletions[name] = Entry(name, Kind.DELETED, self.host, attempt)
+                self._deletions[name] = CatalogEntry(name, FileKind.DELETED, self.host, attempt)
         self.entries, self.stamps = entries, stamps
         return [*entries.values(), *self._deletions.values()]
 
     def owns(self, name: str) -> bool:
         return name in self.entries and self.entries[name].belongs_to(self.host)
 
-    def adopt(self, view: Mapping[str, Entry], beat: Heartbeat) -> None:
+    def adopt(self, view: Mapping[str, CatalogEntry], beat: Heartbeat) -> None:
         """Note that the folder now shows `view`, so that our changes are not the next attempt's."""
         self.entries = {
             name: self.entries[name] if self.owns(name) else view[name] for name in view
         }
         self.stamps = {name: s for name, s in self.folder.scan(beat).items() if name in view}
 
-    def _entry(self, name: str, stamp: Stamp, attempt: int, newest_inside: int | None) -> Entry:
+    def _entry(
+        self, name: str, stamp: Stamp, attempt: int, newest_inside: int | None
+    ) -> CatalogEntry:
         assert stamp.kind
         before = self.stamps.get(name)
         old = self.entries[name] if before and before.kind is stamp.kind else None
         if old and before and before == stamp and before.ctime == stamp.ctime:
             return replace(old, size=stamp.size)
-        new = Entry(name, stamp.kind, self.host if attempt else "", attempt)
-        if stamp.kind is Kind.FOLDER:
+        new = CatalogEntry(name, stamp.kind, self.host if attempt else "", attempt)
+        if stamp.kind is FileKind.FOLDER:
             new = old or new
             # Equal times mean that a name came or went last. That may have been a marker of
             # SageMaker's, so the folder counts as no newer than what the script changed in it.
@@ -81,7 +83,7 @@ class Ledger:
         else:
             was_copy = before and self.entries[name].writer not in ("", self.host)
             target, from_root = (
-                self.folder.read_link(name) if new.kind is Kind.LINK else ("", False)
+                self.folder.read_link(name) if new.kind is FileKind.LINK else ("", False)
             )
             new = replace(new, target=target, from_root=from_root, over_copy=bool(was_copy))
         new = replace(new, size=stamp.size, mode=stamp.mode)

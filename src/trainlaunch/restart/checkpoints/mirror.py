@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 from trainlaunch.job.text import readable_size
-from trainlaunch.restart.checkpoints.catalog import CannotShare, Entry, Kind, parents
+from trainlaunch.restart.checkpoints.catalog import CannotShare, CatalogEntry, FileKind, parents
 from trainlaunch.restart.checkpoints.folder import Heartbeat, temporary
 from trainlaunch.restart.checkpoints.ledger import Ledger
 
@@ -22,7 +22,7 @@ _NEWEST, _SECOND = 250, 10**9
 class Mirror:
     """One host's changes at one restart. A copy gets its name only in `commit`."""
 
-    def __init__(self, ledger: Ledger, shared: Mapping[str, Entry], beat: Heartbeat) -> None:
+    def __init__(self, ledger: Ledger, shared: Mapping[str, CatalogEntry], beat: Heartbeat) -> None:
         self._ledger = ledger
         self._folder = ledger.folder
         self._beat = beat
@@ -40,7 +40,9 @@ class Mirror:
             name: entry
             for name, entry in shared.items()
             if name not in self._kept
-            or not (name in own or entry.kind is Kind.FOLDER or entry.version == here[name].version)
+            or not (
+                name in own or entry.kind is FileKind.FOLDER or entry.version == here[name].version
+            )
         }
 
     def make_room(self) -> None:
@@ -51,7 +53,7 @@ class Mirror:
             return
         self._folder.root.mkdir(parents=True, exist_ok=True)
         disk = os.statvfs(self._folder.root)
-        needed = sum(entry.size for entry in self.wanted.values() if entry.kind is Kind.FILE)
+        needed = sum(entry.size for entry in self.wanted.values() if entry.kind is FileKind.FILE)
         if needed > (free := disk.f_bavail * disk.f_frsize):
             lack = f"{readable_size(needed)}, and {readable_size(free)} is free"
         elif disk.f_files and len(self.wanted) > disk.f_favail:
@@ -92,14 +94,14 @@ class Mirror:
         self._drafts[name] = os.path.join(folder, temporary(secrets.token_hex(8)))
         return self._drafts[name]
 
-    def _place(self, entry: Entry) -> None:
+    def _place(self, entry: CatalogEntry) -> None:
         folder, name = self._folder, entry.name
         folder.require(name, self._ledger.stamps[name] if name in self._kept else None)
         with folder.locate(name) as (parent, base):
-            if entry.kind is Kind.FOLDER:
+            if entry.kind is FileKind.FOLDER:
                 os.mkdir(base, dir_fd=parent)
                 return
-            is_link = entry.kind is Kind.LINK
+            is_link = entry.kind is FileKind.LINK
             with folder.locate(self._draft(name) if is_link else self._drafts[name]) as (at, draft):
                 if is_link:
                     os.symlink(str(folder.root) * entry.from_root + entry.target, draft, dir_fd=at)
@@ -121,5 +123,5 @@ class Mirror:
             self._beat()
 
 
-def _placing_order(entry: Entry) -> tuple[object, ...]:
-    return (0, entry.name) if entry.kind is Kind.FOLDER else (1, entry.recency)
+def _placing_order(entry: CatalogEntry) -> tuple[object, ...]:
+    return (0, entry.name) if entry.kind is FileKind.FOLDER else (1, entry.recency)

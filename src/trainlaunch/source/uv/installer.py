@@ -13,7 +13,7 @@ from pathlib import Path
 from trainlaunch.background import in_background
 from trainlaunch.source.in_memory import in_memory
 from trainlaunch.source.install import UV_LOCK, Install
-from trainlaunch.source.install_commands import Commands, InstallError, Result
+from trainlaunch.source.install_commands import CommandResult, Commands, InstallError
 from trainlaunch.source.uv import bytecode
 from trainlaunch.source.uv.failure import (
     explain_uv_failure,
@@ -65,7 +65,7 @@ class _Installer:
             pip = await self._settings(None)
         except LeftToPip as fault:
             raise InstallError(
-                f"Cannot install {UV_LOCK}: {fault}. Correct that.", Result(1, "")
+                f"Cannot install {UV_LOCK}: {fault}. Correct that.", CommandResult(1, "")
             ) from None
         try:
             locked = await export_lock(await self._program(pip), self.commands, self.scratch)
@@ -118,7 +118,7 @@ class _Installer:
         folders = [code / target] if target else _site_packages()
         before = bytecode.records(folders)
 
-        async def attempt(*pins: str) -> Result:
+        async def attempt(*pins: str) -> CommandResult:
             constraints = _file("-c", [*said.lines, *self.pins, *pins])
             return await self.commands.run("uv", [*argv, *constraints], env, code)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from trainlaunch.background import in_background
 from trainlaunch.job.paths import WARM_POOL
-from trainlaunch.source.install_commands import PIP_INSTALL, Commands, InstallError, Result
+from trainlaunch.source.install_commands import PIP_INSTALL, CommandResult, Commands, InstallError
 from trainlaunch.source.pip_failure import explain_install_failure
 from trainlaunch.source.uv.pip_settings import PipSettings
 from trainlaunch.source.uv.translation import FETCHING
@@ -52,7 +52,9 @@ async def find_or_get_uv(commands: Commands, pip: PipSettings, scratch: Path) ->
         raise NoUv(explain_install_failure(result.output), result)
     program = folder / "bin/uv"
     if not await _usable(str(program)):
-        raise NoUv(f"uv does not run from {folder}, which may be mounted noexec", Result(1, ""))
+        raise NoUv(
+            f"uv does not run from {folder}, which may be mounted noexec", CommandResult(1, "")
+        )
     if kept:
         await in_background(lambda: _keep(program, Path(kept)))
     return str(program)
