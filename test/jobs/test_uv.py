@@ -148,18 +148,14 @@ def as_if_from_pypi(folder, url):
     path.write_text(text.replace('simple/"', 'simple"'))
 
 
-def test_the_images_torch_stays_and_only_what_is_new_is_compiled(image, wheels):
-    files = {"big/__init__.py": "", "big/python2.py": "print 1", "big/tests/test_it.py": ""}
-    make_wheel(wheels, "big", "1.0", files)
+def test_the_images_torch_stays(image, wheels):
+    make_wheel(wheels, "big", "1.0")
     log = image.run(
         {"requirements.txt": "vision\r\nbig\r\ntorch>=1\r\n".encode("utf-16")},
         script="import vision; print('vision', vision.VERSION)",
-        PYTHONDONTWRITEBYTECODE="1",
     )
     assert "vision 1.0" in log
     assert image.changes() == {"vision": "1.0", "big": "1.0"}
-    compiled = {path.name.partition(".")[0] for path in image.site.rglob("*.pyc")}
-    assert compiled == {"vision", "__init__"}
     assert "replaced" not in log
     assert "pip installs" not in log
 
@@ -250,7 +246,7 @@ def test_a_lock_holds_against_a_changed_project_file_or_requirement(install, whe
             install({"pyproject.toml": project.replace("picky", "vision")}, **online)
         original = (wheels / "tinydep-1.0-py3-none-any.whl").read_bytes()
         make_wheel(wheels, "tinydep", "1.0", {"tinydep.py": "changed"})
-        with pytest.raises(InstallError, match=r"tinydep: .*Hash mismatch"):
+        with pytest.raises(InstallError, match=r"DO NOT MATCH THE HASHES.* tinydep"):
             install({}, UV_FROZEN="1", PIP_NO_CACHE_DIR="1", **online)
         write_files(wheels, {"tinydep-1.0-py3-none-any.whl": original})
         with pytest.raises(InstallError, match=r"tinydep==2\.0"):
@@ -284,6 +280,43 @@ def test_a_lock_goes_with_the_requirements_that_were_exported_from_it(image, whe
     assert image.changes() == {"proj": "1", "vision": "1.0", "cudalib": "2.0"}
 
 
+@pytest.mark.parametrize("login", [None, "me:s3cret"], ids=["open", "private"])
+def test_a_lock_with_an_explicit_index_takes_each_package_from_its_own(
+    image, wheels, tmp_path, monkeypatch, login
+):
+    """As on PyTorch's index, some versions there are other files than those on PyPI."""
+    own = tmp_path / "pytorch"
+    make_wheel(own, "torch", "2.0+cpu", fake_torch("2.0+cpu"), requires=["tinydep"])
+    make_wheel(own, "tinydep", "2.0", {"tinydep.py": "ORIGIN = 'pytorch'"})
+    make_wheel(own, "cudalib", "2.0", {"cudalib.py": "ORIGIN = 'pytorch'"})
+    if login:
+        monkeypatch.setenv("UV_INDEX_PYTORCH_USERNAME", "me")
+        monkeypatch.setenv("UV_INDEX_PYTORCH_PASSWORD", "s3cret")
+    with serve(index(wheels)) as url, serve(index(own, login)) as explicit:
+        more = (
+            "[tool.uv.sources]\ntorch = {index = 'pytorch'}\ncudalib = {index = 'pytorch'}\n"
+            f"[[tool.uv.index]]\nname = 'pytorch'\nurl = '{explicit}'\nexplicit = true\n"
+        )
+        lock(tmp_path / "code", url, ["torch", "cudalib"], more)
+        as_if_from_pypi(tmp_path / "code", url)
+        script = "import cudalib, tinydep; print('found', cudalib.ORIGIN, tinydep.VERSION)"
+        log = image.run({}, script=script, PIP_INDEX_URL=url, **ONLINE)
+    assert image.changes() == {"torch": "2.0+cpu", "tinydep": "2.0", "cudalib": "2.0"}
+    assert "found pytorch 2.0" in log
+    assert "pip installs" not in log
+    assert "s3cret" not in log
+
+
+def test_a_locks_private_index_gets_the_login_from_pips_settings(install, wheels, tmp_path):
+    with serve(index(wheels, "me:s3cret")) as url, serve(index(tmp_path / "empty")) as empty:
+        private = url.replace("//", "//me:s3cret@")
+        lock(tmp_path / "code", private, ["tinydep"])
+        found = install({}, PIP_INDEX_URL=empty, PIP_EXTRA_INDEX_URL=private, **ONLINE)
+    assert found == {"tinydep": "2.0"}
+    assert not install.used_pip()
+    assert "s3cret" not in str(install.commands)
+
+
 def test_pip_installs_a_lock_where_uv_cannot(install, wheels, tmp_path):
     with serve(index(wheels)) as url:
         lock(tmp_path / "code", url, ["tinydep"])
@@ -305,6 +338,7 @@ def test_pip_conf_leads_to_the_best_version_of_all_indexes(install, wheels, tmp_
         found = install(
             {**files, "limits.txt": "cudalib<2"},
             PIP_CONFIG_FILE=str(tmp_path / "code/pip.conf"),
+            XDG_CONFIG_DIRS="/absent",
             **ONLINE,
         )
     assert found == {"tinydep": "2.0", "private": "1.0", "linked": "1.0", "cudalib": "1.0"}
@@ -348,6 +382,15 @@ def test_a_setting_decides_the_version(install, wheels, requirements, variables,
     assert not install.used_pip()
 
 
+def test_pip_does_not_stand_in_for_an_index_that_only_uv_knows(install, wheels):
+    asked = []
+    with serve(index(wheels, asked=asked)) as public, serve(lambda _: (503, b"", {})) as private:
+        files = {"requirements.txt": "tinydep", "uv.toml": f"[[index]]\nurl = '{private}'"}
+        with pytest.raises(InstallError, match=r"uv could not install .*503"):
+            install(files, PIP_INDEX_URL=public, PIP_RETRIES="0", **ONLINE)
+    assert not asked
+
+
 def test_a_proxy_carries_the_requests(install, wheels):
     asked = []
     with serve(index(wheels, asked=asked)) as proxy:
@@ -371,33 +414,30 @@ def test_pip_takes_over_at_a_dead_index_beside_a_good_one(install, wheels, caplo
         variables = {"PIP_INDEX_URL": url, "PIP_EXTRA_INDEX_URL": dead, "PIP_RETRIES": "0"}
         found = install({"requirements.txt": "tinydep"}, **variables, **ONLINE)
     assert found == {"tinydep": "2.0"}
-    assert "pip installs in place of uv: uv stops at an index" in caplog.text
+    assert "pip installs in place of uv: uv could not install" in caplog.text
 
 
 @pytest.mark.parametrize(
     ("files", "headline"),
     [
-        (
-            {"requirements.txt": "tinydep==3"},
-            "uv could not install tinydep==3: there is no version",
-        ),
-        ({"requirements.txt": "absent"}, "uv could not install absent: absent was not found"),
-        ({"requirements.txt": "picky\ntinydep==2"}, "conflict. Because .*picky.* tinydep<2"),
+        ({"requirements.txt": "tinydep==3"}, "install tinydep==3: No matching distribution"),
+        ({"requirements.txt": "absent"}, "install absent: No matching distribution"),
+        ({"requirements.txt": "picky\ntinydep==2"}, "conflict.* picky.* tinydep<2"),
         ({"requirements.txt": "picky\ntinydep=1"}, "pip could not .* line 2 of requirements.txt"),
         (
             {"requirements.txt": f"tinydep==1.0 --hash=sha256:{'0' * 64}"},
-            "tinydep: .*Hash mismatch",
+            "DO NOT MATCH THE HASHES.* tinydep",
         ),
         ({"requirements.txt": f"cudalib==1.0 --hash=sha256:{'0' * 64}\npicky"}, "(?i)hashes"),
         (
             {"requirements.txt": "picky\nflash"},
-            "uv could not install flash: its build failed. ModuleNotFoundError: .* 'nvcc'$",
+            "Failed to build .flash.* ModuleNotFoundError: .* 'nvcc'",
         ),
         (
             {"setup.py": "open('README.md')"},
             "the project in the code folder: its build failed. FileNotFoundError",
         ),
-        ({"requirements.txt": "needy"}, "install needy: its build needs torch==7, and there is no"),
+        ({"requirements.txt": "needy"}, "install needy: .* torch==7"),
     ],
     ids=[
         "version",
@@ -425,7 +465,7 @@ def test_a_failure_gives_the_package_and_the_reason(install, wheels, files, head
 def test_an_index_that_refuses_is_not_taken_for_a_missing_package(install, status):
     with serve(lambda _: (status, b"", {})) as url:
         variables = {"PIP_INDEX_URL": url.replace("//", "//me:s3cret@"), "PIP_RETRIES": "0"}
-        with pytest.raises(InstallError, match=f"absent: .* not be reached.*{status}") as failure:
+        with pytest.raises(InstallError, match=f"absent: .*(not be reached|{status})") as failure:
             install({"requirements.txt": "absent"}, **variables, **ONLINE)
     assert "s3cret" not in str(failure.value) + failure.value.result.output
 
@@ -452,10 +492,11 @@ def test_codeartifact_gives_uv_and_the_packages_and_its_token_stays_hidden(image
         assert TOKEN.encode() not in path.read_bytes(), path
 
 
-def test_a_failed_install_fails_the_job_with_uvs_reason(cluster, wheels, tmp_path):
+def test_a_failed_install_fails_the_job_with_the_reason(cluster, wheels, tmp_path):
     options = {"env": offline_pip(wheels, tmp_path / "site"), "settings": {"installer": "uv"}}
     job = cluster.start("pass", files={"requirements.txt": "tinydep==7"}, **options)
-    assert refusal(job).startswith("uv could not install tinydep==7: there is no version")
+    assert refusal(job).startswith("pip could not install tinydep==7: No matching distribution")
+    assert "pip installs in place of uv: uv could not install" in job[0].log
 
 
 def test_a_stop_ends_uv_and_its_build(cluster, wheels, tmp_path):

@@ -1,4 +1,4 @@
-"""Points pip at a CodeArtifact repository, with the token in no argument and on no disk."""
+"""Points pip or uv at a CodeArtifact repository. The token is in no argument and on no disk."""
 
 import contextlib
 import logging
@@ -9,8 +9,7 @@ from urllib.parse import urlsplit
 
 from trainlaunch.errors import JobError
 from trainlaunch.source import aws
-from trainlaunch.source.in_memory import in_memory
-from trainlaunch.source.user_folders import home
+from trainlaunch.source.install_commands import home, in_memory
 
 logger = logging.getLogger("trainlaunch")
 
@@ -49,7 +48,7 @@ def log_in(arn: str, environ: Mapping[str, str], installer: str) -> tuple[dict[s
         ) from None
     index = f"{endpoint.rstrip('/')}/simple/"
     logger.info("%s uses the CodeArtifact repository %s", installer, index)
-    # Not in the URL: pip repeats that in the arguments of the pip that it starts for a build.
+    # The token stays out of the URL, which pip passes as an argument to the pip of a build.
     login = f"machine {urlsplit(index).hostname} login aws password {token}\n"
     netrc = in_memory(_users_netrc(environ) + b"\n\n" + login.encode())
     return {"PIP_INDEX_URL": index, "NETRC": netrc}, token

@@ -28,7 +28,7 @@ _LOCKS = (
     "pixi.lock",
     "conda-lock.yml",
 )
-# Seconds after which pip has taken long.
+# When pip takes this many seconds, the log suggests quicker ways.
 SLOW = 15.0
 
 
@@ -39,9 +39,9 @@ class Install:
     project: bool
     requirements: str | None
     locked: bool
-    """uv.lock stands in for the project, and says whether that is installed itself."""
+    """True if uv.lock is installed. The lock then decides whether the project is installed too."""
     env: dict[str, str]
-    """Added to the job's environment, for the installer alone."""
+    """The variables that only the installer gets, on top of the job's environment."""
     secrets: tuple[str, ...] = field(repr=False)
 
     @property
@@ -57,7 +57,10 @@ def plan_install(
     installer: str = "pip",
     named: str | None = None,
 ) -> Install | None:
-    """`named` is the job's choice of a requirements file. The default mode installs it alone."""
+    """Return what to install, or None if there is nothing.
+
+    `named` is a requirements file that the job has named. The default mode installs only that file.
+    """
     listing = named or REQUIREMENTS
     found = [name for name in (listing, _SETUP) if os.path.isfile(code / name)]
     if named and named not in found:
@@ -91,7 +94,7 @@ def plan_install(
         **_warm_pool_cache(environ),
     }
     env = {name: value for name, value in defaults.items() if not environ.get(name)}
-    env["PYTHONUTF8"] = "1"  # Else pip and setup.py read files in the locale's encoding.
+    env["PYTHONUTF8"] = "1"  # Otherwise pip and setup.py read files in the locale's encoding.
     secrets: tuple[str, ...] = ()
     if arn := environ.get("CA_REPOSITORY_ARN", "").strip():
         from trainlaunch.source.codeartifact import log_in
@@ -104,7 +107,7 @@ def plan_install(
 
 
 def quicker_ways(seconds: float, installer: str, environ: Mapping[str, str]) -> str | None:
-    """The line for an install by pip that took this long."""
+    """Return advice for the log if pip took long."""
     if seconds < SLOW:
         return None
     ways = []
@@ -151,7 +154,7 @@ def _name_unused_locks(code: Path, locked: bool) -> None:
 
 
 def _declares_project(code: Path, *, strict: bool) -> bool:
-    """Many a pyproject.toml only configures tools."""
+    """Say whether pyproject.toml describes a package. Many such files only configure tools."""
     path = code / PYPROJECT
     if not os.path.isfile(path):
         return False

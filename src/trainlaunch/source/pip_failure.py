@@ -1,4 +1,4 @@
-"""Explains from pip's output why it could not install."""
+"""Explains from an installer's output why the install failed."""
 
 import re
 
@@ -12,20 +12,27 @@ _NETWORK = re.compile(
     r"connection broken by '(\w+)|(40[13]) Error|Could not fetch URL|Failed to (?:connect|resolve)"
 )
 _MAX_REASON = 400
-UNREACHABLE = (
+_UNREACHABLE = (
     "the package index could not be reached, or refused the login. Without a way to the internet, "
     "set CA_REPOSITORY_ARN or put the packages in the image."
 )
-THE_PROJECT = "the project in the code folder"
+_THE_PROJECT = "the project in the code folder"
 
 
 def explain_install_failure(output: str) -> str:
-    """A headline with the package and pip's own reason, from the end of pip's output."""
+    """Return a headline with the package and pip's own reason, from the end of pip's output."""
     return headline("pip", *_package_and_reason(plain(output)))
 
 
+def uv_reason(output: str) -> str:
+    """Return uv's last message on one line, without the frame that uv draws around it."""
+    message = re.split(r"(?m)^(?:error:|  \N{MULTIPLICATION SIGN}) ", plain(output))[-1]
+    words = re.sub("[├╰│─▶]", "", message.partition("hint:")[0]).split()
+    return " ".join(words) or "it printed nothing"
+
+
 def plain(output: str) -> str:
-    """Without colours and credentials."""
+    """Return the output without colours and credentials."""
     text = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", output).replace("\r", "\n")
     return re.sub(r"(?<=://)[^/\s@]+@", "****@", text)
 
@@ -48,7 +55,7 @@ def _package_and_reason(text: str) -> tuple[str | None, str]:
         return names[1] if names else None, f"the versions conflict. {causes}"
     if missing := re.search(r"^ERROR: (No matching distribution found for (.+))", text, re.M):
         if _NETWORK.search(text):
-            return missing[2], UNREACHABLE
+            return missing[2], _UNREACHABLE
         versions = re.search(r"\(from versions: (.+)\)", text)
         if not versions or versions[1] == "none":
             return missing[2], missing[1]
@@ -70,11 +77,11 @@ def _failed_build(text: str) -> tuple[str | None, str]:
         text[: block.start()] if block else before
     )
     package = _without_path(named[-1]) if named else None
-    return package, build_failure(block[1] if block else before)
+    return package, _build_failure(block[1] if block else before)
 
 
-def build_failure(output: str) -> str:
-    """The reason, from the output of a build backend."""
+def _build_failure(output: str) -> str:
+    """Find the reason in the output of a build backend."""
     lines = [line.strip() for line in output.splitlines() if line.strip()]
     # A compiler's complaint says more than the "command failed" that follows it.
     causes = [line for line in lines if "fatal error" in line][:1] or [
@@ -86,7 +93,7 @@ def build_failure(output: str) -> str:
 def _without_path(package: str) -> str:
     if archive := re.search(r"([^/]+)-[^/-]+\.(?:tar\.gz|zip)$", package):
         return archive[1]
-    return THE_PROJECT if package in (".", "./", "./.") else package
+    return _THE_PROJECT if package in (".", "./", "./.") else package
 
 
 def _with_detail(error: str, text: str) -> str:

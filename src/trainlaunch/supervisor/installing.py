@@ -1,7 +1,10 @@
 """Installs what the user's code needs, once for each Python."""
 
+import fcntl
 import logging
+import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,12 +19,12 @@ from trainlaunch.process.scratch import require_scratch
 from trainlaunch.runners.plan import Request
 from trainlaunch.source.install import plan_install, quicker_ways
 from trainlaunch.source.install_commands import CommandResult, Commands, InstallError
-from trainlaunch.source.install_lock import install_lock
 from trainlaunch.source.progress import wait_showing_progress
 
 log = logging.getLogger("trainlaunch")
 
-_LAST_WORDS = 1.0
+# How long we wait for the rest of an installer's output after it has exited, in seconds.
+_DRAIN_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -34,14 +37,20 @@ class Installing:
     before_install: Callable[[], Awaitable[None]]
 
     async def run(self, request: Request) -> bool:
-        """Say whether anything was installed."""
+        """Install, and say whether anything was installed."""
         job = self.job
         if not job.instance_type.startswith("local") or len(job.hosts) == 1:
             return await self._install(request)
-        async with install_lock(request.code):
+        # The hosts of a local job share one code folder, so they take turns to build in it.
+        with ExitStack() as stack:
+            with suppress(OSError):  # Not every file system has locks.
+                folder = os.open(request.code, os.O_RDONLY)
+                stack.callback(os.close, folder)
+                await in_background(lambda: fcntl.flock(folder, fcntl.LOCK_EX))
             if not job.placement.local_run:
                 return await self._install(request)
-            # Its hosts share one Python: a second install would pull files from under a script.
+            # Under `trainlaunch run` they also share one Python, so only the first host installs.
+            # A second install would replace files that a running script is using.
             done = job.paths.base.with_name(".installed")
             return done.exists() or await self._install(request, done)
 
@@ -92,7 +101,7 @@ class Installing:
     ) -> CommandResult:
         process = await self.keepers.start(argv, env, cwd)
         await wait_showing_progress("installing", process.exited)
-        await process.drain(_LAST_WORDS)
+        await process.drain(_DRAIN_SECONDS)
         await self.keepers.end([process])
         result = CommandResult(process.status or 0, process.output())
         if result.status < 0:

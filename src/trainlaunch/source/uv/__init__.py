@@ -1,1 +1,1 @@
-"""Installs with uv what pip would have installed. Imported only with installer=uv."""
+"""Installs with uv when uv can heed pip's settings. Otherwise, or if uv fails, pip installs."""

@@ -1,166 +1,230 @@
-"""The course of an install with uv. Where uv cannot do what pip would, pip does it."""
+"""Gets uv and runs it, and hands the install to pip where uv cannot do it."""
 
 import logging
 import os
+import re
+import shutil
 import sys
 import sysconfig
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
 from trainlaunch.background import in_background
-from trainlaunch.source.in_memory import in_memory
+from trainlaunch.job.paths import WARM_POOL
 from trainlaunch.source.install import UV_LOCK, Install
-from trainlaunch.source.install_commands import CommandResult, Commands, InstallError
-from trainlaunch.source.uv import bytecode
-from trainlaunch.source.uv.failure import (
-    explain_uv_failure,
-    needs_another_torch,
-    why_pip_may_succeed,
+from trainlaunch.source.install_commands import (
+    PIP_INSTALL,
+    CommandResult,
+    Commands,
+    InstallError,
+    ask,
+    in_memory,
 )
-from trainlaunch.source.uv.lock import Locked, add_lock_sources, export_lock
-from trainlaunch.source.uv.pip_settings import LeftToPip, PipSettings, read_pip_settings
-from trainlaunch.source.uv.program import NoUv, find_or_get_uv
-from trainlaunch.source.uv.translation import refuse_what_only_pip_does, translate
+from trainlaunch.source.pip_failure import explain_install_failure, headline, uv_reason
+from trainlaunch.source.uv.lock import export_lock
+from trainlaunch.source.uv.settings import (
+    LeftToPip,
+    PipSettings,
+    add_requirements,
+    is_on,
+    names_an_index,
+    read_pip_settings,
+    uv_arguments,
+    uv_constraints,
+    uv_environment,
+    uvs_own_settings,
+)
 
 logger = logging.getLogger("trainlaunch")
 
+_OLDEST = (0, 8)
+_REQUIREMENT = "uv>={}.{}".format(*_OLDEST)
+
 
 async def install_with_uv(install: Install, commands: Commands, scratch: Path) -> None:
-    installer = _Installer(commands, scratch)
-    if install.locked:
-        await installer.install_uv_lock()
-    if install.targets:
-        await installer.install(install)
-
-
-@dataclass
-class _Installer:
-    """One job's installs: its lock, and then the rest."""
-
-    commands: Commands
-    scratch: Path
-    program: str | None = None
-    pins: list[str] = field(default_factory=list)
-
-    async def install(self, install: Install) -> None:
-        try:
-            pip = await self._settings(install.requirements)
-            _check_that_uv_fits(pip)
-            # For pip, one hash makes all required. What `uv export` wrote has none for the project.
-            if pip.has_hashes and not install.locked:
-                pip.values["require-hashes"] = "1"
-            # With hashes, every version is pinned already.
-            hold_torch = not pip.flag("require-hashes")
-            # uv builds a folder that is named here anew. Else it may take an old build of it.
-            await self._with_uv(pip, [*install.targets, *pip.folders], hold_torch=hold_torch)
-        except (LeftToPip, NoUv) as reason:
-            _say_that_pip_installs(reason)
-            await self.commands.pip([*install.targets, *_file("-c", self.pins)])
-
-    async def install_uv_lock(self) -> None:
-        try:
-            pip = await self._settings(None)
-        except LeftToPip as fault:
-            raise InstallError(
-                f"Cannot install {UV_LOCK}: {fault}. Correct that.", CommandResult(1, "")
-            ) from None
-        try:
-            locked = await export_lock(await self._program(pip), self.commands, self.scratch)
-        except NoUv as error:
-            raise InstallError(
-                f"{UV_LOCK} needs uv. Put uv in the image, or on the job's index. {error}",
-                error.result,
-            ) from None
-        self.pins = locked.pins
-        await in_background(lambda: add_lock_sources(pip, self.commands.code))
-        if not locked.hashed and not locked.others:
-            return
-        try:
-            _check_that_uv_fits(pip)
-            pip.values["no-deps"] = "1"
-            folders = [line for line in locked.others if line.startswith(".") and ";" not in line]
-            lines = _file("-r", locked.hashed + locked.others)
-            await self._with_uv(pip, [*lines, *folders], hold_torch=False)
-        except LeftToPip as reason:
-            _say_that_pip_installs(reason)
-            await self._lock_with_pip(locked, pip)
-
-    async def _lock_with_pip(self, locked: Locked, pip: PipSettings) -> None:
-        names = ("extra-index-url", "find-links")
-        sources = [f"--{name} {url}" for name in names for url in pip.items(name)]
-        for lines in filter(None, (locked.hashed, locked.others)):
-            await self.commands.pip(["--no-deps", *_file("-r", sources + lines)])
-
-    async def _settings(self, listing: str | None) -> PipSettings:
-        code = self.commands.code
-        requirements = code / listing if listing else None
-        return await in_background(
-            lambda: read_pip_settings(self.commands.environ, code, requirements)
-        )
-
-    async def _program(self, pip: PipSettings) -> str:
-        self.program = self.program or await find_or_get_uv(self.commands, pip, self.scratch)
-        return self.program
-
-    async def _with_uv(self, pip: PipSettings, targets: Sequence[str], *, hold_torch: bool) -> None:
-        code, environ = self.commands.code, self.commands.environ
-        said = await in_background(lambda: translate(pip, environ, code))
-        argv = [await self._program(pip), "pip", "install", "--python", sys.executable]
-        argv += [*said.arguments, *_file("--build-constraints", said.build_lines), *targets]
-        env = {**environ, **said.env, "UV_NO_WRAP": "1"}
-        repository = environ.get("CA_REPOSITORY_ARN") and environ.get("PIP_INDEX_URL")
-        if repository and pip.items("index-url") == [repository]:
-            env["UV_DEFAULT_INDEX"] = repository  # The job's choice beats the image's.
-        target = pip.values.get("target")
-        folders = [code / target] if target else _site_packages()
-        before = bytecode.records(folders)
-
-        async def attempt(*pins: str) -> CommandResult:
-            constraints = _file("-c", [*said.lines, *self.pins, *pins])
-            return await self.commands.run("uv", [*argv, *constraints], env, code)
-
-        # Left free, uv takes the newest torchvision, and with it another torch.
-        torch = _torch() if hold_torch and not target else None
-        result = await (attempt(f"torch=={torch.version}") if torch else attempt())
-        if torch and result.status and needs_another_torch(result.output):
-            logger.info("The requirements rule out the image's torch. uv looks for another.")
-            result = await attempt()
-        if result.status:
-            if find_spec("pip") and (reason := why_pip_may_succeed(result.output, pip.sources())):
-                raise LeftToPip(reason)
-            raise InstallError(explain_uv_failure(result.output), result)
-        if pip.flag("compile", True):
-            await bytecode.compile_new(before, folders, self.commands, self.scratch)
-
-
-def _check_that_uv_fits(pip: PipSettings) -> None:
-    """uv reads and writes one Python's own site-packages, and knows no other folder."""
-    refuse_what_only_pip_does(pip)
-    if "target" in pip.values:
+    """Install the lock, if there is one, and then the project and the requirements."""
+    if not find_spec("pip"):
+        logger.warning("This Python has no pip, so uv is given no settings from a pip.conf.")
+    # pip is slow to start, so it lists its settings while we get uv.
+    reading = in_background(lambda: _settings_or_reason(commands))
+    try:
+        uv = await _find_uv(commands) or await _get_uv(commands, scratch)
+    except InstallError as error:
+        if install.locked:
+            remedy = "Put uv in the image, or on the job's index."
+            raise InstallError(f"{UV_LOCK} needs uv. {remedy} {error}", error.result) from None
+        await _leave_to_pip(commands, install.targets, error)
         return
-    folders = _site_packages()
+    installer = _Installer(commands, uv, await reading)
+
+    pins: list[str] = []
+    if install.locked:
+        batches, pins = await export_lock(uv, commands, scratch)
+        for batch in batches:
+            await installer.install(_file("-r", batch), batch, is_lock=True)
+    if install.targets:
+        lines = [f"-r {install.requirements}"] if install.requirements else []
+        await installer.install(install.targets, lines, pins=pins if install.locked else None)
+
+
+@dataclass(frozen=True)
+class _Installer:
+    commands: Commands
+    uv: str
+    settings: PipSettings | LeftToPip
+
+    async def install(
+        self,
+        targets: Sequence[str],
+        lines: Sequence[str],
+        *,
+        is_lock: bool = False,
+        pins: Sequence[str] | None = None,
+    ) -> None:
+        """Install `targets`, which are arguments for either installer.
+
+        `lines` are the requirements that the arguments stand for. `is_lock` says that they come
+        from the lock, and `pins` holds the versions of a lock that is installed already.
+        """
+        targets = [*["--no-deps"] * is_lock, *targets, *_file("-c", pins or ())]
+        try:
+            if isinstance(self.settings, LeftToPip):
+                raise self.settings
+            pip = dict(self.settings)
+            if is_lock:
+                pip.pop("no-deps", None)  # uv refuses an argument that is given twice.
+            if pins is not None:  # Requirements exported from a lock have no hash for the project.
+                pip.setdefault("require-hashes", "0")
+            result = await self._run_uv(pip, targets, lines, is_lock)
+        except LeftToPip as reason:
+            await _leave_to_pip(self.commands, targets, reason)
+            return
+        if result.status:
+            await self._retry_with_pip(targets, result, is_lock and " --hash=" in lines[-1])
+
+    async def _run_uv(
+        self, pip: PipSettings, targets: Sequence[str], lines: Sequence[str], is_lock: bool
+    ) -> CommandResult:
+        code, environ = self.commands.code, self.commands.environ
+        # uv builds a project anew only if an argument names it. Otherwise it may use an old build.
+        projects = await in_background(lambda: add_requirements(pip, lines, code))
+        argv = [self.uv, "pip", "install", "--python", sys.executable, *uv_arguments(pip)]
+        argv += [*targets, *projects, *_file("-c", uv_constraints(pip, environ, code))]
+        torch = None if "target" in pip else _check_site_packages()
+        env = await in_background(lambda: uv_environment(pip, environ, code))
+        if is_lock:  # The version is pinned, so the first index that has it is the right one.
+            env["UV_INDEX_STRATEGY"] = "unsafe-first-match"
+        elif torch and not is_on(pip, "require-hashes"):
+            # Left free, uv would take the newest torchvision, and another torch along with it.
+            held = [*argv, *_file("-c", [f"torch=={torch}"])]
+            result = await self.commands.run("uv", held, env, code)
+            if not (
+                result.status and re.search(r"No solution.* torch==", uv_reason(result.output))
+            ):
+                return result
+            logger.info("The requirements rule out the image's torch. uv looks for another.")
+        return await self.commands.run("uv", argv, env, code)
+
+    async def _retry_with_pip(
+        self, targets: Sequence[str], result: CommandResult, has_hashes: bool
+    ) -> None:
+        """Let pip try after uv has failed, unless that could go around a private index.
+
+        pip does not know of an index that only uv's settings name, and would ask PyPI for a
+        private package. That is safe only if the files are checked against hashes.
+        """
+        failure = headline("uv", None, uv_reason(result.output))
+        own = uvs_own_settings(self.commands.environ, self.commands.code)
+        if not find_spec("pip") or (names_an_index(own) and not has_hashes):
+            raise InstallError(failure, result)
+        try:
+            await _leave_to_pip(self.commands, targets, failure)
+        except InstallError as error:
+            raise InstallError(f"{error} (Before that, {failure})", error.result) from None
+
+
+def _settings_or_reason(commands: Commands) -> PipSettings | LeftToPip:
+    try:
+        return read_pip_settings(commands.environ, commands.code)
+    except LeftToPip as reason:
+        return reason
+
+
+async def _leave_to_pip(commands: Commands, targets: Sequence[str], reason: object) -> None:
+    logger.warning("pip installs in place of uv: %s.", str(reason).rstrip("."))
+    if names_an_index(uvs_own_settings(commands.environ, commands.code)):
+        logger.warning("pip does not read uv's settings, so it does not use the indexes in them.")
+    await commands.pip(targets)
+
+
+def _check_site_packages() -> str | None:
+    """uv sees and writes only this Python's own site-packages. Return the torch version there."""
+    folders = {Path(sysconfig.get_path(name)).resolve() for name in ("purelib", "platlib")}
     for folder in folders:
         if folder.exists() and not os.access(folder, os.W_OK):
             raise LeftToPip(f"{folder} is read-only, and uv cannot install to the user's folder")
-    if (torch := _torch()) and (home := Path(str(torch.locate_file(""))).resolve()) not in folders:
-        raise LeftToPip(f"uv would not see the torch in {home}, and might install another")
+    for torch in metadata.distributions(name="torch"):
+        if (place := Path(str(torch.locate_file(""))).resolve()) not in folders:
+            raise LeftToPip(f"uv would not see the torch in {place}, and might install another")
+        return torch.version
+    return None
 
 
-def _say_that_pip_installs(reason: Exception) -> None:
-    logger.warning("pip installs in place of uv: %s.", str(reason).rstrip("."))
+async def _find_uv(commands: Commands) -> str | None:
+    """Look in the image, and then in the warm pool."""
+    on_path = shutil.which("uv", path=commands.environ.get("PATH"))
+    places = (on_path, f"{sysconfig.get_path('scripts')}/uv", _in_warm_pool(commands))
+    for place in dict.fromkeys(map(os.path.abspath, filter(None, places))):
+        if await _is_usable(place):
+            return place
+    return None
 
 
-def _site_packages() -> list[Path]:
-    return list({Path(sysconfig.get_path(name)).resolve() for name in ("purelib", "platlib")})
+async def _get_uv(commands: Commands, scratch: Path) -> str:
+    """Have pip put uv into a folder that the script does not see."""
+    logger.info("The image has no %s, so pip gets it.", _REQUIREMENT)
+    folder = scratch / "uv"
+    # These settings are meant for the user's packages, and would keep pip from getting uv.
+    off = dict.fromkeys(("PIP_USER", "PIP_REQUIRE_HASHES", "PIP_REQUIRE_VIRTUALENV"), "0")
+    # With one retry, a job without a network does not wait long to learn that.
+    options = "--quiet --retries 1 --no-compile --only-binary :all: --no-deps --target"
+    argv = (*PIP_INSTALL, *options.split(), str(folder), _REQUIREMENT)
+    result = await commands.run("pip", argv, {**commands.environ, **off}, commands.code)
+    if result.status:
+        raise InstallError(explain_install_failure(result.output), result)
+    program = f"{folder}/bin/uv"
+    if not await _is_usable(program):
+        failure = f"uv does not run from {folder}, which may be mounted noexec"
+        raise InstallError(failure, CommandResult(1, ""))
+    if kept := _in_warm_pool(commands):
+        await in_background(lambda: _keep(program, kept))
+    return program
 
 
-def _torch() -> metadata.Distribution | None:
-    return next(iter(metadata.distributions(name="torch")), None)
+def _in_warm_pool(commands: Commands) -> str | None:
+    pool = commands.environ.get(WARM_POOL)
+    return f"{pool}/trainlaunch-uv" if pool else None
+
+
+def _keep(program: str, kept: str) -> None:
+    """Keep uv for the next job on this instance, which must never find half of the file."""
+    with suppress(OSError):
+        os.makedirs(os.path.dirname(kept), exist_ok=True)
+        os.replace(shutil.copy(program, f"{kept}.part"), kept)
+
+
+async def _is_usable(program: str) -> bool:
+    version = re.match(r"uv ((\d+)\.(\d+)\S*)", await in_background(lambda: ask(program, "-V")))
+    if not version or (int(version[2]), int(version[3])) < _OLDEST:
+        return False
+    logger.info("Using uv %s, from %s.", version[1], program)
+    return True
 
 
 def _file(option: str, lines: Sequence[str]) -> list[str]:
-    """In memory, as a URL may hold credentials."""
+    """Return arguments that name a file of these lines. A URL among them may hold credentials."""
     return [option, in_memory(os.fsencode("\n".join(lines) + "\n"))] if lines else []
