@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from trainlaunch.errors import JobError
+from trainlaunch.local.compose_engine import find_compose
 from trainlaunch.local.compose_file import SOURCE, Project, compose_file, compose_variables
 from trainlaunch.local.description import Description
 from trainlaunch.local.layout import Layout
@@ -123,3 +124,16 @@ def test_a_missing_part_is_named(tmp_path, docker, options, message):
     assert done.returncode == 2
     assert message in done.stderr
     assert not (tmp_path / "trainlaunch-output").exists()
+
+
+@pytest.mark.parametrize("version", ["1.29.2", "5.5.0"])
+def test_a_standalone_compose_is_used_unless_it_is_version_1(tmp_path, monkeypatch, version):
+    for name, script in (("docker", '[ "$1" = version ]'), ("docker-compose", f"echo {version}")):
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    if version.startswith("1."):
+        with pytest.raises(JobError, match=r"needs Docker Compose 2 or later.* version 1\.29\.2"):
+            find_compose()
+    else:
+        assert find_compose() == ("docker-compose",)

@@ -11,7 +11,7 @@ import zipfile
 import pytest
 
 from trainlaunch.errors import JobError
-from trainlaunch.source import tree
+from trainlaunch.source import extraction_filter
 from trainlaunch.source.fetch import fetch_code
 
 TAR_TYPES = {
@@ -217,7 +217,7 @@ def test_what_is_no_archive_but_is_named_so(tmp_path, fetch, content):
     [("MAX_MEMBERS", "limit of 3 files"), ("MAX_BYTES", "limit of 3 bytes"), ("MAX_DEPTH", "deep")],
 )
 def test_limits(tmp_path, code, fetch, monkeypatch, suffix, limit, message):
-    monkeypatch.setattr(tree, limit, 3)
+    monkeypatch.setattr(extraction_filter, limit, 3)
     fetch(pack(tmp_path / f"fits.{suffix}", member("a/b/c", "123")))
     with pytest.raises(JobError, match=message):
         fetch(pack(tmp_path / f"c.{suffix}", member("w/x/y/z", "1234")))

@@ -54,13 +54,13 @@ pytestmark = pytest.mark.usefixtures("moto_url")
 
 @pytest.fixture
 def downloads(monkeypatch):
-    keys, copy = [], s3.copy_object
+    keys, copy = [], s3.Bucket.download
 
-    def noting(client, bucket, key, *rest):
+    def noting(bucket, key, *rest):
         keys.append(key)
-        copy(client, bucket, key, *rest)
+        copy(bucket, key, *rest)
 
-    monkeypatch.setattr(s3, "copy_object", noting)
+    monkeypatch.setattr(s3.Bucket, "download", noting)
     return keys
 
 

@@ -1,1 +1,1 @@
-"""Lays a job out on this machine."""
+"""Runs a job on this machine as SageMaker would, in plain processes or in containers."""

@@ -35,15 +35,16 @@ from trainlaunch.startup import FORWARDED_SIGNALS, STOP_SIGNALS, is_under_nohup
 
 log = logging.getLogger("trainlaunch")
 
-# What a supervisor gets, after its ranks are killed, to write the reason.
-_LAST_WORDS = 10
+# A supervisor gets this many seconds to write the failure reason after its ranks are killed.
+_REPORT_SECONDS = 10
+# A stop signal is sent again after this many seconds.
 _REPEAT = 1.0
 
 
 class ComposeRun:
     def __init__(self, description: Description, image: str, gpus: int) -> None:
-        """Refuses, before anything is made, a run that Docker cannot do."""
-        self._compose, version = find_compose()
+        """Raise a JobError, before anything is made, if Docker cannot do this run."""
+        self._compose = find_compose()
         count = description.host_count
         self._project = Project(
             name=f"trainlaunch-{secrets.token_hex(4)}",
@@ -52,7 +53,6 @@ class ComposeRun:
             # Docker's 64 MiB is too little for data loaders.
             shared_memory=psutil.virtual_memory().total // 2,
             gpus=[gpus_of_host(index, count, gpus, os.environ) for index in range(count)],
-            compose_v1=version.startswith("1."),
             placement=with_terminal(Placement(compose_run=True), count),
         )
         self._environ = {**os.environ, **compose_variables(description)}
@@ -61,23 +61,25 @@ class ComposeRun:
         self._containers = [container(host) for host in description.hosts]
         self._addresses = [container(address_service(host)) for host in description.hosts]
         self._lending = [container(LEND)] if self._project.user else []
-        self._patience = math.ceil(description.settings(os.environ).stop_grace) + _LAST_WORDS
+        self._stop_timeout = (
+            math.ceil(description.settings(os.environ).stop_grace) + _REPORT_SECONDS
+        )
         self._signals: list[signal.Signals] = []
         self._stopped_by: signal.Signals | None = None
         self._deadline = math.inf
-        self._news = asyncio.Event()
+        self._signalled = asyncio.Event()
 
     async def run(self, layout: Layout, console: Console) -> int:
         for number in (*STOP_SIGNALS, *FORWARDED_SIGNALS):
             if not is_under_nohup(number):
-                asyncio.get_running_loop().add_signal_handler(number, self._heed, number)
+                asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
         project, description = self._project, self._description
         instance_type = "local_gpu" if any(project.gpus) else "local"
         for host in description.hosts:
             layout.write_config(host, description.config(host, instance_type, "eth0"))
         file = layout.compose_file
         file.write_text(compose_file(project, description, layout, os.environ))
-        with afterwards(self._tidying()) as complaints:
+        with afterwards(self._cleanup_commands()) as complaints:
             await self._create(file)
             if self._stopped_by:
                 return 128 + self._stopped_by
@@ -86,12 +88,12 @@ class ComposeRun:
             log.warning("Docker could not tidy up after %s: %s", project.name, complaints[-1])
         return code
 
-    def _tidying(self) -> Sequence[Sequence[str]]:
-        """Not `compose down`, which fails once somebody has deleted the output folder."""
+    def _cleanup_commands(self) -> Sequence[Sequence[str]]:
+        """These stand in for `compose down`, which fails if the output folder has been deleted."""
         take_back = self._project.container(TAKE_BACK)
         everything = (*self._containers, *self._addresses, *self._lending, take_back)
         return (
-            ("docker", "stop", "-t", str(self._patience), *self._containers),
+            ("docker", "stop", "-t", str(self._stop_timeout), *self._containers),
             ("docker", "start", "--attach", take_back),
             ("docker", "rm", "--force", "--volumes", *everything),
             ("docker", "network", "rm", self._project.name),
@@ -100,7 +102,7 @@ class ComposeRun:
     async def _create(self, file: Path) -> None:
         up = (*self._compose, "--project-name", self._project.name, "--file", str(file), "up")
         steps = (
-            # First, as Compose 1 joins a container only to the network of a running one.
+            # These containers hold the hosts' addresses, and must run before any host starts.
             (*up, "--detach", *map(address_service, self._description.hosts)),
             (*up, "--no-start", "--no-recreate"),
             *(("docker", "start", "--attach", name) for name in self._lending),
@@ -125,10 +127,10 @@ class ComposeRun:
             relays.extend(own)
             code = await process.wait()
             if code and not self._stopped_by and not layout.paths(host).failure.exists():
-                # Its supervisor told nobody, so the others might wait for it for an hour.
+                # Its supervisor did not tell the other hosts, which might wait for it for an hour.
                 log.error("%s ended with exit code %d and left no reason.", host, code)
                 silent.append(code)
-                self._heed(signal.SIGTERM)
+                self._on_signal(signal.SIGTERM)
             return code
 
         silent: list[int] = []
@@ -138,20 +140,20 @@ class ComposeRun:
         await console.drain(relays)
         return first_failure([*silent, *codes])
 
-    def _heed(self, number: signal.Signals) -> None:
+    def _on_signal(self, number: signal.Signals) -> None:
         if number in STOP_SIGNALS:
             hurried = number == self._stopped_by == signal.SIGINT
-            patience = _LAST_WORDS if hurried else self._patience
-            self._deadline = min(self._deadline, time.monotonic() + patience)
+            timeout = _REPORT_SECONDS if hurried else self._stop_timeout
+            self._deadline = min(self._deadline, time.monotonic() + timeout)
             self._stopped_by = self._stopped_by or number
         self._signals.append(number)
-        self._news.set()
+        self._signalled.set()
 
     async def _pass_signals_on(self) -> None:
         while True:
             # A stop is repeated, as a container that is still starting misses it.
-            await any_of(self._news, timeout=_REPEAT if self._stopped_by else None)
-            self._news.clear()
+            await any_of(self._signalled, timeout=_REPEAT if self._stopped_by else None)
+            self._signalled.clear()
             numbers, self._signals = self._signals or [signal.SIGTERM], []
             for number in [signal.SIGKILL] if time.monotonic() > self._deadline else numbers:
                 kill = ("docker", "kill", "--signal", number.name, *self._containers)

@@ -1,4 +1,4 @@
-"""Finds Docker and Compose, and tidies up after a run however that ends."""
+"""Finds Docker and Compose, and cleans up after a run even if we are killed."""
 
 import json
 import shutil
@@ -12,8 +12,8 @@ from pathlib import Path
 from trainlaunch.errors import JobError
 from trainlaunch.startup import STOP_SIGNALS
 
-# It waits for the end of its input, which comes even if we are killed.
-_JANITOR = """
+# This program runs its commands at the end of its input, which comes even if we are killed.
+_CLEANER = """
 import json, subprocess, sys
 sys.stdin.read()
 steps = [subprocess.run(argv, capture_output=True) for argv in json.loads(sys.argv[1])]
@@ -24,7 +24,7 @@ sys.stdout.buffer.write(b"".join(step.stderr for step in steps if step.returncod
 def call(
     *argv: str, cwd: Path | None = None, env: Mapping[str, str] | None = None
 ) -> subprocess.CompletedProcess[str]:
-    """In a session of its own, where Ctrl-C does not cut it short."""
+    """Run a command in its own session, so that Ctrl-C does not cut it short."""
     return subprocess.run(
         argv,
         cwd=cwd,
@@ -37,13 +37,13 @@ def call(
 
 
 def complaint(done: subprocess.CompletedProcess[str]) -> str:
-    """The first error among Docker's progress lines, else its last words."""
+    """Return the first error among Docker's progress lines, or else the last line."""
     lines = done.stderr.strip().splitlines() or [f"exit code {done.returncode}"]
     return next((line for line in lines if "error" in line.lower()), lines[-1]).strip(" .")
 
 
-def find_compose() -> tuple[tuple[str, ...], str]:
-    """Check that an engine answers, and return the command that is Compose, and its version."""
+def find_compose() -> tuple[str, ...]:
+    """Check that an engine answers, and return the command that runs Compose."""
     if not shutil.which("docker"):
         raise JobError(
             "--image needs Docker, and there is no `docker` on PATH. Install Docker, or leave out "
@@ -57,7 +57,12 @@ def find_compose() -> tuple[tuple[str, ...], str]:
     for command in (("docker", "compose"), ("docker-compose",)):
         found = call(*command, "version", "--short") if shutil.which(command[0]) else None
         if found and not found.returncode:
-            return command, found.stdout.strip()
+            if found.stdout.startswith("1."):
+                raise JobError(
+                    f"--image needs Docker Compose 2 or later, and `{' '.join(command)}` is "
+                    f"version {found.stdout.strip()}. Install Docker's Compose plugin."
+                )
+            return command
     raise JobError(
         "--image needs Docker Compose, and neither `docker compose` nor `docker-compose` is "
         "installed. Install one of them."
@@ -76,12 +81,12 @@ def image_user(image: str) -> str:
 
 @contextmanager
 def afterwards(commands: Sequence[Sequence[str]]) -> Iterator[list[str]]:
-    """Run the commands when the block or this process ends. The list gets their complaints."""
+    """Run the commands when the block or this process ends. The list gets their errors."""
     complaints: list[str] = []
-    # It inherits the mask. Else a Ctrl-C in the moment before it has a session would end it.
+    # The child inherits this mask. Otherwise a Ctrl-C could end it before it has its own session.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    janitor = subprocess.Popen(
-        [sys.executable, "-I", "-c", _JANITOR, json.dumps(commands)],
+    cleaner = subprocess.Popen(
+        [sys.executable, "-I", "-c", _CLEANER, json.dumps(commands)],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -92,4 +97,4 @@ def afterwards(commands: Sequence[Sequence[str]]) -> Iterator[list[str]]:
     try:
         yield complaints
     finally:
-        complaints += janitor.communicate()[0].splitlines()
+        complaints += cleaner.communicate()[0].splitlines()

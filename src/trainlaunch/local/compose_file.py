@@ -1,4 +1,4 @@
-"""The Compose file of a local run, as data."""
+"""Writes the text of the Compose file for a local run in containers."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -18,6 +18,7 @@ from trainlaunch.report.reading import DEFAULT_PARENT
 
 # Each host copies the code from here, as it would download it on SageMaker.
 SOURCE = Path("/opt/ml/source")
+# These services give the output folders to the image's user, and afterwards back to the caller.
 LEND, TAKE_BACK = "lend-outputs", "take-outputs-back"
 _OUTPUTS = Path("/outputs")
 _IN_CONTAINERS = Placement(compose_run=True)
@@ -30,12 +31,11 @@ Service = dict[str, Any]
 class Project:
     name: str
     image: str
-    # The image's USER, or nothing for root.
+    # The image's USER, which is empty for root.
     user: str
     shared_memory: int
     # For each host, the GPUs that it gets.
     gpus: Sequence[Sequence[str]]
-    compose_v1: bool = False
     placement: Placement = _IN_CONTAINERS
 
     def container(self, service: str) -> str:
@@ -50,7 +50,7 @@ class _Reference:
 
 
 def compose_variables(description: Description) -> dict[str, str]:
-    """The values of --env, under names that mean nothing to Compose, unlike DOCKER_HOST or PATH."""
+    """Return the variables of --env, renamed so that one like DOCKER_HOST misleads no command."""
     for name, value in description.variables.items():
         try:
             os.fsencode(value).decode()
@@ -72,7 +72,7 @@ def address_service(host: str) -> str:
 def compose_file(
     project: Project, description: Description, layout: Layout, environ: Mapping[str, str]
 ) -> str:
-    # With no value, Compose takes each from its own environment, untouched.
+    # For a variable without a value, Compose passes on the value from its own environment.
     settings = {name: None for name in environ if name.startswith(VARIABLE_PREFIX)}
     terminal = _TERMINAL_VARIABLES if project.placement.terminals else ()
     variables = {
@@ -104,10 +104,6 @@ def compose_file(
         }
     for name, service in services.items():
         service.update(image=project.image, container_name=project.container(name))
-        for volume in service.get("volumes", ()):
-            # Else a colon in a path breaks. Version 1 has neither that fault nor this key.
-            if volume["type"] == "bind" and not project.compose_v1:
-                volume["bind"] = {"create_host_path": False}
     document = {"services": services, "networks": {"default": {"name": project.name}}}
     return yaml.safe_dump(_literal(document), sort_keys=False)
 
@@ -126,7 +122,7 @@ def _folders(host: str, description: Description, layout: Layout) -> list[Servic
 
 
 def _left_out(code: Path, layout: Layout) -> list[Service]:
-    """Empty folders over the outputs and virtual environments that lie among the code."""
+    """Return empty mounts that hide the outputs and virtual environments among the code."""
     root = layout.root.resolve()
     own = [path.resolve() for path in (layout.model, layout.checkpoints, layout.hosts)]
     environments = [marker.parent for marker in code.glob("*/pyvenv.cfg")]
@@ -158,13 +154,19 @@ def _ownership_services(
             "volumes": [_bind(path, _OUTPUTS / path.name) for path in (*shared, layout.hosts)],
         }
 
-    # Not by number: under rootless Docker, the caller has another one inside a container.
+    # The owner is copied from a folder, as rootless Docker gives the caller another ID inside.
     services = {TAKE_BACK: chown(f"--reference={hosts}")}
     return {LEND: chown(project.user), **services} if project.user else services
 
 
 def _bind(source: Path, target: Path, *, read_only: bool = False) -> Service:
-    return {"type": "bind", "source": str(source), "target": str(target), "read_only": read_only}
+    return {
+        "type": "bind",
+        "source": str(source),
+        "target": str(target),
+        "read_only": read_only,
+        "bind": {"create_host_path": False},  # Without this, a colon in a path breaks the mount.
+    }
 
 
 def _literal(data: Any) -> Any:

@@ -1,4 +1,4 @@
-"""A job as the command line gives it, and the config files that SageMaker would write for it."""
+"""Holds a job as the command line gives it, and makes the config that SageMaker would write."""
 
 import json
 import re
@@ -18,7 +18,7 @@ class Description:
     host_count: int
     hyperparameters: Mapping[str, str]
     channels: Mapping[str, Path]
-    # The job's own environment variables.
+    # The environment variables that were given with --env.
     variables: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

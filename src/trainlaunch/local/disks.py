@@ -1,7 +1,7 @@
-"""The hosts' own folders under `--separate-disks`. The run's folders play the part of S3.
+"""Gives each host its own output folders under `--separate-disks`, and merges them afterwards.
 
-Each host starts with a copy of the checkpoints. What the hosts wrote is gathered at the end, or,
-if `run` was killed, at the start of the next run.
+The run's folders play the part of S3. Each host starts with a copy of the checkpoints. What the
+hosts wrote is gathered at the end or, if `run` was killed, at the start of the next run.
 """
 
 import filecmp
@@ -9,7 +9,6 @@ import json
 import logging
 import os
 import shutil
-import stat
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -17,27 +16,28 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from trainlaunch.errors import JobError
+from trainlaunch.folders import Snapshot, snapshot
 from trainlaunch.serial import dump, load
 
 log = logging.getLogger("trainlaunch")
 
 _MOST_NAMED = 5
-# A file's size, and when it was last written.
-Stamp = tuple[int, ...]
 
 
 @dataclass
 class _Manifest:
+    """What is saved about a run, so that even the next run can gather its files."""
+
     hosts: tuple[str, ...]
-    # The files on the hosts' disks that the run's folders have had too, by their path in `hosts/`.
-    duplicates: dict[str, Stamp] = field(default_factory=dict)
+    # The files below `hosts/` that are only copies of what the run's folders have or had.
+    duplicates: Snapshot = field(default_factory=dict)
     is_gathered: bool = False
 
 
 @dataclass(frozen=True)
 class Disks:
     hosts: Path
-    # By a folder's place on a host: the run's folder for it.
+    # This maps each folder's path inside a host to the run's folder that it is gathered into.
     folders: Mapping[Path, Path]
     checkpoints: Path
 
@@ -49,12 +49,12 @@ class Disks:
             for own, _ in self._own_folders(hosts):
                 own.mkdir(parents=True)
                 made.append(own)
-            for name in _files(self.checkpoints):
+            for name in snapshot(self.checkpoints):
                 for copy in (self.hosts / host / place / name for host in hosts):
                     copy.parent.mkdir(parents=True, exist_ok=True)
                     shutil.copy2(self.checkpoints / name, copy, follow_symlinks=False)
                     manifest.duplicates[self._key(copy)] = _stamp(copy)
-            # Last, so that half a copy is never taken for a host's work.
+            # The manifest is saved last, so that half a copy is never taken for a host's work.
             self._save(manifest)
         except BaseException as error:
             for own in made:
@@ -67,14 +67,14 @@ class Disks:
             ) from None
 
     def gather(self, *, deletions: bool = True) -> None:
-        """What cannot be gathered stays where it is, and the log names it."""
+        """Merge the hosts' files into the run's folders. The log names those that must stay."""
         manifest = self._load()
         if manifest is None or manifest.is_gathered:
             return
         began = self._manifest_file.stat().st_mtime_ns
         written: dict[Path, list[Path]] = defaultdict(list)
         for own, folder in self._own_folders(manifest.hosts):
-            present = _files(own)
+            present = snapshot(own)
             for name, stamp in present.items():
                 if manifest.duplicates.get(self._key(own / name)) != stamp:
                     written[folder / name].append(own / name)
@@ -96,11 +96,11 @@ class Disks:
 
     def clear(self) -> None:
         """Remove the last run's duplicates from the hosts, and nothing else."""
-        # Since a run was killed, it may be the user who has deleted something.
+        # If the last run was killed, a missing file may have been deleted by the user since then.
         self.gather(deletions=False)
         if manifest := self._load():
             for own, _ in self._own_folders(manifest.hosts):
-                for name, stamp in _files(own).items():
+                for name, stamp in snapshot(own).items():
                     if manifest.duplicates.get(self._key(own / name)) == stamp:
                         (own / name).unlink()
                 for folder, _, _ in os.walk(own, topdown=False):
@@ -109,14 +109,15 @@ class Disks:
             self._manifest_file.unlink()
 
     def _pass_deletions_on(
-        self, manifest: _Manifest, own: Path, folder: Path, present: Mapping[Path, Stamp]
+        self, manifest: _Manifest, own: Path, folder: Path, present: Snapshot
     ) -> None:
-        for name, stamp in _files(folder).items():
+        """Delete from the run's folder each file whose copy this host has deleted."""
+        for name, stamp in snapshot(folder).items():
             if name not in present and manifest.duplicates.get(self._key(own / name)) == stamp:
                 with suppress(OSError):
                     (folder / name).unlink()
                     # An empty checkpoint-8/ would pass for a checkpoint.
-                    for parent in name.parents[:-1]:
+                    for parent in Path(name).parents[:-1]:
                         (folder / parent).rmdir()
 
     def _own_folders(self, hosts: Sequence[str]) -> Iterator[tuple[Path, Path]]:
@@ -144,7 +145,10 @@ class Disks:
 
 
 def _gather_one(target: Path, files: list[Path], began: int) -> Iterator[tuple[Path, str]]:
-    """The newest file takes the name. Give each file, and why the name does not have its bytes."""
+    """Put the newest of the hosts' `files` at `target`.
+
+    Yield each file with the reason why `target` differs from it, which is empty if they are equal.
+    """
     done = set()
     try:
         newest = max(files, key=lambda file: file.lstat().st_mtime_ns)
@@ -167,7 +171,7 @@ def _put(file: Path, target: Path) -> None:
     draft = target.with_name(f".trainlaunch-{os.getpid()}.part")
     try:
         try:
-            os.link(file, draft, follow_symlinks=False)  # It takes no room and no time.
+            os.link(file, draft, follow_symlinks=False)  # A hard link takes no room or time.
         except OSError:
             shutil.copy2(file, draft, follow_symlinks=False)
         draft.replace(target)
@@ -181,17 +185,6 @@ def _is_same(one: Path, other: Path) -> bool:
     return one.samefile(other) or filecmp.cmp(one, other, shallow=False)
 
 
-def _files(folder: Path) -> dict[Path, Stamp]:
-    """Files and links, by their path inside `folder`."""
-    found = {}
-    for parent, folders, names in os.walk(folder):
-        for path in (Path(parent, name) for name in (*folders, *names)):
-            with suppress(OSError):
-                if stat.S_IFMT(path.lstat().st_mode) in (stat.S_IFREG, stat.S_IFLNK):
-                    found[path.relative_to(folder)] = _stamp(path)
-    return found
-
-
-def _stamp(file: Path) -> Stamp:
+def _stamp(file: Path) -> tuple[int, ...]:
     status = file.lstat()
     return status.st_size, status.st_mtime_ns

@@ -1,4 +1,4 @@
-"""The folders of a local run: one shaped like `/opt/ml` for each host, and those they share."""
+"""Makes the folders of a local run: one like `/opt/ml` for each host, and those they share."""
 
 import json
 import logging
@@ -32,7 +32,7 @@ class Layout:
 
     @classmethod
     def create(cls, output: Path | None, *, separate_disks: bool = False) -> "Layout":
-        """A folder that is used again keeps all but the files that we made for the last run."""
+        """Make the output folder. If it exists, remove only what we made for the last run."""
         try:
             if output is None:
                 DEFAULT_PARENT.mkdir(exist_ok=True)
@@ -95,7 +95,7 @@ class Layout:
             (paths.config / name).write_text(json.dumps(content, indent=2))
 
     def folders(self, host: str, paths: Paths, description: Description) -> dict[Path, Path]:
-        """The folders that a host sees, by their place under `paths`."""
+        """Map each path that a host sees under `paths` to the real folder behind it."""
         results = self._results(paths)
         if self.separate_disks:
             results = dict(zip(results, self._results(self.paths(host)), strict=True))
@@ -137,7 +137,7 @@ def _forget_host(paths: Paths) -> None:
     configs = (config.HYPERPARAMETERS, config.RESOURCES, config.CHANNELS)
     for file in (paths.success, paths.failure, *(paths.config / name for name in configs)):
         file.unlink(missing_ok=True)
-    # A working copy of the stored cache, which may be for another torch by now.
+    # This is only a working copy of the stored compile cache, and torch may have changed since.
     shutil.rmtree(paths.base / CACHE_FOLDER, ignore_errors=True)
     for folder in (paths.config, paths.channels, paths.input, paths.output, paths.base):
         with suppress(OSError):

@@ -1,4 +1,4 @@
-"""Runs a job on this machine: the real `train`, once for each host, over loopback."""
+"""Runs a job without containers. Each host is a real `train` process, and they use loopback."""
 
 import asyncio
 import os
@@ -23,11 +23,12 @@ from trainlaunch.process.output import Console, Relay, Sink
 from trainlaunch.startup import FORWARDED_SIGNALS, SELF, STOP_SIGNALS, is_under_nohup
 
 _PORT_VARIABLES = ("MASTER_PORT", "XLA_COORDINATOR_PORT")
-# They would name another job's code.
+# These variables are not passed on to the hosts, as they would name another job's code.
 _FOREIGN = ("SAGEMAKER_PROGRAM", "SAGEMAKER_SUBMIT_DIRECTORY")
 
 
 async def run_hosts(description: Description, layout: Layout, console: Console, gpus: int) -> int:
+    """Start the hosts, pass our signals on to them, and return the job's exit code."""
     orphans = Orphans()
     hosts = description.hosts
     processes: list[asyncio.subprocess.Process] = []
@@ -62,7 +63,7 @@ async def run_hosts(description: Description, layout: Layout, console: Console, 
             if set(received) & set(STOP_SIGNALS):
                 process.terminate()
         codes = [await process.wait() for process in processes]
-    # A host that was not killed has ended all that it started.
+    # A host ends its own processes, so some can be left only if a host was killed.
     while min(codes) < 0 and (left := orphans.kill()):
         psutil.wait_procs(left)
     await console.drain(relays)
@@ -78,6 +79,7 @@ async def start_host(
     *,
     lend_terminal: bool = False,
 ) -> tuple[asyncio.subprocess.Process, list[Relay]]:
+    """Start one host's process, and return it with the relays that copy its output to ours."""
     label = f"{host:{len(hosts[-1])}} | " if len(hosts) > 1 else ""
     relays = []
 
@@ -90,7 +92,7 @@ async def start_host(
 
     out_end = connect(1, console.stdout)
     err_end = connect(2, console.stderr)
-    # In a session of its own, a host gets Ctrl-C once: from us.
+    # The host has its own session, so that Ctrl-C reaches it only once, through us.
     process = await asyncio.create_subprocess_exec(
         *argv,
         env=env,
@@ -111,7 +113,7 @@ def first_failure(codes: Sequence[int]) -> int:
 def _shared_environment(description: Description, held: ExitStack) -> dict[str, str]:
     control_port, *ports = (_reserve_port(held) for _ in range(1 + len(_PORT_VARIABLES)))
     placement = Placement(control_port, secrets.token_hex(8), os.getpid())
-    # A script's `python` and `torchrun` are then those of this environment, active or not.
+    # A script finds this environment's `python` and `torchrun`, even if it is not activated.
     path = os.pathsep.join((str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)))
     return {
         **{name: value for name, value in os.environ.items() if name not in _FOREIGN},
@@ -123,7 +125,7 @@ def _shared_environment(description: Description, held: ExitStack) -> dict[str, 
 
 
 def _reserve_port(held: ExitStack) -> int:
-    """While a socket is bound and not listening, only one who asks for its port can have it."""
+    """Bind a free port without listening. The kernel then gives it only to those who name it."""
     holder = held.enter_context(socket.socket())
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     holder.bind(("", 0))
@@ -131,7 +133,7 @@ def _reserve_port(held: ExitStack) -> int:
 
 
 def gpus_of_host(index: int, hosts: int, gpus: int, environ: Mapping[str, str]) -> list[str]:
-    """Its share, or all of them where there are too few to divide."""
+    """Return a host's share of the GPUs, or all of them if there are too few to divide."""
     visible = gpu_ids(environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))))
     each = gpus // hosts
     return visible[index * each : (index + 1) * each] if each else visible[:gpus]

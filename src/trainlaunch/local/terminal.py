@@ -1,4 +1,4 @@
-"""Tells a run's only host which of its streams end at the user's terminal."""
+"""Tells the host of a one-host run which of its output streams go to the user's terminal."""
 
 import os
 from dataclasses import replace

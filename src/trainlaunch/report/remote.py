@@ -1,24 +1,24 @@
-"""Finds a job's records in S3. Slow to import: load it on demand."""
+"""Finds a job's records in S3. This module is slow to import, so load it on demand."""
 
 import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from functools import partial
 
 from trainlaunch.errors import JobError
 from trainlaunch.record.format import FOLDER, Record
 from trainlaunch.report.reading import in_archive, latest_job, parse_record
 from trainlaunch.report.words import printable
-from trainlaunch.source import aws, s3
+from trainlaunch.source import aws
 from trainlaunch.source.progress import progress
+from trainlaunch.source.s3 import Bucket
 from trainlaunch.source.s3_url import split_s3_url
 
 _ARCHIVE = "output.tar.gz"
-# The only folders that are entered: a job's others may hold a model, or millions of files.
+# Only these folders are searched, as a job's other folders may hold millions of files.
 _WAY_DOWN = (FOLDER, "output", "data")
 _MOST_JOBS = 20
 _MOST_NAMED = 5
-_MOST_LISTED = 20_000
 _THREADS = 8
 
 _NOT_YET = "SageMaker uploads a job's output only when the job has ended."
@@ -39,22 +39,22 @@ _REMEDIES = {
 
 
 def read_from_s3(url: str) -> tuple[list[Record], list[str]]:
-    """As `read_records`, for an archive's URL or a prefix above the records."""
+    """Do what `read_records` does, for the URL of an archive or of a prefix above the records."""
     name, key = split_s3_url(url)
     if _name(key) == "model.tar.gz":
         raise JobError(f"{url} is the model. The records are in {_ARCHIVE}, beside it.")
     try:
-        bucket = _Bucket(name)
-        keys = [key] if key.endswith((".tar.gz", ".tgz", ".tar")) else bucket.only_job(key)
+        bucket = Bucket(name, None, os.environ.get("S3_ENDPOINT_URL"))
+        keys = [key] if key.endswith((".tar.gz", ".tgz", ".tar")) else _only_job(bucket, key)
         if not keys:
             raise JobError(
                 f"There is no {_ARCHIVE} and no {FOLDER}/ folder of records under {url}. Give the "
                 f"job's own folder, as in s3://BUCKET/PREFIX/JOB. {_NOT_YET}"
             )
         if not keys[0].endswith(".json"):
-            return latest_job(bucket.archive(keys[0]), url)
+            return latest_job(_read_archive(bucket, keys[0]), url)
         with ThreadPoolExecutor(_THREADS) as threads:
-            return latest_job(list(threads.map(bucket.record, keys)), url)
+            return latest_job(list(threads.map(partial(_read_record, bucket), keys)), url)
     except aws.ERRORS as error:
         remedy = _REMEDIES.get(aws.error_code(error), "Check the URL and your AWS credentials.")
         if aws.is_transient(error):
@@ -66,62 +66,46 @@ def read_from_s3(url: str) -> tuple[list[Record], list[str]]:
         ) from None
 
 
-class _Bucket:
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._client = aws.client("s3", None, os.environ.get("S3_ENDPOINT_URL"))
+def _only_job(bucket: Bucket, key: str) -> list[str]:
+    """Return the keys that hold the records of the job at this prefix, or of the only job in it."""
+    prefix = key if not key or key.endswith("/") else f"{key}/"
+    if keys := _job(bucket, prefix):
+        return keys
+    folders = bucket.children(prefix)[1]
+    jobs = {folder: keys for folder in folders[:_MOST_JOBS] if (keys := _job(bucket, folder))}
+    if len(jobs) > 1 or folders[_MOST_JOBS:]:
+        what = "several jobs" if len(jobs) > 1 else "too many folders to search"
+        named = "".join(f"\n  {_url(bucket, job)}" for job in [*(jobs or folders)][:_MOST_NAMED])
+        raise JobError(f"{_url(bucket, prefix)} holds {what}. Name one job, such as:{named}")
+    return next(iter(jobs.values()), [])
 
-    def only_job(self, key: str) -> list[str]:
-        """The keys of the job at this prefix, or of the only job in it."""
-        prefix = key if not key or key.endswith("/") else f"{key}/"
-        if keys := self._job(prefix):
-            return keys
-        folders = self._list(prefix)[1]
-        jobs = {folder: keys for folder in folders[:_MOST_JOBS] if (keys := self._job(folder))}
-        if len(jobs) > 1 or folders[_MOST_JOBS:]:
-            what = "several jobs" if len(jobs) > 1 else "too many folders to search"
-            named = "".join(f"\n  {self._url(job)}" for job in [*(jobs or folders)][:_MOST_NAMED])
-            raise JobError(f"{self._url(prefix)} holds {what}. Name one job, such as:{named}")
-        return next(iter(jobs.values()), [])
 
-    def archive(self, key: str) -> list[tuple[str, Record | str]]:
-        with tempfile.TemporaryFile() as file:
-            with progress(f"Downloading {printable(_name(key))}") as show:
-                s3.copy_object(self._client, self._name, key, file, show)
-            file.seek(0)
-            return list(in_archive(file, _name(key)))
+def _job(bucket: Bucket, prefix: str) -> list[str]:
+    """Return the key of the job's archive, or else the keys of its records."""
+    keys, folders = bucket.children(prefix)
+    if prefix + _ARCHIVE in keys:
+        return [prefix + _ARCHIVE]
+    if _name(prefix[:-1]) == FOLDER and (found := [k for k in keys if k.endswith(".json")]):
+        return found
+    below = (f"{prefix}{name}/" for name in _WAY_DOWN)
+    return next(filter(None, (_job(bucket, one) for one in below if one in folders)), [])
 
-    def record(self, key: str) -> tuple[str, Record | str]:
-        with tempfile.TemporaryFile() as file:
-            s3.copy_object(self._client, self._name, key, file, lambda done, total: None)
-            file.seek(0)
-            return _name(key), parse_record(file)
 
-    def _job(self, prefix: str) -> list[str]:
-        keys, folders = self._list(prefix)
-        if prefix + _ARCHIVE in keys:
-            return [prefix + _ARCHIVE]
-        if _name(prefix[:-1]) == FOLDER and (found := [k for k in keys if k.endswith(".json")]):
-            return found
-        below = (f"{prefix}{name}/" for name in _WAY_DOWN)
-        return next(filter(None, (self._job(one) for one in below if one in folders)), [])
+def _read_archive(bucket: Bucket, key: str) -> list[tuple[str, Record | str]]:
+    with tempfile.TemporaryFile() as file:
+        with progress(f"Downloading {printable(_name(key))}") as show:
+            bucket.download(key, file, show)
+        return list(in_archive(file, _name(key)))
 
-    def _list(self, prefix: str) -> tuple[list[str], list[str]]:
-        """The keys and the folders directly under it."""
 
-        def pages() -> Any:
-            paginator = self._client.get_paginator("list_objects_v2")
-            limit = {"MaxItems": _MOST_LISTED}
-            return paginator.paginate(
-                Bucket=self._name, Prefix=prefix, Delimiter="/", PaginationConfig=limit
-            ).build_full_result()
+def _read_record(bucket: Bucket, key: str) -> tuple[str, Record | str]:
+    with tempfile.TemporaryFile() as file:
+        bucket.download(key, file)
+        return _name(key), parse_record(file)
 
-        listed = aws.with_retries(f"list {self._url(prefix)}", pages)
-        keys = [one["Key"] for one in listed.get("Contents", ())]
-        return keys, [one["Prefix"] for one in listed.get("CommonPrefixes", ())]
 
-    def _url(self, key: str) -> str:
-        return printable(f"s3://{self._name}/{key}")
+def _url(bucket: Bucket, key: str) -> str:
+    return printable(f"s3://{bucket.name}/{key}")
 
 
 def _name(key: str) -> str:

@@ -1,4 +1,7 @@
-"""Reads tar and zip archives to their end, so that damage anywhere is noticed."""
+"""Unpacks a tar or zip archive, and reads it to its end so that damage anywhere is noticed.
+
+The standard library writes the files. `Destination` decides which members it is given.
+"""
 
 import contextlib
 import math
@@ -6,21 +9,20 @@ import os
 import stat
 import time
 import zipfile
-import zlib
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 from typing import IO, cast
 
 from trainlaunch.errors import JobError
+from trainlaunch.source.extraction_filter import Destination, tarfile
 from trainlaunch.source.progress import progress
-from trainlaunch.source.tree import Destination, tarfile
 
+# The most bytes that may be read for one member's headers, or after the last member.
 _MAX_READ = 2**24
 _SUFFIXES = (".tar", ".gz", ".tgz", ".bz2", ".xz", ".zip", ".zst", ".7z", ".rar")
 _ZIP_MAGIC = (b"PK\x03\x04", b"PK\x05\x06")
 _DECOMPRESSORS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "lzma"}
-_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError)
 
 
 def is_archive(file: IO[bytes], name: str) -> bool:
@@ -33,7 +35,7 @@ def is_archive(file: IO[bytes], name: str) -> bool:
 
 
 def unpack(file: IO[bytes], name: str, folder: Path) -> None:
-    """Fill the empty ``folder``. The content decides the format, not the name."""
+    """Fill the empty `folder`. The content decides the format, not the name."""
     size = file.seek(0, os.SEEK_END)
     destination = Destination(folder, name)
     try:
@@ -44,19 +46,13 @@ def unpack(file: IO[bytes], name: str, folder: Path) -> None:
             read(file, destination, lambda: show(file.tell(), size))
             destination.finish()
     except Exception as error:
-        if not _is_damage(error):
+        # Damage raises errors of many types. An OSError with a number is from the disk instead.
+        if isinstance(error, JobError) or getattr(error, "errno", None):
             raise
         raise JobError(
             f"The code archive {name} is damaged or of an unknown kind: {str(error)[:300]}. "
             "Pack the code again as .tar.gz, .tar or .zip, without a password, and upload it."
         ) from None
-
-
-def _is_damage(error: Exception) -> bool:
-    if isinstance(error, OSError):
-        return error.errno is None  # From a decompressor, not from the disk.
-    # lzma is missing from some builds of Python, so its error is not imported.
-    return isinstance(error, _DAMAGE) or type(error).__name__ == "LZMAError"
 
 
 def _head(file: IO[bytes]) -> bytes:
@@ -67,7 +63,11 @@ def _head(file: IO[bytes]) -> bytes:
 
 
 class _TarStream:
-    """tarfile takes a bad header for the end of the archive; the last block read tells which."""
+    """Watches what tarfile reads, to make up for two of its habits.
+
+    tarfile takes a bad header for the end of the archive, and only the last block that it read
+    tells the two apart. It also reads a whole header into memory, whatever size the header claims.
+    """
 
     def __init__(self, stream: IO[bytes], tick: Callable[[], None]) -> None:
         self._stream = stream
@@ -76,7 +76,7 @@ class _TarStream:
         self.tell = stream.tell
         self.seekable = stream.seekable
         self.last_read = b""
-        # How much more may be read. tarfile keeps a header whole, whatever size it claims.
+        # This many more bytes may be read.
         self.room: float = _MAX_READ
 
     def read(self, size: int) -> bytes:
@@ -95,7 +95,7 @@ def _read_tar(file: IO[bytes], destination: Destination, tick: Callable[[], None
         stream = _TarStream(plain, tick)
         with tarfile.TarFile(fileobj=cast(IO[bytes], stream), encoding="utf-8") as tar:
             while member := tar.next():
-                tar.members.clear()  # type: ignore[attr-defined]  # Else it keeps every header.
+                tar.members.clear()  # type: ignore[attr-defined]  # Or all headers stay in memory.
                 if member.size < 0:
                     raise tarfile.ReadError("a header has an impossible size")
                 stream.room = math.inf
@@ -103,7 +103,7 @@ def _read_tar(file: IO[bytes], destination: Destination, tick: Callable[[], None
                     member, destination.root, filter=lambda member, _: destination.admit(member)
                 )
                 stream.room = _MAX_READ
-        # A compressed stream has a checksum to vouch for it, with or without an end marker.
+        # A compressed archive may lack the end marker, because its checksum shows it is whole.
         if stream.last_read != bytes(tarfile.BLOCKSIZE) and (stream.last_read or not codec):
             raise tarfile.ReadError("it is cut short, or has a bad header")
         rest = plain.read(_MAX_READ)  # This reaches the checksum, which is at the very end.
@@ -130,6 +130,7 @@ def _read_zip(file: IO[bytes], destination: Destination, tick: Callable[[], None
 
 
 def _as_tar_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> tarfile.TarInfo:
+    """Describe a zip member as a tar member, so that one filter serves both formats."""
     twin, mode = tarfile.TarInfo(_zip_name(member)), member.external_attr >> 16
     twin.mode, twin.mtime = mode & 0o777 or 0o644, time.mktime((*member.date_time, 0, 0, -1))
     # Opening a member checks its name against the second copy that a zip file keeps.

@@ -1,4 +1,4 @@
-"""Clients and bounded retries for S3 and CodeArtifact. Slow to import: load it on demand."""
+"""Makes AWS clients and retries their calls. This is slow to import, so load it on demand."""
 
 import logging
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from retrying import Retrying
 logger = logging.getLogger("trainlaunch")
 
 ATTEMPTS = 7
-FIRST_WAIT_MS = 250  # Doubles each time: 16 s in all.
+FIRST_WAIT_MS = 250  # The wait doubles each time, and comes to 16 s in all.
 ERRORS = (exceptions.BotoCoreError, exceptions.ClientError, ValueError)
 
 _TRANSIENT_CODES = {"RequestTimeout", "SlowDown", "Throttling", "ThrottlingException"}
@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 def client(service: str, region: str | None, endpoint_url: str | None = None) -> Any:
-    # botocore's own retries would multiply ours, and do not cover a body that breaks off.
+    # botocore's own retries would multiply ours, and do not cover a download that breaks off.
     config = Config(connect_timeout=10, read_timeout=60, retries={"total_max_attempts": 1})
     return boto3.session.Session().client(
         service, region_name=region or None, endpoint_url=endpoint_url or None, config=config

@@ -1,4 +1,7 @@
-"""Runs shell scripts and other executables, whatever a zip file or an editor did to them."""
+"""Finds the command for a shell script or another executable.
+
+The file may have lost its run bit in a zip file, or have been saved on Windows. It is never edited.
+"""
 
 import ast
 import json
@@ -22,6 +25,7 @@ _CLEANER = Path(__file__).with_name("clean_script.py")
 
 
 def command_argv(code: Path, name: str) -> tuple[str, ...]:
+    """Return the command that runs the file `name` from the code folder."""
     script = f"./{name}"
     head = _head(code / name)
     can_execute = os.access(code / name, os.X_OK)
@@ -45,7 +49,7 @@ def command_argv(code: Path, name: str) -> tuple[str, ...]:
         )
     named = _interpreter(first_line)
     interpreter = named or ("/bin/sh",)
-    # A later CR may be meant, in a here-document or the payload of an installer.
+    # Only the first line counts. A later CR may be deliberate, as in a here-document.
     is_clean = encoding == "utf-8" and not text.startswith("\r", len(first_line))
     if is_clean and named and can_execute and os.path.exists(code / named[0]):
         return (script,)
@@ -64,7 +68,7 @@ def command_argv(code: Path, name: str) -> tuple[str, ...]:
 
 
 def is_python_script(path: Path) -> bool:
-    """Whether a file is for our Python, by its #! line or else by its syntax."""
+    """Say whether our Python should run a file, judging by its #! line or else by its syntax."""
     head = _head(path)
     lines = head.decode(json.detect_encoding(head), "replace").splitlines()
     if named := _interpreter("".join(lines[:1])):
@@ -72,7 +76,7 @@ def is_python_script(path: Path) -> bool:
         if program.name == "env":
             words = "".join(named[1:]).split()
             return any(_PYTHON.fullmatch(word) for word in words[:2])
-        # Whoever names the Python of another environment wants that one.
+        # A script that names the Python of another environment must run with that Python.
         usual = str(program.parent) in (*_SYSTEM_FOLDERS, os.path.dirname(sys.executable))
         return bool(_PYTHON.fullmatch(program.name)) and (usual or not program.exists())
     try:
@@ -104,7 +108,7 @@ def _head(path: Path) -> bytes:
 
 
 def _interpreter(first_line: str) -> tuple[str, ...]:
-    """As the kernel reads ``#!``: a path, then at most one argument."""
+    """Split a #! line as the kernel does, into a path and at most one argument."""
     if not first_line.startswith("#!"):
         return ()
     return tuple(first_line[2:].strip().split(maxsplit=1))

@@ -1,4 +1,4 @@
-"""From the name of an entry point to the command that runs it. Reads the disk, never writes."""
+"""Turns the name of an entry point into the command that runs it. Nothing here writes a file."""
 
 import difflib
 import itertools
@@ -16,17 +16,19 @@ from trainlaunch.job.text import for_os, os_fault
 from trainlaunch.source.commands import check_python_source, command_argv, is_python_script
 
 _MAX_FILES_SEARCHED = 20_000
-# As in package_dir={"": "lib"}.
+# This finds the folder in a setup.py's package_dir={"": "lib"}.
 _PACKAGE_ROOT = re.compile(r"""(?:""|'')\s*:\s*["']([\w./-]+)["']""")
 _SET_PROGRAM = "Set sagemaker_program (the estimator's entry_point) to"
 
 
 @dataclass(frozen=True)
 class Entry:
+    """How the job's entry point is started."""
+
     argv: tuple[str, ...]
-    """Runs the entry point from the code folder, without the script's arguments."""
+    """The command to run in the code folder, without the script's arguments."""
     python_args: tuple[str, ...] | None
-    """``(SCRIPT,)`` or ``("-m", MODULE)``; None when the entry point is not Python."""
+    """This is `(SCRIPT,)` or `("-m", MODULE)`, or None if the entry point is not Python."""
 
 
 def shell_entry(command: str, *, has_arguments: bool) -> Entry:
@@ -38,7 +40,10 @@ def shell_entry(command: str, *, has_arguments: bool) -> Entry:
 def find_entry(
     code: Path, program: str | None, module: str | None, *, heeds_setup: bool = True
 ) -> Entry:
-    """With `heeds_setup`, a script beside a setup.py runs as a module, as under the toolkit."""
+    """Find the entry point, or raise a JobError that says what is wrong with its name.
+
+    With `heeds_setup`, a script beside a setup.py runs as a module, as under sagemaker-training.
+    """
     name = module or program
     if not name or not name.strip():
         raise JobError(
@@ -59,7 +64,7 @@ def find_entry(
 
 
 def _inside(code: Path, name: str) -> str:
-    """The name relative to the code folder, however it was spelled."""
+    """Return the name relative to the code folder, however it was spelled."""
     tidied = name.strip().replace("\\", "/")
     # macOS stores an accent apart from its letter, and finds the file by either spelling.
     spellings = [for_os(name), *(for_os(normalize(form, tidied)) for form in ("NFC", "NFD"))]
@@ -83,7 +88,7 @@ def _program_entry(code: Path, name: str, heeds_setup: bool) -> Entry:
         elif not is_file or any(_module_file(root, name) for root in _package_roots(code)):
             return _module_entry(code, name)
         elif is_python_script(code / name):
-            # Not by its #! line, which may name another Python than the one that pip installs to.
+            # Its #! line is ignored, as it may name another Python than the one pip installs to.
             return _script_entry(code, name)
     if not is_file:
         raise _not_found(code, name, f"The entry point {name!r}")
@@ -98,12 +103,13 @@ def _script_entry(code: Path, name: str) -> Entry:
 
 
 def _package_roots(code: Path) -> list[Path]:
-    """The folders whose modules can be imported once setup.py has been installed."""
+    """Return the folders whose modules can be imported once setup.py has been installed."""
     named = _PACKAGE_ROOT.findall((code / "setup.py").read_text("utf-8", "replace"))
     return [code, *(code / folder for folder in ("src", *named))]
 
 
 def _runs_as_module(code: Path, script: str) -> bool:
+    """Say whether `python -m` would find this script once setup.py has been installed."""
     parts = script.removesuffix(".py").split("/")
     if not (code / script).is_file():
         # setup.py may install it from elsewhere, as in a src layout.
@@ -128,7 +134,7 @@ def _module_entry(code: Path, name: str) -> Entry:
     if file := _module_file(code, module):
         check_python_source(file)
     elif (code / parts[0] / "__init__.py").is_file():
-        # The code folder leads sys.path, so no install can supply the rest of this package.
+        # The code folder is first on sys.path, so no install can supply the rest of this package.
         stem = "/".join(parts)
         wanted = f"{stem}/__main__.py" if (code / stem).is_dir() else f"{stem}.py"
         raise _not_found(code, wanted, f"The module {module!r} ({wanted})")
@@ -163,7 +169,7 @@ def _not_found(code: Path, name: str, what: str) -> JobError:
 
 
 def _files(code: Path) -> Iterator[str]:
-    """Shallow files first, so that a data folder cannot crowd out the code."""
+    """List a limited number of files, shallow ones first so that data cannot crowd out code."""
 
     def walk() -> Iterator[str]:
         folders = [""]

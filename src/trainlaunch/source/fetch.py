@@ -1,17 +1,20 @@
-"""Puts the submitted code where it will run: all of it, or none."""
+"""Puts the submitted code in the folder where it will run. A failure leaves none of it there."""
 
 import contextlib
 import logging
 import os
 import re
 import shutil
+import stat
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 from urllib.parse import unquote
 
+import psutil
+
 from trainlaunch.errors import JobError
+from trainlaunch.folders import walk
 from trainlaunch.job.text import for_os
 
 logger = logging.getLogger("trainlaunch")
@@ -27,24 +30,28 @@ _REMEDY = (
 def fetch_code(
     source: str, code: Path, spare: Path | None, *, region: str | None, endpoint_url: str | None
 ) -> Path:
-    """Return the folder to run from: ``code``, or any ``spare`` if ``code`` must be left alone."""
+    """Return the folder to run from. That is `code`, or `spare` if `code` must be left alone."""
     source = source.strip()
     local = None if source.lower().startswith("s3://") else _local_path(source or str(code))
     try:
         if local and os.path.realpath(local) == os.path.realpath(code):
-            return code if _make_folder(code) or not spare else _claim(spare)
+            return code if _make_folder(code) or not spare else _use_spare(spare)
         if local and not local.exists():
             raise JobError(f"There is no code at {local}: it does not exist. {_REMEDY}")
-        if local and code.exists() and local.samefile(code):  # One folder, mounted twice.
+        if local and code.exists() and local.samefile(code):  # It is mounted in both places.
             return code
         folder = _choose_folder(code, spare) if spare else code
-        with _staged(folder) as staging:
+        # The code is staged inside `folder`, as that may be a mount, which a rename cannot cross.
+        with tempfile.TemporaryDirectory(
+            prefix=_STAGING_PREFIX, dir=folder, ignore_cleanup_errors=True
+        ) as temporary:
+            staging = Path(temporary)
             if local is None:
-                from trainlaunch.source.s3 import download
+                from trainlaunch.source.s3 import download_code
 
                 logger.info("Downloading the code from %s", source)
                 with tempfile.TemporaryFile(dir=staging) as file:
-                    download(source, file, region, endpoint_url)
+                    download_code(source, file, region, endpoint_url)
                     _place_file(file, source, staging)
             elif local.is_dir():
                 _copy_folder(local.resolve(), staging, folder.resolve())
@@ -53,6 +60,7 @@ def fetch_code(
                     _place_file(file, str(local), staging)
             else:
                 raise JobError(f"There is no code at {local}: it is a device or pipe. {_REMEDY}")
+            _move_into(staging, folder)
         return folder
     except shutil.Error as failures:
         _, _, why = failures.args[0][0]
@@ -89,7 +97,7 @@ def _choose_folder(code: Path, spare: Path) -> Path:
         logger.info("%s is not empty. The submitted code replaces files of the same name.", code)
         return code
     logger.info("%s %s. The submitted code runs from %s.", code, why, spare)
-    return _claim(spare)
+    return _use_spare(spare)
 
 
 def _make_folder(folder: Path) -> bool:
@@ -98,7 +106,7 @@ def _make_folder(folder: Path) -> bool:
     return folder.is_dir()
 
 
-def _claim(spare: Path) -> Path:
+def _use_spare(spare: Path) -> Path:
     spare.mkdir(parents=True, exist_ok=True)
     if os.listdir(spare):
         raise JobError(
@@ -109,36 +117,20 @@ def _claim(spare: Path) -> Path:
 
 
 def _is_mounted(code: Path) -> bool:
-    """Whether the folder, anything in it, or the ``/opt/ml`` around it comes from outside."""
-    if code.is_symlink():
-        return True
+    """Say whether the folder, anything in it, or the `/opt/ml` around it comes from outside."""
     try:
         # os.path.ismount misses a bind mount from the same file system.
-        table = Path("/proc/self/mountinfo").read_bytes()
+        points = [Path(mount.mountpoint) for mount in psutil.disk_partitions(all=True)]
     except OSError:
         return True
     real = code.resolve()
-    for line in table.splitlines():
-        escaped = line.split(b" ")[4]
-        name = re.sub(rb"\\([0-7]{3})", lambda octal: bytes([int(octal[1], 8)]), escaped)
-        point = Path(os.fsdecode(name))
-        if point.is_relative_to(real) or point == real.parent != Path("/"):
-            return True
-    return False
-
-
-@contextlib.contextmanager
-def _staged(folder: Path) -> Iterator[Path]:
-    """Inside ``folder``, because that may be a mount, and a rename cannot cross into one."""
-    staging = Path(tempfile.mkdtemp(prefix=_STAGING_PREFIX, dir=folder))
-    try:
-        yield staging
-        _move_into(staging, folder)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+    return code.is_symlink() or any(
+        point.is_relative_to(real) or point == real.parent != Path("/") for point in points
+    )
 
 
 def _move_into(staging: Path, folder: Path) -> None:
+    """Merge folders of the same name, and replace anything else of the same name."""
     for name in os.listdir(staging):
         new, old = staging / name, folder / name
         if _is_real_folder(old) and _is_real_folder(new):
@@ -169,27 +161,20 @@ def _place_file(file: IO[bytes], name: str, staging: Path) -> None:
 
 def _copy_folder(source: Path, target: Path, destination: Path) -> None:
     def left_out(folder: str, names: list[str]) -> list[str]:
-        """Pipes and sockets, and the code folder, which may lie inside."""
+        """Leave out pipes and sockets, and the destination, which may lie inside the source."""
         paths = [Path(folder, name) for name in names if not Path(folder, name).is_symlink()]
         return [p.name for p in paths if p == destination or not (p.is_file() or p.is_dir())]
 
-    try:
-        shutil.copytree(source, target, symlinks=True, ignore=left_out, dirs_exist_ok=True)
-    finally:
-        _open_up(target)
-    for parent, folders, files in os.walk(target):
-        for link in filter(Path.is_symlink, (Path(parent, name) for name in folders + files)):
-            # A link out of the folder must still reach its file from the new place.
-            original = source / link.relative_to(target)
+    shutil.copytree(source, target, symlinks=True, ignore=left_out, dirs_exist_ok=True)
+    target.chmod(0o755)
+    for name, status in walk(target):
+        if stat.S_ISDIR(status.st_mode):
+            (target / name).chmod(0o755)  # copytree keeps a folder read-only, but pip builds in it.
+        elif stat.S_ISLNK(status.st_mode):
+            # A link that leads out of the folder must still reach its file from the new place.
+            link, original = target / name, source / name
             end = Path(os.path.realpath(original))
             link.unlink()
             link.symlink_to(
                 os.path.relpath(end, original.parent) if end.is_relative_to(source) else end
             )
-
-
-def _open_up(folder: Path) -> None:
-    """copytree keeps a folder read-only, but pip builds in it, and a failed copy must go again."""
-    folder.chmod(0o755)
-    for child in filter(_is_real_folder, folder.iterdir()):
-        _open_up(child)

@@ -1,4 +1,4 @@
-"""Progress of a slow step: a bar on a terminal, occasional lines in a log."""
+"""Shows the progress of a slow task, as a bar on a terminal or as occasional lines in a log."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ LOG_INTERVAL = 10.0
 
 @contextlib.contextmanager
 def progress(doing: str) -> Iterator[Callable[[int, int], None]]:
-    """Yield a function to call with the bytes done and due. A quick step shows nothing."""
+    """Yield a function to call with the bytes done and the total. A quick task shows nothing."""
     last_logged = time.monotonic()
 
     def log(done: int, total: int) -> None:
@@ -42,7 +42,7 @@ def progress(doing: str) -> Iterator[Callable[[int, int], None]]:
 
 
 async def wait_showing_progress(doing: str, done: asyncio.Event) -> None:
-    """For a step of unknown length, whose own output may appear meanwhile."""
+    """Wait for a task of unknown length, whose own output may appear meanwhile."""
     if _draws():
         # The cursor goes back, so that the next line of output replaces the bar.
         bar = _bar(doing, bar_format="{desc} {elapsed}\r")
@@ -56,14 +56,14 @@ async def wait_showing_progress(doing: str, done: asyncio.Event) -> None:
 
 
 def _draws() -> bool:
-    """An image that runs a bundle may lack tqdm."""
+    """Say whether a bar can be drawn. An image that runs a bundle may lack tqdm."""
     return sys.stderr.isatty() and bool(find_spec("tqdm"))
 
 
 def _bar(doing: str, **options: Any) -> Any:
     from tqdm import tqdm
 
-    tqdm.set_lock(threading.RLock())  # Its own lock is a semaphore, shared between processes.
+    tqdm.set_lock(threading.RLock())  # tqdm's default lock would make a system semaphore.
     tqdm.monitor_interval = 0
     # A container's terminal may report a size of 0, and tqdm would then draw nothing.
     return tqdm(desc=doing, leave=False, delay=BAR_DELAY, miniters=0, ncols=79, nrows=24, **options)

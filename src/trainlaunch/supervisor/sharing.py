@@ -1,4 +1,4 @@
-"""This host's part in sharing checkpoints. If that fails, the job does not restart."""
+"""Shares checkpoints with the other hosts before a restart. If that fails, the job ends."""
 
 import asyncio
 import logging
@@ -26,25 +26,25 @@ log = logging.getLogger("trainlaunch")
 
 T = TypeVar("T")
 
-# The leader's facts: its ticket for side links and its name for the round.
+# Under these keys the leader sends a ticket, which admits side links, and a name for the round.
 _TICKET, _ROUND = "ticket", "round"
-# A disk may stall for longer than a short `host_timeout`.
-_LEAST_PATIENCE = 30.0
-# After a stop or a failure, for the temporary files to be removed.
+# A host is given at least this many seconds, as a disk may stall for longer than `host_timeout`.
+_LEAST_TIMEOUT = 30.0
+# After a stop or a failure, we wait this long for the temporary files to be removed.
 _TIDY_TIMEOUT = 5.0
 _MOST_NAMED = 20
 _ADVICE = "If no host needs another's files to resume, set share_checkpoints=false."
 
 
 class Sharing:
-    """Made only for a job of several hosts that may restart."""
+    """Only a job of several hosts that may restart has one of these."""
 
     def __init__(self, job: Job, channel: Channel) -> None:
         self._job = job
         self._channel = channel
         self._ledger = Ledger(job.host, Folder.of(job))
         self._leads = job.host == job.peers[0]
-        self._patience = max(job.settings.host_timeout, _LEAST_PATIENCE)
+        self._timeout = max(job.settings.host_timeout, _LEAST_TIMEOUT)
         # The names that several hosts each wrote differently, as of the latest restart.
         self._differing: list[str] = []
 
@@ -58,7 +58,7 @@ class Sharing:
         return {_TICKET: self._channel.issue_ticket(), _ROUND: secrets.token_hex(8)}
 
     async def share(self, attempt: int, facts: Facts) -> None:
-        """Call it when the processes of `attempt` are gone on all hosts."""
+        """Run one round. Call this when the processes of `attempt` have ended on all hosts."""
         start, host = time.monotonic(), self._job.host
         try:
             mirrored = await self._exchange(attempt, facts[self._job.peers[0]])
@@ -67,10 +67,10 @@ class Sharing:
             is_secondary = isinstance(error, LinkClosed)
             raise Failure(Cause(why, host, advice=_ADVICE, is_secondary=is_secondary)) from None
         self._differing = mirrored.differing if mirrored else []
-        _tell(mirrored, time.monotonic() - start)
+        _log_round(mirrored, time.monotonic() - start)
 
     def explain_unequal(self, first_steps: Collection[int]) -> Cause | None:
-        """The ranks have resumed at these steps. That ends the job if our folders may be why."""
+        """Return a cause to end the job, if differing files may be why the first steps differ."""
         if not self._differing:
             return None
         headline = (
@@ -82,10 +82,10 @@ class Sharing:
 
     async def _exchange(self, attempt: int, facts: dict[str, str]) -> Mirrored | None:
         host, peers = self._job.host, self._job.peers
-        sockets = await self._channel.side_links(facts[_TICKET], self._patience)
-        if self._leads:  # Its own folder takes part like any other, over a local link.
+        sockets = await self._channel.side_links(facts[_TICKET], self._timeout)
+        if self._leads:  # The leader's own folder takes part like any other, over a local link.
             sockets[host], far = socket.socketpair()
-            sockets[host].settimeout(self._patience)
+            sockets[host].settimeout(self._timeout)
             links = [SideLink(peer, sockets[peer]) for peer in peers]
             leader = SideLink(host, far)
             tasks = [_run(lambda: lead(links), links)]
@@ -102,7 +102,8 @@ class Sharing:
             await asyncio.wait(running, timeout=_TIDY_TIMEOUT)
             errors = [error for task in running if task.done() and (error := task.exception())]
         if errors:
-            # On the leader, one thread's failure closes the other's link. Its error says more.
+            # On the leader, a thread that fails closes the other thread's link. Prefer the error
+            # that came first to the one about the closed link.
             raise min(reversed(errors), key=lambda error: isinstance(error, LinkClosed))
         return own.result()
 
@@ -118,7 +119,7 @@ def _run(work: Callable[[], T], links: Sequence[SideLink]) -> "asyncio.Future[T]
     return in_background(run)
 
 
-def _tell(mirrored: Mirrored | None, seconds: float) -> None:
+def _log_round(mirrored: Mirrored | None, seconds: float) -> None:
     if mirrored is None:
         log.info("The checkpoint folder is shared with another host, so nothing is copied here.")
         return

@@ -11,7 +11,7 @@ _NUMBER = re.compile(r"[0-9]+")
 
 
 class CannotShare(Exception):
-    """Its text says why, on which host, and what to do."""
+    """The hosts cannot be given the same checkpoints. The text says why, and what to do."""
 
 
 class FileKind(Enum):
@@ -23,24 +23,24 @@ class FileKind(Enum):
 
 @dataclass(frozen=True, slots=True)
 class CatalogEntry:
-    """One name in a host's checkpoint folder. A copy has the entry of its original."""
+    """One name in a host's checkpoint folder. A copy keeps the entry of its original."""
 
     name: str
     kind: FileKind
-    # The host and the attempt that wrote it. What was there at the job's start has neither.
+    # The host and the attempt that wrote it. Both are empty if it was there at the job's start.
     writer: str = ""
     written: int = 0
-    # For a folder, the number of names in it.
+    # The size of a folder is the number of names in it.
     size: int = 0
     mode: int = 0
     mtime: int = 0
     ctime: int = 0
-    # The attempt that gave it this ctime. A new hard link or mode does that without a write.
+    # The attempt that last changed the ctime, which a new hard link or mode does without a write.
     changed: int = 0
-    # A link's text. With `from_root`, it follows the checkpoint folder's path on each host.
+    # A link's target. With `from_root`, each host puts the path of its checkpoint folder before it.
     target: str = ""
     from_root: bool = False
-    # The writer had a copy of another host's file under this name.
+    # True if the writer overwrote its copy of another host's file.
     over_copy: bool = False
 
     @property
@@ -49,7 +49,10 @@ class CatalogEntry:
 
     @property
     def recency(self) -> tuple[int, int, int, str]:
-        """Orders by ctime. Attempts need no clock, and in a tie `step-10` follows `step-9`."""
+        """Return a key that sorts by ctime, and in a tie puts `step-10` after `step-9`.
+
+        The attempt comes first, because that order holds even if the hosts' clocks differ.
+        """
         return self.changed, self.ctime, len(self.name), self.name
 
     def belongs_to(self, host: str) -> bool:
@@ -57,19 +60,19 @@ class CatalogEntry:
 
 
 def parents(name: str) -> Iterator[str]:
-    """From the nearest up, without the checkpoint folder itself."""
+    """Yield the folders above `name`, the nearest first, without the checkpoint folder itself."""
     while name := name.rpartition("/")[0]:
         yield name
 
 
 class Catalog:
-    """All hosts' listings, merged. Raises CannotShare if they do not make one folder."""
+    """Merges all hosts' listings, and raises CannotShare if they do not fit into one folder."""
 
     def __init__(self, listings: Mapping[str, Collection[CatalogEntry]]) -> None:
-        # What every host is to have, and for each file a host that has it.
+        # `shared` is what every host must end up with. `sources` names a host that has each file.
         self.shared: dict[str, CatalogEntry] = {}
         self.sources: dict[str, str] = {}
-        # By name, the entries of the hosts that wrote a file or a link there.
+        # For each name, this holds the entries of the hosts that wrote a file or a link there.
         self.originals: dict[str, list[CatalogEntry]] = defaultdict(list)
         self._deleted: dict[str, int] = defaultdict(int)
         self._folders: dict[str, list[CatalogEntry]] = defaultdict(list)
@@ -109,7 +112,7 @@ class Catalog:
             self.shared[name], self.sources[name] = _latest(alike), source
 
     def _merge_folders(self) -> None:
-        """A folder lasts while a file is in it, or while a host's script has left it empty."""
+        """Keep each folder that holds a shared file, or that a host's script has left empty."""
         files = self.shared.keys() | self.originals.keys()
         empty = {
             name
@@ -124,14 +127,17 @@ class Catalog:
             self.shared[name] = _latest(self._folders[name])
 
     def _check_leftovers(self) -> None:
-        """A file that another host deleted stays with its writer, so it must not seem newest."""
+        """Refuse if a deleted file could pass for the newest checkpoint.
+
+        We never remove a host's own file, so it stays there even if another host deleted its copy.
+        """
         groups: dict[tuple[str, str | FileKind], list[CatalogEntry]] = defaultdict(list)
         for entry in sorted(self.shared.values(), key=lambda entry: entry.recency, reverse=True):
             groups[_series(entry)].append(entry)
             groups[os.path.dirname(entry.name), entry.kind].append(entry)
 
         def is_superseded(old: CatalogEntry) -> bool:
-            # Without a series, only a choice by time could confuse it with its siblings.
+            # If the file is in no series, a script could choose it only by its time.
             rivals = groups[_series(old)] or groups[os.path.dirname(old.name), old.kind]
             return any(_is_later(entry, old) for entry in rivals)
 

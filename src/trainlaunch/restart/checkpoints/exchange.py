@@ -1,11 +1,12 @@
 """One round of sharing. Every host runs `take_part`, and the leader also runs `lead` for them all.
 
-1. Each host puts a mark in its folder. One that sees an earlier host's mark takes no further part.
-2. Each lists its folder, and hashes the files whose names another host wrote too.
-3. Each gets the merged list and says which files it lacks. The leader passes them on as they come.
-4. When all hosts have everything, they give the copies their names.
+1. Each host puts an empty file, its mark, in its folder. A host that sees an earlier host's mark
+   shares that host's disk, and takes no further part.
+2. Each host lists its folder, and hashes the files whose names another host wrote too.
+3. Each host gets the merged list and says which files it lacks. The leader relays those files.
+4. When all hosts have everything, they give the copies their real names.
 
-A host that fails just closes its link. Its cause reaches the others on the control channel.
+A host that fails just closes its link. The others hear the reason over the control channel.
 """
 
 import hashlib
@@ -30,14 +31,14 @@ from trainlaunch.restart.checkpoints.mirror import Mirror
 
 @dataclass(frozen=True)
 class Proceed:
-    """A host has ended a stage or, from the leader, all have."""
+    """A host sends this when it has finished a phase, and the leader when all hosts have."""
 
     takes_part: bool = True
 
 
 @dataclass(frozen=True)
 class Named:
-    """An item of a list or, alone, a file to send or take. Its bytes and its Digest follow."""
+    """Names a file. When the leader relays that file, its bytes and its Digest follow."""
 
     name: str
 
@@ -58,7 +59,7 @@ class Mirrored:
 
 
 def lead(links: Sequence[SideLink]) -> None:
-    """`links` lead to all hosts, the leader's own included."""
+    """Conduct a round. `links` go to all hosts, including the one that leads."""
     _barrier(links)
     partners = {link.peer: link for link in links if link.receive(Proceed).takes_part}
     for link in links:
@@ -78,7 +79,7 @@ def lead(links: Sequence[SideLink]) -> None:
                 raise link.garbled()
             takers[name].append(link)
     for name, receivers in takers.items():
-        _pass_on(catalog.shared[name], partners[catalog.sources[name]], receivers)
+        _relay(catalog.shared[name], partners[catalog.sources[name]], receivers)
     for link in links:
         link.send_list(())
     _barrier(links)
@@ -89,9 +90,10 @@ def lead(links: Sequence[SideLink]) -> None:
 def take_part(
     ledger: Ledger, attempt: int, leader: SideLink, marks: Sequence[str]
 ) -> Mirrored | None:
-    """Return None if another host has the very same folder and acts for both, or all hosts have.
+    """Do this host's part of a round, and return what changed in its folder.
 
-    `marks` are labels for the hosts up to this one, and are new for each round.
+    Return None if an earlier host has the same disk and acts for both, or if all hosts have one
+    disk. `marks` names the marks of the hosts up to this one, and is new for each round.
     """
     if not _is_needed(ledger, leader, marks):
         return None
@@ -132,9 +134,10 @@ def _barrier(links: Sequence[SideLink]) -> None:
 
 
 def _is_needed(ledger: Ledger, leader: SideLink, marks: Sequence[str]) -> bool:
+    """Find out from the marks whether this host has a disk that needs copies."""
     *earlier, own = (ledger.folder.root / temporary(mark) for mark in marks)
     with ExitStack() as stack:
-        # Should this fail on a shared folder, every host seems to have written the same files.
+        # If this fails on a shared disk, the hosts just seem to have written the same files.
         with suppress(OSError):
             own.touch(exist_ok=False)
             stack.callback(own.unlink, missing_ok=True)
@@ -146,6 +149,7 @@ def _is_needed(ledger: Ledger, leader: SideLink, marks: Sequence[str]) -> bool:
 
 
 def _listing(link: SideLink) -> list[CatalogEntry]:
+    """Receive a listing, and refuse one that no real folder could have."""
     entries = list(link.receive_list(CatalogEntry))
     folders = {entry.name for entry in entries if entry.kind is FileKind.FOLDER}
     for entry in entries:
@@ -175,7 +179,7 @@ def _compare(catalog: Catalog, links: Mapping[str, SideLink]) -> list[str]:
     return differing
 
 
-def _pass_on(entry: CatalogEntry, source: SideLink, receivers: Sequence[SideLink]) -> None:
+def _relay(entry: CatalogEntry, source: SideLink, receivers: Sequence[SideLink]) -> None:
     for link in (source, *receivers):
         link.send(Named(entry.name))
     for chunk in source.receive_bytes(entry.size):

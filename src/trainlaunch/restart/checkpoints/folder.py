@@ -1,26 +1,29 @@
-"""A host's checkpoint folder. Nothing here follows a link, so no name leads out of it."""
+"""Reads and changes a host's checkpoint folder. No link is followed, so no name leads outside."""
 
 import os
 import stat
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from trainlaunch.folders import walk
 from trainlaunch.job.compile_cache import CACHE_FOLDER, TORCH_NEURON_CACHES
 from trainlaunch.job.job import Job
 from trainlaunch.restart.checkpoints.catalog import FileKind, parents
 
-# How our temporary files begin, and the ending that makes SageMaker's sync skip them.
+# Our temporary files begin with the first of these. The second makes SageMaker's sync skip them.
 OURS, _IGNORED = ".trainlaunch-sharing-", ".sagemaker-ignore"
+# SageMaker's sync puts empty files with these endings beside the files that it uploads.
 _MARKERS = ".sagemaker-uploading", ".sagemaker-uploaded"
 _CACHE_VARIABLES = (
     *("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "NEURON_COMPILE_CACHE_URL"),
     *TORCH_NEURON_CACHES,
 )
 _KINDS = {stat.S_IFREG: FileKind.FILE, stat.S_IFLNK: FileKind.LINK, stat.S_IFDIR: FileKind.FOLDER}
-# The kernel's clock for files moves in ticks of 1 to 10 ms, and on a few file systems of 1 s.
+# File times advance in ticks of 1 to 10 ms, or of 1 s on a few file systems.
 _TICK, _MOST_TICKS = 0.001, 2000
 
 # Long work calls this often, to show the leader that the host has not stalled.
@@ -40,10 +43,8 @@ class Stamp:
 
     @classmethod
     def of(cls, status: os.stat_result, size: int | None = None) -> "Stamp":
-        kind, size = (
-            _KINDS.get(stat.S_IFMT(status.st_mode)),
-            status.st_size if size is None else size,
-        )
+        kind = _KINDS.get(stat.S_IFMT(status.st_mode))
+        size = status.st_size if size is None else size
         times = status.st_mtime_ns, status.st_ctime_ns
         return cls(kind, status.st_ino, size, *times, status.st_mode & 0o777)
 
@@ -55,7 +56,7 @@ def temporary(label: str) -> str:
 @dataclass(frozen=True)
 class Folder:
     root: Path
-    # The names of compile caches in it, and of folders that were unreadable at the job's start.
+    # These are never shared: compile caches, and folders that were unreadable at the job's start.
     skipped: set[str] = field(default_factory=lambda: {CACHE_FOLDER})
 
     @classmethod
@@ -66,7 +67,7 @@ class Folder:
         return cls(root, {CACHE_FOLDER, ".triton", *caches} - {"."})
 
     def admits(self, name: str) -> bool:
-        """Whether a scan could have given this name."""
+        """Say whether a scan could have found this name, which has come from another host."""
         with suppress(UnicodeError):
             return (
                 b"\0" not in os.fsencode(name)
@@ -77,34 +78,35 @@ class Folder:
         return False
 
     def scan(self, beat: Heartbeat, *, at_start: bool = False) -> dict[str, Stamp]:
-        """Files, links and folders, each folder before its contents."""
-        found, pending = {}, [""] if self.root.exists() else []
-        while pending:
-            folder = pending.pop()
-            if at_start and not os.access(self.root / folder, os.R_OK | os.X_OK):
-                self.skipped.add(folder)  # Such as lost+found.
-                continue
-            items = list(os.scandir(self.root / folder))
-            if folder:
-                found[folder] = Stamp.of(os.lstat(self.root / folder), size=len(items))
-            for item in items:
-                beat()
-                name = os.path.join(folder, item.name)
-                if item.name.startswith(OURS):
-                    if at_start:  # A host that died while sharing has left it.
-                        with suppress(OSError):
-                            os.unlink(item)
-                elif name in self.skipped or name.endswith(_MARKERS):
-                    pass
-                elif item.is_dir(follow_symlinks=False):
-                    pending.append(name)
-                elif item.is_symlink() or item.is_file():
-                    with suppress(FileNotFoundError):
-                        found[name] = Stamp.of(item.stat(follow_symlinks=False))
-        return found
+        """List the files, links and folders. A folder comes before its contents."""
+
+        def enter(name: str) -> bool:
+            if at_start and not os.access(self.root / name, os.R_OK | os.X_OK):
+                self.skipped.add(name)  # For example, only root can read lost+found.
+            return self._is_shared(name)
+
+        found, sizes = {}, Counter[str]()
+        if at_start and not os.access(self.root, os.R_OK | os.X_OK):
+            return {}
+        for name, status in walk(self.root, enter, strict=True):
+            beat()
+            sizes[os.path.dirname(name)] += 1
+            if self._is_shared(name) and stat.S_IFMT(status.st_mode) in _KINDS:
+                found[name] = status
+            elif at_start and os.path.basename(name).startswith(OURS):
+                with suppress(OSError):  # A host that died while it was sharing has left this file.
+                    os.unlink(self.root / name)
+        return {
+            name: Stamp.of(status, sizes[name] if stat.S_ISDIR(status.st_mode) else None)
+            for name, status in found.items()
+        }
+
+    def _is_shared(self, name: str) -> bool:
+        is_temporary = os.path.basename(name).startswith(OURS) or name.endswith(_MARKERS)
+        return not is_temporary and name not in self.skipped
 
     def read_link(self, name: str) -> tuple[str, bool]:
-        """The link's text, and whether the folder's own path was cut from the start of it."""
+        """Return the link's target, and whether `root` was cut from the start of that target."""
         target = os.readlink(self.root / name)
         for root in (self.root, self.root.resolve()):
             if f"{target}/".startswith(f"{root}/"):
@@ -113,7 +115,7 @@ class Folder:
 
     @contextmanager
     def locate(self, name: str) -> Iterator[tuple[int, str]]:
-        """A descriptor of the folder that holds `name`, and the last part of `name`."""
+        """Yield a descriptor of the folder that holds `name`, and the last part of `name`."""
         *folders, base = name.split("/")
         parent = os.open(self.root, os.O_DIRECTORY)
         try:
@@ -130,11 +132,11 @@ class Folder:
 
     def open(self, name: str, flags: int) -> int:
         with self.locate(name) as (parent, base):
-            # Without O_NONBLOCK, a FIFO that has taken the name would hold us for ever.
+            # Without O_NONBLOCK, a FIFO that has taken the name would block us for ever.
             return os.open(base, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600, dir_fd=parent)
 
     def require(self, name: str, stamp: Stamp | None) -> None:
-        """Raise if something has written the file since the scan. None stands for no file."""
+        """Raise if the file has been written since the scan. A `stamp` of None expects no file."""
         found = None
         with suppress(FileNotFoundError), self.locate(name) as (parent, base):
             found = Stamp.of(os.lstat(base, dir_fd=parent))
@@ -142,7 +144,7 @@ class Folder:
             raise OSError(f"{name!r} has changed since the attempt ended")
 
     def remove(self, name: str, stamp: Stamp) -> None:
-        """SageMaker's markers do not keep a folder from being removed."""
+        """Remove a file, or a folder that holds nothing but SageMaker's markers."""
         with self.locate(name) as (parent, base):
             if stamp.kind is not FileKind.FOLDER:
                 self.require(name, stamp)
@@ -155,7 +157,10 @@ class Folder:
             os.rmdir(base, dir_fd=parent)
 
     def restamp(self, name: str, mode: int, mtime: int, least_ctime: int) -> int:
-        """Set the mode and the mtime, and return the ctime, which only waiting can set."""
+        """Set the mode and the mtime, and return the ctime.
+
+        A ctime cannot be set, so the file is touched until its ctime has reached `least_ctime`.
+        """
         with self.locate(name) as (parent, base):
             found = Stamp.of(os.lstat(base, dir_fd=parent))
             if found.mode != mode and found.kind is not FileKind.LINK:

@@ -9,7 +9,7 @@ from trainlaunch.restart.checkpoints.folder import Folder, Heartbeat, Stamp
 
 
 class Ledger:
-    """Tells what an attempt did by comparing the folder with how the attempt found it."""
+    """Finds what an attempt wrote by comparing the folder before and after the attempt."""
 
     def __init__(self, host: str, folder: Folder) -> None:
         self.host = host
@@ -20,7 +20,7 @@ class Ledger:
         self._unreadable: OSError | None = None
 
     def note_start(self) -> None:
-        """A folder that cannot be read fails only a job that comes to share it."""
+        """List the folder. An error is kept for later, as a job that never restarts can go on."""
         try:
             self.take_stock(0, lambda: None)
         except OSError as error:
@@ -31,7 +31,7 @@ class Ledger:
         if self._unreadable:
             raise self._unreadable
         stamps, entries = self.folder.scan(beat, at_start=not attempt), {}
-        # By folder, the latest ctime of what the attempt has changed in it.
+        # For each folder, this holds the latest ctime of what the attempt changed in it.
         newest: dict[str, int] = {}
         untouched = {(stamp, stamp.ctime): name for name, stamp in self.stamps.items()}
         for name, stamp in reversed(stamps.items()):
@@ -54,7 +54,7 @@ class Ledger:
         return name in self.entries and self.entries[name].belongs_to(self.host)
 
     def adopt(self, view: Mapping[str, CatalogEntry], beat: Heartbeat) -> None:
-        """Note that the folder now shows `view`, so that our changes are not the next attempt's."""
+        """Note that the folder now shows `view`, so our copies are not taken for the script's."""
         self.entries = {
             name: self.entries[name] if self.owns(name) else view[name] for name in view
         }
@@ -63,6 +63,7 @@ class Ledger:
     def _entry(
         self, name: str, stamp: Stamp, attempt: int, newest_inside: int | None
     ) -> CatalogEntry:
+        """Return the entry for a name that has this stamp after `attempt`."""
         assert stamp.kind
         before = self.stamps.get(name)
         old = self.entries[name] if before and before.kind is stamp.kind else None
@@ -71,8 +72,9 @@ class Ledger:
         new = CatalogEntry(name, stamp.kind, self.host if attempt else "", attempt)
         if stamp.kind is FileKind.FOLDER:
             new = old or new
-            # Equal times mean that a name came or went last. That may have been a marker of
-            # SageMaker's, so the folder counts as no newer than what the script changed in it.
+            # If the two times are equal, the last change added or removed a name. That name may
+            # have been one of SageMaker's markers, so the folder counts as no newer than the last
+            # thing that the script changed in it.
             if stamp.mtime == stamp.ctime and stamp.size:
                 if old and not newest_inside:
                     return replace(old, size=stamp.size)

@@ -11,16 +11,16 @@ from trainlaunch.restart.checkpoints.catalog import CannotShare, CatalogEntry, F
 from trainlaunch.restart.checkpoints.folder import Heartbeat, temporary
 from trainlaunch.restart.checkpoints.ledger import Ledger
 
-# Hosts list a folder in different orders, so they would break a tie differently. A microsecond
-# still shows in the float that `os.path.getmtime` returns.
+# Times are set this many nanoseconds apart, because hosts would break a tie between two files
+# differently. A microsecond still shows in the float that `os.path.getmtime` returns.
 _APART = 1000
-# Each distinct ctime may cost a tick of the kernel's clock. So only the newest names are sure to
-# get one, and those that came a second or more after the name before them.
+# Giving a file a later ctime than the one before may mean waiting for the kernel's clock to tick.
+# So that is done only for the newest files, and for those written a second after the one before.
 _NEWEST, _SECOND = 250, 10**9
 
 
 class Mirror:
-    """One host's changes at one restart. A copy gets its name only in `commit`."""
+    """Makes one host's changes at one restart. Copies have temporary names until `commit`."""
 
     def __init__(self, ledger: Ledger, shared: Mapping[str, CatalogEntry], beat: Heartbeat) -> None:
         self._ledger = ledger
@@ -46,6 +46,7 @@ class Mirror:
         }
 
     def make_room(self) -> None:
+        """Remove what other hosts have deleted, and check that the copies will fit on the disk."""
         for name in sorted(self.obsolete, reverse=True):
             self._folder.remove(name, self._ledger.stamps[name])
             self._beat()
@@ -89,7 +90,7 @@ class Mirror:
                 os.unlink(base, dir_fd=parent)
 
     def _draft(self, name: str) -> str:
-        # It lies as near to its place as it can, as that could be on another file system.
+        # A subfolder may be another file system, so the draft lies in the nearest one that exists.
         folder = next((parent for parent in parents(name) if parent in self._kept), "")
         self._drafts[name] = os.path.join(folder, temporary(secrets.token_hex(8)))
         return self._drafts[name]
@@ -109,7 +110,7 @@ class Mirror:
         del self._drafts[name]
 
     def _restamp(self) -> None:
-        """Put all times in the agreed order. That takes in this host's own files too."""
+        """Put the times of all files, this host's own included, in the order that all hosts use."""
         entries = sorted(self._view.values(), key=lambda entry: entry.recency)
         mtimes, mtime = {}, -(2**63)
         for entry in sorted(entries, key=lambda entry: entry.mtime):

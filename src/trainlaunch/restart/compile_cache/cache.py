@@ -14,10 +14,13 @@ log = logging.getLogger("trainlaunch")
 
 # A spot instance can vanish unannounced, so the cache is also stored while the job runs.
 _INTERVAL = 60.0
+# The last save gets this many seconds even if the job has no time left.
 _SHORTEST_WAIT = 3.0
 
 
 class CompileCache:
+    """One host's compile cache, from the start of the job to its end."""
+
     def __init__(self, job: Job, scratch: Path) -> None:
         self._job = job
         self._scratch = scratch
@@ -27,7 +30,10 @@ class CompileCache:
         self._link: Path | None = None
 
     async def open(self) -> Path | None:
-        """Return the cache's folder if it cannot be used, so that no compiler is sent there."""
+        """Restore the cache and start saving it.
+
+        If its folder cannot be written, return that folder, so that no compiler is sent there.
+        """
         job = self._job
         if not (cache := find_cache(job)):
             return None
@@ -46,7 +52,7 @@ class CompileCache:
         from trainlaunch.restart.compile_cache.files import link_headers, remove_unfinished
         from trainlaunch.restart.compile_cache.store import Store
 
-        # On the user's own machine, the headers' usual place outlives the job.
+        # On the user's own machine the headers need no link, as their folder outlives the job.
         if not job.placement.local_run and "TORCHINDUCTOR_CACHE_DIR" not in job.environ:
             self._link = link_headers(cache.folder)
         if not cache.store:
@@ -65,6 +71,7 @@ class CompileCache:
         return None
 
     async def close(self, seconds: float, hurry: asyncio.Event) -> None:
+        """Save the cache for the last time. Wait for `seconds` at most, or until `hurry` is set."""
         if self._link:
             with suppress(OSError):
                 self._link.unlink()

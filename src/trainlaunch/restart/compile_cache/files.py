@@ -1,36 +1,28 @@
-"""The files of a compile cache, and those among them that would break the next job."""
+"""Knows the files that compilers leave in a cache, and those that would break the next job."""
 
 import getpass
-import os
 import shutil
 import struct
 import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from trainlaunch.folders import Snapshot, snapshot
 from trainlaunch.job.paths import make_private
 
-# Each file's size and time of change, by its path in the cache.
-Listing = dict[str, tuple[int, int]]
-
-# Of a 64-bit ELF header: the magic, and the offset, entry size and length of the section table.
+# This reads a 64-bit ELF header's magic, and the offset, entry size and length of its sections.
 _ELF_HEADER = struct.Struct("=4s36xQ10xHH2x")
 _HEADERS = "precompiled_headers"
 
 
-def list_files(folder: Path) -> Listing:
-    listing = {}
-    for parent, _, names in os.walk(folder):
-        for path in (Path(parent, name) for name in names if not name.endswith(".lock")):
-            with suppress(OSError):
-                status = path.stat()
-                listing[str(path.relative_to(folder))] = status.st_size, status.st_mtime_ns
-    return listing
+def list_files(folder: Path) -> Snapshot:
+    """List the files that are worth storing, which are all but the compilers' locks."""
+    return {name: stamp for name, stamp in snapshot(folder).items() if not name.endswith(".lock")}
 
 
 def remove_unfinished(folder: Path) -> None:
-    """Clear up after compilers that were killed. None may be running."""
-    # Inductor links in place, and takes any library that exists as finished.
+    """Remove what killed compilers have left. Call this only while no compiler runs."""
+    # Inductor writes a library under its final name, and takes any that exists to be finished.
     for library in folder.glob("inductor/*/*.so"):
         with suppress(OSError):
             if not _is_whole(library):
@@ -50,9 +42,9 @@ def remove_unfinished(folder: Path) -> None:
 
 
 def link_headers(folder: Path) -> Path | None:
-    """Lead Inductor's precompiled C++ headers into the cache, and return the link that does so.
+    """Link the folder of Inductor's precompiled C++ headers into the cache, and return the link.
 
-    No variable moves them, and Inductor builds them again even when every kernel is cached.
+    No variable moves that folder, and Inductor needs the headers even if every kernel is cached.
     """
     with suppress(OSError, KeyError):
         link = Path(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}", _HEADERS)

@@ -1,7 +1,7 @@
 """Keeps a host's compile cache as one archive, in the checkpoint folder or in S3.
 
-All hosts share one prefix, to which the platform syncs writes and deletions alike. So compilers
-never work there, each host writes only the archive of its own name, and nothing is deleted.
+SageMaker syncs every host's writes and deletions in the checkpoint folder to one S3 prefix. So
+compilers never work there, each host writes only the archive with its name, and nothing is deleted.
 """
 
 import logging
@@ -12,24 +12,30 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
+from trainlaunch.folders import Snapshot
 from trainlaunch.job.job import Job
 from trainlaunch.job.text import readable_size
-from trainlaunch.restart.compile_cache.files import Listing, list_files, remove_unfinished
+from trainlaunch.restart.compile_cache.files import list_files, remove_unfinished
+
+if TYPE_CHECKING:
+    from trainlaunch.source.s3 import Bucket
 
 log = logging.getLogger("trainlaunch")
 
 
 class Store:
+    """Moves the cache between `folder`, where compilers work, and its archive under `place`."""
+
     def __init__(self, job: Job, folder: Path, place: str, scratch: Path) -> None:
         self._job = job
         self._folder = folder
         self._place = place
         self._scratch = scratch
         self._in_s3 = place.startswith("s3://")
-        self._saved: Listing = {}
-        self._seen: Listing = {}
+        self._saved: Snapshot = {}
+        self._seen: Snapshot = {}
         self._warned: set[str] = set()
 
     def restore(self) -> None:
@@ -41,7 +47,7 @@ class Store:
         self._saved = list_files(self._folder)
 
     def save_if_settled(self) -> None:
-        """Save once nothing has changed since the last call, when compilers are likely done."""
+        """Save if nothing has changed since the last call, as compilers are then likely done."""
         before, self._seen = self._seen, list_files(self._folder)
         if before == self._seen:
             self.save()
@@ -49,9 +55,9 @@ class Store:
     def save(self) -> None:
         files = list_files(self._folder)
         url = f"{self._place}/{self._job.host}.zip"
-        # A script, or the clearing up after a trial run, may have emptied the checkpoint folder.
+        # The script, or the rollback after a trial run, may have emptied the checkpoint folder.
         saved = self._saved if self._in_s3 or os.path.exists(url) else {}
-        # Inductor writes some of its files afresh in every job. That alone is no news.
+        # Only sizes are compared, because Inductor rewrites some files unchanged in every job.
         if _sizes(files).items() <= _sizes(saved).items():
             return
         with self._warning("store", url), TemporaryFile(dir=self._scratch) as file:
@@ -70,10 +76,10 @@ class Store:
         with self._warning("read", url), TemporaryFile(dir=self._scratch) as file:
             if not self._get(url, file):
                 return False
-            # An archive that turns out damaged leaves nothing behind.
+            # It is unpacked to one side, so that a damaged archive leaves nothing behind.
             with TemporaryDirectory(dir=self._folder) as draft, zipfile.ZipFile(file) as archive:
                 archive.extractall(draft)
-                # File by file, as the image or a mount may have put others in the folder.
+                # The files move one by one, as the image or a mount may have put others there.
                 for name in list_files(Path(draft)):
                     (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
                     Path(draft, name).replace(self._folder / name)
@@ -82,8 +88,10 @@ class Store:
         return False
 
     def _get(self, url: str, file: IO[bytes]) -> bool:
+        """Copy an archive into `file`, and say whether there was one."""
         if self._in_s3:
-            return self._transfer(url, file, upload=False)
+            bucket, key = self._locate(url)
+            return bucket.download_if_present(key, file)
         with suppress(FileNotFoundError), open(url, "rb") as stored:
             shutil.copyfileobj(stored, file)
             return True
@@ -91,7 +99,8 @@ class Store:
 
     def _put(self, file: IO[bytes], url: str) -> None:
         if self._in_s3:
-            self._transfer(url, file, upload=True)
+            bucket, key = self._locate(url)
+            bucket.upload(key, file)
             return
         os.makedirs(self._place, exist_ok=True)
         draft = Path(f"{url}.part")
@@ -103,36 +112,16 @@ class Store:
         finally:
             draft.unlink(missing_ok=True)
 
-    def _transfer(self, url: str, file: IO[bytes], upload: bool) -> bool:
-        from boto3.s3.transfer import TransferConfig
+    def _locate(self, url: str) -> tuple["Bucket", str]:
+        from trainlaunch.source.s3 import Bucket
 
-        from trainlaunch.source import aws
-
-        s3 = aws.client("s3", self._job.region, self._job.environ.get("S3_ENDPOINT_URL"))
-        # Not `split_s3_url`: a stored cache's key may begin with a slash.
-        bucket, _, key = url.removeprefix("s3://").partition("/")
-        config = TransferConfig(use_threads=False)  # They would keep a stopped job from exiting.
-
-        def attempt() -> None:
-            file.seek(0)
-            if upload:
-                # boto3 closes the file that it is given.
-                with open(file.fileno(), "rb", closefd=False) as twin:
-                    twin.seek(0)
-                    s3.upload_fileobj(twin, bucket, key, Config=config)
-            else:
-                s3.download_fileobj(bucket, key, file, Config=config)
-
-        try:
-            aws.with_retries(f"reach {url}", attempt)
-        except aws.ERRORS as error:
-            if upload or aws.error_code(error) not in ("404", "NoSuchKey"):
-                raise
-            return False
-        return True
+        # `split_s3_url` would strip a slash from the start of the key, which a cache's may have.
+        name, _, key = url.removeprefix("s3://").partition("/")
+        return Bucket(name, self._job.region, self._job.environ.get("S3_ENDPOINT_URL")), key
 
     @contextmanager
     def _warning(self, verb: str, url: str) -> Iterator[None]:
+        """Turn any error into a warning, which is logged only once for each verb."""
         try:
             yield
         except Exception as error:
@@ -150,5 +139,5 @@ class Store:
                 )
 
 
-def _sizes(files: Listing) -> dict[str, int]:
+def _sizes(files: Snapshot) -> dict[str, int]:
     return {name: size for name, (size, _) in files.items()}

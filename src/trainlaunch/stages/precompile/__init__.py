@@ -1,1 +1,1 @@
-"""`neuron_precompile`: a trial run that collects graphs, and then their compilation."""
+"""With `neuron_precompile`, a trial run collects the graphs, which are then compiled."""

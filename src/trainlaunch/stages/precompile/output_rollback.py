@@ -1,11 +1,10 @@
 """Undoes what a trial run does to the folders that SageMaker uploads.
 
-The plan points the script elsewhere, but a script may have `/opt/ml/model` written into it.
-Hosts may share these folders, so several may mend one at the same time.
+The plan points the script at other folders, but a script may have `/opt/ml/model` hard-coded.
+Hosts may share these folders, so several hosts may restore one folder at the same time.
 """
 
 import logging
-import os
 import shutil
 import stat
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from pathlib import Path
 
 from trainlaunch.background import in_background
 from trainlaunch.errors import JobError
+from trainlaunch.folders import walk
 from trainlaunch.job.paths import make_private
 from trainlaunch.record import format
 from trainlaunch.runners.plan import Hooks, Plan, Site
@@ -40,7 +40,7 @@ def hooks(plan: Plan) -> Hooks:
 
 
 class OutputRollback:
-    """Copies of some folders, from which they can be put back."""
+    """Saves copies of `folders`, and later restores them. The paths in `exempt` are left alone."""
 
     def __init__(self, folders: tuple[Path, ...], exempt: tuple[Path, ...], scratch: Path) -> None:
         self._folders = folders
@@ -87,7 +87,8 @@ class OutputRollback:
         now, undone = dict(self._entries()), []
         for path, state in reversed(now.items()):
             before = self._saved[path][0] if path in self._saved else (0,)
-            # A changed file is written over in place, where another host may be doing the same.
+            # A changed file is overwritten below and not removed, as another host may be restoring
+            # it at this moment.
             if before == state or before[0] == state[0] == stat.S_IFREG:
                 continue
             if not any(exempt.is_relative_to(path) for exempt in self._exempt):
@@ -106,20 +107,20 @@ class OutputRollback:
         return undone
 
     def _is_cache(self, folder: Path) -> bool:
-        # Where an uploaded folder is itself the cache, only this name tells Neuron's part of it.
+        # If an uploaded folder is itself Neuron's cache, only this name marks the cache's part.
         return folder in self._exempt or folder.name.startswith("neuronxcc-")
 
     def _entries(self) -> Iterator[tuple[Path, tuple[int, ...]]]:
-        """Each path's kind and, but for a folder, its size and time. Parents come first."""
-        for folder in self._folders:
-            for parent, folders, files in os.walk(folder):
-                folders[:] = [name for name in folders if not self._is_cache(Path(parent, name))]
-                for path in (Path(parent, name) for name in (*folders, *files)):
-                    with suppress(FileNotFoundError):
-                        found = path.lstat()
-                        kind = stat.S_IFMT(found.st_mode)
-                        marks = () if kind == stat.S_IFDIR else (found.st_size, found.st_mtime_ns)
-                        yield path, (kind, *marks)
+        """Yield each path with its type and, unless it is a folder, its size and mtime."""
+        for root in self._folders:
+            yield from self._entries_below(root)
+
+    def _entries_below(self, root: Path) -> Iterator[tuple[Path, tuple[int, ...]]]:
+        for name, status in walk(root, lambda folder: not self._is_cache(root / folder)):
+            path, kind = root / name, stat.S_IFMT(status.st_mode)
+            if not (self._is_cache(path) and path.is_dir()):
+                marks = () if kind == stat.S_IFDIR else (status.st_size, status.st_mtime_ns)
+                yield path, (kind, *marks)
 
 
 def _is_copied(state: tuple[int, ...]) -> bool:

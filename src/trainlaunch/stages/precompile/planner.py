@@ -1,8 +1,8 @@
 """Plans a trial run that collects Neuron's graphs, and their compilation.
 
-Left to do both, `neuron_parallel_compile` compiles the graphs that it reads of in its command's
-output. A rank's output goes to the supervisor, so it would compile none. `--command compile`
-finds them in the cache instead.
+These are two launches. In a single one, `neuron_parallel_compile` looks for the graphs' names in
+its command's output, and finds none because the ranks' output goes to the supervisor. With
+`--command compile`, it finds the graphs in the cache instead.
 """
 
 import re
@@ -25,6 +25,7 @@ _ONLY_COMPILES = (
 
 
 def plans(request: Request, training: Plan, planner: Planner) -> list[Plan]:
+    """Return the plans of the trial run and the compilation, or none if the job has neither."""
     job = request.job
     if job.settings.neuron_precompile:
         _check(request, training)
@@ -40,6 +41,7 @@ def plans(request: Request, training: Plan, planner: Planner) -> list[Plan]:
 
 
 def only_compiles(request: Request, training: Plan) -> bool:
+    """Say whether RUN_NEURON_PARALLEL_COMPILE=1 makes this a job that does not train."""
     job, runner = request.job, training.abilities
     on_neuron = runner.drives_neuron and runner.shares_fate and job.devices.neuron_cores
     asked = job.environ.get("RUN_NEURON_PARALLEL_COMPILE") == "1"
@@ -54,7 +56,7 @@ def warnings(request: Request) -> tuple[str, ...]:
 
 
 def stand_in(scratch: Path, folder: Path) -> Path:
-    """Where a trial run is told to write, in place of `folder`."""
+    """Return the folder that a trial run is told to write to, in place of `folder`."""
     return scratch / "trial" / folder.name
 
 

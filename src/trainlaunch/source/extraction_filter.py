@@ -1,6 +1,7 @@
-"""The extraction filter for a code archive: tarfile's ``data`` filter, and what that lacks.
+"""Decides which members of a code archive are written, and under which names.
 
-That filter has no limits, and refuses a whole archive for a member that we rename or skip.
+This builds on tarfile's `data` filter. That filter alone has no limits on size or count, and
+refuses a whole archive for a member that we rename or skip.
 """
 
 import contextlib
@@ -14,7 +15,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING or sys.version_info >= (3, 12):
     import tarfile as tarfile
-else:  # Filters came to earlier Pythons only in late patch releases.
+else:  # Earlier Pythons got extraction filters only in late patch releases.
     from backports import tarfile
 
 from trainlaunch.errors import JobError
@@ -26,27 +27,13 @@ MAX_BYTES = 100 * 2**30
 MAX_MEMBERS = 500_000
 MAX_DEPTH = 100
 _MAX_WARNINGS = 10
+# File times are kept within this many seconds of 1970, as the system refuses absurd ones.
 _LATEST = 2**33
 _REMEDY = "Leave data, checkpoints and virtual environments out of it; pass data as a channel."
 
 
-@functools.lru_cache(maxsize=64)
-def _filtered_mode(root: str, folder: str, mode: int) -> int:
-    """The filter takes as long as writing a small file, so it runs once a folder and mode."""
-    file = tarfile.TarInfo(os.path.join(folder, "file"))
-    file.mode = mode
-    return tarfile.data_filter(file, root).mode
-
-
-def _without(member: tarfile.TarInfo, *attributes: str) -> tarfile.TarInfo:
-    """tarfile does not apply an attribute that is None."""
-    for attribute in attributes:
-        setattr(member, attribute, None)
-    return member
-
-
 class Destination:
-    """Symbolic links are made last, so no write can pass through one."""
+    """The folder that an archive goes to. Symbolic links are made last, so no write follows one."""
 
     def __init__(self, root: Path, archive: str) -> None:
         self.root = os.path.realpath(root)
@@ -70,7 +57,7 @@ class Destination:
         raise JobError(f"The code archive {self._archive} {excess}. {_REMEDY}")
 
     def admit(self, member: tarfile.TarInfo) -> tarfile.TarInfo | None:
-        """Give the member as it is to be written, or None if there is nothing to write."""
+        """Return the member as it is to be written, or None if there is nothing to write."""
         path = self._relative(member.name)
         target = self._relative(member.linkname) if member.islnk() else for_os(member.linkname)
         self._count(member.size + len(target))
@@ -79,7 +66,7 @@ class Destination:
         elif member.isdev():
             self._skip(path, "it is a device or a pipe")
         elif member.islnk() and target == path:
-            pass  # tar's way to store a file that was named twice.
+            pass  # This is how tar stores a file that it was given twice.
         elif member.issym() or (member.islnk() and target in self._links):
             self._make_room(path)
             self._links[path] = target if member.issym() else self._links[target]
@@ -92,6 +79,7 @@ class Destination:
         return None
 
     def finish(self) -> None:
+        """Make the symbolic links, and remove those that lead outside the folder."""
         for path, target in self._links.items():
             if path in self._folders:
                 self._skip(path, "it is both a link and a folder")
@@ -110,7 +98,7 @@ class Destination:
             self._note_folder(member.name)
             return tarfile.data_filter(member, self.root)
         self._make_room(member.name)
-        if member.islnk():  # It must not change the file that it shares its mode and time with.
+        if member.islnk():  # Setting these on a hard link would change the file that it links to.
             return tarfile.data_filter(_without(member, "mode", "mtime"), self.root)
         member.mode = _filtered_mode(self.root, os.path.dirname(member.name), member.mode)
         return _without(member, "uid", "gid", "uname", "gname")
@@ -136,7 +124,7 @@ class Destination:
             self._note_folder(parent)
 
     def _make_room(self, path: str) -> None:
-        """Of two members with one name the later wins, and it must not write into a hard link."""
+        """Remove an earlier member of this name, which might be a hard link to another file."""
         self._note_parents(path)
         self._links.pop(path, None)
         with contextlib.suppress(FileNotFoundError):
@@ -162,3 +150,18 @@ class Destination:
         self._warnings += 1
         if self._warnings <= _MAX_WARNINGS:
             logger.warning("%s", message)
+
+
+@functools.lru_cache(maxsize=64)
+def _filtered_mode(root: str, folder: str, mode: int) -> int:
+    """Run the `data` filter once for each folder and mode, as it is as slow as writing a file."""
+    file = tarfile.TarInfo(os.path.join(folder, "file"))
+    file.mode = mode
+    return tarfile.data_filter(file, root).mode
+
+
+def _without(member: tarfile.TarInfo, *attributes: str) -> tarfile.TarInfo:
+    """Set these attributes to None, so that tarfile does not apply them."""
+    for attribute in attributes:
+        setattr(member, attribute, None)
+    return member
