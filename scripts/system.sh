@@ -1,5 +1,10 @@
 # What tox environments need from the system, and how root gets it.
 
+# `run --image` takes Compose 2 or later.
+has_compose() {
+    { docker compose version --short || docker-compose version --short; } 2> /dev/null | grep -v '^1\.' > /dev/null
+}
+
 # lacking ENV...: print those packages, by Debian's names.
 lacking() {
     local PATH=$PATH:/usr/sbin:/sbin python=${PYTHON:-python3} name
@@ -20,7 +25,7 @@ lacking() {
                 want dockerd docker.io
                 want iptables
                 [ -e /usr/share/keyrings/debian-archive-keyring.gpg ] || echo debian-archive-keyring
-                docker compose version > /dev/null 2>&1 || want docker-compose
+                has_compose || echo docker-compose
                 ;;
             libraries | gpu) want g++ ;;
             xla) ;;
@@ -112,7 +117,7 @@ install_without_daemons() (
 provide() {
     [ "$EUID" = 0 ] && command -v apt-get > /dev/null || return 0
     local packages
-    # Debian 12's Compose is the old one, written in Python.
+    # Debian 12's Compose is version 1, which is too old.
     if [[ $(lacking "$@") == *docker-compose* ]] && command -v micromamba > /dev/null; then
         micromamba create --yes --quiet --prefix /opt/docker-compose -c conda-forge docker-compose
         ln -sf /opt/docker-compose/bin/docker-compose /usr/local/bin/
