@@ -7,7 +7,7 @@ import re
 import pytest
 from tqdm import tqdm
 
-from trainlaunch.process.bars import MOMENT, Thinner
+from trainlaunch.process.bars import MOMENT, BarThrottle
 
 
 class Writes(io.StringIO):
@@ -22,13 +22,13 @@ class Writes(io.StringIO):
 
 
 def thin(writes, period=60, pause=0.001):
-    thinner, out, now = Thinner(period), b"", 0
+    throttle, out, now = BarThrottle(period), b"", 0
     for data in filter(None, writes):
         now += pause
-        while thinner.deadline < now:
-            out += thinner.feed(b"", max(thinner.deadline, now - pause))
-        out += thinner.feed(data, now)
-    return out + thinner.feed(b"", now, ended=True)
+        while throttle.deadline < now:
+            out += throttle.feed(b"", max(throttle.deadline, now - pause))
+        out += throttle.feed(data, now)
+    return out + throttle.feed(b"", now, ended=True)
 
 
 def cuts(writes):
@@ -135,8 +135,8 @@ def test_what_is_not_a_bar_is_unchanged(text):
 
 
 def test_a_line_is_not_held_up():
-    thinner = Thinner(60)
-    assert [thinner.feed(data, 0) for data in (b"half", b"\n", b"a\r\n")] == [
+    throttle = BarThrottle(60)
+    assert [throttle.feed(data, 0) for data in (b"half", b"\n", b"a\r\n")] == [
         b"half",
         b"\n",
         b"a\r\n",
@@ -144,23 +144,23 @@ def test_a_line_is_not_held_up():
 
 
 def test_the_end_of_a_bar_waits_a_moment_at_most():
-    thinner = Thinner(60)
-    assert thinner.feed(b"\r1/9\r9/9\n\rnext", 0) == b"\r1/9"
-    assert thinner.feed(b".", MOMENT / 2) == b""
-    assert thinner.deadline == MOMENT
-    assert thinner.feed(b"", MOMENT) == b"\r9/9\n"
+    throttle = BarThrottle(60)
+    assert throttle.feed(b"\r1/9\r9/9\n\rnext", 0) == b"\r1/9"
+    assert throttle.feed(b".", MOMENT / 2) == b""
+    assert throttle.deadline == MOMENT
+    assert throttle.feed(b"", MOMENT) == b"\r9/9\n"
 
 
 def test_a_bar_that_stands_still_shows_where():
-    thinner = Thinner(60)
-    assert thinner.feed(b"\r1/9\r2/9\r3/9", 0) == b"\r1/9"
-    assert thinner.deadline == 60
-    assert thinner.feed(b"", 60) == b"\r3/9"
+    throttle = BarThrottle(60)
+    assert throttle.feed(b"\r1/9\r2/9\r3/9", 0) == b"\r1/9"
+    assert throttle.deadline == 60
+    assert throttle.feed(b"", 60) == b"\r3/9"
 
 
 def test_endless_text_after_a_carriage_return_is_not_kept_in_memory():
-    thinner = Thinner(60)
-    out = b"".join(thinner.feed(data, 0) for data in [b"\n\r", *[b"x" * 1000] * 100])
+    throttle = BarThrottle(60)
+    out = b"".join(throttle.feed(data, 0) for data in [b"\n\r", *[b"x" * 1000] * 100])
     assert len(out) == 100_002
 
 

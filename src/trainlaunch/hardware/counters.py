@@ -41,7 +41,7 @@ class Usage:
     has_device: bool = False
 
 
-class Census:
+class ProcessTable:
     """One look at all processes."""
 
     def __init__(self) -> None:

@@ -18,7 +18,7 @@ _PIECE = re.compile(rb"(?P<nested>%s)|\r[^\r\n]*|(?:[^\r\n]+(?:\r*\n)?)+|\n" % _
 _NOTHING_DRAWN = re.compile(rb"\n*\r(?P<spaces> *)\r?(?:\x1b\[A)*")
 
 
-class Thinner:
+class BarThrottle:
     """Lets the latest redraw through once in `period`, and the last before a line or the end."""
 
     def __init__(self, period: float) -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from trainlaunch.background import in_background
-from trainlaunch.hardware.counters import Census, Usage, growth, read_traffic
+from trainlaunch.hardware.counters import ProcessTable, Usage, growth, read_traffic
 from trainlaunch.hardware.load import Gauge
 
 _CORES, _BYTES = 0.25, 50_000
@@ -50,9 +50,9 @@ class RateSampler:
         return await in_background(self._sample)  # A GPU host has a thousand threads to read.
 
     def _sample(self) -> Rates | None:
-        census = Census()
-        pids = [pid for root in self._roots for pid in (root, *census.below(root))]
-        usage = census.usage(pids, read_traffic().sockets, readers=self._roots)
+        table = ProcessTable()
+        pids = [pid for root in self._roots for pid in (root, *table.below(root))]
+        usage = table.usage(pids, read_traffic().sockets, readers=self._roots)
         before, self._last = self._last, usage
         if not before:
             return None

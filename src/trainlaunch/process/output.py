@@ -21,7 +21,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from trainlaunch.process.bars import Thinner
+from trainlaunch.process.bars import BarThrottle
 from trainlaunch.process.terminal import copy_size, open_terminal
 
 _CHUNK = 2**16
@@ -146,7 +146,7 @@ class Relay:
         self._is_waiting = False
         self._loop = asyncio.get_running_loop()
         sink.relays.append(self)
-        chunks = self._thinned(Thinner(log_bars)) if log_bars else self._chunks()
+        chunks = self._throttled(BarThrottle(log_bars)) if log_bars else self._chunks()
         chunks = _redacted_lines(chunks, redact) if redact else chunks
         threading.Thread(
             target=self._copy, args=(chunks, sink, prefix.encode()), daemon=True
@@ -245,10 +245,10 @@ class Relay:
         while self._pipe >= 0:
             yield self._next()
 
-    def _thinned(self, thinner: Thinner) -> Iterator[bytes]:
+    def _throttled(self, throttle: BarThrottle) -> Iterator[bytes]:
         while self._pipe >= 0:
-            data = self._next(thinner.deadline)
-            yield thinner.feed(data, time.monotonic(), ended=self._pipe < 0)
+            data = self._next(throttle.deadline)
+            yield throttle.feed(data, time.monotonic(), ended=self._pipe < 0)
 
     def _copy(self, chunks: Iterator[bytes], sink: Sink, prefix: bytes) -> None:
         file = None

@@ -90,29 +90,29 @@ class ProbeLink:
     # One of those in `probe.link`.
     role: str
     # No Python stands above it.
-    is_first: bool
+    is_top_python: bool
     writes: WriteRate
     began_in_background: bool = False
     opened_at: float = field(default_factory=time.monotonic)
-    claim: Registration | None = None
-    agent_claim: Registration | None = None
+    registration: Registration | None = None
+    agent_registration: Registration | None = None
     # Its place among the ranks that one launcher has started.
-    index: int | None = None
+    local_rank: int | None = None
     failed_children: deque[Reaped] = field(
         default_factory=lambda: deque(maxlen=bootstrap.MOST_CHILDREN)
     )
     crash: Crash | None = None
     exit_call: ExitCall | None = None
     # The script has ended. With `failing`, no excepthook can turn its exception into success.
-    leaving: bool = False
+    script_ended: bool = False
     failing: bool = False
     # When its exit functions had run, if MPI_Finalize is still to come.
     finalizing_since: float = math.inf
-    pulse: Counters = field(default_factory=Counters)
+    counters: Counters = field(default_factory=Counters)
     # The latest answer to IMPORTS.
     modules: tuple[tuple[str, int], ...] = ()
     has_stepped: bool = False
-    # Its script runs, and the last pulse got no answer.
+    # Its script runs, and the last counters got no answer.
     is_silent: bool = False
     # The latest, and the one from the moment of a crash.
     snapshot: Snapshot = field(default_factory=Snapshot)
@@ -128,7 +128,7 @@ class ProbeLink:
     _dumping: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
-    def listens(self) -> bool:
+    def answers_questions(self) -> bool:
         """It answers questions."""
         return self.role in (SCRIPT, WORKER)
 
@@ -137,20 +137,20 @@ class ProbeLink:
         return [self.process.pid, *self.ancestors]
 
     @property
-    def is_assigned(self) -> bool:
-        return self.index is not None
+    def has_local_rank(self) -> bool:
+        return self.local_rank is not None
 
     @property
     def has_joined(self) -> bool:
         """It is in a process group, or waits for the others in the rendezvous."""
-        return bool(self.claim and self.claim.stage != "assigned")
+        return bool(self.registration and self.registration.stage != "assigned")
 
     async def read_counters(self, timeout: float) -> None:
         has_answered = await self.ask(COUNTERS, timeout)
-        self.is_silent = not (has_answered or self.leaving or self.closed.is_set())
+        self.is_silent = not (has_answered or self.script_ended or self.closed.is_set())
         if not has_answered:
             # It holds the GIL, which a rank that waits in a collective does not.
-            self.pulse = replace(self.pulse, pending="", stack=())
+            self.counters = replace(self.counters, pending="", stack=())
 
     async def stack_by_signal(self) -> tuple[Frame, ...]:
         """For a process that cannot answer, as it holds the GIL or has no thread of ours.
@@ -172,7 +172,7 @@ class ProbeLink:
             self.link.write(order)
 
     async def ask(self, question: bytes, timeout: float) -> bool:
-        if not self.listens:
+        if not self.answers_questions:
             return False
         if question not in self._answered and self.link and not self.link.is_closing():
             self._answered[question] = asyncio.Event()
@@ -201,7 +201,7 @@ class ProbeLink:
     def _hear(self, report: dict[str, Any]) -> None:
         answer, question = report.get("answer", {}), str(report.get("question")).encode()
         if question == COUNTERS:
-            self.pulse = load(Counters, answer)
+            self.counters = load(Counters, answer)
         elif answer:
             self._history = answer.get("history", self._history)
             snapshot = load(Snapshot, self._history | answer)
@@ -226,17 +226,21 @@ class ProbeLink:
         if "finalizing" in report:
             self.finalizing_since = time.monotonic()
         if "failing" in report:
-            self.leaving, self.failing = True, bool(report["failing"])
+            self.script_ended, self.failing = True, bool(report["failing"])
         if "reaped" in report:
             pid, status = int(report["reaped"]), int(report["status"])
             if status:
                 self.failed_children.append(Reaped(pid, status, str(report["command"])))
             self.owner.note_reaped(pid, status)
         if "index" in report:
-            self.index = int(report["index"])
+            self.local_rank = int(report["index"])
         if "claim" in report:
-            claim = load(Registration, report["claim"])
-            setattr(self, "agent_claim" if claim.of_agent else "claim", claim)
+            registration = load(Registration, report["claim"])
+            setattr(
+                self,
+                "agent_registration" if registration.of_agent else "registration",
+                registration,
+            )
         if report.keys() & {"failing", "index", "claim"}:
             self.owner.hear(self)
         self._answered.pop(question, asyncio.Event()).set()
@@ -313,8 +317,8 @@ class ProbeServer:
                 ancestors = signals.ancestors(process)
                 greeting = _message((await reader.readline()).removeprefix(MARK), {})
                 owner, role = self.owners[greeting["slot"]], str(greeting["role"])
-                is_first, writes = bool(greeting["is_first"]), WriteRate(process)
-                probe = ProbeLink(process, owner, ancestors, role, is_first, writes, link=link)
+                is_top_python, writes = bool(greeting["is_first"]), WriteRate(process)
+                probe = ProbeLink(process, owner, ancestors, role, is_top_python, writes, link=link)
                 probe.began_in_background = signals.is_background(process)
                 owner.admit(probe)
                 probe.order(RESUME)  # The welcome, for which the process waits.

@@ -17,7 +17,7 @@ from trainlaunch.process import signals
 from trainlaunch.process.keepers import Process
 from trainlaunch.process.signals import Kills
 from trainlaunch.ranks.probes import ProbeLink
-from trainlaunch.ranks.rank import Descendant, Life, Rank
+from trainlaunch.ranks.rank import Descendant, Lifecycle, Rank
 
 _ANSWER_TIMEOUT = 1.0
 _DEATH_CHECK = 0.02
@@ -31,9 +31,9 @@ class ProcessTree:
     """Tells which processes are ranks: those that join a process group, or are started to."""
 
     def __init__(
-        self, entry: Rank, world_size: int, hosts: int, claimed: Callable[[], None]
+        self, entry: Rank, world_size: int, hosts: int, on_registration: Callable[[], None]
     ) -> None:
-        """`world_size` is that of the launcher's own ranks, and `claimed` hears of new claims."""
+        """`world_size` is that of the launcher's own ranks, and `on_registration` hears of new claims."""
         self.entry = entry
         self.slot = entry.number
         # The Pythons below the entry point that have a probe, or had one. By pid.
@@ -44,7 +44,7 @@ class ProcessTree:
         self.only_launcher_was_left = False
         self._world_size = world_size
         self._hosts = hosts
-        self._claimed = claimed
+        self._on_registration = on_registration
         self._tasks: set[asyncio.Task[None]] = set()
 
     @property
@@ -65,7 +65,7 @@ class ProcessTree:
 
     @property
     def entry_is_rank(self) -> bool:
-        return self.entry.claim is not None and self.entry.claim.size > 1
+        return self.entry.registration is not None and self.entry.registration.size > 1
 
     @property
     def ranks(self) -> list[Rank]:
@@ -98,15 +98,18 @@ class ProcessTree:
         above = {
             next((pid for pid in rank.probe.ancestors if self.probe_of(pid)), 0)
             for rank in self.nested
-            if rank.claim and rank.claim.launcher in ("torchrun", "DeepSpeed")
+            if rank.registration and rank.registration.launcher in ("torchrun", "DeepSpeed")
         }
         live = (probe for probe in self.probes if not probe.closed.is_set())
-        return [probe for probe in live if probe.process.pid in above and not probe.claim]
+        return [probe for probe in live if probe.process.pid in above and not probe.registration]
 
     @property
     def claims(self) -> list[Registration]:
-        own = [rank.claim for rank in (self.entry, *self.nested) if rank.claim]
-        return own or [probe.agent_claim for probe in self.probes if probe.agent_claim][-1:]
+        own = [rank.registration for rank in (self.entry, *self.nested) if rank.registration]
+        return (
+            own
+            or [probe.agent_registration for probe in self.probes if probe.agent_registration][-1:]
+        )
 
     def probe_of(self, pid: int) -> ProbeLink | None:
         if pid in self.descendants:
@@ -132,7 +135,7 @@ class ProcessTree:
         is_entry = process.pid == own.pid or (
             not own.pid and probe.ancestors[:1] == [own.keeper.pid]
         )
-        if is_entry or probe.is_first:  # The same pid comes again after an exec.
+        if is_entry or probe.is_top_python:  # The same pid comes again after an exec.
             self.entry.probes[process.pid] = probe
         if not is_entry:
             shared = Process(own.keeper, own.keeper_env, own.link, process.pid, process)
@@ -145,11 +148,11 @@ class ProcessTree:
         self._forget_old_helpers()
 
     def hear(self, probe: ProbeLink) -> None:
-        """It has made a claim, or its script has ended."""
+        """It has made a registration, or its script has ended."""
         member = self.member_of(probe.process)
-        if probe.leaving and member.left_at == math.inf:
-            member.note_leaving()
-            self._spawn(self._see_off(member, probe))
+        if probe.script_ended and member.left_at == math.inf:
+            member.note_script_end()
+            self._spawn(self._let_exit(member, probe))
         self._find_ranks()
 
     def note_reaped(self, pid: int, status: int) -> None:
@@ -159,7 +162,7 @@ class ProcessTree:
             # Launchers now kill the others, so what becomes of those is no cause.
             for rank in (self.entry, *self.nested):
                 if rank.running:
-                    rank.advance(Life.DOOMED)
+                    rank.advance(Lifecycle.PEER_FAILED)
 
     async def settle(self) -> None:
         """Wait for the news of those that have died."""
@@ -183,17 +186,17 @@ class ProcessTree:
 
     async def look_for_exceptions(self, ranks: Iterable[Rank]) -> None:
         """Note those that are still being handled."""
-        await asyncio.gather(*(rank.look(_ANSWER_TIMEOUT) for rank in ranks))
+        await asyncio.gather(*(rank.ask_for_exception(_ANSWER_TIMEOUT) for rank in ranks))
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    async def _see_off(self, member: Rank, probe: ProbeLink) -> None:
+    async def _let_exit(self, member: Rank, probe: ProbeLink) -> None:
         """A rank that has lost a peer waits here, as its exit would get that peer killed."""
         if self.nested and probe.crash and complaint_of(exceptions.trigger(probe.crash)):
-            await self.look_for_exceptions(r for r in self.ranks if r.state is Life.RUNNING)
+            await self.look_for_exceptions(r for r in self.ranks if r.state is Lifecycle.RUNNING)
         if probe.crash:
             member.crashed.set()
         if probe.crash and probe.crash.refusal:  # Under check_order, its peers raise too.
@@ -207,7 +210,7 @@ class ProcessTree:
         await any_of(probe.closed, exited)
         while not exited.is_set() and signals.is_alive(probe.process):
             await any_of(exited, timeout=_DEATH_CHECK)
-        member.note_leaving()
+        member.note_script_end()
         if parent := self.probe_of(probe.ancestors[0]):
             if (status := signals.status_of_zombie(probe.process)) is not None:
                 member.note_exit(status)
@@ -215,9 +218,9 @@ class ProcessTree:
         await any_of(probe.closed, timeout=_ANSWER_TIMEOUT)
         if member.signal_of_fault:
             member.note_exit(-member.signal_of_fault)
-        elif member.state is Life.KILLED:
+        elif member.state is Lifecycle.KILLED:
             member.note_exit(-signal.SIGKILL)
-        elif member.was_signalled and not probe.leaving:
+        elif member.was_signalled and not probe.script_ended:
             member.note_exit(-signal.SIGTERM)
         elif probe.crash and probe.crash.kind == "KeyboardInterrupt":
             member.note_exit(-signal.SIGINT)
@@ -230,7 +233,7 @@ class ProcessTree:
     def _find_ranks(self) -> None:
         ranks: list[Descendant] = []
         for member in self.descendants.values():
-            if self._is_rank(member.probe) or self._is_awaited_in_vain(member.probe):
+            if self._is_rank(member.probe) or self._failed_before_joining(member.probe):
                 if any(_is_replaced(rank, member) for rank in ranks):
                     ranks = [rank for rank in ranks if not rank.ended_before(member)]
                 ranks.append(member)
@@ -239,26 +242,26 @@ class ProcessTree:
             rank.nested = [other for other in ranks if rank.process.pid in other.probe.ancestors]
         self._number()
         self.changed.set()
-        self._claimed()
+        self._on_registration()
 
     def _is_rank(self, probe: ProbeLink) -> bool:
-        claim = probe.claim
-        above = filter(None, (p.claim for p in map(self.probe_of, probe.ancestors) if p))
+        registration = probe.registration
+        above = filter(None, (p.registration for p in map(self.probe_of, probe.ancestors) if p))
         if not (parent := next((c for c in above if c.size > 1), None)):
-            return probe.is_assigned or bool(claim and claim.size > 1)
+            return probe.has_local_rank or bool(registration and registration.size > 1)
         # A rank's own helpers may form a group too, as an inference launcher does.
-        if claim:
-            return claim.size == parent.size and claim.rank != parent.rank
-        return probe.is_assigned and parent.launcher == "Lightning"
+        if registration:
+            return registration.size == parent.size and registration.rank != parent.rank
+        return probe.has_local_rank and parent.launcher == "Lightning"
 
-    def _is_awaited_in_vain(self, probe: ProbeLink) -> bool:
+    def _failed_before_joining(self, probe: ProbeLink) -> bool:
         """It has raised, and a rank that was started with it still waits in the rendezvous."""
-        return bool(probe.crash and not (probe.claim or probe.is_first)) and any(
-            other.claim.stage == "waiting"
+        return bool(probe.crash and not (probe.registration or probe.is_top_python)) and any(
+            other.registration.stage == "waiting"
             and other.ancestors[0] == probe.ancestors[0]
             and abs(other.process.create_time() - probe.process.create_time()) < _TOGETHER
             for other in self.probes
-            if other.claim
+            if other.registration
         )
 
     def _number(self) -> None:
@@ -267,16 +270,18 @@ class ProcessTree:
         # What to add to a local index. The first of Lightning's ranks has none.
         offset = 0 if self._hosts == self._world_size == 1 else None
         for rank in (entry, *self.nested):
-            if rank.claim:
-                rank.number = rank.claim.rank if rank.claim.size >= least else self.slot
-                if rank.claim.size >= least and rank.main_probe:
-                    offset = rank.number - (rank.main_probe.index or 0)
+            if rank.registration:
+                rank.number = (
+                    rank.registration.rank if rank.registration.size >= least else self.slot
+                )
+                if rank.registration.size >= least and rank.main_probe:
+                    offset = rank.number - (rank.main_probe.local_rank or 0)
         for member in self.nested:
-            index = member.probe.index
-            member.is_numbered = bool(member.claim) or not (offset is None or index is None)
-            if not member.claim and offset is not None and index is not None:
+            index = member.probe.local_rank
+            member.is_numbered = bool(member.registration) or not (offset is None or index is None)
+            if not member.registration and offset is not None and index is not None:
                 member.number = offset + index
-        if not entry.claim:
+        if not entry.registration:
             numbers = (rank.number for rank in self.nested if rank.is_numbered)
             entry.number = min(numbers, default=self.slot)
 
@@ -289,6 +294,8 @@ class ProcessTree:
 def _is_replaced(earlier: Descendant, later: Descendant) -> bool:
     """Whether the later one has taken the other's place, in a new world."""
     old, new = earlier.probe, later.probe
-    same_index = new.index is not None and new.index == old.index
-    same_rank = old.claim and new.claim and old.claim.rank == new.claim.rank
+    same_index = new.local_rank is not None and new.local_rank == old.local_rank
+    same_rank = (
+        old.registration and new.registration and old.registration.rank == new.registration.rank
+    )
     return earlier.ended_before(later) and bool(same_index or same_rank)

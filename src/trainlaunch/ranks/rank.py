@@ -22,7 +22,7 @@ from trainlaunch.process.signals import Kills
 from trainlaunch.ranks.probes import ExitCall, ProbeLink
 
 # A rank's children can keep its pipes open, so its last words are awaited only this long.
-_LAST_WORDS = 0.3
+_DRAIN_TIMEOUT = 0.3
 # As faulthandler names them.
 _FAULTS = {
     "Bus error": signal.SIGBUS,
@@ -33,16 +33,16 @@ _FAULTS = {
 }
 
 
-class Life(IntEnum):
+class Lifecycle(IntEnum):
     """A rank's life, which only goes down this list. The last state stays when it has exited."""
 
     RUNNING = auto()
     # Its script has ended by itself. Threads and exit functions may still be at work.
     ENDING = auto()
     # Another rank has failed, and the script's own launcher is about to end this one.
-    DOOMED = auto()
+    PEER_FAILED = auto()
     # Our signal has gone to the script's handler, has raised KeyboardInterrupt, or met no handler.
-    ASKED = auto()
+    HANDLING_SIGNAL = auto()
     INTERRUPTED = auto()
     TERMINATED = auto()
     KILLED = auto()
@@ -54,7 +54,7 @@ class Rank:
 
     number: int
     process: Process
-    state: Life = Life.RUNNING
+    state: Lifecycle = Lifecycle.RUNNING
     # Its own, or behind a shell those of the Pythons that the shell runs. By pid.
     probes: dict[int, ProbeLink] = field(default_factory=dict)
     nested: list["Descendant"] = field(default_factory=list)
@@ -66,25 +66,27 @@ class Rank:
     crashed: asyncio.Event = field(default_factory=asyncio.Event)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
     # Of the first exception that it was seen to handle.
-    _serial: int = 0
+    _first_exception_serial: int = 0
 
-    def advance(self, state: Life) -> None:
-        is_first_signal = not self.was_signalled and state >= Life.ASKED
+    def advance(self, state: Lifecycle) -> None:
+        is_first_signal = not self.was_signalled and state >= Lifecycle.HANDLING_SIGNAL
         if is_first_signal:
-            self.raised = self.crash or (None if state is Life.INTERRUPTED else self.raised)
-        if is_first_signal or state is Life.KILLED or self.state is Life.RUNNING:
+            self.raised = self.crash or (None if state is Lifecycle.INTERRUPTED else self.raised)
+        if is_first_signal or state is Lifecycle.KILLED or self.state is Lifecycle.RUNNING:
             self.state = state
 
     @property
     def was_signalled(self) -> bool:
-        return self.state >= Life.ASKED
+        return self.state >= Lifecycle.HANDLING_SIGNAL
 
     @property
     def was_cut_short(self) -> bool:
         """We have ended it, or its launcher has, so its status is not its own."""
-        if self.state is Life.DOOMED:
+        if self.state is Lifecycle.PEER_FAILED:
             return self.status in (-signal.SIGTERM, -signal.SIGKILL)
-        return self.state is Life.KILLED or (self.was_signalled and self.exit_code == TERMINATED)
+        return self.state is Lifecycle.KILLED or (
+            self.was_signalled and self.exit_code == TERMINATED
+        )
 
     @property
     def own_probe(self) -> ProbeLink | None:
@@ -98,15 +100,15 @@ class Rank:
     def main_probe(self) -> ProbeLink | None:
         """Behind a shell, the Python that uses collectives, or else the latest."""
         probes = self.live_probes or list(self.probes.values())
-        return max(reversed(probes), key=lambda probe: probe.pulse.completed > 0, default=None)
+        return max(reversed(probes), key=lambda probe: probe.counters.completed > 0, default=None)
 
     @property
-    def claim(self) -> Registration | None:
-        return self.own_probe.claim if self.own_probe else None
+    def registration(self) -> Registration | None:
+        return self.own_probe.registration if self.own_probe else None
 
     @property
     def name(self) -> str:
-        return "the entry point" if self.nested and not self.claim else f"rank {self.number}"
+        return "the entry point" if self.nested and not self.registration else f"rank {self.number}"
 
     @property
     def running(self) -> bool:
@@ -144,7 +146,7 @@ class Rank:
         snapshot = self.own_probe.snapshot if self.own_probe else None
         if not (snapshot and snapshot.handling and snapshot.is_handling):
             return False
-        return snapshot.handling.serial == self._serial
+        return snapshot.handling.serial == self._first_exception_serial
 
     @property
     def fault(self) -> str:
@@ -161,7 +163,7 @@ class Rank:
         """The exit code, or minus the signal. While it runs, that of SIGKILL."""
         status = -signal.SIGKILL if self.process.status is None else self.process.status
         # A KeyboardInterrupt that we have caused is no more its fault than our SIGTERM would be.
-        is_ours = self.state is Life.INTERRUPTED and exit_code(status) == 128 + signal.SIGINT
+        is_ours = self.state is Lifecycle.INTERRUPTED and exit_code(status) == 128 + signal.SIGINT
         return -signal.SIGTERM if is_ours else status
 
     def processes(self) -> list[psutil.Process]:
@@ -178,27 +180,27 @@ class Rank:
         stdout, stderr = (relay.tail(since) for relay in self.process.relays)
         return stdout, stderr
 
-    def note_leaving(self) -> None:
+    def note_script_end(self) -> None:
         for relay in self.process.relays:
             relay.read_ahead()
         self.left_at = min(self.left_at, time.monotonic())
-        self.advance(Life.ENDING)
+        self.advance(Lifecycle.ENDING)
 
-    async def look(self, timeout: float) -> None:
+    async def ask_for_exception(self, timeout: float) -> None:
         """Ask which exception it is handling. One that it has gone on from is forgotten."""
         probe = self.own_probe
-        if not probe or probe.leaving or not await probe.ask(STACK, timeout):
+        if not probe or probe.script_ended or not await probe.ask(STACK, timeout):
             return
         if handling := probe.snapshot.handling:
-            self._serial = self._serial or handling.serial
+            self._first_exception_serial = self._first_exception_serial or handling.serial
         if not self.is_handling:
             self.raised = None
         elif not self.was_signalled:
             self.raised = probe.snapshot.unwinding
 
     def kill(self, kills: Kills, why: str, *, routine: bool = False) -> None:
-        if not (self.ended.is_set() or self.state is Life.KILLED):
-            self.advance(Life.KILLED)
+        if not (self.ended.is_set() or self.state is Lifecycle.KILLED):
+            self.advance(Lifecycle.KILLED)
             processes = self.processes()
             kills.note(self.name, why, open_for_writing(processes), routine=routine)
             signals.send(processes, signal.SIGKILL)
@@ -206,7 +208,7 @@ class Rank:
     async def last_words(self) -> None:
         closing = [probe.closed for probe in self.probes.values()]
         drained = [relay.drained for relay in self.process.relays]
-        await all_of(*closing, *drained, timeout=_LAST_WORDS)
+        await all_of(*closing, *drained, timeout=_DRAIN_TIMEOUT)
         for relay in self.process.relays:
             relay.read_ahead()
 
@@ -221,7 +223,7 @@ class Descendant(Rank):
     status_is_known: bool = False
     # Its output when it left: all of it, and what may explain its call to exit.
     _output: tuple[str, str] | None = None
-    _last_words: tuple[str, str] | None = None
+    _exit_output: tuple[str, str] | None = None
 
     @property
     def probe(self) -> ProbeLink:
@@ -237,15 +239,15 @@ class Descendant(Rank):
         return _FAULTS.get(what, signal.SIGABRT) if what else 0
 
     def output(self, since: float = -math.inf) -> tuple[str, str]:
-        kept = self._last_words if self.exit_call and since > -math.inf else self._output
+        kept = self._exit_output if self.exit_call and since > -math.inf else self._output
         return kept or super().output(since)
 
-    def note_leaving(self) -> None:
+    def note_script_end(self) -> None:
         """It shares its pipes, so what its launcher goes on to say would bury its last words."""
-        super().note_leaving()
+        super().note_script_end()
         self._output = self._output or super().output()
         if call := self.probe.exit_call:
-            self._last_words = self._last_words or super().output(call.explained_since)
+            self._exit_output = self._exit_output or super().output(call.explained_since)
 
     def ended_before(self, other: "Descendant") -> bool:
         return self.probe.closed_at < other.probe.opened_at

@@ -20,13 +20,13 @@ from trainlaunch.process.signals import Stopping
 from trainlaunch.ranks.process_tree import ProcessTree
 
 
-class Role(Enum):
+class ProgramKind(Enum):
     SHELL = auto()
     # It has come to a process group, or has made training steps.
     RANK = auto()
     # It is no rank, and the handler that it has is an installed package's.
     LAUNCHER = auto()
-    # Any other Python that may train or save: it has a probe that listens, or a handler.
+    # Any other Python that may train or save: it has a probe that answers_questions, or a handler.
     SCRIPT = auto()
     OTHER = auto()
 
@@ -34,9 +34,9 @@ class Role(Enum):
 @dataclass(frozen=True)
 class Program:
     process: psutil.Process
-    role: Role
+    kind: ProgramKind
     # It has a handler of its own for SIGTERM.
-    handles: bool
+    has_handler: bool
 
 
 @dataclass
@@ -50,11 +50,11 @@ class Route:
     delegated: list[Program] = field(default_factory=list)
 
     @property
-    def saves(self) -> bool:
-        return any(it.handles and it.role is not Role.LAUNCHER for it in self.targets)
+    def may_save(self) -> bool:
+        return any(it.has_handler and it.kind is not ProgramKind.LAUNCHER for it in self.targets)
 
-    def has(self, *roles: Role) -> bool:
-        return any(it.role in roles for it in (*self.targets, *self.passed, *self.parents))
+    def has(self, *roles: ProgramKind) -> bool:
+        return any(it.kind in roles for it in (*self.targets, *self.passed, *self.parents))
 
     def __add__(self, other: "Route") -> "Route":
         return Route(
@@ -70,7 +70,7 @@ def find_route(tree: ProcessTree, process: psutil.Process | None) -> Route:
     with suppress(psutil.Error):
         if process and signals.is_alive(process):
             program = identify(tree, process)
-            follow = _through_shell if program.role is Role.SHELL else _through_program
+            follow = _through_shell if program.kind is ProgramKind.SHELL else _through_program
             return follow(tree, program)
     return Route()
 
@@ -78,41 +78,48 @@ def find_route(tree: ProcessTree, process: psutil.Process | None) -> Route:
 def identify(tree: ProcessTree, process: psutil.Process) -> Program:
     probe, handles = tree.probe_of(process.pid), signals.has_own_handler(process)
     if signals.is_shell(process):
-        role = Role.SHELL
+        kind = ProgramKind.SHELL
     elif signals.is_loader_worker(process) or not (probe or signals.is_python(process)):
-        role = Role.OTHER
+        kind = ProgramKind.OTHER
     elif probe and (probe.has_joined or probe.snapshot.has_stepped):
-        role = Role.RANK
+        kind = ProgramKind.RANK
     elif handles:
         installed = is_library(probe.snapshot.handler_file) if probe else _is_command(process)
-        role = Role.LAUNCHER if installed and not (probe and probe.is_assigned) else Role.SCRIPT
+        kind = (
+            ProgramKind.LAUNCHER
+            if installed and not (probe and probe.has_local_rank)
+            else ProgramKind.SCRIPT
+        )
     else:
-        role = Role.SCRIPT if probe else Role.OTHER
-    return Program(process, role, handles)
+        kind = ProgramKind.SCRIPT if probe else ProgramKind.OTHER
+    return Program(process, kind, handles)
 
 
 def _through_program(tree: ProcessTree, program: Program) -> Route:
-    process, role = program.process, program.role
+    process, kind = program.process, program.kind
     probe = tree.probe_of(process.pid)
-    if program.handles and role in (Role.RANK, Role.SCRIPT):
+    if program.has_handler and kind in (ProgramKind.RANK, ProgramKind.SCRIPT):
         return Route([program])
     # The other children of a rank, or of a script that has ended, are in the background.
-    if role is Role.RANK or (probe and probe.leaving):
+    if kind is ProgramKind.RANK or (probe and probe.script_ended):
         ranks = [r.probe for r in tree.nested if r.running and process.pid in r.probe.ancestors]
         children = [c for c in process.children() if any(c.pid in it.lineage for it in ranks)]
     else:
         children = process.children()
     routes = (find_route(tree, child) for child in children)
-    below = sum((it for it in routes if it.has(Role.RANK, Role.SCRIPT, Role.LAUNCHER)), Route())
+    below = sum(
+        (it for it in routes if it.has(ProgramKind.RANK, ProgramKind.SCRIPT, ProgramKind.LAUNCHER)),
+        Route(),
+    )
     if not below.targets or (probe and probe.has_joined):
         return Route([program]) + below
-    if not program.handles:
+    if not program.has_handler:
         return _below(program, below)
     # An installed trainer has helpers too, so a launcher is one with the user's work below it.
     probes = filter(None, (tree.probe_of(it.process.pid) for it in below.targets))
-    runs_users_code = any(it.is_assigned or user_frames(it.snapshot.stack) for it in probes)
-    if below.saves or below.has(Role.RANK) or runs_users_code:
-        return Route(passed=[Program(process, Role.LAUNCHER, handles=True)]) + below
+    runs_users_code = any(it.has_local_rank or user_frames(it.snapshot.stack) for it in probes)
+    if below.may_save or below.has(ProgramKind.RANK) or runs_users_code:
+        return Route(passed=[Program(process, ProgramKind.LAUNCHER, has_handler=True)]) + below
     return Route([program])
 
 
@@ -120,20 +127,24 @@ def _through_shell(tree: ProcessTree, shell: Program) -> Route:
     children = shell.process.children()
     jobs = [find_route(tree, c) for c in children if _is_background(tree, c)]
     routes = [find_route(tree, c) for c in children if not _is_background(tree, c)]
-    if not shell.handles:
+    if not shell.has_handler:
         # Beside a program in the foreground, a job is a helper, unless it trains or saves.
-        routes += [job for job in jobs if not routes or job.saves or job.has(Role.RANK)]
+        routes += [job for job in jobs if not routes or job.may_save or job.has(ProgramKind.RANK)]
     # A `tee` must outlast the script that writes to it, and ends by itself then.
-    main = [it for it in routes if it.saves or it.has(Role.RANK, Role.SCRIPT, Role.LAUNCHER)]
+    main = [
+        it
+        for it in routes
+        if it.may_save or it.has(ProgramKind.RANK, ProgramKind.SCRIPT, ProgramKind.LAUNCHER)
+    ]
     below = sum(main or routes, Route())
-    if shell.handles:  # It runs its trap only when the program in the foreground has ended.
+    if shell.has_handler:  # It runs its trap only when the program in the foreground has ended.
         return Route([shell], delegated=sum(jobs, Route()).targets) + below
     return _below(shell, below) if below.targets else Route([shell])
 
 
 def _below(parent: Program, route: Route) -> Route:
     """A parent without a handler is spared if the signal leads to a save."""
-    return (Route(passed=[parent]) if route.saves else Route(parents=[parent])) + route
+    return (Route(passed=[parent]) if route.may_save else Route(parents=[parent])) + route
 
 
 def _is_background(tree: ProcessTree, process: psutil.Process) -> bool:
@@ -157,7 +168,7 @@ def _is_command(process: psutil.Process) -> bool:
 _FINALIZE_PATIENCE = 2.0
 
 
-class Hold:
+class SignalDelay:
     """For the processes of one process tree. Without a `cause`, they are ended for a stop."""
 
     def __init__(self, tree: ProcessTree, cause: Cause | None, stopping: Stopping) -> None:
@@ -182,7 +193,7 @@ class Hold:
         if number == signal.SIGINT or (self._cause and self._cause.hung):
             return False
         handles = signals.has_own_handler(process, number)
-        if probe and probe.leaving:
+        if probe and probe.script_ended:
             # After a failure, a handler could only interrupt the shutdown of a script that is over.
             is_stuck = time.monotonic() - probe.finalizing_since > _FINALIZE_PATIENCE
             return not (is_stuck or (handles and not self._cause))

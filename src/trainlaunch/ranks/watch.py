@@ -25,7 +25,7 @@ from trainlaunch.diagnose.evidence import (
 from trainlaunch.diagnose.native import dying_words, python_dump
 from trainlaunch.diagnose.stall import Stall, StallTimer
 from trainlaunch.diagnose.tracebacks import Frame, dumped_stack, place, user_frames
-from trainlaunch.hardware.counters import Census, Traffic, Usage, growth, read_traffic
+from trainlaunch.hardware.counters import ProcessTable, Traffic, Usage, growth, read_traffic
 from trainlaunch.hardware.load import Gauge, Load
 from trainlaunch.job.job import Job
 from trainlaunch.job.secrets import Redactor
@@ -60,12 +60,14 @@ class Activity:
         ranks = [rank for tree in self._trees for rank in tree.ranks if rank.running]
         waits = {rank: self._waits(rank) for rank in ranks}
         self.waiters = sum(waits.values())
-        census, traffic = await in_background(lambda: (Census(), read_traffic()))
-        shares = {r: s for f in self._trees for r, s in _shares(f, census).items() if r in waits}
+        table, traffic = await in_background(lambda: (ProcessTable(), read_traffic()))
+        shares = {
+            r: s for f in self._trees for r, s in _pids_by_rank(f, table).items() if r in waits
+        }
         readers = {it.process.pid for f in self._trees for it in (*f.probes, *f.workers)}
         # A GPU host has a thousand threads to read.
         usages = await in_background(
-            lambda: {r: census.usage(pids, traffic.sockets, readers) for r, pids in shares.items()}
+            lambda: {r: table.usage(pids, traffic.sockets, readers) for r, pids in shares.items()}
         )
         self._note(usages, traffic, waits)
         while self._looks and self._looks[-1][0] - self._looks[0][0] >= span:
@@ -79,15 +81,15 @@ class Activity:
         return len(busy) > self.waiters or any(load.moves_memory for load in busy)
 
     def _waits(self, rank: Rank) -> bool:
-        """By its latest pulse it stands in a collective, where it stood at the last look."""
-        pulse = rank.main_probe.pulse if rank.main_probe else Counters()
-        before, self._positions[rank] = self._positions.get(rank), pulse.position
-        if not pulse.stack or pulse.position != before:
+        """By its latest counters it stands in a collective, where it stood at the last look."""
+        counters = rank.main_probe.counters if rank.main_probe else Counters()
+        before, self._positions[rank] = self._positions.get(rank), counters.position
+        if not counters.stack or counters.position != before:
             return False
         # Under NCCL, any line that needs the GPU may wait for a collective that was issued earlier.
-        if pulse.pending == "nccl" or awaited_function(pulse.stack):
+        if counters.pending == "nccl" or awaited_function(counters.stack):
             return True
-        return bool(pulse.pending) and synchronizes(pulse.stack, line_at(pulse.stack[-1]))
+        return bool(counters.pending) and synchronizes(counters.stack, line_at(counters.stack[-1]))
 
     def _note(self, usages: dict[Rank, Usage], traffic: Traffic, waits: dict[Rank, bool]) -> None:
         before, self._usages = self._usages, usages
@@ -115,7 +117,7 @@ class Activity:
         return Rates(cores, sum(share * rates.bytes for share, rates in parts))
 
 
-def _shares(tree: ProcessTree, census: Census) -> dict[Rank, list[int]]:
+def _pids_by_rank(tree: ProcessTree, table: ProcessTable) -> dict[Rank, list[int]]:
     """Each running rank's processes. What belongs to none counts for the first, as it may wait."""
     ranks = [rank for rank in tree.ranks if rank.running]
     # A launcher keeps polling its store.
@@ -123,7 +125,7 @@ def _shares(tree: ProcessTree, census: Census) -> dict[Rank, list[int]]:
     shares = {}
     for rank in reversed(ranks):  # Children come after their parents.
         top = tree.entry.process.keeper.pid if rank is ranks[0] else rank.process.pid
-        pids = dict.fromkeys((rank.process.pid, *census.below(top)))
+        pids = dict.fromkeys((rank.process.pid, *table.below(top)))
         shares[rank] = [pid for pid in pids if pid not in taken]
         taken.update(shares[rank])
     return shares
@@ -138,7 +140,7 @@ _LOADER, _POOLS = "torch/utils/data/", ("/multiprocessing/", "/concurrent/future
 
 
 @dataclass(frozen=True)
-class Questioning:
+class StateReader:
     host: str
     code: str
     redact: Redactor
@@ -147,13 +149,17 @@ class Questioning:
     is_final: bool
 
     async def state_of(self, tree: ProcessTree, rank: Rank) -> RankState:
-        agent = next((claim for claim in tree.claims if claim.of_agent), None)
-        base = RankState(rank.number, self.host, "unknown", claim=rank.claim or agent)
+        agent = next((registration for registration in tree.claims if registration.of_agent), None)
+        base = RankState(rank.number, self.host, "unknown", claim=rank.registration or agent)
         probe, snapshot, crash = rank.main_probe, Snapshot(), None
         if probe and rank.running and not rank.crashed.is_set():
             base, snapshot = await self._question(base, tree, probe)
             # A script that only waits for another says less than that one.
-            while not probe.claim and _runs_a_child(snapshot) and (child := _child(tree, probe)):
+            while (
+                not probe.registration
+                and _runs_a_child(snapshot)
+                and (child := _child(tree, probe))
+            ):
                 probe = child
                 base, snapshot = await self._question(base, tree, probe)
         # It may have ended while it was being asked.
@@ -217,7 +223,7 @@ def _runs_a_child(snapshot: Snapshot) -> bool:
 
 def _child(tree: ProcessTree, parent: ProbeLink) -> ProbeLink | None:
     """The nearest Python below it that has a probe, and of several the latest."""
-    live = [it for it in reversed(tree.probes) if it.listens and not it.closed.is_set()]
+    live = [it for it in reversed(tree.probes) if it.answers_questions and not it.closed.is_set()]
     below = [probe for probe in live if parent.process.pid in probe.ancestors]
     return min(below, key=lambda probe: len(probe.ancestors), default=None)
 
@@ -250,7 +256,7 @@ class Watch:
         self._redact = redact
         self._gauge = Gauge(job.machine, job.environ)
         self._activity = Activity(trees)
-        self._pulses: dict[ProbeLink, Counters] = {}
+        self._counters: dict[ProbeLink, Counters] = {}
         # When we last saw a step end, and a collective complete.
         self._stepped = 0.0
         self._completed = -math.inf
@@ -295,8 +301,8 @@ class Watch:
 
     async def states(self, *, is_final: bool) -> tuple[RankState, ...]:
         """`is_final` says that the ranks are about to be ended."""
-        asking = Questioning(self._job.host, self._plan.code_folder, self._redact, is_final)
-        states = (asking.state_of(f, rank) for f in self._trees for rank in f.ranks)
+        reader = StateReader(self._job.host, self._plan.code_folder, self._redact, is_final)
+        states = (reader.state_of(f, rank) for f in self._trees for rank in f.ranks)
         return tuple(await asyncio.gather(*states))
 
     async def lost_gpus(self) -> dict[int, str]:
@@ -317,8 +323,10 @@ class Watch:
         """Say whether a collective has finished or a batch has come."""
         probes = [it for tree in self._trees for it in tree.probes if not it.closed.is_set()]
         await asyncio.gather(*(probe.read_counters(_COUNTERS_TIMEOUT) for probe in probes))
-        before, self._pulses = self._pulses, {probe: probe.pulse for probe in probes}
-        pairs = [(before.get(probe, Counters()), pulse) for probe, pulse in self._pulses.items()]
+        before, self._counters = self._counters, {probe: probe.counters for probe in probes}
+        pairs = [
+            (before.get(probe, Counters()), counters) for probe, counters in self._counters.items()
+        ]
         if has_completed := any(now.completed > was.completed for was, now in pairs):
             self._completed = time.monotonic()
         return has_completed or any(now.batches > was.batches for was, now in pairs)

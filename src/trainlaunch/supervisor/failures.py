@@ -19,7 +19,7 @@ from trainlaunch.job.job import Job
 from trainlaunch.planning import program_of
 from trainlaunch.ranks.blind import Blindness
 from trainlaunch.ranks.process_tree import ProcessTree
-from trainlaunch.ranks.rank import Descendant, Life, Rank
+from trainlaunch.ranks.rank import Descendant, Lifecycle, Rank
 from trainlaunch.runners.plan import Plan
 from trainlaunch.supervisor.outcome import script_reason
 from trainlaunch.supervisor.reporter import Halting, Reporter
@@ -62,10 +62,12 @@ class Failures:
         known, cause = self.causes.get(rank), self._explain(tree, rank)
         if rank is not entry and (later := self._later_failure(tree, rank)):
             cause = replace(cause, advice=f"{cause.advice} {later}".strip())
-        if known and _is_clouded(cause, known, rank):
+        if known and _is_less_reliable(cause, known, rank):
             cause = replace(known, exit_code=cause.exit_code)
         # What fails only once we or its launcher are ending it is no cause.
-        is_being_ended = rank.state is Life.DOOMED or (rank.was_signalled and self._halting.cause)
+        is_being_ended = rank.state is Lifecycle.PEER_FAILED or (
+            rank.was_signalled and self._halting.cause
+        )
         # An exception may be much older than the halt, and only now be heard of.
         is_late_news = rank.error and self._halting.begun.is_set()
         is_old = rank.raised or (rank is not entry and not rank.was_signalled)
@@ -119,7 +121,9 @@ class Failures:
         for tree in trees:
             if any(cause.broken for cause in self.causes.values()):
                 return
-            ended = (rank for rank in (*tree.nested, tree.entry) if rank.state >= Life.DOOMED)
+            ended = (
+                rank for rank in (*tree.nested, tree.entry) if rank.state >= Lifecycle.PEER_FAILED
+            )
             if found := self._find_broken(tree, ended):
                 self._report(*found)
 
@@ -135,11 +139,11 @@ class Failures:
         given = self._plan.rank_environment(job.environ, rank.process.keeper_env).get("LOCAL_RANK")
         index = int(given) if given and given.isdecimal() else None
         visible = visible_ids(job.machine, job.environ)
-        return RankDevice(probe.index if probe and probe.is_assigned else index, visible)
+        return RankDevice(probe.local_rank if probe and probe.has_local_rank else index, visible)
 
     def _later_failure(self, tree: ProcessTree, culprit: Rank) -> str:
         """Nothing says whether that followed from the ranks' failure, so the reason has both."""
-        entry, last = tree.entry, behind(tree, tree.entry)
+        entry, last = tree.entry, origin_of_failure(tree, tree.entry)
         if tree.entry_is_rank or entry.was_signalled or last in (culprit, *tree.nested):
             return ""
         error = last.crash or (last.exit_call and last.exit_call.error)
@@ -169,7 +173,7 @@ class Failures:
         return [*ended, *failed]
 
     def _exit(self, rank: Rank) -> RankExit:
-        cause, had_handler = self.causes.get(rank), rank.state is Life.ASKED
+        cause, had_handler = self.causes.get(rank), rank.state is Lifecycle.HANDLING_SIGNAL
         # mp.spawn's workers exit with 0 when they are interrupted, or their parent dies.
         unsaved = isinstance(rank, Descendant) and rank.was_signalled and not had_handler
         return RankExit(
@@ -177,7 +181,7 @@ class Failures:
             self._job.host,
             rank.exit_code or (TERMINATED if unsaved else 0),
             terminated=rank.was_signalled,
-            killed=rank.state is Life.KILLED,
+            killed=rank.state is Lifecycle.KILLED,
             is_secondary=cause.is_secondary if cause else lost_a_peer(rank),
             had_handler=had_handler,
             timed_out=bool(cause and cause.timed_out),
@@ -202,7 +206,7 @@ class Failures:
             worker_faults=tree.worker_faults,
             stdout=stdout,
             stderr=stderr,
-            last_words=rank.output(since=last_words_since(tree, rank)),
+            last_words=rank.output(since=_relevant_output_since(tree, rank)),
             oom_killed=None if kills is None else kills != self._earlier_oom_kills,
             script_reason=script_reason(job.paths),
             program=program_of(self._plan) or SCRIPT,
@@ -221,7 +225,7 @@ class Failures:
         return cause if is_numbered else replace(cause, rank=None)
 
 
-def _is_clouded(later: Cause, known: Cause, rank: Rank) -> bool:
+def _is_less_reliable(later: Cause, known: Cause, rank: Rank) -> bool:
     """Output since its exception may bury a broken device, or tell of the peers that it failed."""
     if known.broken:
         return not later.broken
@@ -247,10 +251,10 @@ def find_culprit(tree: ProcessTree) -> Rank:
         key=lambda rank: (is_victim(rank), bool(rank.error and not rank.crash), rank.ended_at),
         default=entry,
     )
-    return behind(tree, first)
+    return origin_of_failure(tree, first)
 
 
-def behind(tree: ProcessTree, process: Rank) -> Rank:
+def origin_of_failure(tree: ProcessTree, process: Rank) -> Rank:
     """The process at which a failure began, if parents have only passed it on."""
     while child := _failed_child(tree, process):
         if child not in tree.nested:
@@ -266,13 +270,13 @@ def lost_a_peer(rank: Rank) -> bool:
 
 def is_victim(rank: Rank) -> bool:
     """It lost a peer, or failed only when it was being ended."""
-    return lost_a_peer(rank) or (rank.state >= Life.DOOMED and not rank.raised)
+    return lost_a_peer(rank) or (rank.state >= Lifecycle.PEER_FAILED and not rank.raised)
 
 
 def follows_our_signal(tree: ProcessTree) -> bool:
     """Whether the entry point has failed only because we ended its ranks, or their launcher."""
     entry, members = tree.entry, tree.descendants.values()
-    if tree.entry_is_rank or entry.state is Life.KILLED:
+    if tree.entry_is_rank or entry.state is Lifecycle.KILLED:
         return False
     if not (entry.was_signalled and entry.status):
         return False
@@ -283,7 +287,7 @@ def follows_our_signal(tree: ProcessTree) -> bool:
     return launcher_left or any(member.was_cut_short for member in members)
 
 
-def last_words_since(tree: ProcessTree, culprit: Rank) -> float:
+def _relevant_output_since(tree: ProcessTree, culprit: Rank) -> float:
     """Output from before this time says nothing of its end: the script went on after it."""
     helpers = [it for it in tree.descendants.values() if it.crash and it not in tree.trainers]
     survived = [it.left_at for it in helpers if it.left_at < culprit.ended_at]
@@ -306,7 +310,7 @@ def _failed_child(tree: ProcessTree, parent: Rank) -> Descendant | None:
     if parent.exit_call and parent.exit_call.progressed_at > child.left_at:
         return None
     # A script often says something, or cleans up, between its trainer's failure and its own exit.
-    if (child.crash or child.fault) and child.probe.snapshot.has_torch and not parent.claim:
+    if (child.crash or child.fault) and child.probe.snapshot.has_torch and not parent.registration:
         return child
     said_more = parent.output()[1] != child.output()[1]
     return (

@@ -29,8 +29,8 @@ from trainlaunch.process.busy import RateSampler, open_for_writing
 from trainlaunch.process.signals import Kills, Stopping
 from trainlaunch.ranks.probes import ProbeLink
 from trainlaunch.ranks.process_tree import ProcessTree
-from trainlaunch.ranks.rank import Life, Rank
-from trainlaunch.ranks.route import Hold, Program, Role, Route, find_route, identify
+from trainlaunch.ranks.rank import Lifecycle, Rank
+from trainlaunch.ranks.route import Program, ProgramKind, Route, SignalDelay, find_route, identify
 from trainlaunch.ranks.watch import Watch
 from trainlaunch.runners.plan import Plan
 from trainlaunch.supervisor.reporter import Halting, Reporter
@@ -60,11 +60,13 @@ class BlockedRanks:
             spins = self.plan.abilities.waits_in_mpi and _spins_in_mpi(probe.process)
             rates = await sampler.sample()
             await probe.read_counters(_ANSWER_TIMEOUT)
-            answered = await probe.ask(HISTORY if probe.pulse.pending else STACK, _ANSWER_TIMEOUT)
+            answered = await probe.ask(
+                HISTORY if probe.counters.pending else STACK, _ANSWER_TIMEOUT
+            )
             snapshot = probe.snapshot if answered else Snapshot()
-            place = snapshot.stack, snapshot.position, probe.pulse.completed, spins
+            place = snapshot.stack, snapshot.position, probe.counters.completed, spins
             # NCCL and MPI spin as they wait, so only data shows that such a rank is busy.
-            may_spin = spins or probe.pulse.pending == "nccl" or "nccl" in snapshot.backends
+            may_spin = spins or probe.counters.pending == "nccl" or "nccl" in snapshot.backends
             is_busy = rates and (rates.moves_data if may_spin else rates.is_busy)
             still, last = still + 1 if place == last and not is_busy else 0, place
             if still < _LOOKS or not (why := self._why(rank, probe, snapshot, spins=spins)):
@@ -78,16 +80,16 @@ class BlockedRanks:
         """Why a rank that stands still will never go on. Empty if it may."""
         if spins and not snapshot.in_handler:  # MPI has no recorder.
             return "it was spinning at one place, as a rank does that waits in MPI"
-        cleans_up = snapshot.in_handler or snapshot.is_handling or probe.leaving
+        cleans_up = snapshot.in_handler or snapshot.is_handling or probe.script_ended
         # Outside torch.distributed, an unfinished call may be an asynchronous one, left behind.
-        backend = probe.pulse.pending if snapshot.stack and not cleans_up else ""
+        backend = probe.counters.pending if snapshot.stack and not cleans_up else ""
         has_moved = snapshot.stack != probe.stack_when_signalled
         if not (
             awaited_function(snapshot.stack) or backend == "nccl" or (backend and not has_moved)
         ):
             return ""
         self._tell_if_at_fault(rank)
-        if not self._waits_in_vain(rank, snapshot, cleans_up=cleans_up):
+        if not self._waits_for_a_dead_peer(rank, snapshot, cleans_up=cleans_up):
             return ""
         return "it was blocked in a collective with a rank that had failed"
 
@@ -97,9 +99,9 @@ class BlockedRanks:
         if at_fault and rank.number not in self.halting.gone.blocked:
             reporter.post(Gone(reporter.phase, blocked=(rank.number,)))
 
-    def _waits_in_vain(self, rank: Rank, snapshot: Snapshot, *, cleans_up: bool) -> bool:
+    def _waits_for_a_dead_peer(self, rank: Rank, snapshot: Snapshot, *, cleans_up: bool) -> bool:
         gone = self.halting.gone
-        size = max(self.plan.world_size, rank.claim.size if rank.claim else 0)
+        size = max(self.plan.world_size, rank.registration.size if rank.registration else 0)
         pending = [call for call in snapshot.calls if call.pending]
         group = snapshot.peers if pending else snapshot.called_with
         peers = set(group or range(size)) - {rank.number}
@@ -155,9 +157,11 @@ class WindDown:
         self.over = asyncio.Event()
         self._tree = tree
         self._terms = terms
-        self._hold = Hold(tree, terms.cause, terms.stopping)
+        self._delay = SignalDelay(tree, terms.cause, terms.stopping)
         self._start, self._grace = time.monotonic(), terms.stopping.grace
-        self._last_call = self._start + self._grace - min(_TIME_TO_ACT, _SHARE_TO_ACT * self._grace)
+        self._signal_deadline = (
+            self._start + self._grace - min(_TIME_TO_ACT, _SHARE_TO_ACT * self._grace)
+        )
         self._signalled: dict[psutil.Process, Program] = {}
         self._commands: list[list[str]] = []
         # Launchers and a trap's background jobs, which get the signal if they outlast the rest.
@@ -171,7 +175,7 @@ class WindDown:
         try:
             await any_of(entry.process.started, entry.ended)
             while True:
-                await self._look()
+                await self._ask_for_exceptions()
                 if (route := self._next_route()).targets:
                     await self._follow(route)
                 elif entry.running:
@@ -199,12 +203,14 @@ class WindDown:
         if entry.running:
             route = find_route(tree, entry.process.handle)
             if self._is_left_to_finish():
-                route = self._newcomers(route)
+                route = self._only_new_trainers(route)
             if cause and cause.hung:  # A rank that would pass the signal on may be blocked.
                 route.targets += [rank for rank in ranks if rank not in route.targets]
         else:
             # A script that had a stop to itself has answered for its ranks.
-            answered = any(p.handles and p.role is not Role.SHELL for p in self._signalled.values())
+            answered = any(
+                p.has_handler and p.kind is not ProgramKind.SHELL for p in self._signalled.values()
+            )
             orphans = ranks if cause or not answered else []
             route = Route(list(dict.fromkeys([*orphans, *self._left_over])))
         route.targets = list(filter(self._is_due, route.targets))
@@ -217,20 +223,22 @@ class WindDown:
         failed &= not (self._tree.entry_is_rank or self._is_ctrl_c)
         return bool(self._signalled or failed) and time.monotonic() < self._spared_until
 
-    def _newcomers(self, route: Route) -> Route:
+    def _only_new_trainers(self, route: Route) -> Route:
         """Of what such a script runs, the signal goes only to what would train on."""
         ended = [rank for rank in self._tree.nested if not rank.running]
         went_well = not (self._terms.cause or any(rank.status for rank in ended))
         targets = [
             it
             for it in filter(self._is_due, route.targets)
-            if (it.handles and it.role in (Role.RANK, Role.SCRIPT))
-            or (it.role in (Role.RANK, Role.LAUNCHER) and not went_well)
+            if (it.has_handler and it.kind in (ProgramKind.RANK, ProgramKind.SCRIPT))
+            or (it.kind in (ProgramKind.RANK, ProgramKind.LAUNCHER) and not went_well)
         ]
         parents = [*route.parents, *route.passed]
-        launchers = [it for it in parents if it.role is Role.LAUNCHER]
+        launchers = [it for it in parents if it.kind is ProgramKind.LAUNCHER]
         # A loop that runs the same command again, as a sweep or a retry does, has to be ended.
-        if any(_command(it) in self._commands for it in targets if it.role is not Role.LAUNCHER):
+        if any(
+            _command(it) in self._commands for it in targets if it.kind is not ProgramKind.LAUNCHER
+        ):
             return Route(targets, [it for it in parents if it not in launchers], launchers)
         return Route(targets, route.parents if self._signalled else [], route.passed)
 
@@ -238,26 +246,31 @@ class WindDown:
         """Signal the targets of a route, and wait for them to end."""
         tree = self._tree
         self._commands += map(_command, route.targets)
-        self._left_over += [*route.delegated, *(p for p in route.passed if p.role is Role.LAUNCHER)]
+        self._left_over += [
+            *route.delegated,
+            *(p for p in route.passed if p.kind is ProgramKind.LAUNCHER),
+        ]
         # A launcher would kill its other ranks as soon as it saw one die.
         self._order([*route.passed, *route.parents], HOLD)
-        if all(it.role is Role.LAUNCHER for it in route.targets) and tree.nested:
+        if all(it.kind is ProgramKind.LAUNCHER for it in route.targets) and tree.nested:
             await any_of(tree.entry.process.exited, timeout=_LAUNCHER_PATIENCE)
         # Only its end tells whether a script catches Ctrl-C, and so whether its shells may go on.
-        only_shells = all(it.role is Role.SHELL for it in route.parents)
-        may_be_caught = self._is_ctrl_c and route.has(Role.RANK, Role.SCRIPT)
+        only_shells = all(it.kind is ProgramKind.SHELL for it in route.parents)
+        may_be_caught = self._is_ctrl_c and route.has(ProgramKind.RANK, ProgramKind.SCRIPT)
         paused = route.parents if may_be_caught and only_shells else []
         signals.send([it.process for it in paused], signal.SIGSTOP)
         while True:
             self._signal_those_ready(replace(route, parents=[]) if paused else route)
-            if not any(it.role is not Role.SHELL and self._is_running(it) for it in route.targets):
+            if not any(
+                it.kind is not ProgramKind.SHELL and self._is_running(it) for it in route.targets
+            ):
                 break
             await self._pause()
-            await self._look()
+            await self._ask_for_exceptions()
         self._order([*route.passed, *route.parents], RESUME)
         await self._resume(paused, route.targets)
-        is_unsure = any(it.role is Role.SCRIPT for it in route.passed) and not tree.nested
-        if is_unsure and not route.has(Role.RANK):
+        is_unsure = any(it.kind is ProgramKind.SCRIPT for it in route.passed) and not tree.nested
+        if is_unsure and not route.has(ProgramKind.RANK):
             patience = _LAUNCHER_PATIENCE if self._is_ctrl_c else _PARENT_PATIENCE
             self._spared_until = time.monotonic() + min(patience, self._grace / 2)
 
@@ -272,17 +285,19 @@ class WindDown:
     def _signal_those_ready(self, route: Route) -> None:
         tree = self._tree
         due = list(filter(self._is_due, route.targets))
-        held = [it for it in due if self._hold.applies_to(it.process)]
-        is_last_call = time.monotonic() >= self._last_call
-        ready = due if is_last_call else [it for it in due if it not in held]
+        held = [it for it in due if self._delay.applies_to(it.process)]
+        is_overdue = time.monotonic() >= self._signal_deadline
+        ready = due if is_overdue else [it for it in due if it not in held]
         if ready or any(it.process in self._signalled for it in route.targets):
             if tree.entry.process.handle not in [it.process for it in route.targets]:
-                tree.entry.advance(Life.ASKED if route.saves else Life.TERMINATED)
+                tree.entry.advance(
+                    Lifecycle.HANDLING_SIGNAL if route.may_save else Lifecycle.TERMINATED
+                )
             # Parents first, so that none goes on to its next line. None dies before a save's end.
-            ready = ready if held and not is_last_call else [*route.parents, *ready]
+            ready = ready if held and not is_overdue else [*route.parents, *ready]
         for program in ready:
             self._signal(program, cuts_short=program in held)
-        if is_last_call:  # Their parent had the signal to itself, and may not have passed it on.
+        if is_overdue:  # Their parent had the signal to itself, and may not have passed it on.
             for rank in tree.nested:
                 self._signal(identify(tree, rank.probe.process))
         else:
@@ -294,14 +309,14 @@ class WindDown:
             return
         process, member = program.process, self._tree.member_of(program.process)
         self._signalled[process] = program
-        number = self._hold.signal_for(process)
+        number = self._delay.signal_for(process)
         if number == signal.SIGINT:
-            state = Life.INTERRUPTED
+            state = Lifecycle.INTERRUPTED
             asyncio.get_running_loop().call_later(_WORKER_PATIENCE, self._interrupt_workers, member)
         elif signals.has_own_handler(process, number):
-            state = Life.ASKED
+            state = Lifecycle.HANDLING_SIGNAL
         else:
-            state = Life.TERMINATED
+            state = Lifecycle.TERMINATED
             if not signals.ignores(process, number):
                 self._note_death(program, cuts_short=cuts_short)
         if member.process.pid == process.pid:
@@ -317,7 +332,7 @@ class WindDown:
         name = self._tree.member_of(program.process).name
         if cuts_short:
             kills.note(name, "it was still cleaning up or writing as stop_grace ran out", files)
-        elif program.role is not Role.SHELL and not all(file.appends for file in files):
+        elif program.kind is not ProgramKind.SHELL and not all(file.appends for file in files):
             kills.note(name, "it has no handler", files, routine=True)
 
     def _interrupt_workers(self, rank: Rank) -> None:
@@ -333,11 +348,13 @@ class WindDown:
         finalizing = self._tree.entry.process.finalizing
         return signals.is_alive(program.process) and program.process not in finalizing
 
-    async def _look(self) -> None:
+    async def _ask_for_exceptions(self) -> None:
         """Learn what each Python is doing."""
-        timeout = min(_ANSWER_TIMEOUT, max(_LOOK_INTERVAL, self._last_call - time.monotonic()))
+        timeout = min(
+            _ANSWER_TIMEOUT, max(_LOOK_INTERVAL, self._signal_deadline - time.monotonic())
+        )
         running = [member for member in self._tree.members if member.running]
-        await asyncio.gather(*(member.look(timeout) for member in running))
+        await asyncio.gather(*(member.ask_for_exception(timeout) for member in running))
 
     async def _pause(self) -> None:
         self._tree.changed.clear()
