@@ -7,7 +7,7 @@ import re
 import pytest
 from tqdm import tqdm
 
-from trainlaunch.process.bars import MOMENT, BarThrottle
+from trainlaunch.process.relay import MOMENT, BarThrottle
 
 
 class Writes(io.StringIO):

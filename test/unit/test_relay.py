@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from trainlaunch.process.output import Relay, Sink
+from trainlaunch.process.relay import Relay, Sink
 
 
 @pytest.mark.parametrize("log_bars", [None, 60])

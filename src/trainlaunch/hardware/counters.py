@@ -1,4 +1,8 @@
-"""The memory that is left to this container, and the kernel's count of kills for the lack of it."""
+"""Reads the kernel's counters: the work that processes do, network traffic, and free memory.
+
+Nothing here touches a disk, so a stalled file system cannot block a caller. psutil is used wherever
+it gives a counter at a cost that we can afford.
+"""
 
 import os
 import re
@@ -14,42 +18,101 @@ from typing import TypeVar
 
 import psutil
 
-# JOINED: Counters of the work that processes and their threads do, read from outside them.
 _TICKS = os.sysconf("SC_CLK_TCK")
 _DEVICES = ("/dev/nvidia", "/dev/neuron")
-_NO_FILES = ("/proc/", "/sys/")
+_KERNEL_FILES = ("/proc/", "/sys/")
+# What psutil's `io_counters` raises where the kernel does not count I/O, or hides the counts.
+NO_IO_COUNTERS = (psutil.Error, AttributeError, OSError, RuntimeError, ValueError)
+
+# These are from the kernel's sock_diag interface (`man 7 sock_diag`).
+_SOCK_DIAG = 4
+_SOCK_DIAG_BY_FAMILY = 20
+_DUMP_REQUEST = 0x301
+_INET_DIAG_INFO = 2
+# The TCP states in which data can move: ESTABLISHED, FIN_WAIT1, FIN_WAIT2 and CLOSE_WAIT.
+_OPEN = 1 << 1 | 1 << 4 | 1 << 5 | 1 << 8
+# Two offsets in inet_diag_msg, and the offset of bytes_acked and bytes_received in tcp_info.
+_INODE, _ATTRIBUTES, _BYTES = 68, 72, 120
+# A packet has at most this many bytes of headers.
+_HEADERS = 90
+
+# Where cgroups v2 and v1 give the limit, the usage, and the file cache within that usage.
+_MEMORY_FILES = (
+    ("memory.max", "memory.current", r"^(?:in)?active_file (\d+)"),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", r"^total_(?:in)?active_file (\d+)"),
+)
 
 Key = TypeVar("Key")
 
 
 @dataclass
 class Usage:
-    """Of a process tree so far, with its ended threads and children."""
+    """What a process tree has used up to `time`, including its threads and children that ended."""
 
     time: float
     cpu: float = 0.0
-    # Bytes written to files and pipes. And to and from disks, where a mapped file shows too.
+    # Bytes written to files and pipes.
     written: int = 0
+    # Bytes moved to and from disks. Memory-mapped files show only here.
     paged: int = 0
-    # By thread: the seconds that it has run, and that it has waited for a core.
+    # For each thread, the seconds that it has run and the seconds that it has waited for a core.
     threads: dict[int, tuple[float, float]] = field(default_factory=dict)
-    # Bytes: read by each thread that was asked for, through each TCP socket, and into each file.
+    # Bytes read by the main thread of each process that the caller named as a reader.
     reads: dict[int, int] = field(default_factory=dict)
+    # Bytes sent and received through each TCP socket.
     sockets: dict[str, int] = field(default_factory=dict)
+    # The position in each open file.
     offsets: dict[str, int] = field(default_factory=dict)
-    # One of its processes has a GPU or a Neuron device open.
+    # One of the processes has a GPU or a Neuron device open.
     has_device: bool = False
 
 
+@dataclass(frozen=True)
+class OpenFile:
+    """One descriptor of a process. A pipe or a socket has a path such as "socket:[1234]"."""
+
+    path: str
+    offset: int = 0
+    flags: int = os.O_RDONLY
+
+    @property
+    def is_writable(self) -> bool:
+        return self.flags & os.O_ACCMODE != os.O_RDONLY
+
+    @property
+    def appends(self) -> bool:
+        return bool(self.flags & os.O_APPEND)
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """The bytes that this host has sent and received so far."""
+
+    # For each open TCP socket, under the name that /proc/PID/fd gives it.
+    sockets: Mapping[str, int] = field(default_factory=dict)
+    # Through all interfaces, without the packets' headers.
+    total: int = 0
+
+
+@dataclass(frozen=True)
+class Room:
+    """The memory that this container can use, in bytes."""
+
+    available: int
+    total: int
+
+
 class ProcessTable:
-    """One look at all processes."""
+    """A snapshot of all processes on this host, from which any tree's usage can be read."""
 
     def __init__(self) -> None:
         self._children: dict[int, list[int]] = defaultdict(list)
         self._ended_children_cpu: dict[int, float] = {}
-        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        # `psutil.process_iter` takes twice as long, and a shutdown does this twice a second for
+        # each rank.
+        for pid in psutil.pids():
             with suppress(OSError, ValueError, IndexError):
-                stat = _read(pid, "stat").rpartition(b")")[2].split()
+                stat = stat_fields(pid)
                 self._children[int(stat[1])].append(pid)
                 self._ended_children_cpu[pid] = (int(stat[13]) + int(stat[14])) / _TICKS
 
@@ -61,101 +124,117 @@ class ProcessTable:
     def usage(
         self, pids: Iterable[int], sockets: Mapping[str, int], readers: Collection[int]
     ) -> Usage:
-        """The reads of the main threads of `readers` are counted too."""
+        """Add up the usage of `pids`. For those in `readers`, count the main thread's reads too."""
         usage = Usage(time.monotonic())
         for pid in pids:
             with suppress(OSError, KeyError):
-                cpu = time.clock_gettime(~pid << 3 | 2)  # As clock_getcpuclockid makes it.
-                usage.cpu += cpu + self._ended_children_cpu[pid]
+                # This is the clock that clock_getcpuclockid would give for the process.
+                usage.cpu += time.clock_gettime(~pid << 3 | 2) + self._ended_children_cpu[pid]
                 for thread in map(int, os.listdir(f"/proc/{pid}/task")):
                     usage.threads[thread] = scheduling(pid, thread)
-                io = _io(pid, "io")
-                usage.written += io[b"wchar:"]
-                usage.paged += io[b"read_bytes:"] + io[b"write_bytes:"]
-                if pid in readers:
-                    usage.reads[pid] = _io(pid, f"task/{pid}/io")[b"rchar:"]
-                for name, offset in _open_files(pid):
-                    usage.has_device |= name.startswith(_DEVICES)
-                    if name in sockets:
-                        usage.sockets[name] = sockets[name]
-                    elif offset:
-                        usage.offsets[name] = offset
+                with suppress(*NO_IO_COUNTERS):
+                    io = psutil.Process(pid).io_counters()
+                    usage.written += io.write_chars
+                    usage.paged += io.read_bytes + io.write_bytes
+                    if pid in readers:  # psutil has no counters for a single thread.
+                        usage.reads[pid] = int(_read(pid, f"task/{pid}/io").split()[1])
+                for file in open_files(pid):
+                    usage.has_device |= file.path.startswith(_DEVICES)
+                    if file.path in sockets:
+                        usage.sockets[file.path] = sockets[file.path]
+                    elif file.offset:
+                        usage.offsets[file.path] = file.offset
         return usage
 
 
+def open_files(pid: int, skipped: tuple[str, ...] = ()) -> Iterator[OpenFile]:
+    """List a process's descriptors, except those in /proc, /sys or below a `skipped` prefix.
+
+    psutil's `open_files` calls `stat` on each file, which blocks if the file's disk is stalled.
+    """
+    with suppress(OSError):
+        for fd in os.listdir(f"/proc/{pid}/fd"):
+            with suppress(OSError, ValueError):
+                path = os.readlink(f"/proc/{pid}/fd/{fd}")
+                if not path.startswith("/"):
+                    yield OpenFile(path)
+                elif not path.startswith(_KERNEL_FILES + skipped):
+                    _, offset, _, flags, *_ = _read(pid, f"fdinfo/{fd}").split()
+                    yield OpenFile(path, int(offset), int(flags, 8))
+
+
+def stat_fields(pid: int) -> list[bytes]:
+    """The fields of /proc/PID/stat that follow the command's name, so the state comes first."""
+    return _read(pid, "stat").rpartition(b")")[2].split()
+
+
 def growth(before: Mapping[Key, float], now: Mapping[Key, float]) -> float:
-    """How far some counters have advanced in all. One that is new counts from 0."""
+    """How far some counters have advanced in total. A new counter counts from 0."""
     return sum(max(0, count - before.get(key, 0)) for key, count in now.items())
 
 
 def scheduling(pid: int, thread: int) -> tuple[float, float]:
-    """The seconds that a thread has run, and that it has waited for a core. 0 once it has ended."""
+    """The seconds that a thread has run, and the seconds that it has waited for a core.
+
+    Both are 0 once the thread has ended. psutil does not give the second figure.
+    """
     with suppress(OSError, ValueError):
         ran, queued, _ = map(int, _read(pid, f"task/{thread}/schedstat").split())
         return ran / 1e9, queued / 1e9
     return 0.0, 0.0
 
 
-def _io(pid: int, name: str) -> Mapping[bytes, int]:
-    """All are 0 where the kernel does not count, or does not tell us."""
-    counts = defaultdict[bytes, int](int)
-    with suppress(OSError):
-        counts.update((key, int(n)) for key, n in map(bytes.split, _read(pid, name).splitlines()))
-    return counts
-
-
-def _open_files(pid: int) -> Iterator[tuple[str, int]]:
-    for fd in os.listdir(f"/proc/{pid}/fd"):
-        with suppress(OSError, ValueError, IndexError):
-            name = os.readlink(f"/proc/{pid}/fd/{fd}")
-            is_file = name.startswith("/") and not name.startswith(_NO_FILES)
-            yield name, int(_read(pid, f"fdinfo/{fd}").split()[1]) if is_file else 0
-
-
-def _read(pid: int, name: str) -> bytes:
-    return Path(f"/proc/{pid}/{name}").read_bytes()
-
-
-# JOINED: Counters of this host's traffic.
-_SOCK_DIAG = 4
-_SOCK_DIAG_BY_FAMILY = 20
-_DUMP_REQUEST = 0x301
-_INET_DIAG_INFO = 2
-# Established, and half closed: FIN_WAIT1, FIN_WAIT2 and CLOSE_WAIT.
-_OPEN = 1 << 1 | 1 << 4 | 1 << 5 | 1 << 8
-# Offsets in inet_diag_msg, and of bytes_acked and bytes_received in tcp_info.
-_INODE, _ATTRIBUTES, _BYTES = 68, 72, 120
-# At most, in a packet.
-_HEADERS = 90
-
-
-@dataclass(frozen=True)
-class Traffic:
-    """Bytes so far."""
-
-    # By open TCP socket, as /proc/PID/fd names it.
-    sockets: Mapping[str, int] = field(default_factory=dict)
-    # Through the interfaces, less the headers.
-    total: int = 0
-
-
 def read_traffic() -> Traffic:
     sockets: dict[str, int] = {}
     with suppress(OSError, struct.error):
         sockets.update(_tcp_sockets())
-    return Traffic(sockets, _through_interfaces())
+    total = 0
+    with suppress(OSError, ValueError):
+        if net := psutil.net_io_counters(nowrap=False):
+            headers = _HEADERS * (net.packets_recv + net.packets_sent)
+            total = net.bytes_recv + net.bytes_sent - headers
+    return Traffic(sockets, total)
 
 
-def _through_interfaces() -> int:
-    with suppress(OSError, ValueError, IndexError):
-        lines = Path("/proc/net/dev").read_text().splitlines()[2:]
-        rows = [list(map(int, line.rpartition(":")[2].split())) for line in lines]
-        return sum(row[0] + row[8] - _HEADERS * (row[1] + row[9]) for row in rows)
-    return 0
+def read_room(root: Path = Path("/")) -> Room:
+    """The memory under the tightest limit, which is the machine's or that of one of our cgroups."""
+    machine = psutil.virtual_memory()
+    rooms = [Room(machine.available, machine.total)]
+    for folder in _groups(root):
+        for limit, usage, cache in _MEMORY_FILES:
+            with suppress(OSError, ValueError):
+                if (total := int((folder / limit).read_text())) < machine.total:
+                    cached = re.findall(cache, (folder / "memory.stat").read_text(), re.MULTILINE)
+                    used = int((folder / usage).read_text()) - sum(map(int, cached))
+                    rooms.append(Room(total - used, total))
+    return Room(min(room.available for room in rooms), min(room.total for room in rooms))
+
+
+def oom_kills(root: Path = Path("/")) -> int | None:
+    """How many processes of our cgroup the kernel has killed for memory, or None if unknown."""
+    for folder in _groups(root):
+        for name in ("memory.oom_control", "memory.events"):
+            with suppress(OSError):
+                counters = (folder / name).read_text()
+                if count := re.search(r"^oom_kill (\d+)", counters, re.MULTILINE):
+                    return int(count[1])
+    return None
+
+
+def _groups(root: Path) -> Iterator[Path]:
+    """The folders of our cgroup and its parents. In a container, the top one is often our own."""
+    with suppress(OSError):
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+        groups = [line.split(":", 2) for line in lines]
+        mount = root / "sys/fs/cgroup"
+        places = [(mount / "memory", path) for _, kind, path in groups if "memory" in kind]
+        for top, path in places + [(mount, path) for _, kind, path in groups if not kind]:
+            own = Path(path.lstrip("/"))
+            yield from (top / folder for folder in (own, *own.parents))
 
 
 def _tcp_sockets() -> Iterator[tuple[str, int]]:
-    """As `ss` gets them."""
+    """Each open TCP socket with its bytes so far. Only netlink has these, where `ss` gets them."""
     for family in (socket.AF_INET, socket.AF_INET6):
         for entry in _diagnose_sockets(family):
             offset = _ATTRIBUTES
@@ -183,53 +262,5 @@ def _diagnose_sockets(family: int) -> Iterator[bytes]:
                 replies = replies[size + 3 & ~3 :]
 
 
-# A cgroup's limit, its usage, and the file cache in that: in v2 and in v1.
-_COUNTERS = (
-    ("memory.max", "memory.current", r"^(?:in)?active_file (\d+)"),
-    ("memory.limit_in_bytes", "memory.usage_in_bytes", r"^total_(?:in)?active_file (\d+)"),
-)
-
-
-@dataclass(frozen=True)
-class Room:
-    """In bytes."""
-
-    available: int
-    total: int
-
-
-def read_room(root: Path = Path("/")) -> Room:
-    """Under the tightest limit: the machine's, or that of a cgroup above us."""
-    machine = psutil.virtual_memory()
-    rooms = [Room(machine.available, machine.total)]
-    for folder in _groups(root):
-        for limit, usage, cache in _COUNTERS:
-            with suppress(OSError, ValueError):
-                if (total := int((folder / limit).read_text())) < machine.total:
-                    cached = re.findall(cache, (folder / "memory.stat").read_text(), re.MULTILINE)
-                    used = int((folder / usage).read_text()) - sum(map(int, cached))
-                    rooms.append(Room(total - used, total))
-    return Room(min(room.available for room in rooms), min(room.total for room in rooms))
-
-
-def oom_kills(root: Path = Path("/")) -> int | None:
-    """None where it can't be read."""
-    for folder in _groups(root):
-        for name in ("memory.oom_control", "memory.events"):
-            with suppress(OSError):
-                counters = (folder / name).read_text()
-                if count := re.search(r"^oom_kill (\d+)", counters, re.MULTILINE):
-                    return int(count[1])
-    return None
-
-
-def _groups(root: Path) -> Iterator[Path]:
-    """Ours and those above it. In a container, the mount is often our own group already."""
-    with suppress(OSError):
-        lines = (root / "proc/self/cgroup").read_text().splitlines()
-        groups = [line.split(":", 2) for line in lines]
-        mount = root / "sys/fs/cgroup"
-        places = [(mount / "memory", path) for _, kind, path in groups if "memory" in kind]
-        for top, path in places + [(mount, path) for _, kind, path in groups if not kind]:
-            own = Path(path.lstrip("/"))
-            yield from (top / folder for folder in (own, *own.parents))
+def _read(pid: int, name: str) -> bytes:
+    return Path(f"/proc/{pid}/{name}").read_bytes()

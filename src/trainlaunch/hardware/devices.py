@@ -1,4 +1,8 @@
-"""The devices that a job can use: those found, else the table's, less what the user has hidden."""
+"""Works out which devices a job can use.
+
+Those are the devices that were found on the machine, or else those that the instance table lists,
+without the ones that the user's variables hide.
+"""
 
 from __future__ import annotations
 
@@ -11,19 +15,41 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+# `sdk` imports this file, and must work without psutil, which `machine.py` needs.
+if TYPE_CHECKING:
+    from trainlaunch.hardware.machine import Machine
 
-# JOINED: The instance table.
-# JOINED: `neuron_cores` counts logical cores at the default `logical_core_size`, and `rank_counts` are those
-# JOINED: that Neuron's docs allow there. `efa` is EC2's maximum (for g7 and trn3, a lower bound); only
-# JOINED: whether it is zero matters.
+
 @dataclass(frozen=True)
 class Instance:
+    """One instance type's row in `instances.csv`."""
+
     gpus: int = 0
+    # The number of logical cores, at the default `logical_core_size`.
     neuron_cores: int = 0
     logical_core_size: int = 1
+    # The numbers of ranks on one host that Neuron's documentation allows.
     rank_counts: tuple[int, ...] = ()
+    # EC2's maximum of EFA devices (for g7 and trn3, a lower bound). Only zero or not matters.
     efa: int = 0
     rdma: bool = False
+
+
+@dataclass(frozen=True)
+class Devices:
+    gpus: int
+    neuron_cores: int
+    # The numbers of ranks on one host that Neuron's documentation allows, if it names any.
+    rank_counts: tuple[int, ...]
+    efa: bool
+    rdma: bool
+    # For messages, such as "on ml.p5.48xlarge" or "on this host".
+    origin: str
+
+    def fitting_counts(self, *, several_hosts: bool) -> tuple[int, ...]:
+        """The `rank_counts` that this job can have. A job on several hosts must use every core."""
+        documented = self.rank_counts[-1:] if several_hosts else self.rank_counts
+        return tuple(count for count in documented if count <= self.neuron_cores)
 
 
 @cache
@@ -44,26 +70,6 @@ def table() -> dict[str, Instance]:
 
 def lookup(instance_type: str) -> Instance:
     return table().get(instance_type, Instance())
-
-
-if TYPE_CHECKING:  # `sdk` imports this file, on any system.
-    from trainlaunch.hardware.machine import Machine
-
-
-@dataclass(frozen=True)
-class Devices:
-    gpus: int
-    neuron_cores: int
-    # Rank counts that Neuron's docs allow on one host; empty where they name none.
-    rank_counts: tuple[int, ...]
-    efa: bool
-    rdma: bool
-    origin: str
-
-    def fitting_counts(self, *, several_hosts: bool) -> tuple[int, ...]:
-        """Of `rank_counts`, those that a job can have. On several hosts, it needs every core."""
-        documented = self.rank_counts[-1:] if several_hosts else self.rank_counts
-        return tuple(count for count in documented if count <= self.neuron_cores)
 
 
 def usable_devices(
@@ -101,12 +107,13 @@ def visible_ids(machine: Machine, environ: Mapping[str, str]) -> tuple[str, ...]
 
 
 def gpu_ids(visible: str) -> list[str]:
-    """CUDA reads the list up to its first invalid entry, such as -1."""
+    """Parse CUDA_VISIBLE_DEVICES, which CUDA reads up to the first invalid entry, such as -1."""
     entries = (entry.strip() for entry in visible.split(","))
     return list(itertools.takewhile(re.compile(r"\d|GPU-|MIG-").match, entries))
 
 
 def core_ids(ranges: str) -> list[int]:
+    """Parse NEURON_RT_VISIBLE_CORES, such as "0-3,8"."""
     spans = re.findall(r"(\d{1,4})(?:-(\d{1,4}))?", ranges)
     ends = (sorted((int(first), int(last or first))) for first, last in spans)
     return [core for low, high in ends for core in range(low, high + 1)]

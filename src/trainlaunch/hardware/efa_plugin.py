@@ -1,4 +1,4 @@
-"""Finds aws-ofi-nccl, NCCL's plugin for EFA, and what NCCL must be told to find it too."""
+"""Finds aws-ofi-nccl, NCCL's plugin for EFA, and the settings that NCCL needs to find it too."""
 
 import os
 import re
@@ -9,9 +9,9 @@ from pathlib import Path
 
 VARIABLE = "NCCL_NET_PLUGIN"
 _LIBRARIES = "libnccl-net*.so"
-# Values of the variable, the least intrusive first. NGC's images have only the named builds.
+# The values of the variable that we try, starting with none. NGC's images need one of the names.
 _NAMES = ("", "ofi", "aws-ofi")
-# These hold nothing else, so a job can search them without loading other libraries than before.
+# These folders hold only the plugin, so adding one to LD_LIBRARY_PATH changes no other library.
 _OWN_FOLDERS = (
     "opt/amazon/ofi-nccl/lib*",
     "opt/amazon/ofi-nccl/lib/*-linux-gnu",
@@ -22,33 +22,34 @@ _OWN_FOLDERS = (
 _SHARED_FOLDERS = ("opt/conda/lib", "usr/local/lib*", "usr/lib64", "usr/lib/*-linux-gnu")
 # The plugin logs its name and version, so the text is in the library.
 _BANNER = re.compile(rb"aws-ofi-nccl ((\d+)\.(\d+)[\w.-]*|git-\w+|GitHub-dev)")
-# Builds between releases have had no number since this release.
+# A development build has no version number, and is at least this release.
 _UNNUMBERED = (1, 7)
 
 
 @dataclass(frozen=True)
 class Plugin:
     library: Path
-    # Its version as it logs it, and the least release that it can be. Empty if unknown.
+    # The version as the plugin logs it, and the oldest release that it can be. Empty if unknown.
     label: str
     version: tuple[int, ...]
-    # What NCCL lacks to find it: a value for the variable, and a folder on LD_LIBRARY_PATH.
+    # What must be added for NCCL to find it: the variable's value, and a folder on LD_LIBRARY_PATH.
     name: str
     folder: str
 
 
 def find_plugin(environ: Mapping[str, str], root: Path) -> Plugin | None:
-    """The plugin that a job can use. None also if the user has sent NCCL to another."""
+    """The plugin that a job can use. None if there is none, or the user has chosen another."""
     chosen = chosen_plugin(environ, root)
     return _first(environ, root, _NAMES if chosen is None else tuple(chosen.split(",")), chosen)
 
 
 def installed_plugin(environ: Mapping[str, str], root: Path) -> Plugin | None:
+    """The plugin that is installed, whatever the user has chosen."""
     return _first(environ, root, _NAMES, None)
 
 
 def chosen_plugin(environ: Mapping[str, str], root: Path) -> str | None:
-    """The user's value for the variable, which NCCL also takes from its files."""
+    """The user's value for the variable, from the environment or NCCL's configuration files."""
     if VARIABLE in environ:
         return environ[VARIABLE]
     own = environ.get("NCCL_CONF_FILE") or f"{environ.get('HOME', root / 'root')}/.nccl.conf"
@@ -71,7 +72,7 @@ def _first(
     shared = [path for pattern in _SHARED_FOLDERS for path in root.glob(f"{pattern}/{_LIBRARIES}")]
     for name in names:
         found = [path for path in (*searched, *own, *shared) if path.name in file_names(name)]
-        # The loader takes the first of a name, which may be another vendor's plugin.
+        # The dynamic loader takes the first file of a name, even if it is another vendor's.
         for library in [Path(name)] if "/" in name else found[:1]:
             content = _read(library)
             banner = _BANNER.search(content)
@@ -88,7 +89,7 @@ def _first(
 
 
 def _searched(environ: Mapping[str, str], root: Path) -> Iterator[Path]:
-    """The plugins that the loader finds by name, in its order."""
+    """The plugins that the dynamic loader finds by name, in the order in which it searches."""
     for folder in filter(None, environ.get("LD_LIBRARY_PATH", "").split(":")):
         with suppress(OSError):
             yield from Path(folder).glob(_LIBRARIES)

@@ -1,4 +1,7 @@
-"""Asks NVML, the NVIDIA driver's library, about the GPUs. The calls are made by `nvml.py`."""
+"""Lists the GPUs through NVML, the driver's library, and checks that torch has kernels for them.
+
+The NVML calls themselves are made by `nvml.py` in a child process.
+"""
 
 import ctypes
 import os
@@ -16,20 +19,24 @@ from trainlaunch.startup import CARRIED, is_bundled
 _LIBRARY = "libnvidia-ml.so.1"
 # Without persistence mode, the driver first has to wake every GPU.
 _FIRST_TIMEOUT = 60.0
+KERNELS_REMEDY = (
+    "Install a torch that is built for this GPU, or choose another instance type. "
+    "For a V100 (p3), that is a CUDA 12.6 build."
+)
 
 
 class GpuReport(TypedDict):
-    # NVML's number, which counts other jobs' GPUs too.
+    # NVML's number for the GPU. NVML also counts the GPUs of other jobs.
     index: int
     uuid: str
-    # What the driver says of a GPU that it has given up on.
+    # The driver's message, if the GPU is lost or needs a reset.
     lost: str | None
     # The fields of a `Load`, or None where the GPU does not tell whether it is busy.
     load: dict[str, Any] | None
 
 
 def count_gpus(environ: Mapping[str, str]) -> int:
-    """A lost GPU counts, so that a job fails and names it, and does not run on fewer."""
+    """Count the GPUs, lost ones too, so that a job fails and names them instead of using fewer."""
     with suppress(OSError, ValueError):
         if has_nvml(environ):
             return len(list_gpus(environ))
@@ -37,7 +44,7 @@ def count_gpus(environ: Mapping[str, str]) -> int:
 
 
 def has_nvml(environ: Mapping[str, str]) -> bool:
-    """Look for the library without a child, which would slow the start of a host with no GPU."""
+    """Whether the library exists. This starts no child, so that a host without GPUs starts fast."""
     folders = environ.get("LD_LIBRARY_PATH", "").split(":")
     if any(os.path.exists(os.path.join(folder, _LIBRARY)) for folder in folders):
         return True
@@ -65,28 +72,8 @@ def ask_nvml(tool: DeviceTool, timeout: float) -> list[GpuReport]:
     return list(answer["gpus"])
 
 
-@cache
-def _find_pynvml() -> str:
-    """Go by the package's record, since the user's code on PYTHONPATH may have a `pynvml.py`."""
-    if is_bundled():
-        return os.path.join(CARRIED, "pynvml.py")
-    from importlib import metadata  # It is slow to import, and a host with no GPU can do without.
-
-    try:
-        return str(metadata.distribution("nvidia-ml-py").locate_file("pynvml.py"))
-    except metadata.PackageNotFoundError:
-        raise OSError("the package nvidia-ml-py is not installed") from None
-
-
-# JOINED: Whether a build of torch has kernels for a GPU.
-KERNELS_REMEDY = (
-    "Install a torch that is built for this GPU, or choose another instance type. "
-    "For a V100 (p3), that is a CUDA 12.6 build."
-)
-
-
 def missing_kernels(gpu: str, capability: Sequence[int], built_for: Sequence[str]) -> str:
-    """Say that there are none, or nothing. `built_for` is torch's `get_arch_list()`."""
+    """A message if torch has no kernels for the GPU, else "". `built_for` is `get_arch_list()`."""
     major, minor = capability
     targets = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(built_for))
     # Machine code runs on later GPUs of its generation. The driver compiles PTX for any later one.
@@ -99,3 +86,16 @@ def missing_kernels(gpu: str, capability: Sequence[int], built_for: Sequence[str
         f"torch has no kernels for the {gpu} (sm_{major}{minor}): "
         f"it was built for {', '.join(built_for)}."
     )
+
+
+@cache
+def _find_pynvml() -> str:
+    """Find the file through the package's metadata, as the user's code may have a `pynvml.py`."""
+    if is_bundled():
+        return os.path.join(CARRIED, "pynvml.py")
+    from importlib import metadata  # It is slow to import, and a host with no GPU can do without.
+
+    try:
+        return str(metadata.distribution("nvidia-ml-py").locate_file("pynvml.py"))
+    except metadata.PackageNotFoundError:
+        raise OSError("the package nvidia-ml-py is not installed") from None

@@ -1,4 +1,4 @@
-"""What the job's devices are doing, from NVML or `neuron-monitor`."""
+"""Reads how busy the job's devices are, from NVML or `neuron-monitor`."""
 
 import shutil
 from collections import Counter
@@ -13,20 +13,21 @@ from trainlaunch.hardware.gpus import GpuReport, ask_nvml, nvml_tool
 from trainlaunch.hardware.machine import NEURON_TOOLS, Machine
 from trainlaunch.hardware.tool import DeviceTool
 
-# With the wait for a killed child, a reading stays within 10 s.
+# Together with the wait for a killed child, this keeps a reading within 10 s.
 _TIMEOUT = 9.0
 _NEURON_CONFIG = Path(__file__).with_name("neuron-monitor.json")
 
 
 @dataclass(frozen=True)
 class Load:
-    """Of one GPU or NeuronCore, over the last second or less. What is unknown is None."""
+    """The load of one GPU or NeuronCore over the last second or less. What is unknown is None."""
 
-    # A kernel ran.
+    # A kernel ran on the device.
     busy: bool
-    # Unknown on Neuron. A waiting NCCL kernel is busy, and moves none.
+    # The device's memory was read or written. That tells real work from an NCCL kernel that waits,
+    # which also counts as `busy`. Neuron does not report it.
     moves_memory: bool | None
-    # Bytes of the device's memory, less what the driver reserves where it can tell.
+    # Bytes of memory in use, without the driver's reserve if the driver reports that separately.
     used: int | None
     # The share of the time in which a kernel ran, from 0 to 1.
     utilization: float | None = None
@@ -34,17 +35,18 @@ class Load:
     total: int | None = None
     # The SM clock, in MHz.
     clock: int | None = None
-    # Why the clock is held down: "heat" or "hardware". Empty for normal reasons, as the power cap.
+    # Why the clock is throttled: "heat" or "hardware". Empty for normal reasons such as the power
+    # cap.
     slowdown: str = ""
     # The host's number for the device, whatever the job calls it.
     index: int = 0
 
 
 class Gauge:
-    """Reads the devices that the job can see. Close it, as it keeps a child for the GPUs."""
+    """Reads the load of the devices that the job can see. Close it to end its child process."""
 
     def __init__(self, machine: Machine, environ: Mapping[str, str]) -> None:
-        # The job's GPUs that the driver has given up on, by index, as of the last reading.
+        # The driver's message for each GPU that was lost at the last reading, by the GPU's index.
         self.lost: dict[int, str] = {}
         self._environ = environ
         self._devices = usable_devices("", machine, environ)
@@ -56,7 +58,7 @@ class Gauge:
             self._tool = _neuron_monitor(environ)
 
     def read(self) -> list[Load] | None:
-        """One for each device, or None if they cannot be read. It blocks for 10 s at most."""
+        """Return each device's load, or None if they cannot be read. This blocks for up to 10 s."""
         if not (self._devices.gpus or self._devices.neuron_cores):
             return []
         read = self._read_gpus if self._devices.gpus else self._read_cores
@@ -65,7 +67,7 @@ class Gauge:
         return None
 
     def close(self) -> None:
-        """End the child and a reading that is under way, and start no other."""
+        """End the child and any reading that is under way. Later readings give None."""
         if self._tool:
             self._tool.close()
 
@@ -86,9 +88,10 @@ class Gauge:
 
 
 def _visible_gpus(gpus: list[GpuReport], visible: str) -> Iterator[GpuReport]:
-    """CUDA takes numbers and the beginnings of UUIDs, up to the first that names no GPU.
+    """The GPUs that CUDA_VISIBLE_DEVICES selects, by number or by the beginning of a UUID.
 
-    It numbers only the GPUs that the process may use, so its numbers are not always the host's.
+    CUDA stops at the first entry that names no GPU. It numbers only the GPUs that the process may
+    use, so its numbers are not always the host's.
     """
     for name in gpu_ids(visible):
         found = [
@@ -106,7 +109,7 @@ def _neuron_monitor(environ: Mapping[str, str]) -> DeviceTool:
 
 
 def _core_figures(report: Any) -> tuple[Counter[int], Counter[int]]:
-    """Utilization and bytes by core. Each process has an entry, which may list every core."""
+    """Add up each core's utilization and memory over all the processes in a report."""
     if error := report.get("neuron_hardware_info", {}).get("error"):
         raise ValueError(error)
     load: Counter[int] = Counter()

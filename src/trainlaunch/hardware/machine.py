@@ -1,4 +1,7 @@
-"""Probes of the machine that we run on. None of them imports torch, and none fails."""
+"""Finds out what this machine has: devices, network interfaces and its name.
+
+Nothing here imports torch or raises. What cannot be read counts as absent.
+"""
 
 import json
 import os
@@ -19,22 +22,23 @@ from trainlaunch.hardware.gpus import count_gpus
 
 _PROBE_TIMEOUT = 60
 NEURON_TOOLS = "/opt/aws/neuron/bin"
+_PRINT_HOSTNAME = "import _socket; print(_socket.gethostname())"
 
 
 @dataclass(frozen=True)
 class Machine:
-    """What was found. The defaults describe a SageMaker container with no devices."""
+    """What was found on a machine. The defaults describe a SageMaker container with no devices."""
 
     gpus: int = 0
     neuron_cores: int = 0
     logical_core_size: int | None = None
     efa: int = 0
-    # None: there is no plugin. Empty: there is one, of unknown version.
+    # The version of NCCL's plugin for EFA. It is None without a plugin, and empty if unknown.
     efa_plugin: tuple[int, ...] | None = None
-    # Name to IPv4 address, the most likely one for a job first.
+    # Each interface's IPv4 address. The interface that a job most likely uses comes first.
     interfaces: Mapping[str, str] = field(default_factory=lambda: {"eth0": "", "lo": "127.0.0.1"})
     hostname: str | None = None
-    # What NCCL lacks to find the plugin: a value for NCCL_NET_PLUGIN, and a folder to search.
+    # What NCCL needs to find the plugin: a value for NCCL_NET_PLUGIN, and a folder to search.
     efa_plugin_name: str = ""
     efa_plugin_folder: str = ""
 
@@ -57,8 +61,28 @@ def discover_machine(environ: Mapping[str, str], root: Path = Path("/")) -> Mach
     )
 
 
+def hostname_preload(host: str) -> str | None:
+    """The path of sagemaker-training's library that makes gethostname() return `host`, if it works.
+
+    We try the library first, through a shell. Some builds of it keep any program but Python from
+    starting, and it cannot read a config file that is large or outside /opt/ml.
+    """
+    library = find_spec("gethostname")
+    if library and library.origin:
+        with suppress(OSError, subprocess.SubprocessError):
+            python = (sys.executable, "-I", "-S", "-c", _PRINT_HOSTNAME)
+            said = subprocess.check_output(
+                ("/bin/sh", "-c", 'exec "$@"', "sh", *python),
+                env={**os.environ, "LD_PRELOAD": library.origin},
+                stderr=subprocess.DEVNULL,
+            )
+            if said.strip() == host.encode():
+                return library.origin
+    return None
+
+
 def parse_neuron_ls(output: str) -> tuple[int, int | None]:
-    """Return the logical cores and, where it is stated, the physical cores in each."""
+    """Return the number of logical cores and, if it is stated, of physical cores in each."""
     try:
         listing = json.loads(output)
         devices = listing["devices"] if isinstance(listing, dict) else listing
@@ -79,6 +103,7 @@ def _run_neuron_ls(environ: Mapping[str, str]) -> str:
 
 
 def _interfaces() -> dict[str, str]:
+    """Put those with a default route first, and loopback last. psutil does not give routes."""
     found = {
         name: address.address
         for name, addresses in psutil.net_if_addrs().items()
@@ -91,24 +116,3 @@ def _interfaces() -> dict[str, str]:
     default = {route[0] for route in routes if route[1:2] == ["00000000"]}
     order = sorted(found, key=lambda name: (name not in default, found[name].startswith("127.")))
     return {name: found[name] for name in order}
-
-
-# JOINED: sagemaker-training's library that makes gethostname() give the job's name for this host.
-_ASK = "import _socket; print(_socket.gethostname())"
-
-
-def hostname_preload(host: str) -> str | None:
-    """Try it first: some builds of it keep any program but Python from starting, and it cannot
-    read a large config file, or one outside /opt/ml.
-    """
-    library = find_spec("gethostname")
-    if library and library.origin:
-        with suppress(OSError, subprocess.SubprocessError):
-            said = subprocess.check_output(
-                ("/bin/sh", "-c", 'exec "$@"', "sh", sys.executable, "-I", "-S", "-c", _ASK),
-                env={**os.environ, "LD_PRELOAD": library.origin},
-                stderr=subprocess.DEVNULL,
-            )
-            if said.strip() == host.encode():
-                return library.origin
-    return None

@@ -28,7 +28,7 @@ def _load(path: str) -> Any:
 
 
 def _describe_all() -> list[dict[str, Any]]:
-    # In nvidia-smi's words, by NVML's error code.
+    # These are nvidia-smi's messages for NVML's error codes.
     lost = {
         pynvml.NVML_ERROR_GPU_IS_LOST: "[GPU is lost]",
         pynvml.NVML_ERROR_RESET_REQUIRED: "[GPU requires reset]",
@@ -53,9 +53,9 @@ def _describe_all() -> list[dict[str, Any]]:
 
 
 def _describe_load(handle: object) -> dict[str, Any]:
-    """The fields of a `Load`. Under MIG it raises, as nothing then tells whether a GPU is busy."""
+    """Return the fields of a `Load`. This raises under MIG, where NVML reports no utilization."""
     rates = pynvml.nvmlDeviceGetUtilizationRates(handle)
-    # The first version counts what the driver reserves as used. Drivers before 510 have no other.
+    # Version 1 counts the driver's reserve as used, but drivers before 510 have no version 2.
     memory = _optional("nvmlDeviceGetMemoryInfo", handle, pynvml.nvmlMemory_v2)
     memory = memory or _optional("nvmlDeviceGetMemoryInfo", handle)
     # Drivers before 535 have only the second name, which NVIDIA is going to remove.

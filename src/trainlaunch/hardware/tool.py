@@ -1,4 +1,4 @@
-"""Runs a program that talks to a device's driver, so that the driver cannot hold up its caller."""
+"""Talks to a device's driver through a child process, so that a hung driver cannot block us."""
 
 import json
 import socket
@@ -13,14 +13,15 @@ _TIME_TO_DIE = 0.5
 
 
 class DeviceTool:
-    """At most one child, which prints JSON objects, one on a line. Failures raise OSError."""
+    """Runs at most one child, which prints a JSON object on each line. Failures raise OSError."""
 
     def __init__(self, command: Sequence[str], environ: Mapping[str, str]) -> None:
         self._command = command
         self._environ = environ
         self._lock = threading.Lock()
         self._child: subprocess.Popen[bytes] | None = None
-        # The child's input and output. Unlike a pipe, it can be shut down under a blocked reader.
+        # This is the child's stdin and stdout. Unlike a pipe, a socket can be shut down while
+        # another thread is blocked reading it.
         self._socket: socket.socket | None = None
         self._closed = False
 
@@ -32,7 +33,7 @@ class DeviceTool:
             return next(_objects(connection, deadline))
 
     def second_report(self, timeout: float) -> Any:
-        """Run a program that reports unasked, until it has done so twice."""
+        """Run a program that reports periodically, and return its second report."""
         deadline = time.monotonic() + timeout
         with self._running() as connection:
             reports = _objects(connection, deadline)
@@ -41,7 +42,7 @@ class DeviceTool:
             return second
 
     def close(self) -> None:
-        """End the child and any wait for it, and start no other."""
+        """End the child and any wait for its answer. No child is started after this."""
         self._closed = True
         if connection := self._socket:
             with suppress(OSError):
@@ -55,7 +56,7 @@ class DeviceTool:
             try:
                 if not self._closed and (not self._child or self._child.poll() is not None):
                     self._start()
-                # A child that is stuck in the driver outlives SIGKILL. One of those is enough.
+                # A child that is stuck in the driver survives SIGKILL. We start no other beside it.
                 if self._closed or not self._socket:
                     raise OSError("it has been stopped")
                 yield self._socket
@@ -76,7 +77,7 @@ class DeviceTool:
             )
 
     def _stop(self) -> None:
-        """Its exit code is of no use: the supervisor reaps all children, and may come first."""
+        """Kill the child. Its exit code is ignored, as the supervisor may have reaped it first."""
         if not self._socket:
             return
         self._socket.close()
@@ -88,7 +89,7 @@ class DeviceTool:
 
 
 def _objects(connection: socket.socket, deadline: float) -> Iterator[Any]:
-    """Other lines are skipped, as a driver's library may print warnings."""
+    """Yield the child's JSON lines, and skip others, such as the warnings of a driver's library."""
     rest = b""
     while (left := deadline - time.monotonic()) > 0:
         connection.settimeout(left)

@@ -1,1 +1,1 @@
-"""Child processes: keepers, signals, output, and waiting for what they leave behind."""
+"""Child processes: starting and signalling them, relaying their output, and waiting for them."""

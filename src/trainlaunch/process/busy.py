@@ -1,7 +1,11 @@
-"""The one definition of busy.
+"""Decides whether processes are busy, and whether a process is writing files.
 
 A process tree is busy when it uses a quarter of a core, moves 50 kB a second through files or the
-network, or has a GPU or a NeuronCore that computes.
+network, or has a GPU or a NeuronCore that computes. A busy rank is never ended as hung, and a busy
+background child is waited for.
+
+A process is writing when it writes 1 MB a second to files. A signal that would kill such a process
+is delayed, since the process is probably saving a checkpoint.
 """
 
 import os
@@ -14,15 +18,31 @@ from pathlib import Path
 import psutil
 
 from trainlaunch.background import in_background
-from trainlaunch.hardware.counters import ProcessTable, Usage, growth, read_traffic
+from trainlaunch.hardware.counters import (
+    NO_IO_COUNTERS,
+    OpenFile,
+    ProcessTable,
+    Usage,
+    growth,
+    open_files,
+    read_traffic,
+)
 from trainlaunch.hardware.load import Gauge
 
+# The limits for busy: a share of a core, and bytes a second.
 _CORES, _BYTES = 0.25, 50_000
+# The limit for writing, in bytes a second.
+_RATE = 1e6
+# A save may pause for this many seconds inside a large file, and between two files.
+_PAUSE_IN_A_FILE, _PAUSE_BETWEEN_FILES = 10.0, 2.0
+# A file that was just opened counts as writing for this long, as it has no rate yet.
+_HEAD_START = 1.0
+_NOT_ON_DISK = ("/dev/", "/memfd:")
 
 
 @dataclass(frozen=True)
 class Rates:
-    """What a process tree has done in each second between two samples."""
+    """What a process tree did between two samples: its share of cores, and its bytes a second."""
 
     cores: float = 0.0
     bytes: float = 0.0
@@ -38,7 +58,7 @@ class Rates:
 
 
 class RateSampler:
-    """Follows the trees below some processes, and those processes themselves."""
+    """Measures the rates of some processes together with all their descendants."""
 
     def __init__(self, roots: Iterable[int], gauge: Gauge | None = None) -> None:
         self._roots = list(roots)
@@ -46,7 +66,7 @@ class RateSampler:
         self._last: Usage | None = None
 
     async def sample(self) -> Rates | None:
-        """The rates since the sample before. The first has none."""
+        """Return the rates since the previous sample, or None for the first sample."""
         return await in_background(self._sample)  # A GPU host has a thousand threads to read.
 
     def _sample(self) -> Rates | None:
@@ -61,70 +81,12 @@ class RateSampler:
         return replace(rates_between(before, usage), device_computes=computes)
 
 
-def busiest_thread(before: Usage, now: Usage) -> float:
-    """Its share of a core. The wait for one counts only if it has hardly slept."""
-    shares = _thread_shares(before, now)
-    return max(
-        (ran + queued if ran + queued >= 1 - _CORES else ran for ran, queued in shares), default=0.0
-    )
-
-
-def rates_between(before: Usage, now: Usage) -> Rates:
-    seconds = now.time - before.time
-    # A parent's counts take in those of its children as they end, so only the totals compare.
-    cores = max(0, now.cpu - before.cpu) / seconds
-    # On a crowded host, a thread that would be busy spends most of its time waiting for a core.
-    cores += sum(queued for ran, queued in _thread_shares(before, now) if ran + queued >= _CORES)
-    # Monitors read much from /proc. So reads count by how far open files have advanced, and in
-    # full only in a script's main thread.
-    read = max(growth(before.offsets, now.offsets), growth(before.reads, now.reads))
-    moved = max(now.written - before.written, now.paged - before.paged, read)
-    return Rates(cores, (moved + growth(before.sockets, now.sockets)) / seconds)
-
-
-def _thread_shares(before: Usage, now: Usage) -> Iterator[tuple[float, float]]:
-    """For each thread, the shares of the time in which it ran and in which it waited for a core."""
-    seconds = now.time - before.time
-    for thread, (ran, queued) in now.threads.items():
-        ran_before, queued_before = before.threads.get(thread, (0, 0))
-        yield (ran - ran_before) / seconds, (queued - queued_before) / seconds
-
-
-# JOINED: Tells whether a process is writing, from /proc alone, so that no stalled disk can hold us up.
-# Bytes a second.
-_RATE = 1e6
-# The longest pause in seconds: inside a large file, and between two files.
-_PAUSE_IN_A_FILE, _PAUSE_BETWEEN_FILES = 10.0, 2.0
-# A file that has only just been opened has had no time to show its rate.
-_HEAD_START = 1.0
-_NOT_FILES = ("/dev/", "/proc/", "/sys/", "/memfd:")
-
-
-@dataclass(frozen=True)
-class OpenFile:
-    path: str
-    offset: int
-    appends: bool
-
-
-def open_for_writing(processes: Iterable[psutil.Process]) -> list[OpenFile]:
-    return [file for process in processes for file in _open_for_writing(process.pid)]
-
-
-def _open_for_writing(pid: int) -> Iterator[OpenFile]:
-    # psutil's `open_files` would ask each file's disk about it.
-    with suppress(OSError):
-        for fd in os.listdir(f"/proc/{pid}/fd"):
-            with suppress(OSError, ValueError):
-                path = os.readlink(f"/proc/{pid}/fd/{fd}")
-                if path.startswith("/") and not path.startswith(_NOT_FILES):
-                    _, offset, _, flags, *_ = Path(f"/proc/{pid}/fdinfo/{fd}").read_bytes().split()
-                    if int(flags, 8) & os.O_ACCMODE != os.O_RDONLY:
-                        yield OpenFile(path, int(offset), bool(int(flags, 8) & os.O_APPEND))
-
-
 class WriteRate:
-    """Follows one process. Each megabyte that it writes to files counts as a second of writing."""
+    """Tells whether one process is writing.
+
+    Each megabyte that the process writes to files earns it one second in which it counts as
+    writing. That carries a save over its pauses.
+    """
 
     def __init__(self, process: psutil.Process) -> None:
         self._process = process
@@ -133,9 +95,10 @@ class WriteRate:
         self._until = self._updated + _HEAD_START * bool(self._offsets)
 
     def update(self) -> bool:
-        """Say whether the process is writing."""
+        """Take a sample, and return whether the process is writing."""
         now, offsets, stored = time.monotonic(), self._read_offsets(), self._read_stored()
-        # The kernel's count has the files that were closed since, but nothing on tmpfs or FUSE.
+        # The kernel's count includes files that have been closed, but misses tmpfs and FUSE. The
+        # offsets of open files cover those.
         earned = max(growth(self._offsets, offsets), stored - self._stored) / _RATE
         until = max(self._until, self._updated) + earned
         if offsets.keys() - self._offsets.keys():
@@ -146,12 +109,42 @@ class WriteRate:
         return self._until > now
 
     def _read_offsets(self) -> dict[str, int]:
-        return {file.path: file.offset for file in _open_for_writing(self._process.pid)}
+        return {file.path: file.offset for file in open_for_writing([self._process])}
 
     def _read_stored(self) -> int:
-        with suppress(psutil.Error, OSError, RuntimeError, ValueError):
+        with suppress(*NO_IO_COUNTERS):
             return self._process.io_counters().write_bytes
         return 0
+
+
+def busiest_thread(before: Usage, now: Usage) -> float:
+    """The share of a core that the busiest thread used.
+
+    Time spent waiting for a core counts only for a thread that hardly slept, because threads that
+    merely keep waking up to ask for the GIL wait for a core too.
+    """
+    shares = _thread_shares(before, now)
+    return max(
+        (ran + queued if ran + queued >= 1 - _CORES else ran for ran, queued in shares), default=0.0
+    )
+
+
+def rates_between(before: Usage, now: Usage) -> Rates:
+    seconds = now.time - before.time
+    # A child's CPU time moves to its parent when it ends, so only the totals can be compared.
+    cores = max(0, now.cpu - before.cpu) / seconds
+    # On a crowded host, a thread that would be busy spends most of its time waiting for a core.
+    cores += sum(queued for ran, queued in _thread_shares(before, now) if ran + queued >= _CORES)
+    # A resource monitor reads a lot from /proc, and that must not count as work. So we count how
+    # far open files have advanced, and count every read only in a script's main thread.
+    read = max(growth(before.offsets, now.offsets), growth(before.reads, now.reads))
+    moved = max(now.written - before.written, now.paged - before.paged, read)
+    return Rates(cores, (moved + growth(before.sockets, now.sockets)) / seconds)
+
+
+def open_for_writing(processes: Iterable[psutil.Process]) -> list[OpenFile]:
+    files = (file for process in processes for file in open_files(process.pid, _NOT_ON_DISK))
+    return [file for file in files if file.is_writable]
 
 
 def any_changed(folders: Iterable[Path], since: int) -> bool:
@@ -162,3 +155,11 @@ def any_changed(folders: Iterable[Path], since: int) -> bool:
                     if os.lstat(os.path.join(parent, name)).st_ctime_ns >= since:
                         return True
     return False
+
+
+def _thread_shares(before: Usage, now: Usage) -> Iterator[tuple[float, float]]:
+    """For each thread, the shares of the time in which it ran and in which it waited for a core."""
+    seconds = now.time - before.time
+    for thread, (ran, queued) in now.threads.items():
+        ran_before, queued_before = before.threads.get(thread, (0, 0))
+        yield (ran - ran_before) / seconds, (queued - queued_before) / seconds

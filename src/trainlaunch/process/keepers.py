@@ -1,4 +1,9 @@
-"""Starts every child process through a keeper, so that none outlives us, however we end."""
+"""Starts every child process through a keeper, so that none outlives us, however we end.
+
+A keeper (`probe/keeper.py`) is a small process that connects to our socket, starts the one command
+that we send it, and reports that command's exit. When the connection closes, the keeper kills all
+that is left below it. This file is the supervisor's end of that connection.
+"""
 
 import asyncio
 import json
@@ -25,7 +30,7 @@ from trainlaunch.process.inherited import Orphans
 from trainlaunch.process.output import Console, Relay
 
 LINE_LIMIT = 2**24
-# Even SIGKILL does not end a process that is stuck in a driver.
+# Even SIGKILL does not end a process that is stuck in a driver, so we wait only this long.
 KILL_TIMEOUT = 30.0
 
 
@@ -37,24 +42,25 @@ class Process:
     keeper_env: dict[str, str]
     link: asyncio.StreamWriter
     pid: int = 0
-    # None if it had ended by the time that we heard of it.
+    # This is None if the process had already ended when the keeper told us its pid.
     handle: psutil.Process | None = None
+    # Why the process could not be started, and whether its working directory was the problem.
     error: str = "its keeper died"
     folder_is_at_fault: bool = False
     # The exit code, or minus the signal.
     status: int | None = None
     exited_at: float = math.inf
-    # A program that counts as ended, though it still waits in MPI_Finalize, and its wrappers.
+    # A program that counts as ended though it still waits in MPI_Finalize, and the shells above it.
     finalizing: list[psutil.Process] = field(default_factory=list)
-    # It waits for a launch that is yet to come, and outlasts the present one.
+    # The process was started ahead for a later launch, so it outlasts the present one.
     is_standby: bool = False
-    # The keeper is the fork server's, and forks where another would start a program.
+    # The keeper came from the fork server, and forks instead of starting a new program.
     is_fork: bool = False
-    # Its output is held back until its launch, and is dropped if it is released before that.
+    # The output is held back until the process's launch, and is dropped if that never comes.
     is_held: bool = False
-    # Stdout, then stderr.
+    # The relays of its stdout and its stderr, in that order.
     relays: list[Relay] = field(default_factory=list)
-    # For each of those: the file that its output goes to instead of our log, if any.
+    # For each relay, the file that gets the output instead of our log, if there is one.
     files: Sequence[str | None] = ()
     started: asyncio.Event = field(default_factory=asyncio.Event)
     exited: asyncio.Event = field(default_factory=asyncio.Event)
@@ -65,10 +71,11 @@ class Process:
             signals.send([self.handle], number)
 
     def release(self, spared: Sequence[psutil.Process] = ()) -> None:
-        """Let the keeper go. It kills whatever else is left below it."""
+        """Tell the keeper to kill all that is left below it, except `spared`, and to exit."""
         for relay in self.relays:
             relay.let_go(is_wanted=False)
-        with suppress(OSError, RuntimeError):  # It may have been let go already.
+        # The keeper may have been released already.
+        with suppress(OSError, RuntimeError):
             if spared and self.pid:
                 self.link.write(b" ".join(b"%d" % it.pid for it in spared if it.is_running()))
             self.link.write_eof()
@@ -81,36 +88,12 @@ class Process:
             relay.divert(file)
 
     def keepers_files(self) -> list[str | None]:
-        """Where a launcher has sent the keeper's stdout and stderr, unless that is to us."""
+        """The files, if any, to which a launcher has redirected the keeper's stdout and stderr."""
         paths = (f"/proc/{self.keeper.pid}/fd/{fd}" for fd in (1, 2))
         return [path if _leads_to_a_file(path) else None for path in paths]
 
     def output(self) -> str:
         return "\n".join(relay.tail() for relay in self.relays).strip()
-
-
-def _leads_to_a_file(descriptor: str) -> bool:
-    """By its name, as the file's disk may be stalled."""
-    with suppress(OSError):
-        return os.readlink(descriptor).startswith("/")
-    return False
-
-
-def keepers_address(run: str | None = None, host: int = 0) -> str:
-    return f"trainlaunch-{run or secrets.token_hex(8)}/{host}"
-
-
-def peer(link: asyncio.StreamWriter) -> psutil.Process | None:
-    return signals.find(pid) if (pid := peer_pid(link)) else None
-
-
-def peer_pid(link: asyncio.StreamWriter) -> int | None:
-    """Anyone can connect to an abstract socket. Give only our own user's, even if it has ended."""
-    credentials = link.get_extra_info("socket").getsockopt(
-        socket.SOL_SOCKET, socket.SO_PEERCRED, 12
-    )
-    pid, user, _ = struct.unpack("iII", credentials)
-    return int(pid) if user == os.geteuid() else None
 
 
 class Keepers:
@@ -120,7 +103,7 @@ class Keepers:
         self.address = address
         # The keepers that a launcher has started, one for each rank.
         self.arrivals: asyncio.Queue[Process] = asyncio.Queue()
-        # Forks of the warm-start fork_server. They join `processes` when they are put to use.
+        # The keepers that the fork server has forked. Each joins `processes` when it is put to use.
         self.spares: asyncio.Queue[Process] = asyncio.Queue()
         self._console = console
         self._expected: dict[int, asyncio.Future[Process | None]] = {}
@@ -129,10 +112,10 @@ class Keepers:
         self._own_keepers: set[int] = set()
         self._lost_a_keeper = False
         self._orphans = Orphans()
-        # The leader raises its own limit. What it starts keeps the container's.
+        # The leader raises its own limit of open files, but its children keep the original one.
         self._file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
         self.processes: list[Process] = []
-        # What is to outlive us. Each keeper on its way up adopts it in turn.
+        # The processes that may outlive us. As each keeper exits, the next one up adopts them.
         self.spared: list[psutil.Process] = []
 
     async def open(self) -> None:
@@ -146,18 +129,19 @@ class Keepers:
     async def start(
         self, argv: Sequence[str], env: Mapping[str, str], cwd: Path, keeper: Process | None = None
     ) -> Process:
-        """Start a process of our own. A keeper that it starts in turn can find us."""
+        """Start a tool of ours, such as a launcher. Keepers that the tool starts can find us."""
         process = keeper or await self.new_keeper(argv[0])
         await self.run(process, argv, {**env, ADDRESS_VARIABLE: self.address}, cwd, ours=True)
         return process
 
     async def new_keeper(self, program: str) -> Process:
+        """Start a keeper, and wait until it has connected. `program` is for the error message."""
         pid = os.posix_spawn(
             COMMAND[0],
             [*COMMAND, SETSID],
             os.environ | {ADDRESS_VARIABLE: self.address},
             file_actions=[(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)],
-            # Until it has a session, it shares our group's signals, such as Ctrl-C.
+            # Until the keeper has its own session it gets our group's signals, such as Ctrl-C.
             setsigmask=signal.valid_signals(),
         )
         with suppress(OSError):
@@ -179,6 +163,7 @@ class Keepers:
         prefix: str = "",
         ours: bool = False,
     ) -> None:
+        """Have the keeper start a command, with our stdin and with its output relayed to ours."""
         streams, process.relays = self._console.connect(prefix, ours=ours)
         process.divert()
         for relay in process.relays if process.is_held else ():
@@ -202,7 +187,7 @@ class Keepers:
             )
 
     async def end(self, processes: Sequence[Process]) -> None:
-        """Kill these and all that they started, and pass on the last of their output."""
+        """Kill these processes and all that they started, and pass on the rest of their output."""
         for process in processes:
             process.release(self.spared)
         await all_of(*(process.keeper_gone for process in processes), timeout=KILL_TIMEOUT)
@@ -211,10 +196,11 @@ class Keepers:
         self.processes = [process for process in self.processes if process not in ended]
 
     async def close(self) -> None:
-        """End everything, also what a keeper that was killed has left to us."""
+        """End every process, including the orphans of a keeper that was killed."""
         for process in self.processes:
             process.release(self.spared)
-        for pid in self._expected:  # Not reaped yet, so still ours.
+        # We have not reaped these keepers, so their pids cannot have been reused.
+        for pid in self._expected:
             os.kill(pid, signal.SIGKILL)
         await all_of(*(process.keeper_gone for process in self.processes), timeout=KILL_TIMEOUT)
         self._reap()
@@ -227,6 +213,7 @@ class Keepers:
     def count_as_exited(
         self, process: Process, status: int, finalizing: list[psutil.Process]
     ) -> None:
+        """Treat a rank as ended when all that it has left to do is MPI_Finalize."""
         process.finalizing = finalizing
         self._exited(process.pid, status)
 
@@ -245,12 +232,13 @@ class Keepers:
         self._reaped.set()
 
     def _exited(self, pid: int, status: int) -> None:
-        # Should its keeper be killed, a process is reaped by the next keeper up, or by us.
+        # If a keeper is killed, its process is reaped by the next keeper up, or by us.
         if process := self._running.pop(pid, None):
             process.status, process.exited_at = status, time.monotonic()
             process.exited.set()
 
     def _arrived(self, pid: int, process: Process | None) -> bool:
+        """Wake `new_keeper` if it waits for this pid, and return whether the keeper is our own."""
         arrival = self._expected.pop(pid, None)
         if arrival and not arrival.cancelled():
             arrival.set_result(process)
@@ -289,3 +277,30 @@ class Keepers:
             process.error = str(news["error"])
             process.folder_is_at_fault = bool(news["folder_is_at_fault"])
         process.started.set()
+
+
+def keepers_address(run: str | None = None, host: int = 0) -> str:
+    return f"trainlaunch-{run or secrets.token_hex(8)}/{host}"
+
+
+def peer(link: asyncio.StreamWriter) -> psutil.Process | None:
+    return signals.find(pid) if (pid := peer_pid(link)) else None
+
+
+def peer_pid(link: asyncio.StreamWriter) -> int | None:
+    """The pid at the other end of a connection, even if that process has ended.
+
+    Anyone can connect to an abstract socket, so this is None for another user's process.
+    """
+    credentials = link.get_extra_info("socket").getsockopt(
+        socket.SOL_SOCKET, socket.SO_PEERCRED, 12
+    )
+    pid, user, _ = struct.unpack("iII", credentials)
+    return int(pid) if user == os.geteuid() else None
+
+
+def _leads_to_a_file(descriptor: str) -> bool:
+    """Judge by the name alone, because `stat` would block if the file's disk is stalled."""
+    with suppress(OSError):
+        return os.readlink(descriptor).startswith("/")
+    return False

@@ -1,4 +1,9 @@
-"""Waits for the children of ranks that have ended: those that hold our output, or are busy."""
+"""Waits for the background children that the ranks leave behind, and then kills the rest.
+
+We wait while a child holds a rank's stdout or stderr, or while the children are busy. The wait
+lasts up to `linger`, and after a failure or a stop no longer than `stop_grace`. After a success,
+`trainlaunch torchrun` leaves the other children running, as torchrun does.
+"""
 
 import asyncio
 import logging
@@ -20,16 +25,16 @@ from trainlaunch.process.signals import Kills, Stopping
 
 log = logging.getLogger("trainlaunch")
 
-# Python's own helpers outlive a script by a moment, and are not worth a line in the log.
+# Python's own helpers outlive a script by a moment, so a shorter wait than this is not logged.
 _QUIET = 0.5
 _INTERVAL = 0.05
-# Children that are not busy over so many seconds are taken for servers and monitors. One that is
-# left running loses nothing if it had only paused.
+# Children that are not busy for this many seconds are taken for servers or monitors. The span is
+# shorter if they will be left running, because then a mistake costs nothing.
 _SPAN, _SPAN_IF_LEFT_RUNNING = 5.0, 2.0
 
 
 class Linger:
-    """Of one launch on this host."""
+    """The wait for the children of one launch's ranks on this host."""
 
     def __init__(
         self, job: Job, ranks: Sequence[Process], stopping: Stopping, kills: Kills, *, failed: bool
@@ -62,24 +67,21 @@ class Linger:
 
     @property
     def _is_cut_short(self) -> bool:
+        """Whether a failure or a stop has ended the launch."""
         return self._failed or self._stopping.begun.is_set()
 
     @property
     def _leaves_running(self) -> bool:
-        """Nothing outlives PID 1."""
-        return (
-            self._job.exit_rules.leaves_idle_children
-            and not self._is_cut_short
-            and os.getpid() != 1
-        )
+        """Whether idle children may outlive the job. As PID 1, our exit would kill them anyway."""
+        return bool(self._job.gathering) and not self._is_cut_short and os.getpid() != 1
 
     async def _wait(self) -> bool:
-        """Say whether the time ran out."""
+        """Wait until no child is worth waiting for. Return True if the time ran out first."""
         drained = [relay.drained for relay in self._relays]
         announced = False
         while (waited := time.monotonic() - self._start) < self._limit():
             all_closed = await all_of(*drained, timeout=_INTERVAL)
-            # A child that is just detaching itself can slip through one look, but not two.
+            # One listing can miss a child that is just detaching itself, so we list twice.
             if not (children := self._children() or self._children()):
                 return False
             if self._is_idle and not any(map(self._holds_output, children)):
@@ -100,17 +102,18 @@ class Linger:
             await asyncio.sleep(_SPAN_IF_LEFT_RUNNING if self._leaves_running else _SPAN)
 
     def _limit(self) -> float:
-        """Seconds from our start."""
+        """How many seconds the wait may last, counted from its start."""
         settings, stopping = self._job.settings, self._stopping
         limits = [0 if stopping.hurry.is_set() else settings.linger]
         limits += [settings.stop_grace] if self._failed else []
         return min(*limits, stopping.deadline - self._start)
 
     def _setting(self) -> str:
+        """The name of the setting that limits the wait."""
         return "linger" if self._limit() == self._job.settings.linger else "stop_grace"
 
     def _children(self) -> list[psutil.Process]:
-        # After success, a program that waits in MPI_Finalize may have work to do behind it.
+        # After a success, a program that waits in MPI_Finalize may have more to do afterwards.
         return [
             child
             for rank in self._ranks
@@ -119,10 +122,11 @@ class Linger:
         ]
 
     def _holds_output(self, child: psutil.Process) -> bool:
-        # The pool of a rank that was cut short has our output too, and waits for work for ever.
+        # The pool of a rank that was cut short holds our output too, but would wait for work for
+        # ever.
         if self._is_cut_short and signals.is_python_worker(child):
             return False
-        # The shell of `sh -c "monitor > log"` keeps our output, but its program speaks for it.
+        # The shell in `sh -c "monitor > log"` still holds our output, so only its program counts.
         if signals.is_shell(child) and signals.descendants(child):
             return False
         return signals.holds_pipe(child, {relay.inode for relay in self._relays})
@@ -131,13 +135,13 @@ class Linger:
         return ", ".join(map(self._kills.name, children))
 
     def _kill_loader_workers(self) -> None:
-        """They have nobody to serve, and would take 5 s to notice."""
+        """Data-loader workers are of no use without their rank, and take 5 s to notice its end."""
         if workers := list(filter(signals.is_loader_worker, self._children())):
             signals.send(workers, signal.SIGKILL)
 
     def _kill(self, children: list[psutil.Process], *, ran_out: bool) -> None:
         why = f"it was still running after {self._setting()}" if ran_out else "it was idle"
-        # Ranks in MPI_Finalize have ended already, as far as the script goes.
+        # A rank in MPI_Finalize has already been counted as ended, and is not a background child.
         finalizing = [process for rank in self._ranks for process in rank.finalizing]
         children = [child for child in children if child not in finalizing]
         routine = self._is_cut_short and not ran_out

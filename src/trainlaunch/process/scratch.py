@@ -1,4 +1,4 @@
-"""The job's private folder. It is made again when needed, as a script may empty `/tmp`."""
+"""The job's private temporary folder. A script may empty `/tmp`, so it is made again if needed."""
 
 import os
 import secrets
@@ -11,7 +11,11 @@ from trainlaunch.job.paths import is_ours, make_private
 
 
 def make_scratch(last_resort: Path) -> Path:
-    """Where nothing is writable, the folder does not exist. The process runner can do without."""
+    """Make the folder in the first writable place.
+
+    If there is none, return a path that does not exist, since the `process` runner needs no folder.
+    `tempfile` would raise instead, or fall back on the working directory.
+    """
     name = f"trainlaunch-{secrets.token_hex(4)}"
     chosen = (os.environ.get(variable) for variable in ("TMPDIR", "TEMP", "TMP"))
     for parent in filter(None, (*chosen, "/tmp", "/var/tmp", "/dev/shm", last_resort)):
@@ -23,7 +27,10 @@ def make_scratch(last_resort: Path) -> Path:
 
 
 def restore_scratch(folder: Path) -> bool:
-    """Say whether it is there now. Once it has been deleted, anyone can take its name."""
+    """Make the folder again if it is gone, and return whether it now exists and is ours.
+
+    Once the folder has been deleted, another user could have taken its name.
+    """
     with suppress(OSError):
         make_private(folder)
         return True
@@ -31,6 +38,7 @@ def restore_scratch(folder: Path) -> bool:
 
 
 def require_scratch(folder: Path, user: str) -> Path:
+    """Return the folder, or fail with a message that names `user` as the part that needs it."""
     if not restore_scratch(folder):
         raise JobError(
             f"{user} needs a folder for temporary files, and cannot write in {folder.parent}. "
