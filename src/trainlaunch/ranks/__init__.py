@@ -1,1 +1,1 @@
-"""Looks at running ranks: their probes, their activity and their stacks."""
+"""Follows this host's ranks: which processes they are, what their probes report, and stalls."""

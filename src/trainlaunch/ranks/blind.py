@@ -1,10 +1,9 @@
-"""Finds the Pythons that have loaded torch without the probe, and says so."""
+"""Warns the user when a Python has loaded torch without our probe, which leaves us blind."""
 
 import asyncio
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 
@@ -19,7 +18,7 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
 
 
 class Blindness:
-    """Warns once in a launch."""
+    """Looks for such Pythons, and warns at most once in a launch."""
 
     def __init__(self, trees: Sequence[ProcessTree], kills: Kills) -> None:
         self._trees = trees
@@ -27,6 +26,7 @@ class Blindness:
         self._warned = False
 
     async def watch(self) -> None:
+        """Check the process trees, often at first and then ever more rarely."""
         suspects: set[psutil.Process] = set()
         pause = _SHORTEST_PAUSE
         while not self._warned:
@@ -39,7 +39,7 @@ class Blindness:
                     for process in signals.descendants(tree.entry.process.keeper)
                     if not tree.probe_of(process.pid) and _may_train(process)
                 }
-            # At the first look, we may only not have read its greeting yet.
+            # A process must be seen twice, as its probe may have been just about to connect.
             for process in suspects & earlier:
                 self.warn(self._name(process))
 
@@ -56,11 +56,10 @@ class Blindness:
 
 
 def _may_train(process: psutil.Process) -> bool:
-    """Workers and one-liners get a probe only when they need one."""
+    """Whether this is a Python with torch. Workers and `python -c` normally have no probe."""
     with suppress(psutil.Error, OSError):
-        command = process.cmdline()
-        if not signals.is_python(process) or "-c" in command[:5]:
+        if not signals.is_python(process) or "-c" in process.cmdline()[:5]:
             return False
-        maps = Path(f"/proc/{process.pid}/maps")
-        return not signals.is_python_worker(process) and b"/libtorch_python.so" in maps.read_bytes()
+        is_worker = signals.is_python_worker(process)
+        return not is_worker and signals.has_loaded(process, "/libtorch_python.so")
     return False

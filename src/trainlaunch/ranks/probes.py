@@ -1,4 +1,9 @@
-"""The supervisor's end of the probes inside the ranks."""
+"""The supervisor's end of the connections to the probes inside the ranks.
+
+Each Python that has a probe connects to the `ProbeServer`, and is represented by a `ProbeLink`. The
+link records what the probe reports (a place in a process group, an exception, an exit, a child's
+death) and asks it for stacks and counters. `probe/link.py` defines the wire format.
+"""
 
 import asyncio
 import json
@@ -31,47 +36,51 @@ from trainlaunch.serial import load
 
 log = logging.getLogger("trainlaunch")
 
+# A probe that has not answered in this many seconds is taken to be unable to get the GIL.
+ANSWER_TIMEOUT = 1.0
+# We keep this many bytes of what faulthandler writes.
 _FAULT_SIZE = 2**18
-# faulthandler marks no end, so a dump is over when it has been quiet for this long.
+# faulthandler does not mark the end of a dump, so we wait until it has been quiet for this long.
 _DUMP_QUIET = 0.05
 _DUMP_TIMEOUT = 1.5
 # What a script prints to explain its exit comes within this many seconds before it.
 _JUST_BEFORE = 1.0
 _LINE = re.compile(rb"(\d+)([+ ])(.*)")
-# Our own programs, which stand below a warm rank's script.
+# Our own programs, which run the script in a warm rank and so appear in its stack.
 _STARTERS = (start.__file__, as_main.__file__)
 
-# Hears each message, for the steps and samples in it.
+# A function that is given every message, and picks out the training steps and the samples.
 Measure = Callable[["ProbeLink", dict[str, Any]], None]
 
 
 @dataclass(frozen=True)
 class Reaped:
-    """A child that has ended."""
+    """A child of the script that has ended."""
 
     pid: int
     status: int
-    # As CalledProcessError gives it.
+    # The command, worded as in the message of a CalledProcessError.
     command: str
 
 
 @dataclass(frozen=True)
 class ExitCall:
-    """A script's request to exit with an error."""
+    """A script's call of `sys.exit` or the like with a status other than 0."""
 
     error: Crash
     status: int
-    # When it came, and when the script had last made progress.
+    # When the call was made, and when the script had last made progress before it.
     at: float
     progressed_at: float
 
     @property
     def explained_since(self) -> float:
+        """Output from before this time is too old to be the script's explanation of its exit."""
         return max(self.progressed_at, self.at - _JUST_BEFORE)
 
 
 class Owner(Protocol):
-    """What a link needs of its `ProcessTree`, whose module imports this one."""
+    """The part of `ProcessTree` that a link calls. That class's module imports this one."""
 
     def admit(self, probe: "ProbeLink") -> None: ...
     def hear(self, probe: "ProbeLink") -> None: ...
@@ -81,40 +90,43 @@ class Owner(Protocol):
 
 @dataclass(eq=False)
 class ProbeLink:
-    """Our link to the probe in one Python process."""
+    """The connection to the probe in one Python process, and all that the probe has told us."""
 
     process: psutil.Process
     owner: Owner
-    # From its parent up, as they were when it connected.
+    # The pids from the process's parent upwards, as they were when it connected.
     ancestors: list[int]
-    # One of those in `probe.link`.
+    # SCRIPT, WORKER, FORK or HELPER, which `probe/link.py` describes.
     role: str
-    # No Python stands above it.
+    # No other Python stands between this process and its keeper.
     is_top_python: bool
     writes: WriteRate
     began_in_background: bool = False
     opened_at: float = field(default_factory=time.monotonic)
+    # The process's place in a process group. torchrun's agent has a place among the hosts instead.
     registration: Registration | None = None
     agent_registration: Registration | None = None
-    # Its place among the ranks that one launcher has started.
+    # The LOCAL_RANK that a launcher below the entry point gave it.
     local_rank: int | None = None
     failed_children: deque[Reaped] = field(
         default_factory=lambda: deque(maxlen=bootstrap.MOST_CHILDREN)
     )
+    # The script's uncaught exception.
     crash: Crash | None = None
     exit_call: ExitCall | None = None
-    # The script has ended. With `failing`, no excepthook can turn its exception into success.
+    # The script has ended, though its threads and exit functions may still be running.
     script_ended: bool = False
+    # The script ended with an exception, and no excepthook can have turned that into a success.
     failing: bool = False
-    # When its exit functions had run, if MPI_Finalize is still to come.
+    # When the exit functions were over, in a process that has yet to call MPI_Finalize.
     finalizing_since: float = math.inf
     counters: Counters = field(default_factory=Counters)
     # The latest answer to IMPORTS.
     modules: tuple[tuple[str, int], ...] = ()
     has_stepped: bool = False
-    # Its script runs, and the last counters got no answer.
+    # The script is running, but the probe did not answer the last request for its counters.
     is_silent: bool = False
-    # The latest, and the one from the moment of a crash.
+    # The latest answer about the stack and the collectives, and the answer at the time of `crash`.
     snapshot: Snapshot = field(default_factory=Snapshot)
     crash_snapshot: Snapshot = field(default_factory=Snapshot)
     stack_when_signalled: tuple[Frame, ...] = ()
@@ -123,13 +135,14 @@ class ProbeLink:
     link: asyncio.StreamWriter | None = None
     closed: asyncio.Event = field(default_factory=asyncio.Event)
     closed_at: float = math.inf
+    # The flight recorder's entries. Only some answers have them, so the latest are kept.
     _history: dict[str, object] = field(default_factory=dict)
+    # An event for each question that has been sent and not yet answered.
     _answered: dict[bytes, asyncio.Event] = field(default_factory=dict)
     _dumping: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
     def answers_questions(self) -> bool:
-        """It answers questions."""
         return self.role in (SCRIPT, WORKER)
 
     @property
@@ -142,20 +155,22 @@ class ProbeLink:
 
     @property
     def has_joined(self) -> bool:
-        """It is in a process group, or waits for the others in the rendezvous."""
+        """Whether the process is in a process group, or waits for the others in the rendezvous."""
         return bool(self.registration and self.registration.stage != "assigned")
 
     async def read_counters(self, timeout: float) -> None:
         has_answered = await self.ask(COUNTERS, timeout)
         self.is_silent = not (has_answered or self.script_ended or self.closed.is_set())
         if not has_answered:
-            # It holds the GIL, which a rank that waits in a collective does not.
+            # Something holds the GIL, so the rank no longer waits in a collective: that releases
+            # it.
             self.counters = replace(self.counters, pending="", stack=())
 
     async def stack_by_signal(self) -> tuple[Frame, ...]:
-        """For a process that cannot answer, as it holds the GIL or has no thread of ours.
+        """Get the stack of a process that holds the GIL or has no probe thread to answer with.
 
-        A signal can cut a native call short, so this is only for those that are about to be ended.
+        A signal can interrupt a native call, so use this only on a process that is about to be
+        ended.
         """
         if self.closed.is_set() or not signals.handles(self.process, STACK_SIGNAL):
             return ()
@@ -168,10 +183,12 @@ class ProbeLink:
         return dumped_stack(self.faults[before:].decode(errors="replace"), thread=None)
 
     def order(self, order: bytes) -> None:
+        """Send something that gets no answer, such as HOLD or RESUME."""
         if self.link and not self.link.is_closing():
             self.link.write(order)
 
     async def ask(self, question: bytes, timeout: float) -> bool:
+        """Ask a question, and return whether the answer, which updates our fields, came in time."""
         if not self.answers_questions:
             return False
         if question not in self._answered and self.link and not self.link.is_closing():
@@ -182,6 +199,7 @@ class ProbeLink:
         return answered.is_set()
 
     async def read(self, reader: asyncio.StreamReader, measure: Measure | None) -> None:
+        """Read the probe's messages and faulthandler's dumps until the connection closes."""
         parts: dict[bytes, bytes] = {}
         try:
             async for line in reader:
@@ -213,11 +231,18 @@ class ProbeLink:
             self.modules = tuple(place for place in running if not place[0].endswith(_STARTERS))
             self.has_stepped = bool(report["has_stepped"])
         if "fault" in report:
-            _warn_of_fault(str(report["fault"]))
+            error = report["fault"]
+            warn_once(f"Stacks may be missing, as the probe has failed in a rank ({error}).")
         if "blind" in answer:
-            _warn_blind(str(answer["blind"]))
+            warn_once(
+                "Hangs will be explained from stacks alone, and collectives not compared: "
+                f"no flight recorder ({answer['blind']})."
+            )
         if "lacks" in answer:
-            _warn_lacking(str(answer["lacks"]))
+            warn_once(
+                "A hang may be explained but not ended: the flight recorder misses some calls "
+                f"({answer['lacks']})."
+            )
         if "crash" in report:
             self.crash = with_text(load(Crash, report["crash"]), line_at)
             self.crash_snapshot = self.snapshot
@@ -236,59 +261,28 @@ class ProbeLink:
             self.local_rank = int(report["index"])
         if "claim" in report:
             registration = load(Registration, report["claim"])
-            setattr(
-                self,
-                "agent_registration" if registration.of_agent else "registration",
-                registration,
-            )
+            if registration.of_agent:
+                self.agent_registration = registration
+            else:
+                self.registration = registration
         if report.keys() & {"failing", "index", "claim"}:
             self.owner.hear(self)
         self._answered.pop(question, asyncio.Event()).set()
 
     def _note_exit_call(self, report: dict[str, Any]) -> None:
         status, at = int(report["status"]), float(report["at"])
-        # multiprocessing repeats its target's exit, from a line of its own.
+        # multiprocessing repeats its target's exit from a line of its own, so keep the first call.
         if not (self.exit_call and self.exit_call.status == status):
             progressed_at = at - float(report["since_progress"])
             self.exit_call = ExitCall(load(Crash, report["exit"]), status, at, progressed_at)
 
 
-def _message(line: bytes, parts: dict[bytes, bytes]) -> Any:
-    """The message that this line completes, if any. `parts` keeps those that are under way."""
-    if not (found := _LINE.match(line)):
-        return None
-    serial, sign, part = found.groups()
-    parts[serial] = parts.get(serial, b"") + part
-    return None if sign == b"+" else json.loads(parts.pop(serial))
-
-
-@cache
-def _warn_of_fault(error: str) -> None:
-    log.warning("Stacks may be missing, as the probe has failed in a rank (%s).", error)
-
-
-@cache
-def _warn_blind(why: str) -> None:
-    log.warning(
-        "Hangs will be explained from stacks alone, and collectives not compared: "
-        "no flight recorder (%s).",
-        why,
-    )
-
-
-@cache
-def _warn_lacking(why: str) -> None:
-    log.warning(
-        "A hang may be explained but not ended: the flight recorder misses some calls (%s).", why
-    )
-
-
 class ProbeServer:
-    """Where probes connect."""
+    """The socket to which the probes connect. It hands each new link to its process tree."""
 
     def __init__(self, address: str) -> None:
         self._address = f"{address}/probe"
-        # By the launcher's number for the keeper.
+        # The process trees, by their `slot`, which each probe gives in its greeting.
         self.owners: dict[int, Owner] = {}
         self.measure: Measure | None = None
 
@@ -300,7 +294,7 @@ class ProbeServer:
     def variables(
         self, slot: int, python_path: str, *, checks_order: bool, counts: bool
     ) -> dict[str, str]:
-        """What makes every Python below a keeper load the bootstrap hook."""
+        """The variables that make every Python below a keeper load the bootstrap hook."""
         entries = python_path.split(os.pathsep) if python_path else []
         # The job's first entry stays first, unless its own `sitecustomize` would hide ours.
         shadowed = entries and any(Path(entries[0]).glob("sitecustomize*"))
@@ -321,19 +315,34 @@ class ProbeServer:
                 probe = ProbeLink(process, owner, ancestors, role, is_top_python, writes, link=link)
                 probe.began_in_background = signals.is_background(process)
                 owner.admit(probe)
-                probe.order(RESUME)  # The welcome, for which the process waits.
+                # The process waits for this, so that it cannot exit before we have found its
+                # parents.
+                probe.order(RESUME)
                 await probe.read(reader, self.measure)
         link.close()
 
 
-# JOINED: Reads the script's lines for the event loop, which must not wait for a stalled disk.
-_asked: set[str] = set()
-
-
 def line_at(frame: Frame) -> str:
-    """The line is empty for as long as the disk has not answered."""
-    file = frame.file
-    if file not in _asked:
-        _asked.add(file)
-        briefly(lambda: linecache.getline(file, 1), "")
-    return linecache.getline(file, frame.line) if file in linecache.cache else ""
+    """The text of a frame's line. It is empty until a stalled disk has delivered the file."""
+    _start_loading(frame.file)
+    return linecache.getline(frame.file, frame.line) if frame.file in linecache.cache else ""
+
+
+@cache
+def warn_once(text: str) -> None:
+    log.warning("%s", text)
+
+
+@cache
+def _start_loading(file: str) -> None:
+    """Read a file into `linecache` in a thread, as the event loop must not wait for a disk."""
+    briefly(lambda: linecache.getline(file, 1), "")
+
+
+def _message(line: bytes, parts: dict[bytes, bytes]) -> Any:
+    """Return the message that this line completes, if any. `parts` holds unfinished messages."""
+    if not (found := _LINE.match(line)):
+        return None
+    serial, sign, part = found.groups()
+    parts[serial] = parts.get(serial, b"") + part
+    return None if sign == b"+" else json.loads(parts.pop(serial))

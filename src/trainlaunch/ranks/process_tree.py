@@ -1,4 +1,9 @@
-"""All that runs below one keeper: the entry point, the ranks that it starts, and their helpers."""
+"""All that runs below one keeper: the entry point, the ranks that it starts, and their helpers.
+
+The entry point is usually one rank. But it may be a shell or a launcher such as torchrun, and then
+the ranks are among its descendants. We call those nested ranks. A process is a rank if it joins a
+process group, or if a launcher has started it to join one. Any other Python is a helper.
+"""
 
 import asyncio
 import math
@@ -16,31 +21,32 @@ from trainlaunch.probe.link import FORK, RESUME, WORKER
 from trainlaunch.process import signals
 from trainlaunch.process.keepers import Process
 from trainlaunch.process.signals import Kills
-from trainlaunch.ranks.probes import ProbeLink
+from trainlaunch.ranks.probes import ANSWER_TIMEOUT, ProbeLink
 from trainlaunch.ranks.rank import Descendant, Lifecycle, Rank
 
-_ANSWER_TIMEOUT = 1.0
 _DEATH_CHECK = 0.02
-# Seconds between the starts of one launcher's ranks.
+# Processes that one parent starts within this many seconds are taken for ranks of one group.
 _TOGETHER = 1.0
 # A script may start any number of helpers. Only the last few can explain its end.
 _MOST_HELPERS = 64
 
 
 class ProcessTree:
-    """Tells which processes are ranks: those that join a process group, or are started to."""
+    """Tells from the probes' reports which processes are ranks, and follows each to its exit."""
 
     def __init__(
         self, entry: Rank, world_size: int, hosts: int, on_registration: Callable[[], None]
     ) -> None:
-        """`world_size` is that of the launcher's own ranks, and `on_registration` hears of new claims."""
+        """`world_size` counts the ranks that our own launcher starts, on all hosts."""
         self.entry = entry
+        # Our launcher's number for the entry point. `entry.number` may change to the real rank.
         self.slot = entry.number
-        # The Pythons below the entry point that have a probe, or had one. By pid.
+        # By pid, the Pythons below the entry point that have or had a probe.
         self.descendants: dict[int, Descendant] = {}
-        # The workers of data loaders and pools that run, and the last few that have crashed.
+        # The live workers of data loaders and pools, and the last few that have crashed.
         self._workers: list[ProbeLink] = []
         self.changed = asyncio.Event()
+        # When the tree was killed, its ranks had ended and only their launcher was still running.
         self.only_launcher_was_left = False
         self._world_size = world_size
         self._hosts = hosts
@@ -49,7 +55,7 @@ class ProcessTree:
 
     @property
     def nested(self) -> list[Descendant]:
-        """The ranks below the entry point. Where it has started several worlds, the latest."""
+        """The ranks below the entry point. If it has started its ranks again, only the latest."""
         return self.entry.nested
 
     @property
@@ -58,7 +64,7 @@ class ProcessTree:
 
     @property
     def trainers(self) -> list[Descendant]:
-        """The ranks below the entry point or, without any, the Pythons that we have signalled."""
+        """The nested ranks. If there are none, the lowest Pythons that we have signalled."""
         signalled = [member for member in self.descendants.values() if member.was_signalled]
         parents = {pid for member in signalled for pid in member.probe.ancestors}
         return self.nested or [member for member in signalled if member.process.pid not in parents]
@@ -69,7 +75,11 @@ class ProcessTree:
 
     @property
     def ranks(self) -> list[Rank]:
-        """Those to watch. The entry point stands for its ranks before them, and after them."""
+        """The ranks to watch and report on.
+
+        An entry point that only starts ranks stands in for them before they start, when it runs on
+        after them, and when it fails though none of them did.
+        """
         entry, nested = self.entry, [rank for rank in self.nested if rank.is_numbered]
         if self.entry_is_rank:
             return [entry, *nested]
@@ -89,12 +99,12 @@ class ProcessTree:
 
     @property
     def worker_faults(self) -> dict[int, str]:
-        """What faulthandler has dumped in data-loader workers. By pid."""
+        """By pid, what faulthandler has dumped in the workers."""
         return {it.process.pid: it.faults.decode(errors="replace") for it in self._workers}
 
     @property
     def launchers(self) -> list[ProbeLink]:
-        """torchrun's agents and the like, while they run."""
+        """The live torchrun and DeepSpeed processes that have started nested ranks."""
         above = {
             next((pid for pid in rank.probe.ancestors if self.probe_of(pid)), 0)
             for rank in self.nested
@@ -105,6 +115,7 @@ class ProcessTree:
 
     @property
     def claims(self) -> list[Registration]:
+        """The ranks' registrations or, until there are any, that of the latest torchrun agent."""
         own = [rank.registration for rank in (self.entry, *self.nested) if rank.registration]
         return (
             own
@@ -117,25 +128,27 @@ class ProcessTree:
         return self.entry.probes.get(pid)
 
     def member_of(self, process: psutil.Process) -> Rank:
-        """The entry point stands for any program that has no probe."""
+        """The member for a process. The entry point stands in for any program without a probe."""
         return self.descendants.get(process.pid, self.entry)
 
     def number_of(self, pid: int) -> int:
-        """A helper counts for the rank that it belongs to."""
+        """The rank number under which a process's steps are counted."""
         member = self.descendants.get(pid)
         return member.number if member else self.entry.number
 
     def admit(self, probe: ProbeLink) -> None:
+        """Take in a probe that has just connected."""
         if probe.role in (WORKER, FORK):
             crashed = [it for it in self._workers if it.closed.is_set() and it.faults]
             self._workers = [*crashed[-_MOST_HELPERS:], *self.workers, probe]
             return
         process, own = probe.process, self.entry.process
-        # The keeper may not have told us yet whom it has started.
+        # The probe can connect before the keeper has told us the entry point's pid.
         is_entry = process.pid == own.pid or (
             not own.pid and probe.ancestors[:1] == [own.keeper.pid]
         )
-        if is_entry or probe.is_top_python:  # The same pid comes again after an exec.
+        # After an exec the same pid connects again, and the new probe replaces the old.
+        if is_entry or probe.is_top_python:
             self.entry.probes[process.pid] = probe
         if not is_entry:
             shared = Process(own.keeper, own.keeper_env, own.link, process.pid, process)
@@ -148,7 +161,7 @@ class ProcessTree:
         self._forget_old_helpers()
 
     def hear(self, probe: ProbeLink) -> None:
-        """It has made a registration, or its script has ended."""
+        """React to a probe's report of a registration, or of its script's end."""
         member = self.member_of(probe.process)
         if probe.script_ended and member.left_at == math.inf:
             member.note_script_end()
@@ -156,25 +169,27 @@ class ProcessTree:
         self._find_ranks()
 
     def note_reaped(self, pid: int, status: int) -> None:
+        """Take a parent's report of its child's exit status."""
         if member := self.descendants.get(pid):
             member.note_exit(status)
         if status and any(pid in rank.probe.lineage for rank in self.nested):
-            # Launchers now kill the others, so what becomes of those is no cause.
+            # A launcher now kills its other ranks, so their deaths must not count as failures.
             for rank in (self.entry, *self.nested):
                 if rank.running:
                     rank.advance(Lifecycle.PEER_FAILED)
 
     async def settle(self) -> None:
-        """Wait for the news of those that have died."""
+        """Wait until the status is known of every descendant that has died."""
         dead = (m for m in self.descendants.values() if not signals.is_alive(m.probe.process))
         await all_of(*(member.ended for member in dead))
 
     def kill(self, kills: Kills, why: str) -> None:
+        """Send SIGKILL to the entry point and its ranks, unless the entry point has ended."""
         if not self.entry.ended.is_set():
             running = [rank for rank in self.nested if rank.running]
             # A launcher may still be waiting for other hosts, which is no fault of the script's.
             self.only_launcher_was_left = bool(self.launchers and self.nested and not running)
-            # First, so that no shell goes on to its next line.
+            # The entry point dies first, so that no shell goes on to its next line.
             if self.entry.running or not running:
                 self.entry.kill(kills, why, routine=bool(running) and not self.entry_is_rank)
             for rank in running:
@@ -184,9 +199,11 @@ class ProcessTree:
         for task in self._tasks:
             task.cancel()
 
-    async def look_for_exceptions(self, ranks: Iterable[Rank]) -> None:
-        """Note those that are still being handled."""
-        await asyncio.gather(*(rank.ask_for_exception(_ANSWER_TIMEOUT) for rank in ranks))
+    async def look_for_exceptions(
+        self, ranks: Iterable[Rank], timeout: float = ANSWER_TIMEOUT
+    ) -> None:
+        """Refresh these ranks' stacks, and note the exceptions that they are still handling."""
+        await asyncio.gather(*(rank.ask_for_exception(timeout) for rank in ranks))
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
@@ -194,18 +211,27 @@ class ProcessTree:
         task.add_done_callback(self._tasks.discard)
 
     async def _let_exit(self, member: Rank, probe: ProbeLink) -> None:
-        """A rank that has lost a peer waits here, as its exit would get that peer killed."""
+        """Collect what this process's exit could destroy, and then tell its probe to go on.
+
+        When a rank exits with an error, its launcher kills the other ranks. If the error is only
+        that it lost a peer, that peer may still be handling the real exception, so we ask first.
+        """
         if self.nested and probe.crash and complaint_of(exceptions.trigger(probe.crash)):
             await self.look_for_exceptions(r for r in self.ranks if r.state is Lifecycle.RUNNING)
         if probe.crash:
             member.crashed.set()
-        if probe.crash and probe.crash.refusal:  # Under check_order, its peers raise too.
+        # Under check_order its peers raise too, and we want all their reports.
+        if probe.crash and probe.crash.refusal:
             peers = (rank.crashed for rank in self.nested if rank.running)
-            await all_of(*peers, timeout=_ANSWER_TIMEOUT)
+            await all_of(*peers, timeout=ANSWER_TIMEOUT)
         probe.order(RESUME)
 
     async def _follow(self, member: Descendant) -> None:
-        """Only its parent can wait for it, so we go by its link, and by what the parent says."""
+        """Wait for a descendant to die, and find its exit status.
+
+        Only a parent can wait for a process. So we take the status from the parent's probe or from
+        the zombie, and failing that infer it from what the process itself has reported.
+        """
         probe, exited = member.probe, member.process.exited
         await any_of(probe.closed, exited)
         while not exited.is_set() and signals.is_alive(probe.process):
@@ -214,8 +240,8 @@ class ProcessTree:
         if parent := self.probe_of(probe.ancestors[0]):
             if (status := signals.status_of_zombie(probe.process)) is not None:
                 member.note_exit(status)
-            await any_of(exited, parent.closed, timeout=_ANSWER_TIMEOUT)
-        await any_of(probe.closed, timeout=_ANSWER_TIMEOUT)
+            await any_of(exited, parent.closed, timeout=ANSWER_TIMEOUT)
+        await any_of(probe.closed, timeout=ANSWER_TIMEOUT)
         if member.signal_of_fault:
             member.note_exit(-member.signal_of_fault)
         elif member.state is Lifecycle.KILLED:
@@ -231,6 +257,7 @@ class ProcessTree:
         self.changed.set()
 
     def _find_ranks(self) -> None:
+        """Work out anew which descendants are ranks. Restarted ranks replace the ended ones."""
         ranks: list[Descendant] = []
         for member in self.descendants.values():
             if self._is_rank(member.probe) or self._failed_before_joining(member.probe):
@@ -249,13 +276,14 @@ class ProcessTree:
         above = filter(None, (p.registration for p in map(self.probe_of, probe.ancestors) if p))
         if not (parent := next((c for c in above if c.size > 1), None)):
             return probe.has_local_rank or bool(registration and registration.size > 1)
-        # A rank's own helpers may form a group too, as an inference launcher does.
+        # Below a rank, a process is a rank only if it has another place in the same group. A rank's
+        # helpers may form a group of their own, as an inference engine's do.
         if registration:
             return registration.size == parent.size and registration.rank != parent.rank
         return probe.has_local_rank and parent.launcher == "Lightning"
 
     def _failed_before_joining(self, probe: ProbeLink) -> bool:
-        """It has raised, and a rank that was started with it still waits in the rendezvous."""
+        """Whether the process has raised while a sibling waits for it in the rendezvous."""
         return bool(probe.crash and not (probe.registration or probe.is_top_python)) and any(
             other.registration.stage == "waiting"
             and other.ancestors[0] == probe.ancestors[0]
@@ -265,9 +293,10 @@ class ProcessTree:
         )
 
     def _number(self) -> None:
-        """Give each its global rank. A world that is smaller than the launcher's is not the job's."""
+        """Give each rank its global number. Ignore any group smaller than our launcher's."""
         entry, least = self.entry, max(2, self._world_size)
-        # What to add to a local index. The first of Lightning's ranks has none.
+        # The global rank is the local rank plus this offset, which any rank that has joined
+        # reveals. Lightning's first rank has no local rank, and counts as 0.
         offset = 0 if self._hosts == self._world_size == 1 else None
         for rank in (entry, *self.nested):
             if rank.registration:
@@ -292,7 +321,7 @@ class ProcessTree:
 
 
 def _is_replaced(earlier: Descendant, later: Descendant) -> bool:
-    """Whether the later one has taken the other's place, in a new world."""
+    """Whether the later rank has taken the place of the earlier one, after a restart."""
     old, new = earlier.probe, later.probe
     same_index = new.local_rank is not None and new.local_rank == old.local_rank
     same_rank = (

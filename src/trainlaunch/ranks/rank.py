@@ -1,4 +1,9 @@
-"""One rank on this host: its processes, its state, and what it left behind."""
+"""One rank on this host: its processes, how far its end has come, and the evidence of a failure.
+
+A `Rank` joins what the keeper reports (the exit status) with what the probe reports (an exception
+or a call to exit) and with the signals that we have sent. From those it tells whether the rank
+failed by itself or was ended by us. `supervisor/failures.py` turns that into a `Cause`.
+"""
 
 import asyncio
 import math
@@ -21,9 +26,9 @@ from trainlaunch.process.keepers import Process
 from trainlaunch.process.signals import Kills
 from trainlaunch.ranks.probes import ExitCall, ProbeLink
 
-# A rank's children can keep its pipes open, so its last words are awaited only this long.
+# A rank's children can keep its pipes open, so we wait only this long for the rest of its output.
 _DRAIN_TIMEOUT = 0.3
-# As faulthandler names them.
+# The fatal signals, under the names that faulthandler prints.
 _FAULTS = {
     "Bus error": signal.SIGBUS,
     "Floating point exception": signal.SIGFPE,
@@ -34,43 +39,53 @@ _FAULTS = {
 
 
 class Lifecycle(IntEnum):
-    """A rank's life, which only goes down this list. The last state stays when it has exited."""
+    """How far a rank's end has come. The state only moves down, and stays after the exit."""
 
     RUNNING = auto()
     # Its script has ended by itself. Threads and exit functions may still be at work.
     ENDING = auto()
     # Another rank has failed, and the script's own launcher is about to end this one.
     PEER_FAILED = auto()
-    # Our signal has gone to the script's handler, has raised KeyboardInterrupt, or met no handler.
+    # Our signal went to a handler of the script's.
     HANDLING_SIGNAL = auto()
+    # We sent SIGINT, which normally raises KeyboardInterrupt.
     INTERRUPTED = auto()
+    # Our signal met no handler.
     TERMINATED = auto()
+    # We sent SIGKILL.
     KILLED = auto()
 
 
 @dataclass(eq=False)
 class Rank:
-    """What a keeper has started. It is one rank, unless it starts ranks of its own."""
+    """The entry point that a keeper has started. It is one rank, unless it starts ranks itself."""
 
     number: int
     process: Process
     state: Lifecycle = Lifecycle.RUNNING
-    # Its own, or behind a shell those of the Pythons that the shell runs. By pid.
+    # By pid: the process's own probe or, if it is a shell, those of the Pythons that it runs.
     probes: dict[int, ProbeLink] = field(default_factory=dict)
+    # The ranks that it has started.
     nested: list["Descendant"] = field(default_factory=list)
-    # The error that it had raised, or was handling, when we came to end it.
+    # The exception that it had raised, or was handling, before we signalled it.
     raised: Crash | None = None
     # When its script ended.
     left_at: float = math.inf
-    # It has an uncaught exception, and may yet take long to exit. And all is known of its exit.
+    # This is set as soon as it has an uncaught exception, which may be long before it exits.
     crashed: asyncio.Event = field(default_factory=asyncio.Event)
+    # This is set when it has exited and all the evidence of that has been collected.
     ended: asyncio.Event = field(default_factory=asyncio.Event)
-    # Of the first exception that it was seen to handle.
+    # The probe numbers exceptions. This is the number of the first that we saw the rank handle.
     _first_exception_serial: int = 0
 
     def advance(self, state: Lifecycle) -> None:
+        """Move to a later state.
+
+        ENDING and PEER_FAILED only follow RUNNING. After our first signal, only SIGKILL counts.
+        """
         is_first_signal = not self.was_signalled and state >= Lifecycle.HANDLING_SIGNAL
         if is_first_signal:
+            # Record what was raised until now, since a later exception may be our signal's doing.
             self.raised = self.crash or (None if state is Lifecycle.INTERRUPTED else self.raised)
         if is_first_signal or state is Lifecycle.KILLED or self.state is Lifecycle.RUNNING:
             self.state = state
@@ -81,7 +96,7 @@ class Rank:
 
     @property
     def was_cut_short(self) -> bool:
-        """We have ended it, or its launcher has, so its status is not its own."""
+        """Whether we or its launcher ended the rank, so that its status says nothing about it."""
         if self.state is Lifecycle.PEER_FAILED:
             return self.status in (-signal.SIGTERM, -signal.SIGKILL)
         return self.state is Lifecycle.KILLED or (
@@ -98,7 +113,7 @@ class Rank:
 
     @property
     def main_probe(self) -> ProbeLink | None:
-        """Behind a shell, the Python that uses collectives, or else the latest."""
+        """The probe to ask. Below a shell, prefer a Python with collectives, then the latest."""
         probes = self.live_probes or list(self.probes.values())
         return max(reversed(probes), key=lambda probe: probe.counters.completed > 0, default=None)
 
@@ -116,33 +131,39 @@ class Rank:
 
     @property
     def ended_at(self) -> float:
+        """When the script ended or the process exited, whichever came first."""
         return min(self.left_at, self.process.exited_at)
 
     @property
     def crash(self) -> Crash | None:
-        """The uncaught exception of its own process."""
+        """The uncaught exception of the rank's own process."""
         return self.own_probe.crash if self.own_probe else None
 
     @property
     def exit_call(self) -> ExitCall | None:
-        """The script's call for the status with which it has ended."""
+        """The script's call to exit, if the process did end with the status of that call."""
         call = self.own_probe.exit_call if self.own_probe else None
         return call if call and call.status == self.status else None
 
     @property
     def error(self) -> Crash | None:
-        """The exception behind its end. What our signal has made it raise is none."""
+        """The exception that explains the rank's end. One that our signal caused does not count."""
         if self.was_signalled and (self.running or self.was_cut_short):
             return self.raised
         return self.crash or (self.raised if self.status < 0 else None)
 
     @property
     def has_failed(self) -> bool:
+        """Whether the rank has failed by itself. After an exception, it may still be running."""
         return bool(self.status and (self.error or not (self.running or self.was_cut_short)))
 
     @property
     def is_handling(self) -> bool:
-        """It handles an exception and makes no steps. A loop that retries goes on to another."""
+        """Whether the rank is handling an exception, and has made no step since that was raised.
+
+        Only the first exception that we saw counts. A rank that has gone on to another is retrying
+        in a loop, not cleaning up.
+        """
         snapshot = self.own_probe.snapshot if self.own_probe else None
         if not (snapshot and snapshot.handling and snapshot.is_handling):
             return False
@@ -150,6 +171,7 @@ class Rank:
 
     @property
     def fault(self) -> str:
+        """faulthandler's dump of a fatal error such as a segfault, or "" if there was none."""
         dumps = self.own_probe.faults.decode(errors="replace") if self.own_probe else ""
         _, marker, dump = dumps.rpartition("Fatal Python error")
         return marker + dump.partition("Extension modules:")[0] if marker else ""
@@ -160,14 +182,15 @@ class Rank:
 
     @property
     def status(self) -> int:
-        """The exit code, or minus the signal. While it runs, that of SIGKILL."""
+        """The exit code, or minus the signal. A rank that still runs counts as killed."""
         status = -signal.SIGKILL if self.process.status is None else self.process.status
-        # A KeyboardInterrupt that we have caused is no more its fault than our SIGTERM would be.
+        # Dying of our SIGINT is no more the rank's fault than dying of our SIGTERM.
         is_ours = self.state is Lifecycle.INTERRUPTED and exit_code(status) == 128 + signal.SIGINT
         return -signal.SIGTERM if is_ours else status
 
     def processes(self) -> list[psutil.Process]:
-        # Should its keeper have been killed, the rank is no longer below it.
+        """The rank's process and its descendants, without the ranks that it has started."""
+        # If the keeper was killed, the rank is no longer below it, so we list from both.
         own = signals.tree(self.process.handle) if self.process.handle else []
         return self._without_nested([*own, *signals.descendants(self.process.keeper)])
 
@@ -176,7 +199,7 @@ class Rank:
         return [process for process in dict.fromkeys(processes) if process not in theirs]
 
     def output(self, since: float = -math.inf) -> tuple[str, str]:
-        """The end of its stdout, and of its stderr."""
+        """The last of the rank's stdout and stderr, as far as it came after the time `since`."""
         stdout, stderr = (relay.tail(since) for relay in self.process.relays)
         return stdout, stderr
 
@@ -187,7 +210,7 @@ class Rank:
         self.advance(Lifecycle.ENDING)
 
     async def ask_for_exception(self, timeout: float) -> None:
-        """Ask which exception it is handling. One that it has gone on from is forgotten."""
+        """Update `raised` with the exception that the rank is handling, or clear it if none."""
         probe = self.own_probe
         if not probe or probe.script_ended or not await probe.ask(STACK, timeout):
             return
@@ -206,6 +229,7 @@ class Rank:
             signals.send(processes, signal.SIGKILL)
 
     async def last_words(self) -> None:
+        """Wait briefly for the last messages and output of a rank that has exited."""
         closing = [probe.closed for probe in self.probes.values()]
         drained = [relay.drained for relay in self.process.relays]
         await all_of(*closing, *drained, timeout=_DRAIN_TIMEOUT)
@@ -215,13 +239,13 @@ class Rank:
 
 @dataclass(eq=False)
 class Descendant(Rank):
-    """A Python below the entry point: a rank of the script's own starting, or a helper."""
+    """A Python below the entry point: a rank that the script has started, or a helper."""
 
-    # One that has only its local index does not know its global rank yet.
+    # This is False while only its local rank is known, so that `number` is not its global rank.
     is_numbered: bool = True
-    # A shell tells nobody how its children have ended.
+    # This is False if the status is only assumed, as a shell does not report its children's.
     status_is_known: bool = False
-    # Its output when it left: all of it, and what may explain its call to exit.
+    # The output when its script ended: all of it, and the part that may explain a call to exit.
     _output: tuple[str, str] | None = None
     _exit_output: tuple[str, str] | None = None
 
@@ -235,6 +259,7 @@ class Descendant(Rank):
 
     @property
     def signal_of_fault(self) -> int:
+        """The signal that faulthandler's dump names, or 0 if there is no dump."""
         what = self.fault.partition("\n")[0].removeprefix("Fatal Python error: ")
         return _FAULTS.get(what, signal.SIGABRT) if what else 0
 
@@ -243,19 +268,21 @@ class Descendant(Rank):
         return kept or super().output(since)
 
     def note_script_end(self) -> None:
-        """It shares its pipes, so what its launcher goes on to say would bury its last words."""
+        """Keep the output now, as the launcher writes to the same pipes and would bury it."""
         super().note_script_end()
         self._output = self._output or super().output()
         if call := self.probe.exit_call:
             self._exit_output = self._exit_output or super().output(call.explained_since)
 
     def ended_before(self, other: "Descendant") -> bool:
+        """Whether this process had ended before the other one started."""
         return self.probe.closed_at < other.probe.opened_at
 
     def processes(self) -> list[psutil.Process]:
         return self._without_nested(signals.tree(self.probe.process))
 
     def note_exit(self, status: int, *, known: bool = True) -> None:
+        """Record the status. No keeper reports it, so several sources may, and the first counts."""
         process = self.process
         if process.status is None:
             process.status, process.exited_at = status, time.monotonic()

@@ -1,6 +1,13 @@
-"""Finds who gets a signal: the ranks, past the shells and launchers that have started them.
+"""Decides which processes get the signal that ends a launch, and when.
 
-A program of the user's own that has a handler gets it alone.
+Who gets it (`find_route`): the ranks. Shells and installed launchers are passed, because a shell
+would not forward the signal and a launcher would soon kill its ranks. A program of the user's own
+that has a handler gets the signal alone, and passes it on if it wants to.
+
+When (`SignalDelay`): at once if the process has a handler, or if the signal is SIGINT. Otherwise
+the signal would kill it, so the signal waits while the process is already ending or is writing.
+
+`supervisor/shutdown.py` sends the signals.
 """
 
 import os
@@ -19,14 +26,18 @@ from trainlaunch.process.busy import WriteRate
 from trainlaunch.process.signals import Stopping
 from trainlaunch.ranks.process_tree import ProcessTree
 
+# A rank in MPI_Finalize counts as stuck after this many seconds, as that call waits for dead ranks
+# too. Until then, Python may still be closing the script's files.
+_FINALIZE_PATIENCE = 2.0
+
 
 class ProgramKind(Enum):
     SHELL = auto()
-    # It has come to a process group, or has made training steps.
+    # A Python that has joined a process group or waits to, or that has made training steps.
     RANK = auto()
-    # It is no rank, and the handler that it has is an installed package's.
+    # A Python that is not a rank, and whose handler belongs to an installed package.
     LAUNCHER = auto()
-    # Any other Python that may train or save: it has a probe that answers_questions, or a handler.
+    # Any other Python that has a probe or a handler, and so may train or save.
     SCRIPT = auto()
     OTHER = auto()
 
@@ -35,22 +46,26 @@ class ProgramKind(Enum):
 class Program:
     process: psutil.Process
     kind: ProgramKind
-    # It has a handler of its own for SIGTERM.
+    # The process has its own handler for SIGTERM.
     has_handler: bool
 
 
 @dataclass
 class Route:
+    """The programs from some process downwards, sorted by what the signal does to them."""
+
+    # These get the signal.
     targets: list[Program] = field(default_factory=list)
-    # Parents that get the signal with the targets, or they would go on to their next line.
+    # These parents get it with the targets, as they would otherwise go on to their next line.
     parents: list[Program] = field(default_factory=list)
-    # Launchers, and the parents of a target that has a handler.
+    # These are spared: launchers, and the parents of a target that has a handler.
     passed: list[Program] = field(default_factory=list)
-    # The background jobs of a shell with a trap, which is expected to signal them itself.
+    # These are the background jobs of a shell with a trap, which should signal them itself.
     delegated: list[Program] = field(default_factory=list)
 
     @property
     def may_save(self) -> bool:
+        """Whether a target has a handler of the user's, which may save a checkpoint."""
         return any(it.has_handler and it.kind is not ProgramKind.LAUNCHER for it in self.targets)
 
     def has(self, *roles: ProgramKind) -> bool:
@@ -65,8 +80,53 @@ class Route:
         )
 
 
+class SignalDelay:
+    """Chooses the signal for each process of one tree, and says whether it has to wait.
+
+    `cause` is the failure for which the processes are being ended, or None for a stop.
+    """
+
+    def __init__(self, tree: ProcessTree, cause: Cause | None, stopping: Stopping) -> None:
+        self._tree = tree
+        self._cause = cause
+        self._stopping = stopping
+        # For programs without a probe. A probe's link has its own rate, sampled from the start.
+        self._writes: dict[psutil.Process, WriteRate] = {}
+
+    def signal_for(self, process: psutil.Process) -> signal.Signals:
+        """The signal that stopped the job if the process handles it, and otherwise SIGTERM.
+
+        SIGTERM is also chosen if it has a handler while SIGINT would only raise KeyboardInterrupt.
+        """
+        number, probe = self._stopping.signal, self._tree.probe_of(process.pid)
+        # A shell never gets SIGINT, after which it would go on if a pipeline's last program exits
+        # 0.
+        if signals.is_shell(process) or not signals.has_own_handler(process, number):
+            return signal.SIGTERM
+        interrupts = number == signal.SIGINT and not (probe and probe.snapshot.catches_sigint)
+        return signal.SIGTERM if interrupts and signals.has_own_handler(process) else number
+
+    def applies_to(self, process: psutil.Process) -> bool:
+        """Whether the process's signal should wait for now."""
+        probe, number = self._tree.probe_of(process.pid), self.signal_for(process)
+        # After a hang there is no save to protect, since nothing has been busy for a long time.
+        if number == signal.SIGINT or (self._cause and self._cause.hung):
+            return False
+        handles = signals.has_own_handler(process, number)
+        if probe and probe.script_ended:
+            # Python is shutting down, and is left to finish. Only a stop is still sent to a
+            # handler: after a failure, the handler could only interrupt that shutdown.
+            is_stuck = time.monotonic() - probe.finalizing_since > _FINALIZE_PATIENCE
+            return not (is_stuck or (handles and not self._cause))
+        if handles:
+            return False
+        if probe:
+            return probe.writes.update() or self._tree.member_of(process).is_handling
+        return self._writes.setdefault(process, WriteRate(process)).update()
+
+
 def find_route(tree: ProcessTree, process: psutil.Process | None) -> Route:
-    """From a process down. The probes' latest answers say what each Python is."""
+    """The route from a process downwards. It relies on the probes' latest answers."""
     with suppress(psutil.Error):
         if process and signals.is_alive(process):
             program = identify(tree, process)
@@ -76,6 +136,7 @@ def find_route(tree: ProcessTree, process: psutil.Process | None) -> Route:
 
 
 def identify(tree: ProcessTree, process: psutil.Process) -> Program:
+    """Tell what kind of program a process is."""
     probe, handles = tree.probe_of(process.pid), signals.has_own_handler(process)
     if signals.is_shell(process):
         kind = ProgramKind.SHELL
@@ -96,11 +157,13 @@ def identify(tree: ProcessTree, process: psutil.Process) -> Program:
 
 
 def _through_program(tree: ProcessTree, program: Program) -> Route:
+    """The route from a program that is not a shell."""
     process, kind = program.process, program.kind
     probe = tree.probe_of(process.pid)
     if program.has_handler and kind in (ProgramKind.RANK, ProgramKind.SCRIPT):
         return Route([program])
-    # The other children of a rank, or of a script that has ended, are in the background.
+    # Below a rank or a script that has ended, we follow only the children that lead to ranks. The
+    # others are background children, which get no signal.
     if kind is ProgramKind.RANK or (probe and probe.script_ended):
         ranks = [r.probe for r in tree.nested if r.running and process.pid in r.probe.ancestors]
         children = [c for c in process.children() if any(c.pid in it.lineage for it in ranks)]
@@ -115,7 +178,8 @@ def _through_program(tree: ProcessTree, program: Program) -> Route:
         return Route([program]) + below
     if not program.has_handler:
         return _below(program, below)
-    # An installed trainer has helpers too, so a launcher is one with the user's work below it.
+    # An installed program with a handler is passed only if the user's work runs below it. Otherwise
+    # it is itself the trainer, and its children are helpers.
     probes = filter(None, (tree.probe_of(it.process.pid) for it in below.targets))
     runs_users_code = any(it.has_local_rank or user_frames(it.snapshot.stack) for it in probes)
     if below.may_save or below.has(ProgramKind.RANK) or runs_users_code:
@@ -124,31 +188,33 @@ def _through_program(tree: ProcessTree, program: Program) -> Route:
 
 
 def _through_shell(tree: ProcessTree, shell: Program) -> Route:
+    """The route from a shell."""
     children = shell.process.children()
     jobs = [find_route(tree, c) for c in children if _is_background(tree, c)]
     routes = [find_route(tree, c) for c in children if not _is_background(tree, c)]
     if not shell.has_handler:
-        # Beside a program in the foreground, a job is a helper, unless it trains or saves.
+        # Beside a foreground program, a background job is a helper unless it trains or may save.
         routes += [job for job in jobs if not routes or job.may_save or job.has(ProgramKind.RANK)]
-    # A `tee` must outlast the script that writes to it, and ends by itself then.
+    # The rest of a pipeline is spared. A `tee` must outlast its script, and then ends by itself.
     main = [
         it
         for it in routes
         if it.may_save or it.has(ProgramKind.RANK, ProgramKind.SCRIPT, ProgramKind.LAUNCHER)
     ]
     below = sum(main or routes, Route())
-    if shell.has_handler:  # It runs its trap only when the program in the foreground has ended.
+    # A shell runs its trap only after the foreground program has ended, so both get the signal.
+    if shell.has_handler:
         return Route([shell], delegated=sum(jobs, Route()).targets) + below
     return _below(shell, below) if below.targets else Route([shell])
 
 
 def _below(parent: Program, route: Route) -> Route:
-    """A parent without a handler is spared if the signal leads to a save."""
+    """Add a parent without a handler to a route. The parent is spared if a target may save."""
     return (Route(passed=[parent]) if route.may_save else Route(parents=[parent])) + route
 
 
 def _is_background(tree: ProcessTree, process: psutil.Process) -> bool:
-    """torchrun hides the sign of that with a handler, so its probe looks before."""
+    """Prefer what was seen at the process's start, as torchrun later installs a SIGQUIT handler."""
     probe = tree.probe_of(process.pid)
     return probe.began_in_background if probe else signals.is_background(process)
 
@@ -159,46 +225,3 @@ def _is_command(process: psutil.Process) -> bool:
         python, script, *_ = map(os.path.dirname, process.cmdline())
         return bool(python) and python == script
     return False
-
-
-# JOINED: Decides which signal a process gets, and whether that has to wait.
-# JOINED: A rank gets it at once if it has a handler, or if the signal is SIGINT. Otherwise the signal waits
-# JOINED: while the rank is already ending, or is writing.
-# MPI_Finalize waits for all ranks, the dead ones too. Before it, Python closes the script's files.
-_FINALIZE_PATIENCE = 2.0
-
-
-class SignalDelay:
-    """For the processes of one process tree. Without a `cause`, they are ended for a stop."""
-
-    def __init__(self, tree: ProcessTree, cause: Cause | None, stopping: Stopping) -> None:
-        self._tree = tree
-        self._cause = cause
-        self._stopping = stopping
-        # Of the programs that have no probe, and so have not been followed until now.
-        self._writes: dict[psutil.Process, WriteRate] = {}
-
-    def signal_for(self, process: psutil.Process) -> signal.Signals:
-        """That of the stop, where it is handled. A handler that saves beats KeyboardInterrupt."""
-        number, probe = self._stopping.signal, self._tree.probe_of(process.pid)
-        # After SIGINT, a shell goes on with its next line if a pipeline's last program ends well.
-        if signals.is_shell(process) or not signals.has_own_handler(process, number):
-            return signal.SIGTERM
-        interrupts = number == signal.SIGINT and not (probe and probe.snapshot.catches_sigint)
-        return signal.SIGTERM if interrupts and signals.has_own_handler(process) else number
-
-    def applies_to(self, process: psutil.Process) -> bool:
-        probe, number = self._tree.probe_of(process.pid), self.signal_for(process)
-        # In a hang, nothing has been at work for a long time.
-        if number == signal.SIGINT or (self._cause and self._cause.hung):
-            return False
-        handles = signals.has_own_handler(process, number)
-        if probe and probe.script_ended:
-            # After a failure, a handler could only interrupt the shutdown of a script that is over.
-            is_stuck = time.monotonic() - probe.finalizing_since > _FINALIZE_PATIENCE
-            return not (is_stuck or (handles and not self._cause))
-        if handles:
-            return False
-        if probe:
-            return probe.writes.update() or self._tree.member_of(process).is_handling
-        return self._writes.setdefault(process, WriteRate(process)).update()

@@ -1,4 +1,14 @@
-"""Collects why this host's ranks failed in one launch, and tells the other hosts."""
+"""Finds which of this host's ranks is at fault in a launch, and reports why.
+
+The culprit is the first rank to report an exception or an exit that is not secondary. A failure is
+secondary if the rank has only lost a peer, or failed only while it was being ended. If no rank
+qualifies, the entry point's status and last lines are the cause. A parent that has only passed on
+its child's failure is replaced by that child.
+
+The launch calls `Failures.note` when an entry point raises or exits. That finds the culprit, has
+`diagnose/failure.py` word its evidence as a `Cause`, and sends that to the leader. The leader then
+halts all hosts, and `shutdown.py` ends their ranks. Finally `Failures.summary` reports each exit.
+"""
 
 import math
 import signal
@@ -26,7 +36,7 @@ from trainlaunch.supervisor.reporter import Halting, Reporter
 
 
 class Failures:
-    """The cause of each rank that has failed."""
+    """Keeps the cause of each rank that has failed in one launch on this host."""
 
     def __init__(
         self,
@@ -43,19 +53,21 @@ class Failures:
         self._reporter = reporter
         self._blindness = blindness
         self._plan = plan
-        self._code_folder = plan.code_folder
         self._oom_kills, self._earlier_oom_kills = oom_kills, oom_kills()
-        # The rank of the first cause of each sort here. The leader needs no more.
+        # For each kind of cause, the first rank that had one. The leader needs only those.
         self._reported: dict[tuple[bool, ...], Rank] = {}
 
     def note(self, tree: ProcessTree) -> None:
-        """For an uncaught exception, this is called at once, and again when the rank has ended."""
-        entry, rank = tree.entry, find_culprit(tree)
-        # Of nested ranks, the one on a broken device need not be the first to fail.
+        """Find and report the failure in a tree, if there is one.
+
+        For an uncaught exception this is called twice: at once, and when the rank has exited.
+        """
+        entry, rank = tree.entry, _find_culprit(tree)
+        # A nested rank on a broken device is the culprit even if another rank failed before it.
         failed = (nested for nested in tree.nested if nested.has_failed)
         if tree.nested and (found := self._find_broken(tree, [rank, *failed])):
             rank, _ = found
-        if not rank.has_failed or (rank not in tree.trainers and follows_our_signal(tree)):
+        if not rank.has_failed or (rank not in tree.trainers and _follows_our_signal(tree)):
             return
         if self._was_only_slow(rank):
             return
@@ -64,35 +76,41 @@ class Failures:
             cause = replace(cause, advice=f"{cause.advice} {later}".strip())
         if known and _is_less_reliable(cause, known, rank):
             cause = replace(known, exit_code=cause.exit_code)
-        # What fails only once we or its launcher are ending it is no cause.
+        # A rank that fails only while we or its launcher are ending it is not the cause.
         is_being_ended = rank.state is Lifecycle.PEER_FAILED or (
             rank.was_signalled and self._halting.cause
         )
-        # An exception may be much older than the halt, and only now be heard of.
+        # An exception that we learn of after the halt may have been raised long before it, in a
+        # rank that was still cleaning up. Marking it as `unwinding` tells the leader so.
         is_late_news = rank.error and self._halting.begun.is_set()
         is_old = rank.raised or (rank is not entry and not rank.was_signalled)
-        if is_being_ended and is_victim(rank) and not cause.broken:
+        if is_being_ended and _is_victim(rank) and not cause.broken:
             cause = replace(cause, is_secondary=True)
         elif not cause.is_secondary and (known.unwinding if known else is_late_news and is_old):
             cause = replace(cause, unwinding=True)
         self._report(rank, cause)
 
     async def look_for_exceptions(self, trees: Sequence[ProcessTree]) -> None:
-        """A host that does not share its fate is never halted, so it looks when it is asked."""
+        """Report the exceptions that ranks are still handling, without ending any rank.
+
+        A host that does not share its fate is never halted, so it must be asked for these.
+        """
         for tree in trees:
             await tree.look_for_exceptions(tree.members)
             await tree.settle()
-            rank = find_culprit(tree)
+            rank = _find_culprit(tree)
             if rank.error or (rank is not tree.entry and rank.has_failed):
                 cause = self._explain(tree, rank)
                 self._reporter.post(Unwinding(cause.cleaned(self._reporter.redact)))
 
     def note_lost_gpus(self, lost: Mapping[int, str]) -> None:
+        """Put the failure down to the GPUs that the driver has lost, unless a cause names one."""
         if lost and not any(cause.broken for cause in self.causes.values()):
             rank = min(self.causes, key=lambda rank: self.causes[rank].is_secondary)
             self._report(rank, as_lost(self.causes[rank], lost))
 
     def summary(self, trees: Sequence[ProcessTree]) -> Done:
+        """This host's report at the end of the launch: how each rank exited, and the causes."""
         if self._halting.cause or self.causes:
             self._note_broken_devices(trees)
         exits = [exit for tree in trees for exit in self._exits(tree)]
@@ -103,7 +121,11 @@ class Failures:
         return Done(self._reporter.phase, exits=tuple(exits), causes=causes)
 
     def _was_only_slow(self, rank: Rank) -> bool:
-        """The others timed out while it worked in an `except` block, as on a missing cache."""
+        """Whether the others timed out while this rank did ordinary work in an `except` block.
+
+        A script may rebuild a missing cache there, for example. The exception is then not a
+        failure.
+        """
         cause, probe = self._halting.cause, rank.own_probe
         if not (cause and cause.timed_out and probe and rank.error) or rank.crash:
             return False
@@ -117,7 +139,7 @@ class Failures:
             self._reporter.trouble(cause)
 
     def _note_broken_devices(self, trees: Sequence[ProcessTree]) -> None:
-        """A rank may tell of a broken device and then hang, until we end it."""
+        """Check the ranks that were ended too, as a rank may log a broken device and then hang."""
         for tree in trees:
             if any(cause.broken for cause in self.causes.values()):
                 return
@@ -128,8 +150,12 @@ class Failures:
                 self._report(*found)
 
     def _find_broken(self, tree: ProcessTree, ranks: Iterable[Rank]) -> tuple[Rank, Cause] | None:
-        """Nested ranks share their output, so one that has lost a peer may only seem to be it."""
-        for rank in sorted(ranks, key=lambda rank: (lost_a_peer(rank), rank.ended_at)):
+        """The rank, if any, whose evidence shows a broken device.
+
+        Nested ranks share their output, so all of them may show it. Those that have not lost a peer
+        are therefore tried first.
+        """
+        for rank in sorted(ranks, key=lambda rank: (_lost_a_peer(rank), rank.ended_at)):
             if (cause := self._explain(tree, rank)).broken:
                 return rank, cause
         return None
@@ -142,8 +168,11 @@ class Failures:
         return RankDevice(probe.local_rank if probe and probe.has_local_rank else index, visible)
 
     def _later_failure(self, tree: ProcessTree, culprit: Rank) -> str:
-        """Nothing says whether that followed from the ranks' failure, so the reason has both."""
-        entry, last = tree.entry, origin_of_failure(tree, tree.entry)
+        """A sentence on how the script itself failed after its ranks had, or "" if it did not.
+
+        We cannot tell whether one failure led to the other, so the reason gives both.
+        """
+        entry, last = tree.entry, _origin_of_failure(tree, tree.entry)
         if tree.entry_is_rank or entry.was_signalled or last in (culprit, *tree.nested):
             return ""
         error = last.crash or (last.exit_call and last.exit_call.error)
@@ -153,17 +182,21 @@ class Failures:
         return f"The script went on after that, and then failed: {cause.brief} ({cause.place})."
 
     def _exits(self, tree: ProcessTree) -> list[RankExit]:
-        """An entry point that has only started ranks counts for what those do not show."""
+        """How a tree's ranks ended.
+
+        An entry point that has only started ranks is listed only if it adds something to theirs.
+        """
         entry, own = tree.entry, self._exit(tree.entry)
         ended = [self._exit(r) for r in tree.trainers if r.was_signalled and r.status_is_known]
-        if not tree.nested and entry.was_cut_short:  # Those below may have been its helpers.
+        # The Pythons below it may have been mere helpers, whose exits say nothing about a save.
+        if not tree.nested and entry.was_cut_short:
             ended = []
         failed = [
             self._exit(rank)
             for rank in tree.nested
             if entry.status and rank.status and not rank.was_signalled
         ]
-        if follows_our_signal(tree):
+        if _follows_our_signal(tree):
             return [*(ended or [replace(own, code=TERMINATED)]), *failed]
         succeeded_alone = not entry.status and not any(exit.code == 0 for exit in ended)
         if tree.entry_is_rank or entry in self.causes or succeeded_alone or not ended:
@@ -174,7 +207,8 @@ class Failures:
 
     def _exit(self, rank: Rank) -> RankExit:
         cause, had_handler = self.causes.get(rank), rank.state is Lifecycle.HANDLING_SIGNAL
-        # mp.spawn's workers exit with 0 when they are interrupted, or their parent dies.
+        # mp.spawn's workers exit with 0 when they are interrupted or their parent dies. Without a
+        # handler they cannot have saved, so that 0 is not a success.
         unsaved = isinstance(rank, Descendant) and rank.was_signalled and not had_handler
         return RankExit(
             rank.number,
@@ -182,22 +216,23 @@ class Failures:
             rank.exit_code or (TERMINATED if unsaved else 0),
             terminated=rank.was_signalled,
             killed=rank.state is Lifecycle.KILLED,
-            is_secondary=cause.is_secondary if cause else lost_a_peer(rank),
+            is_secondary=cause.is_secondary if cause else _lost_a_peer(rank),
             had_handler=had_handler,
             timed_out=bool(cause and cause.timed_out),
         )
 
     def _explain(self, tree: ProcessTree, rank: Rank) -> Cause:
+        """Collect all the evidence of a rank's end, and turn it into a `Cause`."""
         job, entry, probe, kills = self._job, tree.entry, rank.own_probe, self._oom_kills()
         for relay in rank.process.relays:
             relay.read_ahead()
         stdout, stderr = rank.output()
-        # Where we have cut a rank short, its exception stands, and not our signal.
+        # If the rank is still running or we ended it, report its exception and not our signal.
         is_ours = rank.running or rank.was_cut_short
         evidence = ExitEvidence(
             host=job.host,
             rank=rank.number,
-            code_folder=self._code_folder,
+            code_folder=self._plan.code_folder,
             status=1 if is_ours and rank.error else rank.status,
             crash=rank.error,
             exit_call=rank.exit_call.error if rank.exit_call else None,
@@ -215,9 +250,8 @@ class Failures:
         if job.settings.probe and not tree.probes and rank.status == 1 and last_traceback(stderr):
             self._blindness.warn("the Python that failed")
         cause = explain(evidence)
-        if (
-            entry.status > 0 and not entry.was_signalled
-        ):  # The script has the last word on its code.
+        # The job's exit code is the entry point's own, even if a nested rank is at fault.
+        if entry.status > 0 and not entry.was_signalled:
             cause = replace(cause, exit_code=entry.exit_code)
         elif is_ours:
             cause = replace(cause, exit_code=1)
@@ -225,18 +259,8 @@ class Failures:
         return cause if is_numbered else replace(cause, rank=None)
 
 
-def _is_less_reliable(later: Cause, known: Cause, rank: Rank) -> bool:
-    """Output since its exception may bury a broken device, or tell of the peers that it failed."""
-    if known.broken:
-        return not later.broken
-    by_its_log = later.is_secondary and rank.crash is not None and not lost_a_peer(rank)
-    return by_its_log and not known.is_secondary
-
-
-# JOINED: Finds the process whose failure is behind that of an entry point.
-# JOINED: It is the first rank to report an exception or an exit that is not secondary. A process that has
-# JOINED: only passed on the failure of a child stands for that child.
-def find_culprit(tree: ProcessTree) -> Rank:
+def _find_culprit(tree: ProcessTree) -> Rank:
+    """The process that is at fault in a tree. It is the entry point if no other has failed."""
     entry = tree.entry
     failed: list[Rank] = [rank for rank in tree.trainers if rank.has_failed]
     if entry.crash and not exceptions.about_a_child(entry.crash):
@@ -245,17 +269,18 @@ def find_culprit(tree: ProcessTree) -> Rank:
     is_first = all(entry.ended_at < rank.ended_at for rank in failed)
     if entry.has_failed and (tree.entry_is_rank or is_first):
         failed.append(entry)
-    # An exception that was only being handled may yet have been survived, so it counts last.
+    # Victims count last. Before them come ranks whose exception was only being handled, as they
+    # might have survived it. Among equals, the first to end is at fault.
     first = min(
         failed,
-        key=lambda rank: (is_victim(rank), bool(rank.error and not rank.crash), rank.ended_at),
+        key=lambda rank: (_is_victim(rank), bool(rank.error and not rank.crash), rank.ended_at),
         default=entry,
     )
-    return origin_of_failure(tree, first)
+    return _origin_of_failure(tree, first)
 
 
-def origin_of_failure(tree: ProcessTree, process: Rank) -> Rank:
-    """The process at which a failure began, if parents have only passed it on."""
+def _origin_of_failure(tree: ProcessTree, process: Rank) -> Rank:
+    """Follow a failure down through the parents that have only passed it on."""
     while child := _failed_child(tree, process):
         if child not in tree.nested:
             child.number = process.number
@@ -263,17 +288,18 @@ def origin_of_failure(tree: ProcessTree, process: Rank) -> Rank:
     return process
 
 
-def lost_a_peer(rank: Rank) -> bool:
+def _lost_a_peer(rank: Rank) -> bool:
+    """Whether the rank's exception says that a peer left, timed out or disagreed."""
     error = rank.error or rank.crash or (rank.exit_call and rank.exit_call.error)
     return bool(error and complaint_of(exceptions.trigger(error)))
 
 
-def is_victim(rank: Rank) -> bool:
-    """It lost a peer, or failed only when it was being ended."""
-    return lost_a_peer(rank) or (rank.state >= Lifecycle.PEER_FAILED and not rank.raised)
+def _is_victim(rank: Rank) -> bool:
+    """Whether the rank lost a peer, or failed only while it was being ended."""
+    return _lost_a_peer(rank) or (rank.state >= Lifecycle.PEER_FAILED and not rank.raised)
 
 
-def follows_our_signal(tree: ProcessTree) -> bool:
+def _follows_our_signal(tree: ProcessTree) -> bool:
     """Whether the entry point has failed only because we ended its ranks, or their launcher."""
     entry, members = tree.entry, tree.descendants.values()
     if tree.entry_is_rank or entry.state is Lifecycle.KILLED:
@@ -287,8 +313,24 @@ def follows_our_signal(tree: ProcessTree) -> bool:
     return launcher_left or any(member.was_cut_short for member in members)
 
 
+def _is_less_reliable(later: Cause, known: Cause, rank: Rank) -> bool:
+    """Whether the cause found at a rank's exit is worse than the one found at its exception.
+
+    The output in between can bury the line about a broken device. It can also tell of the peers
+    that this rank brought down, and so make its own failure look secondary.
+    """
+    if known.broken:
+        return not later.broken
+    by_its_log = later.is_secondary and rank.crash is not None and not _lost_a_peer(rank)
+    return by_its_log and not known.is_secondary
+
+
 def _relevant_output_since(tree: ProcessTree, culprit: Rank) -> float:
-    """Output from before this time says nothing of its end: the script went on after it."""
+    """The time before which output cannot explain the culprit's end.
+
+    That excludes the traceback of a helper whose failure the script survived, and what the script
+    printed well before it called exit.
+    """
     helpers = [it for it in tree.descendants.values() if it.crash and it not in tree.trainers]
     survived = [it.left_at for it in helpers if it.left_at < culprit.ended_at]
     call = culprit.exit_call
@@ -296,12 +338,13 @@ def _relevant_output_since(tree: ProcessTree, culprit: Rank) -> float:
 
 
 def _failed_child(tree: ProcessTree, parent: Rank) -> Descendant | None:
+    """The child whose failure this parent has only passed on, if there is one."""
     if parent.running or parent.was_cut_short:
         return None
     if parent.crash:
         about = exceptions.about_a_child(parent.crash)
         child = _last_python(tree, _subject(about, parent)) if about else None
-        # A tool's bare exit code says less than the exception, which has its command.
+        # The parent's exception has the command, so it says more than a tool's bare exit code.
         tells = child and (child.crash or child.status < 0 or child.probe.snapshot.has_torch)
         return child if child and child.has_failed and tells else None
     child = _last_python(tree, parent.process.pid, but=parent)
@@ -309,7 +352,8 @@ def _failed_child(tree: ProcessTree, parent: Rank) -> Descendant | None:
         return None
     if parent.exit_call and parent.exit_call.progressed_at > child.left_at:
         return None
-    # A script often says something, or cleans up, between its trainer's failure and its own exit.
+    # A crashed child that had torch is the trainer. It is at fault even if the parent went on to
+    # print something or clean up. A helper is at fault only if the parent just repeats its exit.
     if (child.crash or child.fault) and child.probe.snapshot.has_torch and not parent.registration:
         return child
     said_more = parent.output()[1] != child.output()[1]
@@ -319,14 +363,14 @@ def _failed_child(tree: ProcessTree, parent: Rank) -> Descendant | None:
 
 
 def _subject(about: Crash, parent: Rank) -> int:
-    """The pid of the child whose command the exception gives, or else of the last to fail."""
+    """The pid of the child whose command is in the exception, or else of the last one to fail."""
     children = list(parent.own_probe.failed_children if parent.own_probe else ())
     named = [child for child in children if child.command and child.command in about.message]
     return (named or children)[-1].pid if children else 0
 
 
 def _last_python(tree: ProcessTree, pid: int, but: Rank | None = None) -> Descendant | None:
-    """That process itself, or of the nearest Pythons below it the last to end."""
+    """The Python with this pid or else, of the nearest Pythons below it, the last to end."""
     below = [it for it in tree.descendants.values() if pid in it.probe.lineage and it is not but]
     nearest = [it for it in below if not any(o.process.pid in it.probe.ancestors for o in below)]
     return max((it for it in nearest if not it.running), key=lambda it: it.ended_at, default=None)

@@ -1,7 +1,11 @@
-"""Passes a signal to a process tree's ranks, after a failure or a stop, without cutting a save short.
+"""Ends a launch's ranks after a failure or a stop, without cutting a save short.
 
-`monitor/route.py` says who gets it, and `monitor/hold.py` whether it has to wait. No wait lasts to
-the end of the grace, so that each rank has the signal before it is killed.
+`WindDown` sends the signals in one process tree. `ranks/route.py` tells it who gets the signal, and
+whether that has to wait. Every wait ends some seconds before `stop_grace` does, so a rank always
+gets the signal, and time to act on it, before the launch kills what is left.
+
+`BlockedRanks` kills a rank earlier if it waits in a collective for a dead peer. Python runs no
+signal handler during that call, so the rest of the grace would be wasted.
 """
 
 import asyncio
@@ -27,7 +31,7 @@ from trainlaunch.probe.link import HISTORY, HOLD, RESUME, STACK
 from trainlaunch.process import signals
 from trainlaunch.process.busy import RateSampler, open_for_writing
 from trainlaunch.process.signals import Kills, Stopping
-from trainlaunch.ranks.probes import ProbeLink
+from trainlaunch.ranks.probes import ANSWER_TIMEOUT, ProbeLink
 from trainlaunch.ranks.process_tree import ProcessTree
 from trainlaunch.ranks.rank import Lifecycle, Rank
 from trainlaunch.ranks.route import Program, ProgramKind, Route, SignalDelay, find_route, identify
@@ -35,114 +39,31 @@ from trainlaunch.ranks.watch import Watch
 from trainlaunch.runners.plan import Plan
 from trainlaunch.supervisor.reporter import Halting, Reporter
 
-# JOINED: Finds the ranks that wait for a dead peer. Python runs no handler there, so grace is no use.
-_ANSWER_TIMEOUT = 1.0
-# A rank that stands still for this many looks is blocked.
-_LOOKS, _INTERVAL = 3, 0.5
-
-
-@dataclass(frozen=True)
-class BlockedRanks:
-    """Ends them early, in a launch that a failure has halted."""
-
-    plan: Plan
-    watch: Watch
-    halting: Halting
-    reporter: Reporter
-    kills: Kills
-
-    async def follow(self, rank: Rank, send_signal: Callable[[Rank], None]) -> None:
-        sampler, still, last = RateSampler([rank.process.pid]), 0, None
-        while rank.running:
-            await asyncio.sleep(_INTERVAL)
-            if not (probe := rank.main_probe):
-                continue
-            spins = self.plan.abilities.waits_in_mpi and _spins_in_mpi(probe.process)
-            rates = await sampler.sample()
-            await probe.read_counters(_ANSWER_TIMEOUT)
-            answered = await probe.ask(
-                HISTORY if probe.counters.pending else STACK, _ANSWER_TIMEOUT
-            )
-            snapshot = probe.snapshot if answered else Snapshot()
-            place = snapshot.stack, snapshot.position, probe.counters.completed, spins
-            # NCCL and MPI spin as they wait, so only data shows that such a rank is busy.
-            may_spin = spins or probe.counters.pending == "nccl" or "nccl" in snapshot.backends
-            is_busy = rates and (rates.moves_data if may_spin else rates.is_busy)
-            still, last = still + 1 if place == last and not is_busy else 0, place
-            if still < _LOOKS or not (why := self._why(rank, probe, snapshot, spins=spins)):
-                continue
-            if rank.was_signalled:
-                rank.kill(self.kills, why, routine=True)
-            else:
-                send_signal(rank)
-
-    def _why(self, rank: Rank, probe: ProbeLink, snapshot: Snapshot, *, spins: bool) -> str:
-        """Why a rank that stands still will never go on. Empty if it may."""
-        if spins and not snapshot.in_handler:  # MPI has no recorder.
-            return "it was spinning at one place, as a rank does that waits in MPI"
-        cleans_up = snapshot.in_handler or snapshot.is_handling or probe.script_ended
-        # Outside torch.distributed, an unfinished call may be an asynchronous one, left behind.
-        backend = probe.counters.pending if snapshot.stack and not cleans_up else ""
-        has_moved = snapshot.stack != probe.stack_when_signalled
-        if not (
-            awaited_function(snapshot.stack) or backend == "nccl" or (backend and not has_moved)
-        ):
-            return ""
-        self._tell_if_at_fault(rank)
-        if not self._waits_for_a_dead_peer(rank, snapshot, cleans_up=cleans_up):
-            return ""
-        return "it was blocked in a collective with a rank that had failed"
-
-    def _tell_if_at_fault(self, rank: Rank) -> None:
-        cause, reporter = self.halting.cause, self.reporter
-        at_fault = rank.raised or (cause and cause.rank == rank.number)
-        if at_fault and rank.number not in self.halting.gone.blocked:
-            reporter.post(Gone(reporter.phase, blocked=(rank.number,)))
-
-    def _waits_for_a_dead_peer(self, rank: Rank, snapshot: Snapshot, *, cleans_up: bool) -> bool:
-        gone = self.halting.gone
-        size = max(self.plan.world_size, rank.registration.size if rank.registration else 0)
-        pending = [call for call in snapshot.calls if call.pending]
-        group = snapshot.peers if pending else snapshot.called_with
-        peers = set(group or range(size)) - {rank.number}
-        dead = set(gone.ended)
-        if gone.host_lost:
-            dead |= peers - {local.number for local in self.watch.ranks}
-        if not cleans_up:  # It waits where it was before the failure, so that is a deadlock.
-            dead |= set(gone.blocked)
-        # The other end of a send or a receive is not always known, so all peers must be dead.
-        p2p = awaited_function(snapshot.stack) in ("send", "recv") or any(c.p2p for c in pending)
-        return bool(peers & dead) and (peers <= dead or not p2p)
-
-
-def _spins_in_mpi(process: psutil.Process) -> bool:
-    """A process's status is that of its main thread."""
-    with suppress(psutil.Error):
-        is_running = process.status() == psutil.STATUS_RUNNING
-        return is_running and any("libmpi" in mapped.path for mapped in process.memory_maps())
-    return False
-
-
 log = logging.getLogger("trainlaunch")
 
-_LOOK_INTERVAL = 0.1
-# Of the grace, so much is kept for acting on the signal: in seconds, and at most as a share.
+_POLL_INTERVAL = 0.1
+# This much of the grace is kept for acting on the signal: seconds, but at most this share of it.
 _TIME_TO_ACT, _SHARE_TO_ACT = 5.0, 0.2
-# Any exit takes a moment, and that is not worth a line in the log.
+# Any exit takes a moment, so a shorter wait than this is not logged.
 _QUIET = 2.0
-# Most launchers leave by themselves when their ranks have, and then have no signal to complain of.
+# A launcher gets this long to exit by itself after its ranks, so that it logs no error for a
+# signal.
 _LAUNCHER_PATIENCE = 0.5
-# For a Python whose child has handled the signal, though it was no rank. It may be the trainer.
+# A Python that was spared for a child that is not a rank may be the trainer itself. It gets the
+# signal this long after that child has ended.
 _PARENT_PATIENCE = 10.0
-# An interrupted script may wait for its workers, which a terminal would have interrupted too.
+# This long after SIGINT, a script's workers get it too. The script may be waiting for them, and
+# Ctrl-C in a terminal would have interrupted them as well.
 _WORKER_PATIENCE = 3.0
+# A rank is blocked when it has not moved in this many samples, taken this many seconds apart.
+_BLOCKED_SAMPLES, _SAMPLE_INTERVAL = 3, 0.5
 
 
 @dataclass(frozen=True)
 class Termination:
     """Why and how the ranks of a launch are being ended."""
 
-    # None for a stop.
+    # The failure, or None for a stop.
     cause: Cause | None
     stopping: Stopping
     code_folder: str
@@ -151,7 +72,11 @@ class Termination:
 
 
 class WindDown:
-    """For one process tree. Each of its processes gets the signal once."""
+    """Signals the processes of one tree, each at most once, until the entry point has ended.
+
+    It works in rounds, because a script that was spared may start another program. Each round finds
+    a route, signals its targets, and waits for them to end.
+    """
 
     def __init__(self, tree: ProcessTree, terms: Termination) -> None:
         self.over = asyncio.Event()
@@ -159,14 +84,17 @@ class WindDown:
         self._terms = terms
         self._delay = SignalDelay(tree, terms.cause, terms.stopping)
         self._start, self._grace = time.monotonic(), terms.stopping.grace
+        # After this time, no signal is delayed any longer.
         self._signal_deadline = (
             self._start + self._grace - min(_TIME_TO_ACT, _SHARE_TO_ACT * self._grace)
         )
         self._signalled: dict[psutil.Process, Program] = {}
+        # The commands of the targets so far, by which a loop that reruns one is recognised.
         self._commands: list[list[str]] = []
-        # Launchers and a trap's background jobs, which get the signal if they outlast the rest.
+        # Launchers and a trap's background jobs. They get the signal if they outlast the entry
+        # point.
         self._left_over: list[Program] = []
-        # When the parents that were spared get the signal too.
+        # When the parents that were spared get the signal after all.
         self._spared_until = math.inf
         self._announced: set[Rank] = set()
 
@@ -189,7 +117,7 @@ class WindDown:
             self.over.set()
 
     def release(self, rank: Rank) -> None:
-        """Hold the signal back no longer, as this rank cannot finish what it is doing."""
+        """Send a rank its signal now, because it cannot finish what the signal was waiting for."""
         if probe := rank.main_probe:
             self._signal(identify(self._tree, probe.process))
 
@@ -198,16 +126,20 @@ class WindDown:
         return self._terms.stopping.signal == signal.SIGINT
 
     def _next_route(self) -> Route:
+        """The route of the next round. It has no targets if nothing is to be signalled now."""
         tree, entry, cause = self._tree, self._tree.entry, self._terms.cause
         ranks = [identify(tree, rank.probe.process) for rank in tree.nested if rank.running]
         if entry.running:
             route = find_route(tree, entry.process.handle)
             if self._is_left_to_finish():
                 route = self._only_new_trainers(route)
-            if cause and cause.hung:  # A rank that would pass the signal on may be blocked.
+            # In a hang, every rank is signalled directly, as a parent rank may be too stuck to do
+            # it.
+            if cause and cause.hung:
                 route.targets += [rank for rank in ranks if rank not in route.targets]
         else:
-            # A script that had a stop to itself has answered for its ranks.
+            # The entry point has ended, but ranks may have outlived it. If a script's own handler
+            # got the stop, that script has decided what becomes of them.
             answered = any(
                 p.has_handler and p.kind is not ProgramKind.SHELL for p in self._signalled.values()
             )
@@ -217,14 +149,14 @@ class WindDown:
         return route
 
     def _is_left_to_finish(self) -> bool:
-        """Once its ranks have had the signal or have failed, a script is already ending."""
+        """Whether the script is already ending, because its ranks were signalled or have failed."""
         ranks = self._tree.nested
         failed = any(rank.status for rank in ranks) and not any(rank.running for rank in ranks)
         failed &= not (self._tree.entry_is_rank or self._is_ctrl_c)
         return bool(self._signalled or failed) and time.monotonic() < self._spared_until
 
     def _only_new_trainers(self, route: Route) -> Route:
-        """Of what such a script runs, the signal goes only to what would train on."""
+        """Of what a script starts while it finishes, keep only the programs that would train."""
         ended = [rank for rank in self._tree.nested if not rank.running]
         went_well = not (self._terms.cause or any(rank.status for rank in ended))
         targets = [
@@ -235,7 +167,7 @@ class WindDown:
         ]
         parents = [*route.parents, *route.passed]
         launchers = [it for it in parents if it.kind is ProgramKind.LAUNCHER]
-        # A loop that runs the same command again, as a sweep or a retry does, has to be ended.
+        # If the same command runs again, as in a sweep or a retry, the loop above it must end too.
         if any(
             _command(it) in self._commands for it in targets if it.kind is not ProgramKind.LAUNCHER
         ):
@@ -250,11 +182,13 @@ class WindDown:
             *route.delegated,
             *(p for p in route.passed if p.kind is ProgramKind.LAUNCHER),
         ]
-        # A launcher would kill its other ranks as soon as it saw one die.
+        # A launcher kills its other ranks when it sees one die. HOLD makes its probe pause it
+        # there.
         self._order([*route.passed, *route.parents], HOLD)
         if all(it.kind is ProgramKind.LAUNCHER for it in route.targets) and tree.nested:
             await any_of(tree.entry.process.exited, timeout=_LAUNCHER_PATIENCE)
-        # Only its end tells whether a script catches Ctrl-C, and so whether its shells may go on.
+        # After Ctrl-C a shell may go on only if its script catches the interrupt, which we learn
+        # from the script's exit status. So the shells are stopped until then.
         only_shells = all(it.kind is ProgramKind.SHELL for it in route.parents)
         may_be_caught = self._is_ctrl_c and route.has(ProgramKind.RANK, ProgramKind.SCRIPT)
         paused = route.parents if may_be_caught and only_shells else []
@@ -275,6 +209,7 @@ class WindDown:
             self._spared_until = time.monotonic() + min(patience, self._grace / 2)
 
     async def _resume(self, shells: list[Program], targets: list[Program]) -> None:
+        """Continue the shells that were stopped. If a target has failed, signal them first."""
         if shells:
             await self._tree.settle()
             if any(self._tree.member_of(it.process).status for it in targets):
@@ -283,6 +218,7 @@ class WindDown:
             signals.send([it.process for it in shells], signal.SIGCONT)
 
     def _signal_those_ready(self, route: Route) -> None:
+        """Signal the targets whose signal need not wait. After the deadline, signal all."""
         tree = self._tree
         due = list(filter(self._is_due, route.targets))
         held = [it for it in due if self._delay.applies_to(it.process)]
@@ -293,11 +229,13 @@ class WindDown:
                 tree.entry.advance(
                     Lifecycle.HANDLING_SIGNAL if route.may_save else Lifecycle.TERMINATED
                 )
-            # Parents first, so that none goes on to its next line. None dies before a save's end.
+            # Parents are signalled first, so that none goes on to its next line. But they wait for
+            # any target whose signal is delayed, so that none dies during a save.
             ready = ready if held and not is_overdue else [*route.parents, *ready]
         for program in ready:
             self._signal(program, cuts_short=program in held)
-        if is_overdue:  # Their parent had the signal to itself, and may not have passed it on.
+        # A parent that got the signal alone may not have passed it on to its ranks.
+        if is_overdue:
             for rank in tree.nested:
                 self._signal(identify(tree, rank.probe.process))
         else:
@@ -305,6 +243,7 @@ class WindDown:
                 self._announce(tree.member_of(program.process))
 
     def _signal(self, program: Program, *, cuts_short: bool = False) -> None:
+        """Send one program its signal. With `cuts_short`, it is still ending or writing."""
         if not self._is_due(program):
             return
         process, member = program.process, self._tree.member_of(program.process)
@@ -323,11 +262,11 @@ class WindDown:
             member.advance(state)
         if probe := self._tree.probe_of(process.pid):
             probe.stack_when_signalled = probe.snapshot.stack
-        # SIGCONT, because a stopped process would not act on the first.
+        # SIGCONT follows, because a stopped process would not act on the signal.
         signals.send([process], number, signal.SIGCONT)
 
     def _note_death(self, program: Program, *, cuts_short: bool) -> None:
-        """The signal is about to kill this program, and may cut its files short."""
+        """Log that the signal is about to kill this program, if that may cost a save or a file."""
         files, kills = open_for_writing([program.process]), self._terms.kills
         name = self._tree.member_of(program.process).name
         if cuts_short:
@@ -342,6 +281,7 @@ class WindDown:
             signals.send([it for it in workers if it not in self._signalled], signal.SIGINT)
 
     def _is_due(self, program: Program) -> bool:
+        """Whether the program is running and has not had the signal yet."""
         return program.process not in self._signalled and self._is_running(program)
 
     def _is_running(self, program: Program) -> bool:
@@ -349,24 +289,25 @@ class WindDown:
         return signals.is_alive(program.process) and program.process not in finalizing
 
     async def _ask_for_exceptions(self) -> None:
-        """Learn what each Python is doing."""
-        timeout = min(
-            _ANSWER_TIMEOUT, max(_LOOK_INTERVAL, self._signal_deadline - time.monotonic())
-        )
+        """Refresh what we know of each Python, since the route and the delays depend on it."""
+        time_left = self._signal_deadline - time.monotonic()
+        timeout = min(ANSWER_TIMEOUT, max(_POLL_INTERVAL, time_left))
         running = [member for member in self._tree.members if member.running]
-        await asyncio.gather(*(member.ask_for_exception(timeout) for member in running))
+        await self._tree.look_for_exceptions(running, timeout)
 
     async def _pause(self) -> None:
         self._tree.changed.clear()
-        await any_of(self._tree.changed, timeout=_LOOK_INTERVAL)
+        await any_of(self._tree.changed, timeout=_POLL_INTERVAL)
 
     def _order(self, programs: Iterable[Program], order: bytes) -> None:
         for probe in filter(None, (self._tree.probe_of(it.process.pid) for it in programs)):
             probe.order(order)
 
     def _announce(self, rank: Rank) -> None:
+        """Log, once for each rank, that we are waiting for it."""
         terms, cause = self._terms, self._terms.cause
-        # Python prints an exception only when the clean-up is over, which it may never be.
+        # Python prints an exception only after the clean-up, which may never end. So we show it
+        # now, unless the log already has a real cause or the rank has only lost a peer.
         raised = rank.error if not cause or cause.is_secondary else None
         is_news = raised and not complaint_of(exceptions.trigger(raised))
         is_quiet = time.monotonic() < self._start + _QUIET and not (is_news and not rank.crash)
@@ -384,8 +325,95 @@ class WindDown:
             log.info("%s", text)
 
 
+@dataclass(frozen=True)
+class BlockedRanks:
+    """After a failure, ends the ranks that wait for a dead peer before their grace is over."""
+
+    plan: Plan
+    watch: Watch
+    halting: Halting
+    reporter: Reporter
+    kills: Kills
+
+    async def follow(self, rank: Rank, send_signal: Callable[[Rank], None]) -> None:
+        """Sample a rank until it ends. If it is blocked for good, signal it, and then kill it."""
+        sampler, still, last = RateSampler([rank.process.pid]), 0, None
+        while rank.running:
+            await asyncio.sleep(_SAMPLE_INTERVAL)
+            if not (probe := rank.main_probe):
+                continue
+            spins = self.plan.abilities.waits_in_mpi and _spins_in_mpi(probe.process)
+            rates = await sampler.sample()
+            await probe.read_counters(ANSWER_TIMEOUT)
+            answered = await probe.ask(HISTORY if probe.counters.pending else STACK, ANSWER_TIMEOUT)
+            snapshot = probe.snapshot if answered else Snapshot()
+            place = snapshot.stack, snapshot.position, probe.counters.completed, spins
+            # NCCL and MPI spin as they wait, so only moving data shows that such a rank is busy.
+            may_spin = spins or probe.counters.pending == "nccl" or "nccl" in snapshot.backends
+            is_busy = rates and (rates.moves_data if may_spin else rates.is_busy)
+            still, last = still + 1 if place == last and not is_busy else 0, place
+            if still < _BLOCKED_SAMPLES or not (
+                why := self._why(rank, probe, snapshot, spins=spins)
+            ):
+                continue
+            if rank.was_signalled:
+                rank.kill(self.kills, why, routine=True)
+            else:
+                send_signal(rank)
+
+    def _why(self, rank: Rank, probe: ProbeLink, snapshot: Snapshot, *, spins: bool) -> str:
+        """Why a rank that is not moving will never go on, or "" if it still may."""
+        # MPI has no flight recorder, so spinning is the only sign of a wait.
+        if spins and not snapshot.in_handler:
+            return "it was spinning at one place, as a rank does that waits in MPI"
+        cleans_up = snapshot.in_handler or snapshot.is_handling or probe.script_ended
+        # An unfinished collective alone proves little, as it may be an asynchronous one that the
+        # rank has left behind. It counts under NCCL, or if the rank has not moved since our signal.
+        backend = probe.counters.pending if snapshot.stack and not cleans_up else ""
+        has_moved = snapshot.stack != probe.stack_when_signalled
+        if not (
+            awaited_function(snapshot.stack) or backend == "nccl" or (backend and not has_moved)
+        ):
+            return ""
+        self._tell_if_at_fault(rank)
+        if not self._waits_for_a_dead_peer(rank, snapshot, cleans_up=cleans_up):
+            return ""
+        return "it was blocked in a collective with a rank that had failed"
+
+    def _tell_if_at_fault(self, rank: Rank) -> None:
+        """Tell all hosts if the failed rank is itself blocked, so that nobody waits for it."""
+        cause, reporter = self.halting.cause, self.reporter
+        at_fault = rank.raised or (cause and cause.rank == rank.number)
+        if at_fault and rank.number not in self.halting.gone.blocked:
+            reporter.post(Gone(reporter.step, blocked=(rank.number,)))
+
+    def _waits_for_a_dead_peer(self, rank: Rank, snapshot: Snapshot, *, cleans_up: bool) -> bool:
+        gone = self.halting.gone
+        size = max(self.plan.world_size, rank.registration.size if rank.registration else 0)
+        pending = [call for call in snapshot.calls if call.pending]
+        group = snapshot.peers if pending else snapshot.called_with
+        peers = set(group or range(size)) - {rank.number}
+        dead = set(gone.ended)
+        if gone.host_lost:
+            dead |= peers - {local.number for local in self.watch.ranks}
+        # This rank still waits where it was before the failure, and the failed rank is blocked in
+        # another collective. That is a deadlock.
+        if not cleans_up:
+            dead |= set(gone.blocked)
+        # The other end of a send or a receive is not always known, so all peers must be dead.
+        p2p = awaited_function(snapshot.stack) in ("send", "recv") or any(c.p2p for c in pending)
+        return bool(peers & dead) and (peers <= dead or not p2p)
+
+
+def _spins_in_mpi(process: psutil.Process) -> bool:
+    """Whether the process uses MPI and its main thread, which decides its status, is running."""
+    with suppress(psutil.Error):
+        return process.status() == psutil.STATUS_RUNNING and signals.has_loaded(process, "libmpi")
+    return False
+
+
 def _command(program: Program) -> list[str]:
-    """Without the options: for a Python, up to its script or module."""
+    """A program's first two words that are not options, such as "python" and its script."""
     with suppress(psutil.Error):
         return [word for word in program.process.cmdline() if not word.startswith("-")][:2]
     return []
