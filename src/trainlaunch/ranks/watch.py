@@ -126,7 +126,7 @@ class Watch:
     async def states(self, *, is_final: bool) -> tuple[RankState, ...]:
         """Where each rank stands. `is_final` says that the ranks are about to be ended."""
         reader = StateReader(self._job.host, self._plan.code_folder, self._redact, is_final)
-        states = (reader.state_of(f, rank) for f in self._trees for rank in f.ranks)
+        states = (reader.state_of(tree, rank) for tree in self._trees for rank in tree.ranks)
         return tuple(await asyncio.gather(*states))
 
     async def lost_gpus(self) -> dict[int, str]:
@@ -195,16 +195,16 @@ class Activity:
         waits = {rank: self._waits(rank) for rank in ranks}
         self.waiters = sum(waits.values())
         table, traffic = await in_background(lambda: (ProcessTable(), read_traffic()))
-        shares = {
-            r: s
+        pids = {
+            rank: own
             for tree in self._trees
-            for r, s in _pids_by_rank(tree, table).items()
-            if r in waits
+            for rank, own in _pids_by_rank(tree, table).items()
+            if rank in waits
         }
-        readers = {it.process.pid for f in self._trees for it in (*f.probes, *f.workers)}
+        readers = {it.process.pid for tree in self._trees for it in (*tree.probes, *tree.workers)}
         # This runs in a thread, because a GPU host has a thousand threads to read.
         usages = await in_background(
-            lambda: {r: table.usage(pids, traffic.sockets, readers) for r, pids in shares.items()}
+            lambda: {r: table.usage(own, traffic.sockets, readers) for r, own in pids.items()}
         )
         self._note(usages, traffic, waits)
         while self._samples and self._samples[-1][0] - self._samples[0][0] >= span:

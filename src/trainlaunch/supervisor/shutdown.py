@@ -1,8 +1,8 @@
 """Ends a launch's ranks after a failure or a stop, without cutting a save short.
 
-`WindDown` sends the signals in one process tree. `ranks/route.py` tells it who gets the signal, and
-whether that has to wait. Every wait ends some seconds before `stop_grace` does, so a rank always
-gets the signal, and time to act on it, before the launch kills what is left.
+`WindDown` sends the signals in one process tree. `ranks/route.py` says who gets the signal,
+and whether that has to wait. Every wait ends some seconds before `stop_grace` does, so a rank
+always gets the signal, and time to act on it, before the launch kills what is left.
 
 `BlockedRanks` kills a rank earlier if it waits in a collective for a dead peer. Python runs no
 signal handler during that call, so the rest of the grace would be wasted.
@@ -42,12 +42,11 @@ from trainlaunch.supervisor.reporter import Halting, Reporter
 log = logging.getLogger("trainlaunch")
 
 _POLL_INTERVAL = 0.1
-# This much of the grace is kept for acting on the signal: seconds, but at most this share of it.
+# A rank has 5 s to act on a signal that was delayed, or a fifth of the grace if that is less.
 _TIME_TO_ACT, _SHARE_TO_ACT = 5.0, 0.2
 # Any exit takes a moment, so a shorter wait than this is not logged.
 _QUIET = 2.0
-# A launcher gets this long to exit by itself after its ranks, so that it logs no error for a
-# signal.
+# A launcher has this long to exit by itself after its ranks. A signal would make it log an error.
 _LAUNCHER_PATIENCE = 0.5
 # A Python that was spared for a child that is not a rank may be the trainer itself. It gets the
 # signal this long after that child has ended.
@@ -84,15 +83,13 @@ class WindDown:
         self._terms = terms
         self._delay = SignalDelay(tree, terms.cause, terms.stopping)
         self._start, self._grace = time.monotonic(), terms.stopping.grace
+        time_to_act = min(_TIME_TO_ACT, _SHARE_TO_ACT * self._grace)
         # After this time, no signal is delayed any longer.
-        self._signal_deadline = (
-            self._start + self._grace - min(_TIME_TO_ACT, _SHARE_TO_ACT * self._grace)
-        )
+        self._signal_deadline = self._start + self._grace - time_to_act
         self._signalled: dict[psutil.Process, Program] = {}
         # The commands of the targets so far, by which a loop that reruns one is recognised.
         self._commands: list[list[str]] = []
-        # Launchers and a trap's background jobs. They get the signal if they outlast the entry
-        # point.
+        # Launchers and a trap's background jobs get the signal if they outlast the entry point.
         self._left_over: list[Program] = []
         # When the parents that were spared get the signal after all.
         self._spared_until = math.inf
@@ -133,8 +130,7 @@ class WindDown:
             route = find_route(tree, entry.process.handle)
             if self._is_left_to_finish():
                 route = self._only_new_trainers(route)
-            # In a hang, every rank is signalled directly, as a parent rank may be too stuck to do
-            # it.
+            # In a hang every rank is signalled directly, as its parent may be too stuck to do so.
             if cause and cause.hung:
                 route.targets += [rank for rank in ranks if rank not in route.targets]
         else:
@@ -182,8 +178,8 @@ class WindDown:
             *route.delegated,
             *(p for p in route.passed if p.kind is ProgramKind.LAUNCHER),
         ]
-        # A launcher kills its other ranks when it sees one die. HOLD makes its probe pause it
-        # there.
+        # A launcher kills its other ranks when it sees one die. HOLD makes its probe block it at
+        # that point, until we send RESUME.
         self._order([*route.passed, *route.parents], HOLD)
         if all(it.kind is ProgramKind.LAUNCHER for it in route.targets) and tree.nested:
             await any_of(tree.entry.process.exited, timeout=_LAUNCHER_PATIENCE)
@@ -203,6 +199,7 @@ class WindDown:
             await self._ask_for_exceptions()
         self._order([*route.passed, *route.parents], RESUME)
         await self._resume(paused, route.targets)
+        # If there was no rank below a Python that we spared, that Python may be the trainer.
         is_unsure = any(it.kind is ProgramKind.SCRIPT for it in route.passed) and not tree.nested
         if is_unsure and not route.has(ProgramKind.RANK):
             patience = _LAUNCHER_PATIENCE if self._is_ctrl_c else _PARENT_PATIENCE
@@ -225,6 +222,7 @@ class WindDown:
         is_overdue = time.monotonic() >= self._signal_deadline
         ready = due if is_overdue else [it for it in due if it not in held]
         if ready or any(it.process in self._signalled for it in route.targets):
+            # An entry point that is passed counts as signalled too, since its ranks are.
             if tree.entry.process.handle not in [it.process for it in route.targets]:
                 tree.entry.advance(
                     Lifecycle.HANDLING_SIGNAL if route.may_save else Lifecycle.TERMINATED
