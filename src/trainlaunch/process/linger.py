@@ -73,7 +73,11 @@ class Linger:
     @property
     def _leaves_running(self) -> bool:
         """Whether idle children may outlive the job. As PID 1, our exit would kill them anyway."""
-        return bool(self._job.gathering) and not self._is_cut_short and os.getpid() != 1
+        return (
+            self._job.exit_rules.leaves_idle_children
+            and not self._is_cut_short
+            and os.getpid() != 1
+        )
 
     async def _wait(self) -> bool:
         """Wait until no child is worth waiting for. Return True if the time ran out first."""

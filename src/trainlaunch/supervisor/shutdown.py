@@ -383,7 +383,7 @@ class BlockedRanks:
         cause, reporter = self.halting.cause, self.reporter
         at_fault = rank.raised or (cause and cause.rank == rank.number)
         if at_fault and rank.number not in self.halting.gone.blocked:
-            reporter.post(Gone(reporter.step, blocked=(rank.number,)))
+            reporter.post(Gone(reporter.phase, blocked=(rank.number,)))
 
     def _waits_for_a_dead_peer(self, rank: Rank, snapshot: Snapshot, *, cleans_up: bool) -> bool:
         gone = self.halting.gone
