@@ -65,9 +65,8 @@ class Job:
     def __init__(self, random, groups, programs, version, env=None, depth=12, cut=()):
         self.random, self.groups, self.version, self.depth = random, groups, version, depth
         self.release = tuple(map(int, version.split(".")[:2]))
-        self.env = {recorder.size_variables(version)[0]: "2000"} if env is None else env
+        self.env = {recorder.SIZE_VARIABLES[0]: "2000"} if env is None else env
         self.blocks = self.env.get("TORCH_NCCL_BLOCKING_WAIT") == "1"
-        self.has_watchdog = not (self.blocks and self.release >= (2, 6))
         self.cut = set(cut)
         # Who has come to each set-up, and the works at each meeting.
         self.setups, self.meetings = defaultdict(set), defaultdict(dict)
@@ -99,16 +98,16 @@ class Rank:
         self.unfinished, self.watched, self.retired = [], [], 0
         self.is_gpu_dead = False
         self.entry_dumps = 0
-        self._collectives, self._sends, self._ops = Counter(), Counter(), Counter()
+        self._collectives, self._sends = Counter(), Counter()
         self._met, self._last_on = Counter(), {}
         # The works that the GPU's main stream waits for, and those that it will after a "wait".
         self._gate, self._async = [], []
         # The work that the CPU has recorded and not yet launched, and where it is blocked.
         self._launching, self._blocked_in = None, None
         self._status, self._recorded = {}, 0
-        names = ("TORCH_FR_BUFFER_SIZE",) * (job.release >= (2, 8))
-        sizes = [job.env[n] for n in (*names, "TORCH_NCCL_TRACE_BUFFER_SIZE") if n in job.env]
-        self._ring = deque(maxlen=int(sizes[0]) if sizes else 2000 * (job.release >= (2, 10)))
+        sizes = [job.env[name] for name in recorder.SIZE_VARIABLES if name in job.env]
+        is_on_by_default = job.release >= (2, 10) and not job.version.startswith("2.10.0a")
+        self._ring = deque(maxlen=int(sizes[0]) if sizes else 2000 * is_on_by_default)
         self._graph = SimpleNamespace(default_capture_stream=None)
         self.recorder = self._load_recorder()
 
@@ -200,15 +199,14 @@ class Rank:
         return False
 
     def _new_work(self, op, communicator):
-        group, is_new = op.group, self.job.release >= (2, 6)
+        group = op.group
         if op.graph == "replay":
             return Work(op, 0, [], [])
         if op.graph:
             self._graph.default_capture_stream = object()
-        counts_as_send = op.name == "p2p" or (op.name == "batch" and is_new)
-        (self._sends if counts_as_send else self._collectives)[group] += 1
-        number = (self._sends if counts_as_send and is_new else self._collectives)[group]
-        work = Work(op, number, [], [])
+        counts = self._sends if op.name in ("p2p", "batch") else self._collectives
+        counts[group] += 1
+        work = Work(op, counts[group], [], [])
         own = self.groups[group].index
         titles = [
             f"{kind} {own(self.number)}{'->' if kind == 'send' else '<-'}{own(peer)}"
@@ -217,15 +215,14 @@ class Rank:
         if op.name == "uneven_gather":
             titles = ["_broadcast_oop"] * len(self.groups[group])
         for index, title in enumerate(titles or [op.name]):
-            self._ops[group] += 1
             if op.name == "p2p":
                 work.entry = self._record(op, title, [op.size], work)
-            elif op.name == "batch" or (titles and self.job.release >= (2, 8)):
+            elif titles:
                 self._record(op, title, [op.size + index], None)
-            elif not titles and (op.graph != "capture" or "coalesced" in title):
+            elif op.graph != "capture" or "coalesced" in title:
                 work.entry = self._record(op, title, [op.size], work)
         if op.name in ("batch", "uneven_gather") and op.graph != "capture":
-            is_named = op.name != "batch" and self.job.release >= (2, 8)
+            is_named = op.name != "batch"
             work.entry = self._record(op, "ALLGATHER_" * is_named + "coalesced", None, work)
         return work
 
@@ -242,7 +239,7 @@ class Rank:
         self._last_on[communicator] = work
         (self._async if op.is_async else self._gate).append(work)
         self.unfinished.append(work)
-        if self.job.has_watchdog and not op.graph:
+        if not self.job.blocks and not op.graph:
             self.watched.append(work)
             self._status_of(op.group)["last_enqueued_collective"] = work.number
 
@@ -273,7 +270,6 @@ class Rank:
             "process_group": (op.group, "undefined"),
             "collective_seq_id": self._collectives[op.group],
             "p2p_seq_id": self._sends[op.group],
-            "op_id": self._ops[op.group],
             "profiling_name": f"nccl:{title}",
             "time_created_ns": self._recorded,
             **{f"{side}_sizes": [shape] * bool(shape) for side in ("input", "output")},
@@ -286,13 +282,11 @@ class Rank:
         return entry
 
     def _dump(self, with_entries, with_stacks=False):
-        dump = {"version": "2.9"}
-        if self.job.release >= (2, 5):
-            names = list(self.groups)
-            known = self._status.items() if self._ring else ()
-            dump["pg_status"] = {str(names.index(name)): status for name, status in known}
+        assert self.job.release >= (2, 9), "an older torch's dumps differ, and must not be read"
+        names, known = list(self.groups), self._status.items() if self._ring else ()
+        dump = {"version": "2.9", "pg_status": {str(names.index(n)): status for n, status in known}}
         if with_entries:
-            assert self.job.has_watchdog, "these entries point at events that may have been freed"
+            assert not self.job.blocks, "these entries point at events that may have been freed"
             self.entry_dumps += 1
             dump["entries"] = [self._dumped(*item, with_stacks) for item in self._ring]
         return dump
@@ -312,13 +306,11 @@ class Rank:
 
     def _load_recorder(self):
         job = self.job
-        c10d = SimpleNamespace(ProcessGroupNCCL=object)
-        if job.release >= (2, 4):
-            c10d._dump_nccl_trace = lambda *wanted: pickle.dumps(self._dump(*wanted[:2]))
-        elif job.release >= (2, 2):
-            c10d._dump_nccl_trace = lambda: pickle.dumps([])
-        if job.release >= (2, 5):
-            c10d._dump_nccl_trace_json = self._dump_json
+        c10d = SimpleNamespace(
+            ProcessGroupNCCL=object,
+            _dump_nccl_trace=lambda *wanted: pickle.dumps(self._dump(*wanted[:2])),
+            _dump_nccl_trace_json=self._dump_json,
+        )
         world = SimpleNamespace(
             pg_names={name: name for name in self.groups},
             pg_group_ranks={n: {r: i for i, r in enumerate(rs)} for n, rs in self.groups.items()},

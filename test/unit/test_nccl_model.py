@@ -17,15 +17,14 @@ from trainlaunch.report.collectives import compare
 from trainlaunch.supervisor.record_writer import stored_rank
 
 SEEDS = range(int(os.environ.get("NCCL_MODEL_SEEDS", "6")))
-RECORDING = ("2.4.1", "2.5.1", "2.6.0", "2.7.1", "2.8.0", "2.13.0")
-COUNTING = RECORDING[2:]
+VERSIONS = ("2.9.0", "2.13.0")
 SLEEP = Op("sleep", 99)
 
 
-def job_of(random, shape, programs, versions=RECORDING, env=None, **options):
+def job_of(random, shape, programs, env=None, **options):
     # The smaller recorder wraps around.
-    env = {"TORCH_NCCL_TRACE_BUFFER_SIZE": random.choice(("40", "2000")), **(env or {})}
-    version, depth = random.choice(versions), random.choice((4, 12))
+    env = {"TORCH_FR_BUFFER_SIZE": random.choice(("40", "2000")), **(env or {})}
+    version, depth = random.choice(VERSIONS), random.choice((4, 12))
     return Job(random, shape.groups, programs, version, env, depth, **options)
 
 
@@ -64,11 +63,8 @@ def test_the_absent_rank_is_blamed_where_waits_go_unrecorded(seed):
     way = ("graph", "blocking")[seed % 2]
     random, shape, programs = seeded(seed, in_graph=way == "graph")
     culprit = put_to_sleep(random, programs, places=["load"])
-    if way == "graph":
-        job = job_of(random, shape, programs, COUNTING)
-    else:
-        env = {"TORCH_NCCL_BLOCKING_WAIT": "1"}
-        job = job_of(random, shape, programs, ("2.1.2", "2.3.1", *RECORDING), env)
+    env = {"TORCH_NCCL_BLOCKING_WAIT": "1"} if way == "blocking" else {}
+    job = job_of(random, shape, programs, env)
     assert verdict(job).rank == culprit
 
 
@@ -87,7 +83,7 @@ def test_a_healthy_job_never_disagrees(seed):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_progress_is_seen_and_an_idle_rank_is_not_pending(seed):
     random, shape, programs = seeded(seed, steps=2)
-    job = job_of(random, shape, programs, COUNTING)
+    job = job_of(random, shape, programs)
     has_sends = any(op.transfers for program in programs for op in program)
     before, is_running = [(0, 0)] * len(programs), True
     while is_running:
@@ -110,7 +106,7 @@ def test_progress_is_seen_and_an_idle_rank_is_not_pending(seed):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_captured_call_is_not_pending(seed):
     random, shape, programs = seeded(seed, in_graph=True)
-    job = job_of(random, shape, programs, COUNTING)
+    job = job_of(random, shape, programs)
     while job.run(turns=random.randint(20, 100)):
         for rank, pulse in zip(job.ranks, job.pulse(), strict=True):
             assert rank.watched or not pulse["pending"]
@@ -124,7 +120,7 @@ def test_a_real_misorder_is_found(seed):
     at = random.choice([i for i, op in enumerate(program) if op.name.startswith("all_reduce")])
     change = random.choice(({"name": "_reduce_scatter_base"}, {"size": 777}))
     program[at] = replace(program[at], **change)
-    cause = verdict(job_of(random, shape, programs, COUNTING))
+    cause = verdict(job_of(random, shape, programs))
     assert cause.headline.startswith("Ranks disagree on collective #")
     # Of two ranks, neither is the odd one.
     assert cause.rank == culprit or len(shape.groups[program[at].group]) == 2
@@ -133,7 +129,7 @@ def test_a_real_misorder_is_found(seed):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_nobody_is_called_absent_when_the_network_fails(seed):
     random, shape, programs = seeded(seed)
-    job = job_of(random, shape, programs, COUNTING, cut=["set-up"])
+    job = job_of(random, shape, programs, cut=["set-up"])
     cause = verdict(job)
     assert "every rank is waiting" in cause.headline
     assert "NCCL_DEBUG=INFO" in cause.advice

@@ -6,7 +6,7 @@ from random import Random
 import pytest
 from harness.nccl_model import Job, Op
 
-from trainlaunch.diagnose.hang import explain_hang, find_misorder
+from trainlaunch.diagnose.hang import explain_hang
 from trainlaunch.probe.recorder import SIZE_VARIABLES
 from trainlaunch.runners.environment import Environment, keep_recorder
 
@@ -112,26 +112,25 @@ def test_a_rank_without_answer_is_not_missed_in_a_group_that_lacks_it():
     assert hang(job).headline.startswith("Stuck: rank 2 did not arrive")
 
 
-def test_old_batches_take_numbers_so_their_group_is_not_compared():
-    job = ran(
-        [BARRIER, batch(("send", 1)), Op("all_reduce", 4), BARRIER],
-        [BARRIER, batch(("recv", 0)), batch(("send", 2)), Op("all_reduce", 4), BARRIER],
-        [BARRIER, batch(("recv", 1)), Op("all_reduce", 4), BARRIER],
-        version="2.5.1",
-    )
-    assert find_misorder(job.states()) is None
+@pytest.mark.parametrize("version", ["2.1.2", "2.5.1", "2.8.0+cu128"])
+def test_an_older_torch_is_told_that_it_gets_stacks_only(version):
+    job = ran([BARRIER, BARRIER, ITEM], [BARRIER, SLEEP], version=version)
+    told = f"reading it takes torch 2.9, and this is {version}"
+    assert job.pulse() == [{"completed": 0, "pending": "", "blind": told}] * 2
+    reader = job.ranks[0].recorder
+    assert reader.history(True)["blind"] == told
+    assert reader.history(True)["calls"] == reader.collective_times() == []
+    assert not reader.follows_nccl()
+    assert hang(job).rank == 1
 
 
 @pytest.mark.parametrize(
     ("version", "env", "gap"),
     [
         ("2.13.0", {}, {}),
-        ("2.7.1", {OLD: "9"}, {}),
-        ("2.1.2", {}, {"blind": "that of nccl takes torch 2.4, and this is 2.1.2"}),
-        ("2.3.1", {OLD: "9"}, {"blind": "that of nccl takes torch 2.4, and this is 2.3.1"}),
-        ("2.4.1", {OLD: "9"}, {"lacks": "does not count NCCL's calls"}),
-        ("2.5.1", {OLD: "9"}, {"lacks": "does not count NCCL's sends and receives"}),
-        ("2.7.1", {NEW: "9"}, {"blind": f"is switched off, so set {OLD}=2000"}),
+        ("2.9.1", {OLD: "9"}, {}),
+        ("2.9.0a0+50eac81", {NEW: "9"}, {}),
+        ("2.10.0a0+b558c98", {}, {"blind": f"is switched off, so set {NEW}=2000"}),
         ("2.9.0", {}, {"blind": f"is switched off, so set {NEW}=2000"}),
         ("2.13.0", {OLD: "0"}, {"blind": f"is switched off, so set {OLD}=2000"}),
         ("2.13.0", {"TORCH_NCCL_BLOCKING_WAIT": "1"}, {"blind": "under TORCH_NCCL_BLOCKING_WAIT"}),
@@ -144,19 +143,9 @@ def test_what_a_torch_lacks_is_said(version, env, gap):
 
 
 @pytest.mark.parametrize(
-    ("version", "given", "added"),
-    [
-        ("2.13.0+cu130", {}, {NEW: "2000"}),
-        (None, {}, {NEW: "2000"}),
-        ("2.7.1", {}, {OLD: "2000"}),
-        ("2.8.0a0+5228986", {}, {OLD: "2000"}),
-        ("2.13.0", {OLD: "0"}, {}),
-        ("2.13.0", {NEW: "50"}, {}),
-        ("2.7.1", {OLD: "50", NEW: "60"}, {}),
-        ("2.7.1", {NEW: "50"}, {OLD: "50"}),
-    ],
+    ("given", "added"), [({}, {NEW: "2000"}), ({OLD: "0"}, {}), ({NEW: "50"}, {})]
 )
-def test_the_recorder_is_switched_on_by_the_name_that_this_torch_reads(version, given, added):
+def test_the_recorder_is_switched_on_unless_the_user_has_set_its_size(given, added):
     env = Environment(given)
-    keep_recorder(env, version)
+    keep_recorder(env, None)
     assert {name: variable.value for name, variable in env.variables.items()} == added

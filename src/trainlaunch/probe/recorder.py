@@ -29,36 +29,18 @@ import os
 import pickle
 import re
 import sys
-from typing import Any, NamedTuple
+from typing import Any
 
 from .originals import allocate_lock, get_ident
 
-Release = tuple[int, int]
-# By the group's `pg_id`: the last enqueued and the last finished, or -1.
-_Status = dict[str, tuple[int, int]]
-_Entry = dict[str, Any]
-
-
-class _Recorder(NamedTuple):
-    # It gives a pickle. With "_json" it is faster, but has no stacks.
-    dump: str
-    since: Release
-
-
-_RECORDERS = {
-    "gloo": _Recorder("_dump_fr_trace", (2, 8)),
-    # 2.2 and 2.3 have one too, whose entries do not name their groups.
-    "nccl": _Recorder("_dump_nccl_trace", (2, 4)),
-}
-_HAS_STATUS = (2, 5)
-# Before it, NCCL's sends leave the status as it is, and a batch of them takes a collective's
-# number. From it on, a blocking wait has no watchdog, and CUDA events are kept for reuse.
-_COUNTS_SENDS = (2, 6)
-_HAS_NEW_VARIABLE = (2, 8)
-_ON_BY_DEFAULT = (2, 10)
-# The entries to keep. The first name wins. The second is deprecated, with a warning in each rank.
+# These set how many entries torch keeps. The first wins, and torch warns in each rank of the second.
 SIZE_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 _BLOCKING_VARIABLES = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
+# torch's function for each back end. It gives a pickle. Its twin, whose name ends in "_json", is
+# faster but leaves out the stacks.
+_DUMPS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
+# Versions of torch, as `_release` gives them. We read no recorder older than the oldest we test.
+_OLDEST, _ON_BY_DEFAULT = (2, 9), (2, 10, 1)
 # As "send 0->1" and "recv 1<-0", in the group's own ranks.
 _TRANSFER = re.compile(r"(send|recv) \d+(?:->|<-)(\d+)")
 
@@ -66,22 +48,15 @@ _TRANSFER = re.compile(r"(send|recv) \d+(?:->|<-)(\d+)")
 _WINDOW = 16
 _FRAMES = 100
 
+# For each group's `pg_id`, the numbers of the last enqueued and the last finished call, or -1.
+_Status = dict[str, tuple[int, int]]
+_Entry = dict[str, Any]
+
 # By back end: the last finished call of each group, as of the latest pulse. And how often a pulse
 # has found those changed.
 _finished: dict[str, dict[str, int]] = {}
 _changes = [0]
 _dumping = allocate_lock()
-
-
-def release(version: str) -> Release:
-    """A nightly build, such as 2.8.0a0, may not yet have what its release will."""
-    found = re.match(r"(\d+)\.(\d+)(\.0(a|\.dev))?", version)
-    return (int(found[1]), int(found[2]) - bool(found[3])) if found else _ON_BY_DEFAULT
-
-
-def size_variables(version: str) -> tuple[str, ...]:
-    """Those that this torch reads."""
-    return SIZE_VARIABLES if release(version) >= _HAS_NEW_VARIABLE else SIZE_VARIABLES[1:]
 
 
 def progress() -> dict[str, object]:
@@ -147,11 +122,10 @@ def _call(entry: _Entry, members: dict[str, list[int]]) -> dict[str, Any]:
     group, peer = entry["process_group"][0], None
     if (transfer := _TRANSFER.fullmatch(operation)) and group in members:
         operation, peer = transfer[1], members[group][int(transfer[2])]
-    number = entry["collective_seq_id"] + entry["p2p_seq_id"] * entry["is_p2p"]
     return {
         "backend": backend,
         "group": group,
-        "number": 0 if entry.get("misnumbered") else number,
+        "number": entry["collective_seq_id"] + entry["p2p_seq_id"] * entry["is_p2p"],
         "operation": operation,
         "inputs": entry["input_sizes"][:_WINDOW],
         "outputs": entry["output_sizes"][:_WINDOW],
@@ -195,16 +169,6 @@ def _entries(backend: str, with_lines: bool = False) -> list[_Entry]:
         return entries
     entries = _joined(entries)
     _find_finished(entries, _status_in(dump))
-    if _release() < _COUNTS_SENDS:
-        # Each rank makes its own number of batches, so the ranks' numbers no longer compare.
-        groups = {
-            entry["pg_id"]
-            for entry in entries
-            if entry.get("batched")
-            or entry["op_id"] > entry["collective_seq_id"] + entry["p2p_seq_id"]
-        }
-        for entry in entries:
-            entry["misnumbered"] = entry["pg_id"] in groups and not entry["is_p2p"]
     return entries
 
 
@@ -233,13 +197,13 @@ def _joined(entries: list[_Entry]) -> list[_Entry]:
 
 def _find_finished(entries: list[_Entry], status: _Status) -> None:
     """Some entries are never retired, and so are not all pending."""
-    counts_sends, has_captured = _release() >= _COUNTS_SENDS, _has_captured()
+    has_captured = _has_captured()
     # Counting back from the newest entry: groups whose last handed-over call has been passed, and
     # communicators on which a later call has finished.
     handed_over, finished = set(), set()
     for entry in reversed(entries):
         group = str(entry["pg_id"])
-        number = entry["p2p_seq_id" if entry["is_p2p"] and counts_sends else "collective_seq_id"]
+        number = entry["p2p_seq_id" if entry["is_p2p"] else "collective_seq_id"]
         if group not in status or entry["retired"] or number == status[group][0]:
             handed_over.add(group)
         is_single = entry["is_p2p"] and not entry.get("batched")
@@ -261,10 +225,7 @@ def _numbers(entry: _Entry) -> tuple[int, int, int]:
 
 
 def _dump(backend: str, *, with_entries: bool) -> Any:
-    name = _RECORDERS[backend].dump
-    if hasattr(_c10d(), f"{name}_json"):
-        return json.loads(getattr(_c10d(), f"{name}_json")(with_entries, False))
-    return pickle.loads(getattr(_c10d(), name)(with_entries, False, False))
+    return json.loads(getattr(_c10d(), f"{_DUMPS[backend]}_json")(with_entries, False))
 
 
 def _dump_with_lines(backend: str) -> Any:
@@ -284,7 +245,7 @@ def _dump_with_lines(backend: str) -> Any:
     with _dumping:
         on_demand, names["__getattr__"] = names["__getattr__"], unless_dumping
         try:
-            return pickle.loads(getattr(_c10d(), _RECORDERS[backend].dump)(True, True, False))
+            return pickle.loads(getattr(_c10d(), _DUMPS[backend])(True, True, False))
         finally:
             names["__getattr__"] = on_demand
 
@@ -294,28 +255,30 @@ def _gaps() -> dict[str, str]:
     backends = _backends()
     obstacles = list(filter(None, map(_obstacle, backends)))
     if backends and len(obstacles) == len(backends):
-        return {"blind": "; ".join(obstacles)}
-    if "nccl" in backends and not _obstacle("nccl") and _release() < _COUNTS_SENDS:
-        calls = "sends and receives" if _release() >= _HAS_STATUS else "calls"
-        obstacles.append(f"torch {_version()} does not count NCCL's {calls}, which takes 2.6")
+        return {"blind": "; ".join(dict.fromkeys(obstacles))}
     return {"lacks": "; ".join(obstacles)} if obstacles else {}
 
 
 def _obstacle(backend: str) -> str:
-    """Why its recorder tells nothing."""
-    recorder = _RECORDERS.get(backend)
-    if recorder and _release() < recorder.since and not _has_json(recorder):
-        since = ".".join(map(str, recorder.since))
-        return f"that of {backend} takes torch {since}, and this is {_version()}"
-    if not (recorder and hasattr(_c10d(), recorder.dump)):
-        return f"we know of none for {backend} in torch {_version()}"
-    if backend == "nccl" and (name := _blocking_variable()):
-        return f"under {name}, NCCL does not note which calls have finished"
-    names = size_variables(_version())
-    name = next((name for name in names if name in os.environ), names[0])
+    """Say why this back end's recorder tells us nothing, or return "" if it works."""
+    if why := _why_unreadable(backend):
+        return why
+    name = next((name for name in SIZE_VARIABLES if name in os.environ), SIZE_VARIABLES[0])
     size = os.environ.get(name, "1" if _release() >= _ON_BY_DEFAULT else "0")
     if re.fullmatch(r"\s*(0+|-\d+)\s*", size) and not _status(backend):
         return f"that of {backend} is switched off, so set {name}=2000"
+    return ""
+
+
+def _why_unreadable(backend: str) -> str:
+    if _release() < _OLDEST:
+        return f"reading it takes torch {_OLDEST[0]}.{_OLDEST[1]}, and this is {_version()}"
+    if not (backend in _DUMPS and hasattr(_c10d(), _DUMPS[backend])):
+        return f"we know of none for {backend} in torch {_version()}"
+    # A blocking wait has no watchdog to retire entries, so they all point at freed CUDA events.
+    name = next((name for name in _BLOCKING_VARIABLES if name in os.environ), "")
+    if backend == "nccl" and name and os.environ[name].lower() in ("1", "y", "yes", "t", "true"):
+        return f"under {name}, NCCL does not note which calls have finished"
     return ""
 
 
@@ -324,25 +287,7 @@ def _readable() -> list[str]:
     distributed = vars(sys.modules["torch"]).get("distributed") if "torch" in sys.modules else None
     if not (distributed and _c10d()):
         return []
-    return [
-        backend
-        for backend, recorder in _RECORDERS.items()
-        if hasattr(_c10d(), recorder.dump)
-        and (_has_json(recorder) or _release() >= recorder.since)
-        # No entry is retired then, so all point at events that their calls have given up.
-        and not (backend == "nccl" and _blocking_variable())
-    ]
-
-
-def _has_json(recorder: _Recorder) -> bool:
-    return hasattr(_c10d(), f"{recorder.dump}_json")
-
-
-def _blocking_variable() -> str:
-    """That which has taken NCCL's watchdog away."""
-    name = next((name for name in _BLOCKING_VARIABLES if name in os.environ), "")
-    is_set = name and os.environ[name].lower() in ("1", "y", "yes", "t", "true")
-    return name if is_set and _release() >= _COUNTS_SENDS else ""
+    return [backend for backend in _DUMPS if not _why_unreadable(backend)]
 
 
 def _has_captured() -> bool:
@@ -378,5 +323,11 @@ def _version() -> str:
     return str(vars(sys.modules["torch"]).get("__version__", ""))
 
 
-def _release() -> Release:
-    return release(_version())
+def _release() -> tuple[int, ...]:
+    """The third number is 0 for a nightly build such as 2.10.0a0, which precedes its release."""
+    found = re.match(r"(\d+)\.(\d+)(\.0(a|\.dev))?", _version())
+    return (int(found[1]), int(found[2]), not found[3]) if found else _ON_BY_DEFAULT
+
+
+def size_variables(version: str) -> tuple[str, ...]:
+    return SIZE_VARIABLES
