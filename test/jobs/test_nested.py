@@ -217,10 +217,7 @@ def test_a_helper_gets_no_thread_no_socket_and_no_imports(cluster):
     """
     ours, plain = cluster.run(script, files={"helper.py": helper}).expect(0).marks("seen")[0]
     assert ours[:2] == plain[:2]
-    added = {
-        f"_trainlaunch{part}"
-        for part in ("", ".bootstrap", ".import_hook", ".originals", ".own_faults")
-    }
+    added = {f"_trainlaunch{part}" for part in ("", ".bootstrap", ".import_hook", ".isolation")}
     assert added <= set(ours) - set(plain) <= {*added, "__future__", "atexit"}
 
 

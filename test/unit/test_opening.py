@@ -8,9 +8,8 @@ from harness.cluster import write_files
 from trainlaunch.errors import JobError
 from trainlaunch.hardware.counters import Room, read_room
 from trainlaunch.job.settings import parse_setting
-from trainlaunch.restart.warm.late_imports import preload_advice
-from trainlaunch.restart.warm.opening import opening_imports
-from trainlaunch.restart.warm.ownership import Ownership
+from trainlaunch.restart.warm.opening import Ownership, opening_imports
+from trainlaunch.restart.warm.ready import preload_advice
 
 LIBRARIES = {f"site-packages/{name}.py": "x = 1" for name in ("a", "b", "c", "big/__init__")}
 OWN = {

@@ -10,8 +10,8 @@ import atexit
 import os
 import sys
 
-from . import import_hook, originals  # noqa: F401 (It must load before the script's patches.)
-from .own_faults import Contained, contained
+from . import import_hook
+from .isolation import Contained, contained
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -41,10 +41,10 @@ _WELCOME_PATIENCE, _PATIENCE = 30.0, 2.0
 _optional = Contained("failures will be explained in less detail")
 
 
-def variable(slot: int, address: str, duties: str, above: int = 0, seat: str = "") -> str:
-    """`above` is the pid of the nearest Python above the reader, and `seat` is that one's."""
+def variable(slot: int, address: str, duties: str, parent: int = 0, rank_id: str = "") -> str:
+    """`parent` is the pid of the nearest Python parent the reader, and `rank_id` is that one's."""
     # Scripts pass their environment through shells, unquoted.
-    return ",".join((str(slot), address, duties, str(above), seat, SITE))
+    return ",".join((str(slot), address, duties, str(parent), rank_id, SITE))
 
 
 def start(*, has_pth: bool) -> None:
@@ -54,6 +54,11 @@ def start(*, has_pth: bool) -> None:
         from . import quick_exit
 
         quick_exit.install(failure_mark)
+
+
+def is_pth_installed() -> bool:
+    """For a warm rank, which starts the probe itself. `sitecustomize` sees this from `sys.path`."""
+    return any(os.path.exists(f"{entry}/trainlaunch.pth") for entry in sys.path)
 
 
 def hide_site(*, has_pth: bool) -> None:
@@ -68,36 +73,36 @@ def hide_site(*, has_pth: bool) -> None:
 
 class Bootstrap:
     def __init__(self) -> None:
-        slot, self._address, self._duties, above, seat, _ = os.environ[VARIABLE].split(",", 5)
+        slot, self._address, self._duties, parent, rank_id, _ = os.environ[VARIABLE].split(",", 5)
         self._slot = int(slot)
         self._probe: Probe | None = None
         self._steps: Steps | None = None
         # This process has tried to start a probe. And its links, which a forked child closes.
-        self._has_woken = self._is_fork_of_script = False
+        self._has_tried_to_start = self._is_fork_of_script = False
         self._links: list[Link] = []
         # No Python stands between it and the keeper.
-        self._is_first = int(above) in (0, os.getpid())
+        self._is_first = int(parent) in (0, os.getpid())
         self._failed_children: list[tuple[int, int, str]] = []
-        self._pass_on()
-        self._hook()
-        if not self._is_first and _seat() != seat:
-            from . import joining
+        self._update_variable()
+        self._install_hooks()
+        if not self._is_first and _own_rank_id() != rank_id:
+            from . import registration
 
-            self._tell(**joining.assigned())
+            self._tell(**registration.assigned())
         elif self._is_first and not _is_tool():
-            self._wake()
+            self._start_probe()
 
-    def _pass_on(self) -> None:
+    def _update_variable(self) -> None:
         os.environ[VARIABLE] = variable(
-            self._slot, self._address, self._duties, os.getpid(), _seat()
+            self._slot, self._address, self._duties, os.getpid(), _own_rank_id()
         )
 
-    def _hook(self) -> None:
+    def _install_hooks(self) -> None:
         atexit.register(self._report_uncaught)
-        os.register_at_fork(after_in_child=self._forget)
+        os.register_at_fork(after_in_child=self._reset_after_fork)
         # Its workers import torch only to unpickle their work.
         if "-c from multiprocessing" not in " ".join(getattr(sys, "orig_argv", ())):
-            import_hook.before_import("torch", self._wake)
+            import_hook.before_import("torch", self._start_probe)
         _after_import("torch", self._hook_torch)
         _after_import("subprocess", self._watch_children)
         _after_import("multiprocessing.popen_fork", self._watch_children)
@@ -106,9 +111,9 @@ class Bootstrap:
         _after_import(_C10D, self._watch_ranks)
         _after_import(_AGENTS, self._watch_agents)
 
-    def _wake(self) -> Probe | None:
-        if not self._has_woken:
-            self._has_woken = True
+    def _start_probe(self) -> Probe | None:
+        if not self._has_tried_to_start:
+            self._has_tried_to_start = True
             with _optional:
                 from . import link, reporter
 
@@ -136,17 +141,17 @@ class Bootstrap:
             with Contained("steps cannot be counted with this torch"):
                 from .steps import Steps
 
-                self._steps = Steps(torch, self._wake)
+                self._steps = Steps(torch, self._start_probe)
 
     def _watch_ranks(self, module: Any) -> None:
-        from . import joining
+        from . import registration
 
-        joining.watch_ranks(module, self._claim)
+        registration.watch_ranks(module, self._register)
 
     def _watch_agents(self, module: Any) -> None:
-        from . import joining
+        from . import registration
 
-        joining.watch_agents(module, self._claim)
+        registration.watch_agents(module, self._register)
 
     def _watch_workers(self, module: Any) -> None:
         """A data-loader worker begins by taking over the fatal signals, so our dump comes after."""
@@ -158,7 +163,7 @@ class Bootstrap:
             faulthandler.disable()  # Else it would count as on, though torch replaces its handlers.
             set_handlers()
             if self._steps:
-                self._steps.stand_by()
+                self._steps.turn_off()
             with _optional:
                 from . import link, reporter
 
@@ -167,22 +172,22 @@ class Bootstrap:
 
         module._set_worker_signal_handlers = start_worker
 
-    def _forget(self) -> None:
+    def _reset_after_fork(self) -> None:
         while self._links:
             self._links.pop().close_in_child()
         self._is_fork_of_script |= self._probe is not None
         self._probe, self._failed_children = None, []
-        self._has_woken = self._is_first = False
+        self._has_tried_to_start = self._is_first = False
 
-    def _tell(self, **news: object) -> None:
-        if reporter := self._wake():
-            reporter.tell(**news)
+    def _tell(self, **message: object) -> None:
+        if probe := self._start_probe():
+            probe.tell(**message)
 
-    def _claim(self, claim: dict[str, object]) -> None:
+    def _register(self, registration: dict[str, object]) -> None:
         # The script may have set LOCAL_RANK. Record it, so that its children are not new ranks.
         if VARIABLE in os.environ:
-            self._pass_on()
-        self._tell(claim=claim)
+            self._update_variable()
+        self._tell(claim=registration)
 
     def _watch_children(self, module: Any) -> None:
         """Only a parent learns how its child has ended. It keeps that in `Popen.returncode`."""
@@ -190,9 +195,9 @@ class Bootstrap:
 
         class ReturnCode:
             def __set__(self, child: Any, code: int | None) -> None:
-                is_news = vars(child).get("returncode") is None
+                has_just_ended = vars(child).get("returncode") is None
                 vars(child)["returncode"] = code
-                if is_news and type(code) is int and (pid := getattr(child, "pid", None)):
+                if has_just_ended and type(code) is int and (pid := getattr(child, "pid", None)):
                     bootstrap._note_child(pid, code, getattr(child, "args", ""))
 
         module.Popen.returncode = ReturnCode()
@@ -225,12 +230,12 @@ class Bootstrap:
                 self._tell(index=own["_args"][1])
             if self._is_fork_of_script and not _is_torchs(own.get("_target")):
                 with _optional:
-                    self._offer_stack()
+                    self._allow_stack_dump()
             return bootstrap(process, *arguments, **options)
 
         module.BaseProcess._bootstrap = watched_bootstrap
 
-    def _offer_stack(self) -> None:
+    def _allow_stack_dump(self) -> None:
         """A script may hang because a worker of its pool does."""
         import faulthandler
 
@@ -261,9 +266,9 @@ class Bootstrap:
 
     def _report(self, error: BaseException) -> None:
         if self._probe:
-            self._probe.leave(error)
-        elif not self._has_woken:
-            self._has_woken = True
+            self._probe.report_end(error)
+        elif not self._has_tried_to_start:
+            self._has_tried_to_start = True
             with contained:  # Its traceback is in its output too.
                 self._report_as_helper(error)
 
@@ -295,17 +300,14 @@ def _is_torchs(target: object) -> bool:
     return str(getattr(target, "__module__", "")).startswith("torch.")
 
 
-def _seat() -> str:
+def _own_rank_id() -> str:
     """What a launcher sets differently for each of its ranks."""
-    seat = os.environ.get("LOCAL_RANK", "0") + os.environ.get("TORCHELASTIC_ERROR_FILE", "")
-    return "".join(filter(str.isalnum, seat))
+    rank_id = os.environ.get("LOCAL_RANK", "0") + os.environ.get("TORCHELASTIC_ERROR_FILE", "")
+    return "".join(filter(str.isalnum, rank_id))
 
 
 def _is_tool() -> bool:
     """A one-liner, or pip."""
     program = os.path.basename(sys.argv[0])
-    is_pip = program.rstrip("0123456789.") == "pip" or getattr(sys, "orig_argv", [])[1:3] == [
-        "-m",
-        "pip",
-    ]
-    return program == "-c" or is_pip
+    is_pip_module = getattr(sys, "orig_argv", [])[1:3] == ["-m", "pip"]
+    return program == "-c" or program.rstrip("0123456789.") == "pip" or is_pip_module

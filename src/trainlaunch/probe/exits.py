@@ -7,30 +7,78 @@ use of the exception is to read `code`, so that attribute is watched. `os._exit`
 from __future__ import annotations
 
 import ctypes
+import faulthandler
 import functools
 import gc
 import os
+import signal
 import sys
 from collections.abc import Callable
 from types import FrameType, TracebackType
 from typing import Any
 
-from .own_faults import contained
+from .isolation import contained
 
+_FATAL = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV)
+# More than any `struct sigaction`, which begins with the handler's address.
+_ACTION_SIZE = 256
+_ADDRESS = slice(ctypes.sizeof(ctypes.c_void_p))
+
+_sigaction = ctypes.CDLL(None).sigaction
 _sys_exit, _os_exit = sys.exit, os._exit
 # A forked process has the hooks already, and only replaces the listener.
 _listeners: list[Callable[[SystemExit, bool], None]] = []
 
 
-def watch(listener: Callable[[SystemExit, bool], None]) -> None:
+def watch_exits(listener: Callable[[SystemExit, bool], None]) -> None:
     """The listener gets the exception, and whether the process is about to end without clean-up."""
     if not _listeners:
         _watch_code()
         # pickle finds it by its name in `posix`.
-        vars(os)["_exit"] = vars(sys.modules["posix"])["_exit"] = _like(_os_exit, _exit_at_once)
+        vars(os)["_exit"] = vars(sys.modules["posix"])["_exit"] = _like_builtin(
+            _os_exit, _exit_at_once
+        )
         if sys.version_info < (3, 12):
-            vars(sys)["exit"] = _like(_sys_exit, _exit_with_an_object)
+            vars(sys)["exit"] = _like_builtin(_sys_exit, _exit_with_an_object)
     _listeners[:] = [listener]
+
+
+class FaultDump:
+    def __init__(self, fd: int) -> None:
+        self._ours: dict[int, bytes] = {}
+        self._functions = {
+            name: getattr(faulthandler, name) for name in ("enable", "disable", "is_enabled")
+        }
+        if faulthandler.is_enabled():  # By PYTHONFAULTHANDLER.
+            return
+        faulthandler.enable(fd)
+        self._ours = {number: _action(number) for number in _FATAL}
+        for name in ("enable", "disable"):
+            setattr(faulthandler, name, self._ending_ours_first(self._functions[name]))
+        vars(faulthandler)["is_enabled"] = self._is_enabled_by_script
+        # What a forked child dumps would be taken for its parent's.
+        os.register_at_fork(after_in_child=self.end)
+
+    def end(self) -> None:
+        """Turn ours off, and keep the handlers that have been installed over it."""
+        ours, self._ours = self._ours, {}
+        current = {number: _action(number) for number in ours}
+        if ours:
+            self._functions["disable"]()
+        for number, action in current.items():
+            if action[_ADDRESS] != ours[number][_ADDRESS]:
+                _sigaction(number, action, None)
+
+    def _is_enabled_by_script(self) -> bool:
+        return not self._ours and bool(self._functions["is_enabled"]())
+
+    def _ending_ours_first(self, function: Any) -> Any:
+        @functools.wraps(function)
+        def call(*arguments: Any, **options: Any) -> Any:
+            self.end()
+            return function(*arguments, **options)
+
+        return call
 
 
 def _watch_code() -> None:
@@ -62,7 +110,7 @@ def _last_traceback() -> TracebackType | None:
     return None
 
 
-def _like(original: Any, function: Callable[..., None]) -> Any:
+def _like_builtin(original: Any, function: Callable[..., None]) -> Any:
     """Like a built-in function, this becomes no method in a class, and is pickled by its name."""
     members = {"__call__": staticmethod(function), "__reduce__": lambda _: original.__name__}
     return functools.update_wrapper(type("function", (), members)(), original)
@@ -90,3 +138,9 @@ def _exit_at_once(status: int) -> None:
             _listeners[0](error, True)
     finally:
         _os_exit(status)
+
+
+def _action(number: int) -> bytes:
+    action = ctypes.create_string_buffer(_ACTION_SIZE)
+    _sigaction(number, None, action)
+    return action.raw

@@ -17,8 +17,7 @@ import _socket
 import os
 from itertools import count
 
-from .originals import now, sleep
-from .own_faults import contained
+from .isolation import contained, now, sleep
 
 MARK = b"\x1e"
 # What a process is. One that may train and a data-loader worker answer questions. Another fork by
@@ -33,6 +32,8 @@ IMPORTS = b"i"
 HOLD, RESUME = b"w", b"r"
 # Makes faulthandler dump the main thread's stack, even while the GIL is held.
 STACK_SIGNAL: int = _signal.SIGRTMAX - 3
+# SETTLED
+SETTLED_AFTER = 3
 
 _PART = 2**14
 _HIGHEST_DESCRIPTOR = 2**14

@@ -6,25 +6,26 @@ The training never waits for the supervisor: what the link does not take goes wi
 from __future__ import annotations
 
 import gc
+import os
 import sys
 from collections import deque
 from functools import partial
 from io import FileIO
-from itertools import accumulate, count
+from itertools import accumulate, count, islice
 from types import CodeType
+from typing import Any
 
-from . import recorder, stacks
-from .link import Link
-from .originals import (
+from . import recorder, threads
+from .isolation import (
     CLOCK_MONOTONIC,
     allocate_lock,
     clock_gettime_ns,
+    contained,
     get_ident,
     get_native_id,
     now,
 )
-from .own_faults import contained
-from .step_number import StepNumber
+from .link import SETTLED_AFTER, Link
 
 # What is counted as a step, as in `diagnose.training`.
 UPDATES, BATCHES = "optimizer", "batches"
@@ -41,6 +42,19 @@ _USUAL_SWITCH, _SHORT_SWITCH, _SHORT_FOR = 0.005, 0.001, 100
 # To find the back end out costs as much as a sample, so it is done once in this many.
 _RECHECK = 64
 _AUTOGRAD = "/torch/autograd/"
+
+# A rarely used parameter has a lower number, so the highest of this many counts.
+_MOST_PARAMETERS = 64
+# The checksum covers this many parameters.
+_SUMMED = 8
+_MOST_OPTIMIZERS, _MOST_DEVICE_READINGS = 64, 16
+# Written bytes are looked up after each of the first steps, and later once in so many.
+_FIRST_STEPS, _EVERY = 200, 50
+_TRAINERS = {
+    "transformers.trainer": "transformers",
+    "lightning.pytorch.trainer.trainer": "lightning",
+    "pytorch_lightning.trainer.trainer": "lightning",
+}
 
 
 class Meter:
@@ -60,8 +74,8 @@ class Meter:
         self._input, self._evaluations = 0.0, 0
         self._collector: list[deque[int]] = []
         self._collected = 0
-        self._samples: deque[tuple[int, int, int, int, stacks.Stack]] = deque(maxlen=_MOST_SAMPLES)
-        self._due, self._turn, self._short_for = 0.0, 0, 0
+        self._samples: deque[tuple[int, int, int, int, threads.Stack]] = deque(maxlen=_MOST_SAMPLES)
+        self._due, self._samples_planned, self._short_for = 0.0, 0, 0
         # The frames that the supervisor knows by number. Their code is kept, so that its id is.
         self._frames: dict[tuple[int, int], tuple[int, CodeType]] = {}
         self._numbers = count()
@@ -91,14 +105,14 @@ class Meter:
             samples = [(*facts, self._numbered(stack, new)) for *facts, stack in taken]
             message: dict[str, object] = {"samples": samples}
             if new:
-                spelled = new.items()
+                unsent = new.items()
                 message["frames"] = [
-                    (n, c.co_filename, at, c.co_name) for (_, at), (n, c) in spelled
+                    (n, c.co_filename, at, c.co_name) for (_, at), (n, c) in unsent
                 ]
             steps, self._sent_at = self._count, now()
             if steps > self._sent:
                 # In whole microseconds, as floats are slow to print.
-                times = int(self._ended * 1e6), int(self._input * 1e6), self._collection()
+                times = int(self._ended * 1e6), int(self._input * 1e6), self._collection_time()
                 message["steps"] = self._basis, steps, *times, self._evaluations
             if self._number:
                 message["range"] = self._number.report(steps, is_last=patience > 0)
@@ -110,34 +124,34 @@ class Meter:
         """Take a sample if one is due, and give the seconds until the next."""
         time, interval = now(), _WORKERS_INTERVAL if in_worker else INTERVAL
         if self._due and time >= self._due:
-            stack, late = stacks.read(self._thread), time - self._due
+            stack, late = threads.read_stack(self._thread), time - self._due
             # One that comes late stands for those that were missed too.
             weight = 1 + int(late / interval)
             place = int(max(0, self._due - self._ended) / INTERVAL)
-            waits = -1 if in_worker else self._waits(stack)
+            waits = -1 if in_worker else self._is_waiting(stack)
             self._samples.append((self._count, place, weight, waits, stack))
             if not in_worker:
                 self._set_switch_interval(is_late=late > _SHORT_SWITCH)
         if (in_worker or self._count > self._sent) and time - self._sent_at > _IDLE:
             self.flush()
         if time >= self._due:
-            self._turn += 1
+            self._samples_planned += 1
             usual = sorted(self._durations or [0.0])[len(self._durations) // 2]
             in_step = next_sample(time, self._count, self._ended, usual)
-            self._due = in_step or time + interval * (0.5 + self._turn * _GOLDEN % 1)
+            self._due = in_step or time + interval * (0.5 + self._samples_planned * _GOLDEN % 1)
         return self._due - now()
 
-    def _waits(self, stack: stacks.Stack) -> int:
+    def _is_waiting(self, stack: threads.Stack) -> int:
         """Whether it waits for other ranks: 1 or 0, and -1 where the stack tells that."""
         with contained:
-            if self._turn % _RECHECK == 1:
+            if self._samples_planned % _RECHECK == 1:
                 self._follows_nccl = recorder.follows_nccl()
             # NCCL's calls return at once, and any later line may wait for them.
             if self._follows_nccl:
                 return int(recorder.nccl_is_pending())
             # In a backward pass, the thread sleeps only while DDP waits for the gradients.
             if stack and _AUTOGRAD in stack[0][0].co_filename:
-                return int(b") S " in thread_status(self._native_id))
+                return int(b") S " in threads.thread_status(self._native_id))
         return -1
 
     def _set_switch_interval(self, *, is_late: bool) -> None:
@@ -151,7 +165,7 @@ class Meter:
                 sys.setswitchinterval(_USUAL_SWITCH)
 
     def _numbered(
-        self, stack: stacks.Stack, new: dict[tuple[int, int], tuple[int, CodeType]]
+        self, stack: threads.Stack, new: dict[tuple[int, int], tuple[int, CodeType]]
     ) -> list[int]:
         numbers = []
         for code, line, _ in stack:
@@ -163,12 +177,109 @@ class Meter:
             numbers.append(known[0])
         return numbers
 
-    def _collection(self) -> int:
+    def _collection_time(self) -> int:
         """Microseconds in the garbage collector so far."""
         began, ended = self._collector
         # The difference is negative while a collection is under way.
         self._collected = max(self._collected, (ended[0] - began[0]) // 1000)
         return self._collected
+
+
+class _UpdateCounter:
+    """The updates of one optimizer, as its state has them."""
+
+    def __init__(self, state: int) -> None:
+        self.state = state
+        self.number: int | None = None
+        self.updates = 0
+
+
+class StepNumber:
+    def __init__(self, torch: Any) -> None:
+        self._torch = torch
+        self._counters: dict[tuple[int, int], _UpdateCounter] = {}
+        self._device_readings = 0
+        self._steps = 0
+        # The optimizer's number less our count of steps, now and at the start.
+        self._offset: int | None = None
+        self._first: int | None = None
+        self._step_has_number = False
+        self._trainer = ""
+        self._written: int | None = None
+        self._has_written = False
+        self._checksum = ""
+
+    def before_update(self, optimizer: Any, parameter: int) -> None:
+        """`parameter` tells apart the groups that DeepSpeed steps one by one."""
+        key, state = (id(optimizer), parameter), id(vars(optimizer).get("state"))
+        counter = self._counters.get(key)
+        if not counter or counter.state != state:  # `load_state_dict` makes a new one.
+            if len(self._counters) >= _MOST_OPTIMIZERS:
+                self._counters.clear()
+            counter = self._counters[key] = _UpdateCounter(state)
+        if counter.updates < 2:
+            counter.number = None
+            with contained:
+                counter.number = self._read(optimizer)
+
+    def after_update(self, optimizer: Any, parameter: int) -> None:
+        """The first optimizer of a step that has a number gives the step its own."""
+        if not (counter := self._counters.get((id(optimizer), parameter))):
+            return
+        counter.updates += 1
+        if counter.updates <= 2 and not _numbers_in(optimizer):
+            counter.number = None
+        if counter.number is None:
+            return
+        counter.number += 1
+        if not self._step_has_number:
+            self._step_has_number, offset = True, counter.number - self._steps
+            if self._steps <= SETTLED_AFTER and offset != self._offset:
+                self._first = counter.number - 1
+            self._offset = offset
+
+    def begin_step(self, optimizer: Any) -> None:
+        self._steps += 1
+        self._step_has_number = False
+        if self._steps <= SETTLED_AFTER:
+            self._trainer = _calling_trainer()
+        if self._steps == SETTLED_AFTER and not self._first and _is_restart():
+            with contained:
+                self._checksum = self._sum_weights(optimizer)
+
+    def report(self, count: int, *, is_last: bool) -> tuple[int | None, int | None, bool, str, str]:
+        """The fields of a `diagnose.cause.StepRange` after its `steps`, and then the trainer.
+
+        `count` is the meter's count of steps, which may be one of batches.
+        """
+        is_due = is_last or count <= _FIRST_STEPS or count % _EVERY == 0
+        if is_due and not (self._first or self._has_written):
+            written = _bytes_written()
+            self._has_written = written is None or self._written not in (None, written)
+            self._written = written
+        last = None if self._offset is None else self._offset + self._steps
+        return self._first, last, self._has_written, self._checksum, self._trainer
+
+    def _sum_weights(self, optimizer: Any) -> str:
+        """Of a few plain parameters. To sum a sharded one would take a collective."""
+        weights = optimizer.param_groups[0]["params"][:_SUMMED]
+        is_plain = all(type(it) is self._torch.nn.Parameter for it in weights)
+        if not (is_plain and self._may_read(weights)):
+            return ""
+        return repr([it.detach().sum().item() for it in weights])
+
+    def _may_read(self, values: list[Any]) -> bool:
+        """On a lazy device such as XLA's, a reading would compile a graph."""
+        devices = {value.device.type for value in values if hasattr(value, "device")} - {"cpu"}
+        if not devices:
+            return True
+        self._device_readings += 1
+        is_allowed = devices == {"cuda"} and self._device_readings <= _MOST_DEVICE_READINGS
+        return is_allowed and not self._torch.cuda.is_current_stream_capturing()
+
+    def _read(self, optimizer: Any) -> int | None:
+        numbers = _numbers_in(optimizer)
+        return max(map(int, numbers), default=0) if self._may_read(numbers) else None
 
 
 def next_sample(time: float, step: int, start: float, usual: float) -> float | None:
@@ -189,13 +300,6 @@ def next_sample(time: float, step: int, start: float, usual: float) -> float | N
     return start + offset
 
 
-def thread_status(native_id: int | str) -> bytes:
-    """It is empty for a thread that has ended."""
-    with contained, FileIO(f"/proc/self/task/{native_id}/stat") as status:
-        return status.read(256)
-    return b""
-
-
 def _time_collector() -> list[deque[int]]:
     """Keep the sum of the times at which collections have begun, and likewise ended.
 
@@ -211,3 +315,29 @@ def _time_collector() -> list[deque[int]]:
     # It is called with the phase and one more argument, which `getattr` takes as a default.
     gc.callbacks.insert(0, partial(getattr, type("Ticks", (), ticks)()))
     return list(sums.values())
+
+
+def _numbers_in(optimizer: Any) -> list[Any]:
+    """torch's optimizers keep one for each parameter. Apex's and DeepSpeed's may for each group."""
+    state = vars(optimizer).get("state")
+    states = islice(state.values(), _MOST_PARAMETERS) if isinstance(state, dict) else ()
+    places = (*states, *vars(optimizer).get("param_groups", ()))
+    return [place["step"] for place in places if isinstance(place, dict) and "step" in place]
+
+
+def _is_restart() -> bool:
+    return os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+
+
+def _calling_trainer() -> str:
+    frame: Any = sys._getframe()
+    while frame and frame.f_globals.get("__name__") not in _TRAINERS:
+        frame = frame.f_back
+    return _TRAINERS[frame.f_globals["__name__"]] if frame else ""
+
+
+def _bytes_written() -> int | None:
+    """To files, by this process and the children that it has waited for."""
+    with contained, FileIO("/proc/self/io") as counters:
+        return int(counters.read(512).partition(b"\nwrite_bytes:")[2].split()[0])
+    return None

@@ -9,11 +9,11 @@ import itertools
 import os
 import sys
 
-from .originals import main_thread, wall_time
+from .isolation import main_thread, wall_time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import FrameType, TracebackType
+    from types import CodeType, FrameType, TracebackType
     from typing import Any
 
 # An exception of our own has more fields of a Crash in this attribute.
@@ -39,30 +39,10 @@ _survived: set[tuple[int, ...]] = set()
 os.register_at_fork(after_in_child=last_step.clear)
 
 
-def note_step() -> None:
-    """A script that trains inside an `except` block has survived the exception."""
-    last_step[:] = [wall_time()]
-    _survived.clear()
-    error = sys.exc_info()[1]
-    while error is not None and _identity(error) not in _survived:
-        _survived.add(_identity(error))
-        error = error.__context__
-
-
-def _identity(error: BaseException) -> tuple[int, ...]:
-    places = ((id(frame.f_code), line) for frame, line in _walk(error)[-1:])
-    return id(error), id(type(error)), *next(places, ())
-
-
-def uncaught() -> BaseException | None:
-    """Debuggers and test runners set `sys.last_value` too, for exceptions that they handled."""
-    error: BaseException | None = getattr(sys, "last_value", None)
-    trace: TracebackType | None = getattr(sys, "last_traceback", None)
-    if trace is None:
-        return error if isinstance(error, SyntaxError) else None
-    frame = trace.tb_frame
-    outermost = frame.f_back is None or frame.f_back.f_code.co_filename.endswith(_AS_MAIN)
-    return error if outermost and frame.f_code.co_name in _MAIN_FRAMES else None
+def describe(error: BaseException, *, with_text: bool = True) -> dict[str, object]:
+    """Give the fields of a `diagnose.tracebacks.Crash`. The supervisor can make the text too."""
+    text = _shorten(_format(error), _TRACEBACK) if with_text else ""
+    return {**_describe(error, is_live=False, may_call=True), "text": text}
 
 
 def describe_unfinished(*, numbered: bool) -> dict[str, object] | None:
@@ -76,6 +56,22 @@ def describe_unfinished(*, numbered: bool) -> dict[str, object] | None:
     if numbered:
         vars(_chain(error)[-1]).setdefault(_SERIAL, next(_serials))
     return _describe(error, is_live=is_live, may_call=False)
+
+
+def describe_frame(code: CodeType, line: int | None) -> dict[str, object]:
+    names = {"function": code.co_name, "qualified": getattr(code, "co_qualname", "")}
+    return {"file": code.co_filename, "line": line or 0, **names}
+
+
+def uncaught() -> BaseException | None:
+    """Debuggers and test runners set `sys.last_value` too, for exceptions that they handled."""
+    error: BaseException | None = getattr(sys, "last_value", None)
+    trace: TracebackType | None = getattr(sys, "last_traceback", None)
+    if trace is None:
+        return error if isinstance(error, SyntaxError) else None
+    frame = trace.tb_frame
+    outermost = frame.f_back is None or frame.f_back.f_code.co_filename.endswith(_AS_MAIN)
+    return error if outermost and frame.f_code.co_name in _MAIN_FRAMES else None
 
 
 def hook_may_have_exited() -> bool:
@@ -93,30 +89,39 @@ def hook_may_have_exited() -> bool:
     return hook is not sys.__excepthook__ and "__file__" in vars(sys.modules["__main__"])
 
 
-def describe(error: BaseException, *, with_text: bool = True) -> dict[str, object]:
-    """Give the fields of a `diagnose.tracebacks.Crash`. The supervisor can make the text too."""
-    text = _shorten(_format(error), _TRACEBACK) if with_text else ""
-    return {**_describe(error, is_live=False, may_call=True), "text": text}
+def note_step() -> None:
+    """A script that trains inside an `except` block has survived the exception."""
+    last_step[:] = [wall_time()]
+    _survived.clear()
+    error = sys.exc_info()[1]
+    while error is not None and _identity(error) not in _survived:
+        _survived.add(_identity(error))
+        error = error.__context__
+
+
+def _identity(error: BaseException) -> tuple[int, ...]:
+    places = ((id(frame.f_code), line) for frame, line in _walk(error)[-1:])
+    return id(error), id(type(error)), *next(places, ())
 
 
 def _describe(error: BaseException, *, is_live: bool, may_call: bool) -> dict[str, object]:
     """A live one is still being handled. `may_call` allows a `__str__` of the script's to run."""
-    chain, links = _chain(error), []
-    for later, link in zip([None, *chain], chain):  # noqa: B905 (A shell may start Python 3.9.)
-        implicit = later is not None and later.__cause__ is None and not _members(later)
-        handler = _handler(link, later) if implicit or (is_live and later is None) else None
+    chain, described = _chain(error), []
+    for later, one in zip([None, *chain], chain):  # noqa: B905 (A shell may start Python 3.9.)
+        implicit = later is not None and later.__cause__ is None and not _group_members(later)
+        handler = _except_block(one, later) if implicit or (is_live and later is None) else None
         hidden = implicit and later is not None and later.__suppress_context__
-        links.append({**_describe_link(link, may_call), "handler": handler, "hidden": hidden})
-    del links[_CHAIN_END:-_CHAIN_END]
-    for outer, inner in zip(links, links[1:]):  # noqa: B905, RUF007
+        described.append({**_describe_one(one, may_call), "handler": handler, "hidden": hidden})
+    del described[_CHAIN_END:-_CHAIN_END]
+    for outer, inner in zip(described, described[1:]):  # noqa: B905, RUF007
         outer["origin"] = inner
-    links[0]["serial"] = vars(chain[-1]).get(_SERIAL, -1)
-    return links[0]
+    described[0]["serial"] = vars(chain[-1]).get(_SERIAL, -1)
+    return described[0]
 
 
 def _chain(error: BaseException) -> list[BaseException]:
     chain = [error]
-    while (origin := _origin(chain[-1])) is not None and not any(origin is e for e in chain):
+    while (origin := _cause(chain[-1])) is not None and not any(origin is e for e in chain):
         chain.append(origin)
     return chain
 
@@ -130,30 +135,30 @@ def _format(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, error.__traceback__))
 
 
-def _origin(error: BaseException) -> BaseException | None:
-    if members := _members(error):
+def _cause(error: BaseException) -> BaseException | None:
+    if members := _group_members(error):
         return members[0]
     return error.__context__ if error.__cause__ is None else error.__cause__
 
 
-def _members(error: BaseException) -> tuple[BaseException, ...]:
+def _group_members(error: BaseException) -> tuple[BaseException, ...]:
     is_group = any(base.__name__ == "BaseExceptionGroup" for base in type(error).__mro__)
     return getattr(error, "exceptions", ()) if is_group else ()
 
 
-def _handler(error: BaseException, later: BaseException | None) -> dict[str, object] | None:
+def _except_block(error: BaseException, later: BaseException | None) -> dict[str, object] | None:
     """The line of the block that caught `error`: where it is now, or where it led to `later`."""
     if error.__traceback__ is None:
         return None
     catcher = error.__traceback__.tb_frame
     lines = [line for frame, line in _walk(later) if frame is catcher]
-    return _frame(catcher, lines[-1] if lines else catcher.f_lineno)
+    return describe_frame(catcher.f_code, lines[-1] if lines else catcher.f_lineno)
 
 
-def _describe_link(error: BaseException, may_call: bool) -> dict[str, object]:
-    frames = [_frame(frame, line) for frame, line in _walk(error)]
+def _describe_one(error: BaseException, may_call: bool) -> dict[str, object]:
+    frames = [describe_frame(frame.f_code, line) for frame, line in _walk(error)]
     try:
-        message = str(error) if may_call or _is_plain(error) else _plain_arguments(error)
+        message = str(error) if may_call or _has_plain_message(error) else _plain_arguments(error)
     except Exception:
         message = "(its message cannot be shown)"
     if isinstance(error, SyntaxError) and error.filename and error.lineno:
@@ -170,7 +175,7 @@ def _describe_link(error: BaseException, may_call: bool) -> dict[str, object]:
     }
 
 
-def _is_plain(error: BaseException) -> bool:
+def _has_plain_message(error: BaseException) -> bool:
     """Its message is made without any code of the script's."""
     module = getattr(type(error).__str__, "__module__", "builtins")
     file = getattr(sys.modules.get(module), "__file__", None) or _LIBRARY
@@ -188,12 +193,6 @@ def _walk(error: BaseException | None) -> list[tuple[FrameType, int]]:
         steps.append((trace.tb_frame, trace.tb_lineno))
         trace = trace.tb_next
     return steps
-
-
-def _frame(frame: FrameType, line: int | None) -> dict[str, object]:
-    code = frame.f_code
-    names = {"function": code.co_name, "qualified": getattr(code, "co_qualname", "")}
-    return {"file": code.co_filename, "line": line or 0, **names}
 
 
 def _shorten(text: str, limit: int) -> str:

@@ -31,7 +31,7 @@ import re
 import sys
 from typing import Any
 
-from .originals import allocate_lock, get_ident
+from .isolation import allocate_lock, get_ident
 
 # These set how many entries torch keeps. The first wins, and torch warns in each rank of the second.
 SIZE_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
@@ -72,7 +72,7 @@ def progress() -> dict[str, object]:
         is_sure = has_moved or backend == "nccl"
         if _lags(status) and (is_sure or any(entry["pending"] for entry in _entries(backend))):
             pending = backend
-    return {"completed": _changes[0], "pending": pending, **_gaps()}
+    return {"completed": _changes[0], "pending": pending, **_limits()}
 
 
 def follows_nccl() -> bool:
@@ -113,7 +113,7 @@ def history(with_lines: bool) -> dict[str, object]:
         "groups": list(members),
         "peers": members.get(group, []) if group != "0" else [],
         "backends": _backends(),
-        **_gaps(),
+        **_limits(),
     }
 
 
@@ -167,12 +167,12 @@ def _entries(backend: str, with_lines: bool = False) -> list[_Entry]:
     entries = [entry | {"pending": not entry["retired"]} for entry in dump.get("entries", [])]
     if backend != "nccl":
         return entries
-    entries = _joined(entries)
+    entries = _resolve_coalesced(entries)
     _find_finished(entries, _status_in(dump))
     return entries
 
 
-def _joined(entries: list[_Entry]) -> list[_Entry]:
+def _resolve_coalesced(entries: list[_Entry]) -> list[_Entry]:
     """Keep the parts of a batch of sends and receives, and the close of a coalesced collective."""
     closes = {
         _numbers(entry): entry
@@ -250,7 +250,7 @@ def _dump_with_lines(backend: str) -> Any:
             names["__getattr__"] = on_demand
 
 
-def _gaps() -> dict[str, str]:
+def _limits() -> dict[str, str]:
     """`blind`: why none of the script's back ends can be read. Else what it `lacks`, if any."""
     backends = _backends()
     obstacles = list(filter(None, map(_obstacle, backends)))

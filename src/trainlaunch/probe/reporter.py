@@ -13,13 +13,11 @@ import os
 import sys
 import threading
 
-from . import exits, raised, recorder, stacks
-from .fault_dump import FaultDump
+from . import exits, raised, recorder, threads
+from .isolation import contained, now, sleep, wall_time
 from .link import COUNTERS, HISTORY_WITH_LINES, HOLD, IMPORTS, RESUME, STACK, STACK_SIGNAL, Link
-from .meter import Meter, thread_status
-from .originals import now, sleep, wall_time
-from .own_faults import contained
-from .own_thread import FOR_EVER, OwnThread
+from .meter import Meter
+from .threads import FOR_EVER, OwnThread, thread_status
 
 _GLOO_PATIENCE = _RESUME_PATIENCE = _FLUSH_PATIENCE = 2.0
 _POLL = 0.001
@@ -41,8 +39,8 @@ class Probe:
         self._pid = os.getpid()
         self._in_worker, self._samples = in_worker, samples
         self._batches = 0
-        self._is_held = self._has_left = False
-        self._fault_dump = FaultDump(link.fd)
+        self._is_held = self._has_ended = False
+        self._fault_dump = exits.FaultDump(link.fd)
         # The stacks of all threads would overflow the link.
         faulthandler.register(STACK_SIGNAL, link.fd, all_threads=False)
         self._thread = OwnThread(link.fd, self._work, 0 if samples else FOR_EVER)
@@ -51,14 +49,14 @@ class Probe:
         """Report how the script ends. No Python stands between the first and its keeper."""
         self._is_first = is_first
         with contained:
-            exits.watch(self.note_exit)
+            exits.watch_exits(self.note_exit)
         # These run before Python waits for threads. Those of thread pools wait for their work.
         earlier = vars(threading).get("_threading_atexits", [])
-        vars(threading)["_threading_atexits"] = _FirstToRun([*earlier, self.leave])
-        atexit.register(self._retire)
+        vars(threading)["_threading_atexits"] = _FirstToRun([*earlier, self.report_end])
+        atexit.register(self._shut_down)
 
-    def tell(self, **news: object) -> None:
-        self.link.send(news)
+    def tell(self, **message: object) -> None:
+        self.link.send(message)
 
     def note_batch(self) -> None:
         self._batches += 1
@@ -86,13 +84,13 @@ class Probe:
             since_progress=wall_time() - max(progress, default=0),
         )
         if is_immediate:
-            self.leave()
+            self.report_end()
 
-    def leave(self, error: BaseException | None = None) -> None:
+    def report_end(self, error: BaseException | None = None) -> None:
         """The script has ended. Its threads and exit functions may take long, or for ever."""
-        if os.getpid() != self._pid or self._has_left:
+        if os.getpid() != self._pid or self._has_ended:
             return
-        self._has_left = self._is_held = True
+        self._has_ended = self._is_held = True
         with contained:
             error = raised.uncaught() if error is None else error
             self.meter.flush(_FLUSH_PATIENCE)
@@ -101,7 +99,7 @@ class Probe:
             else:
                 answer, crash = self._answer(HISTORY_WITH_LINES), raised.describe(error)
                 self.tell(answer=answer, crash=crash, failing=not raised.hook_may_have_exited())
-                _leave_mpi_alone()
+                _unblock_mpi_finalize()
         # The supervisor takes our last words, and looks at the ranks that our exit may get killed.
         if error is not None or not self._is_first:
             self._await_resume(_RESUME_PATIENCE)
@@ -112,7 +110,7 @@ class Probe:
         while self._is_held and self._thread.is_running and now() < deadline:
             sleep(_POLL)
 
-    def _retire(self) -> None:
+    def _shut_down(self) -> None:
         """A thread that is inside torch when Python shuts down would abort the process."""
         if os.getpid() == self._pid:
             self._thread.stop()
@@ -126,7 +124,7 @@ class Probe:
 
     def _work(self, has_order: bool) -> float | None:
         try:
-            if not has_order or self._obey(self.link.receive()):
+            if not has_order or self._handle(self.link.receive()):
                 if self._samples or raised.last_step:
                     return self.meter.sample(in_worker=self._in_worker)
                 return FOR_EVER
@@ -136,25 +134,27 @@ class Probe:
         self._fault_dump.end()  # From now on, nobody would notice the script take its descriptor.
         return None
 
-    def _obey(self, order: bytes) -> bool:
+    def _handle(self, order: bytes) -> bool:
         if order in (HOLD, RESUME):
             self._is_held = order == HOLD
         elif order == IMPORTS:
             has_stepped = bool(raised.last_step)
-            self.tell(question=order.decode(), modules=stacks.modules(), has_stepped=has_stepped)
+            self.tell(
+                question=order.decode(), modules=threads.running_modules(), has_stepped=has_stepped
+            )
         elif order:
             self.tell(question=order.decode(), answer=self._answer(order))
         return bool(order)
 
     def _answer(self, question: bytes) -> dict[str, object]:
-        answer: dict[str, object] = stacks.main()
+        answer: dict[str, object] = threads.main_stack()
         if question == COUNTERS:
             answer["batches"] = self._batches
         else:
-            answer |= stacks.snapshot()
+            answer |= threads.snapshot()
             answer |= {"has_torch": "torch" in sys.modules, "has_stepped": bool(raised.last_step)}
             with contained:
-                group = stacks.argument("/distributed_c10d.py", "group")
+                group = threads.local_variable("/distributed_c10d.py", "group")
                 answer["called_with"] = recorder.ranks_in(group)
             with contained:
                 answer["handling"] = raised.describe_unfinished(numbered=question == STACK)
@@ -171,12 +171,12 @@ class Probe:
 def _let_gloo_finish() -> None:
     """Gloo's threads free a collective's tensors after the call has returned, and need the GIL."""
     deadline = now() + _GLOO_PATIENCE
-    threads = _gloo_threads()
-    calm_looks = 0
+    gloo_threads = _gloo_threads()
+    idle_checks = 0
     # One look can miss a thread that sleeps only until it gets the GIL.
-    while threads and calm_looks < 3 and now() < deadline:
-        running = any(b") R " in thread_status(thread) for thread in threads)
-        calm_looks = 0 if running else calm_looks + 1
+    while gloo_threads and idle_checks < 3 and now() < deadline:
+        running = any(b") R " in thread_status(thread) for thread in gloo_threads)
+        idle_checks = 0 if running else idle_checks + 1
         sleep(_POLL)
 
 
@@ -189,7 +189,7 @@ def _gloo_threads() -> list[str]:
     return others if dist and dist.is_initialized() and "gloo" in dist.get_backend_config() else []
 
 
-def _leave_mpi_alone() -> None:
+def _unblock_mpi_finalize() -> None:
     """Let Open MPI's MPI_Finalize return at once. The other ranks may be waiting for this one."""
     if mpi := sys.modules.get("mpi4py.MPI"):
         ctypes.c_bool.in_dll(ctypes.CDLL(mpi.__file__), "ompi_async_mpi_finalize").value = True

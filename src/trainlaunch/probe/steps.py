@@ -12,11 +12,9 @@ from collections.abc import Callable
 from typing import Any
 
 from . import raised
-from .meter import BATCHES, UPDATES
-from .originals import get_ident, now
-from .own_faults import Contained
+from .isolation import Contained, get_ident, now
+from .meter import BATCHES, UPDATES, StepNumber
 from .reporter import Probe
-from .step_number import StepNumber
 
 # An attribute of each loader's iterator, which stands for one pass. Ids would be used again.
 _PASS = "_trainlaunch_pass"
@@ -32,16 +30,16 @@ class Steps:
         frames = torch._C._dynamo.eval_frame
         self._is_dynamo_on = getattr(frames, "get_eval_frame_callback", lambda: True)
         self._faults = Contained("steps are no longer counted")
-        self._forget()
-        os.register_at_fork(after_in_child=self._forget)
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
         self._hook_optimizers()
         self._hook_loaders()
 
-    def stand_by(self) -> None:
+    def turn_off(self) -> None:
         """In a data-loader worker, where a loader is only a part of the data set."""
         self._is_off = True
 
-    def _forget(self) -> None:
+    def _reset(self) -> None:
         self._is_off = self._has_stepped = self._optimizer_exists = False
         # An optimizer around another ends after it, with no beginning in between.
         self._has_begun = False
@@ -144,7 +142,7 @@ class Steps:
         module = self._torch.utils.data.dataloader
         iterator, loader = module._BaseDataLoaderIter, module.DataLoader
         iterator.__next__ = self._timed(iterator.__next__, self._note_batch)
-        loader.__iter__ = self._timed(loader.__iter__, self._note_epoch)
+        loader.__iter__ = self._timed(loader.__iter__, self._note_pass)
 
     def _timed(self, method: Any, note: Callable[[Any, Any, float], None]) -> Any:
         plainly, untraced = self._guarded(note)
@@ -167,7 +165,7 @@ class Steps:
         vars(timed)["_torchdynamo_disable"] = True
         return timed
 
-    def _note_epoch(self, _: object, iterator: Any, start: float) -> None:
+    def _note_pass(self, _: object, iterator: Any, start: float) -> None:
         getattr(iterator, "__dict__", {})[_PASS] = object()
         if self._has_stepped and get_ident() == self._thread:
             self._note_wait(iterator, now() - start)

@@ -434,5 +434,5 @@ for name, (train, expected) in CASES.items():
     if hooks:
         results[name] |= {"counted": probe.counted, "waited": probe.waited, "news": probe.news}
         results[name] |= {"range": probe.number and probe.number.report(0, is_last=True)[:2]}
-        hooks._forget()
+        hooks._reset()
 print(json.dumps(results))

@@ -11,8 +11,10 @@ import signal
 import sys
 from functools import partial
 
+from trainlaunch.probe import as_main, bootstrap
 from trainlaunch.probe.keeper import ADDRESS_VARIABLE, WARM_VARIABLE, keep
-from trainlaunch.restart.warm import forked
+from trainlaunch.restart.warm.opening import enter_code, opening_imports
+from trainlaunch.restart.warm.torchrun import await_first_host
 
 
 class _Forked(BaseException):
@@ -20,18 +22,12 @@ class _Forked(BaseException):
         self.argv, self.env = argv, env
 
 
-def _fork(taken: int, argv: list[str], env: dict[str, str], streams: list[int]) -> int:
-    os.close(taken)
-    # The child gets a process group of its own, which it does not lead: see `keeper._new_group`.
-    home = os.getpgrp()
-    os.setpgrp()
-    if pid := os.fork():
-        os.setpgid(0, home)
-        return pid
-    for number, fd in enumerate(streams):
-        os.dup2(fd, number)
-        os.close(fd)
-    raise _Forked(argv, env)
+def main() -> None:
+    try:
+        _serve()
+    except _Forked as child:
+        command = child.argv, child.env
+    _run_command(*command)
 
 
 def _serve() -> None:
@@ -55,9 +51,61 @@ def _serve() -> None:
         os.close(spare)
 
 
-def main() -> None:
-    try:
-        _serve()
-    except _Forked as child:
-        command = child.argv, child.env
-    forked.become(*command)
+def _fork(taken: int, argv: list[str], env: dict[str, str], streams: list[int]) -> int:
+    os.close(taken)
+    # The child gets a process group of its own, which it does not lead: see `keeper._new_group`.
+    home = os.getpgrp()
+    os.setpgrp()
+    if pid := os.fork():
+        os.setpgid(0, home)
+        return pid
+    for number, fd in enumerate(streams):
+        os.dup2(fd, number)
+        os.close(fd)
+    raise _Forked(argv, env)
+
+
+def _run_command(argv: list[str], env: dict[str, str]) -> None:
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    as_main.take_command(argv)
+    os.environ.clear()
+    os.environ.update(env)
+    # Only a rank has a probe. The other kind of child is torchrun.
+    if bootstrap.VARIABLE not in env:
+        await_first_host(argv)
+    elif why := enter_code(argv) or _why_torch_is_not_first(argv):
+        if env.get("LOCAL_RANK") == env.get("TORCHELASTIC_RESTART_COUNT") == "0":
+            os.write(2, os.fsencode(f"trainlaunch: Starting cold: {why}.\n"))
+        os.execve(argv[0], as_main.cold_command(argv, env), env)
+    else:
+        _reseed()
+        bootstrap.start(has_pth=bootstrap.is_pth_installed())
+    as_main.run_as_main(as_main.module_of(argv), argv[1])
+
+
+def _why_torch_is_not_first(argv: list[str]) -> str | None:
+    """A fork has imported torch before all else, so the script must do the same.
+
+    The standard library, and what torch imports anyway, may come first.
+    """
+
+    def is_new(module: str, _: str = "") -> bool:
+        package = module.partition(".")[0]
+        return package not in sys.modules and package not in sys.stdlib_module_names
+
+    preload = as_main.preloads(os.environ)
+    for one in opening_imports(argv, os.getcwd(), preload, sys.path, follows=is_new):
+        if one.package == "torch":
+            return None
+        if is_new(one.module):
+            break
+    return "the script runs other code before it imports torch"
+
+
+def _reseed() -> None:
+    """Python's `random` does this by itself after a fork."""
+    sys.modules["torch"].default_generator.seed()
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()

@@ -25,7 +25,7 @@ def is_ours(variable: str) -> bool:
     return variable.startswith(ours)
 
 
-class Link:
+class StandbyLink:
     """It first gets its `order`. Then it is claimed, which it confirms, and told to go."""
 
     def __init__(self) -> None:
@@ -84,3 +84,6 @@ class Link:
             self._unread += data
         line, _, self._unread = self._unread.partition(b"\n")
         return dict(json.loads(line))
+
+
+Link = StandbyLink

@@ -4,17 +4,21 @@ This reads source, and runs none of it.
 """
 
 import ast
+import json
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib.machinery import PathFinder
 from importlib.util import resolve_name
 from pathlib import Path
 
-from trainlaunch.probe.as_main import PRELOAD_FILE, module_of
+from trainlaunch.probe import bootstrap
+from trainlaunch.probe.as_main import PRELOAD_FILE, module_of, script_folder
+
+_INSTALLED = (".dist-info", ".egg-info", ".egg-link", ".pth", ".py", ".so")
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,61 @@ def opening_imports(
             yield from reader.expand(Import(module, ("__main__",), "", 0), is_script=True)
         else:
             yield from reader.read(os.path.join(cwd, argv[1]), "__main__", package="")
+
+
+def code_folders(argv: Sequence[str], env: Mapping[str, str], cwd: str) -> list[str]:
+    """The entries of a rank's `sys.path` that our own Pythons do not have."""
+    first = [e for e in env.get("PYTHONPATH", "").split(os.pathsep) if e != bootstrap.SITE][:1]
+    # The code folder leads that path, but not in a job of ModelTrainer's.
+    code = [entry for entry in first if entry and os.path.realpath(entry) == cwd]
+    return [cwd if module_of(argv) else script_folder(None, os.path.join(cwd, argv[1])), *code]
+
+
+def enter_code(argv: Sequence[str]) -> str | None:
+    """Put the user's code on the path. Say why this Python cannot stand for a new one, if so."""
+    sys.path[:0] = folders = code_folders(argv, os.environ, os.getcwd())
+    loaded = sys.modules.keys() - {"__main__"} | {"sitecustomize"}
+    for folder in folders:
+        for file in os.listdir(folder):
+            is_package = os.path.exists(os.path.join(folder, file, "__init__.py"))
+            if file.removesuffix(".py") in loaded and (is_package or file.endswith(".py")):
+                return f"the code has its own {file}"
+    return None
+
+
+class Ownership:
+    """Third parties' code is what has been installed, and what else on the path is `named`."""
+
+    def __init__(
+        self, job_folders: Sequence[str], named: Sequence[str], path: Sequence[str]
+    ) -> None:
+        own = [os.path.realpath(folder) for folder in job_folders]
+        path = [os.path.realpath(entry) for entry in path]
+        outside = [entry for entry in path if not _is_in(entry, own)]
+        packages = {name.partition(".")[0] for name in named}
+        self._libraries = [
+            *(entry for entry in path if entry.endswith("-packages")),
+            # As `pip install --target` leaves it.
+            *(entry for entry in outside if any(Path(entry).glob("*.dist-info"))),
+            *(f"{at}/{name}{end}" for at in outside for name in packages for end in ("", ".py")),
+            *(entry for entry in path if entry.endswith("lib-dynload")),
+            os.path.dirname(os.path.realpath(os.__file__)),
+        ]
+        self._own = [*own, *_installed_from(own)]
+
+    def is_users(self, file: str) -> bool:
+        """The nearest folder decides, as either kind may lie inside the other."""
+        path = Path(os.path.realpath(file))
+        for folder in map(str, (path, *path.parents)):
+            if folder in self._own or folder in self._libraries:
+                return folder in self._own
+        # An environment may be made of links into a store.
+        return not _is_in(file, self._libraries)
+
+    def installed(self) -> list[set[str]]:
+        """It changes when a package is installed, upgraded or removed."""
+        listings = map(os.listdir, filter(os.path.isdir, self._libraries))
+        return [{name for name in names if name.endswith(_INSTALLED)} for names in listings]
 
 
 class _OtherStatement(Exception):
@@ -121,3 +180,20 @@ def _absolute(node: ast.ImportFrom, package: str) -> str:
         return resolve_name("." * node.level + (node.module or ""), package)
     except ImportError:
         raise _OtherStatement from None
+
+
+def _is_in(path: str, folders: list[str]) -> bool:
+    return any(Path(path).is_relative_to(folder) for folder in folders)
+
+
+def _installed_from(folders: list[str]) -> Iterator[str]:
+    """The files of projects that were installed from the user's source."""
+    # These are imported here because the fork server loads this file, and has no use for them.
+    from importlib import metadata
+    from urllib.parse import unquote, urlparse
+
+    for distribution in metadata.distributions():
+        origin = json.loads(distribution.read_text("direct_url.json") or "{}")
+        source = os.path.realpath(unquote(urlparse(origin.get("url", "")).path))
+        if "dir_info" in origin and _is_in(source, folders):
+            yield from (os.path.realpath(str(file.locate())) for file in distribution.files or ())

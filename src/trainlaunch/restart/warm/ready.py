@@ -4,26 +4,32 @@ import asyncio
 import logging
 import os
 import signal
-from collections.abc import Coroutine, Mapping
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Coroutine, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
+from importlib.machinery import PathFinder
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from trainlaunch.background import in_background
+from trainlaunch.diagnose.wording import duration
 from trainlaunch.hardware.counters import oom_kills, read_room
 from trainlaunch.job.job import Job
 from trainlaunch.job.text import readable_size
 from trainlaunch.probe import as_main, bootstrap, quick_exit
+from trainlaunch.probe.link import IMPORTS
 from trainlaunch.process.keepers import Keepers, Process
 from trainlaunch.ranks.rank import Rank
-from trainlaunch.restart.warm.early_launcher import EarlyLauncher
-from trainlaunch.restart.warm.late_imports import ImportSamples, preload_advice
 from trainlaunch.restart.warm.link import is_ours
-from trainlaunch.restart.warm.standby import Standby
+from trainlaunch.restart.warm.opening import Import, Ownership, code_folders, opening_imports
+from trainlaunch.restart.warm.standby import EarlyLauncher, Standby
 from trainlaunch.runners.plan import Plan
 
 log = logging.getLogger("trainlaunch")
@@ -35,15 +41,24 @@ _QUIET, _QUIET_FOR_ADVICE = 2.0, 15.0
 _AMPLE, _SHORT = 1 / 4, 1 / 8
 _MEMORY_INTERVAL = 0.5
 # What each is taken to cost, until the first is ready.
-_GUESS = 2**29
+_GUESSED_MEMORY = 2**29
 # After they were dropped. It doubles each time.
-_PAUSE = 30.0
+_PAUSE_AFTER_DROP = 30.0
 # Silence in the middle of an import: while the job trains, and while a restart waits.
 _STUCK, _STUCK_AT_RESTART = 60.0, 5.0
 
+_SAMPLE_INTERVAL = 0.05
+# Seconds to wait for an answer, as a native library holds the GIL while it loads.
+_ANSWER_PATIENCE = 120.0
+# Seconds of late imports that are worth a line in the log, and a place in its list.
+_MUCH, _COSTLY = 0.5, 0.1
+
+# The file and line of each module that a thread is running, from the script inwards.
+_Modules = tuple[tuple[str, int], ...]
+
 
 @dataclass(frozen=True)
-class Seat:
+class RankCommand:
     """How a rank of the next attempt is to be started."""
 
     script: tuple[str, ...]
@@ -70,28 +85,28 @@ class ReadyRanks:
         self._launcher = launcher
         self._job_folders = [plan.code_folder, str(job.paths.base)]
         # For the attempt after the one that runs. And, as that begins, what was foreseen for it.
-        self._seats: dict[int, Seat] = {}
-        self._foreseen: dict[int, Seat] = {}
+        self._commands: dict[int, RankCommand] = {}
+        self._expected: dict[int, RankCommand] = {}
         self._standbys: dict[int, Standby] = {}
         # The import statements that must not be done ahead.
         self._stops_before: set[str] = set()
         self._may_advise = job.host == job.peers[0]
         self._quiet = asyncio.Event()
-        self._cost = _GUESS
-        self._turns = asyncio.Semaphore(max(1, len(os.sched_getaffinity(0)) // 2))
+        self._cost = _GUESSED_MEMORY
+        self._import_slots = asyncio.Semaphore(max(1, len(os.sched_getaffinity(0)) // 2))
         self._tasks: list[asyncio.Task[None]] = []
 
     def note_failure(self) -> None:
         with suppress(OSError):
             self.failure_mark.touch()
 
-    def expect(self, rank: Rank, seat: Seat) -> None:
+    def expect(self, rank: Rank, command: RankCommand) -> None:
         """A rank has been started, and may be started once more."""
-        if not self._seats:
+        if not self._commands:
             self._quiet = asyncio.Event()
-            self._tasks.append(asyncio.create_task(self._follow_imports(rank, seat)))
-        self._seats[rank.number] = seat
-        if len(self._seats) == self._plan.local_ranks:
+            self._tasks.append(asyncio.create_task(self._follow_imports(rank, command)))
+        self._commands[rank.number] = command
+        if len(self._commands) == self._plan.local_ranks:
             self._tasks.append(asyncio.create_task(self._keep_ready()))
 
     async def hurry(self) -> None:
@@ -105,17 +120,17 @@ class ReadyRanks:
                 standby.claim()
         with suppress(OSError):
             self.failure_mark.unlink()
-        self._foreseen |= self._seats
-        self._seats = {}
+        self._expected |= self._commands
+        self._commands = {}
 
     async def take(self, rank: int, env: Mapping[str, str]) -> Process | None:
         """The process that is to be this rank, once `go` is called."""
-        seat = self._foreseen.pop(rank, None)
+        command = self._expected.pop(rank, None)
         if not (standby := self._standbys.get(rank)):
             return None
         # A fork of the fork server is further on than one that has not come to torch.
         is_ahead = standby.news.get("has_torch") or standby.idle.is_set() or not self._plan.warm
-        fits = seat and _foreseeable(seat.env) == _foreseeable(env)
+        fits = command and _without_ours(command.env) == _without_ours(env)
         if is_ahead and fits and await standby.wait_for(standby.claimed, _STUCK_AT_RESTART):
             return standby.process
         self._standbys.pop(rank).release()
@@ -125,12 +140,14 @@ class ReadyRanks:
         standby = self._standbys.pop(rank, None)
         return bool(standby and standby.go(env))
 
-    async def _follow_imports(self, rank: Rank, seat: Seat) -> None:
+    async def _follow_imports(self, rank: Rank, command: RankCommand) -> None:
         samples = ImportSamples(rank)
 
         def advise() -> None:
             with suppress(OSError, ValueError):
-                advice = preload_advice(samples.seconds, seat.script, seat.env, self._job_folders)
+                advice = preload_advice(
+                    samples.seconds, command.script, command.env, self._job_folders
+                )
                 # A longer list would not help ranks that cannot get through the present one.
                 if advice and not self._stops_before:
                     log.info("%s", advice)
@@ -146,13 +163,13 @@ class ReadyRanks:
             self._may_advise = False
 
     async def _keep_ready(self) -> None:
-        pause = _PAUSE
+        pause = _PAUSE_AFTER_DROP
         # Sooner, they would take cores and memory from the start of the attempt that runs.
         await self._quiet.wait()
         while True:
             kills = oom_kills()
             try:
-                await self._hold_all()
+                await self._prepare_all()
             except _Dropped as why:
                 log.info("Dropped the next attempt's ready ranks: %s.", why)
             except Exception as error:  # They are never worth the job.
@@ -168,9 +185,9 @@ class ReadyRanks:
             await asyncio.sleep(pause)
             pause *= 2
 
-    async def _hold_all(self) -> None:
+    async def _prepare_all(self) -> None:
         """The first goes alone. It shows what each costs, and where they must stop."""
-        ready = {rank: asyncio.Event() for rank in self._seats}
+        ready = {rank: asyncio.Event() for rank in self._commands}
         first, *others = ready
         tasks: list[asyncio.Task[None]] = []
         ended: asyncio.Queue[asyncio.Task[None]] = asyncio.Queue()
@@ -178,7 +195,7 @@ class ReadyRanks:
         async def fill() -> None:
             for ranks, missing in (([first], len(ready)), (others, len(others))):
                 await self._await_room(missing * self._cost)
-                start(*(self._hold(rank, ready[rank]) for rank in ranks))
+                start(*(self._prepare(rank, ready[rank]) for rank in ranks))
                 for rank in ranks:
                     await ready[rank].wait()
                 self._cost = await in_background(partial(_memory, self._standbys[first]))
@@ -211,11 +228,11 @@ class ReadyRanks:
             await asyncio.sleep(_MEMORY_INTERVAL)
         raise _Dropped(f"only {readable_size(room.available)} of memory is available")
 
-    async def _hold(self, rank: int, ready: asyncio.Event) -> None:
+    async def _prepare(self, rank: int, ready: asyncio.Event) -> None:
         while True:
-            async with self._turns:
+            async with self._import_slots:
                 self._standbys[rank] = standby = Standby(self._keepers)
-                await self._start(standby, self._seats[rank])
+                await self._start(standby, self._commands[rank])
                 is_ready = await standby.wait_for(standby.idle, _STUCK)
             if is_ready:
                 ready.set()
@@ -227,21 +244,26 @@ class ReadyRanks:
             await standby.end()
             self._learn_from(standby.news, status)
 
-    async def _start(self, standby: Standby, seat: Seat) -> None:
+    async def _start(self, standby: Standby, command: RankCommand) -> None:
         job, plan = self._job, self._plan
         order = {
             "is_spare": True,
-            "env": seat.env,
+            "env": command.env,
             "stops_before": list(self._stops_before),
             "job_folders": self._job_folders,
         }
         # It starts as the fork server does: with no probe, and without the code on its path.
         ours = ("PYTHONPATH", bootstrap.VARIABLE, quick_exit.VARIABLE, as_main.PRELOAD_VARIABLE)
-        env = {name: value for name, value in seat.env.items() if name not in ours}
+        env = {name: value for name, value in command.env.items() if name not in ours}
         if "PYTHONPATH" in job.environ:
             env["PYTHONPATH"] = job.environ["PYTHONPATH"]
         await standby.start(
-            "restart.warm.ready_rank", seat.script, env, plan.cwd, order, seat.prefix
+            "trainlaunch.restart.warm.ready_rank",
+            command.script,
+            env,
+            plan.cwd,
+            order,
+            command.prefix,
         )
 
     def _learn_from(self, news: dict[str, Any], status: int | None) -> None:
@@ -266,7 +288,71 @@ class ReadyRanks:
         )
 
 
-def _foreseeable(env: Mapping[str, str]) -> dict[str, str]:
+class ImportSamples:
+    """Of one rank, from its start until its first step."""
+
+    def __init__(self, rank: Rank) -> None:
+        self.seconds = defaultdict[_Modules, float](float)
+        self._rank = rank
+        self._sampled = self._imported = time.monotonic()
+
+    async def follow(self, quiet: float) -> None:
+        """Return once the rank has imported nothing for `quiet` seconds, or has made a step."""
+        while not ((probe := self._rank.own_probe) and probe.has_stepped):
+            await asyncio.sleep(_SAMPLE_INTERVAL)
+            modules = probe.modules if probe and await probe.ask(IMPORTS, _ANSWER_PATIENCE) else ()
+            now = time.monotonic()
+            if len(modules) > 1:
+                self.seconds[modules] += now - self._sampled
+                self._imported = now
+            self._sampled = now
+            if now - self._imported >= quiet:
+                return
+
+
+def preload_advice(
+    seconds: Mapping[_Modules, float],
+    argv: Sequence[str],
+    env: Mapping[str, str],
+    job_folders: Sequence[str],
+) -> str | None:
+    """The line for the log, if much importing has followed the script's opening imports.
+
+    The first of the job's folders is the rank's working directory.
+    """
+    if sum(seconds.values()) < _MUCH:
+        return None
+    cwd, preload = job_folders[0], as_main.preloads(env)
+    named = [os.path.join(cwd, entry) for entry in env.get("PYTHONPATH", "").split(os.pathsep)]
+    path = [*code_folders(argv, env, cwd), *named, *sys.path]
+    is_users = Ownership(job_folders, preload, path).is_users
+    opening = list(opening_imports(argv, cwd, preload, path, lambda _, file: is_users(file)))
+    places = {(_real(one.file), one.line) for one in opening}
+    late = defaultdict[str, float](float)
+    for modules, spent in seconds.items():
+        for (importer, line), (file, _) in pairwise(modules):
+            if os.path.isfile(file) and not is_users(file):
+                if (_real(importer), line) not in places:
+                    late[_module_name(file, path)] += spent
+                break
+    costly = [
+        name
+        for name, spent in late.items()
+        if spent >= _COSTLY and name and name.partition(".")[0] not in sys.stdlib_module_names
+    ]
+    if (total := sum(map(late.__getitem__, costly))) < _MUCH:
+        return None
+    # The list comes before the script's own imports, so it repeats those to keep their order.
+    early = (name for one in opening if not one.is_standard for name in _modules_of(one, path))
+    names = [*preload, *early, *costly]
+    return (
+        f"The script spent {duration(total)} on imports after its opening ones, and so would each "
+        "restart. If none of its lines must run before them, have them done ahead with "
+        f"preload={','.join(dict.fromkeys(names))}"
+    )
+
+
+def _without_ours(env: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in env.items() if not is_ours(name)}
 
 
@@ -274,9 +360,29 @@ def _memory(standby: Standby) -> int:
     with suppress(psutil.Error):
         if standby.process and standby.process.handle:
             return int(standby.process.handle.memory_full_info().pss)
-    return _GUESS
+    return _GUESSED_MEMORY
 
 
 @cache
 def _tell_once(text: str) -> None:
     log.info("%s", text)
+
+
+def _modules_of(one: Import, path: Sequence[str]) -> Iterator[str]:
+    yield one.module
+    folders = [os.path.join(entry, *one.module.split(".")) for entry in path]
+    yield from (f"{one.module}.{it}" for it in one.names if PathFinder.find_spec(it, folders))
+
+
+def _real(file: str) -> str:
+    return file if file == as_main.PRELOAD_FILE else os.path.realpath(file)
+
+
+def _module_name(file: str, path: Sequence[str]) -> str:
+    """It is empty for a file that has not come from the path."""
+    inside = (os.path.relpath(file, entry) for entry in path if entry)
+    relative = min((it for it in inside if not it.startswith("..")), key=len, default="")
+    return relative.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+
+
+Seat = RankCommand

@@ -7,35 +7,37 @@ supervisor starts another, which stops before that import.
 import importlib
 import os
 import sys
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from importlib.machinery import ModuleSpec
 from typing import Any, NoReturn
 
 from trainlaunch.probe import as_main, bootstrap
-from trainlaunch.restart.warm import rank
-from trainlaunch.restart.warm.devices import DeviceGuard
-from trainlaunch.restart.warm.link import Link, is_ours
-from trainlaunch.restart.warm.opening import Import, opening_imports
-from trainlaunch.restart.warm.ownership import Ownership
+from trainlaunch.probe.import_hook import after_import
+from trainlaunch.restart.warm.link import StandbyLink, is_ours
+from trainlaunch.restart.warm.opening import Import, Ownership, enter_code, opening_imports
+
+_DEVICES = ("/dev/nvidia", "/dev/neuron", "/dev/infiniband/", "/dev/kfd", "/dev/accel")
 
 
 def main() -> NoReturn:
-    link = Link()
+    link = StandbyLink()
     argv, env = link.order["argv"], link.order["env"]
     as_main.take_command(argv)
     os.environ.clear()
     # Without ours, a Python that an import starts is not taken for a part of the running rank.
     os.environ.update({name: value for name, value in env.items() if not is_ours(name)})
     ready_rank = ReadyRank(link)
-    if why := rank.enter_code(argv):
+    if why := enter_code(argv):
         link.quit(unfit=why)
-    bootstrap.hide_site(has_pth=rank.has_pth())
+    bootstrap.hide_site(has_pth=bootstrap.is_pth_installed())
     as_main.run_as_main(as_main.module_of(argv), argv[1], first=ready_rank.import_and_wait)
 
 
 class ReadyRank:
     """While it imports it is a finder too, to see all that a library imports in turn."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: StandbyLink) -> None:
         self._link = link
         self._preload = as_main.preloads(link.order["env"])
         self._ownership = Ownership(link.order["job_folders"], self._preload, sys.path)
@@ -60,7 +62,7 @@ class ReadyRank:
         if (imports, installed) != (self._opening(path), self._ownership.installed()):
             link.quit()  # The code or the packages have changed since, so the rank starts anew.
         link.wait_for_go()
-        rank.start_probe()
+        bootstrap.start(has_pth=bootstrap.is_pth_installed())
 
     def find_spec(self, name: str, *where: Any) -> ModuleSpec | None:
         self._link.find_spec()
@@ -92,3 +94,60 @@ class ReadyRank:
 
     def _refuse(self, why: str) -> NoReturn:
         self._link.quit(why=why)
+
+
+class DeviceGuard(ExitStack):
+    """While it is entered, it calls `refuse` with what an import is about to do, or has done."""
+
+    def __init__(self, refuse: Callable[[str], NoReturn]) -> None:
+        super().__init__()
+        self._refuse = refuse
+        self._allowed: set[str] = set()
+        self._is_over = False
+        self.callback(setattr, self, "_is_over", True)
+        after_import("torch", self._guard)
+
+    def check(self) -> None:
+        torch = sys.modules.get("torch")
+        if torch and torch.cuda.is_initialized():
+            self._refuse("it starts CUDA")
+        if opened := _open_devices() - self._allowed:
+            self._refuse(f"it opens {min(opened).partition(' ')[2]}")
+
+    def _guard(self, torch: Any) -> None:
+        if self._is_over:
+            return
+        # Parts of torch have imported the first by its name, and those still go through the second.
+        for module, name in ((torch.cuda, "_lazy_init"), (torch._C, "_cuda_init")):
+            self._replace(module, name, lambda: self._refuse("it starts CUDA"))
+        if c10d := sys.modules.get("torch.distributed.distributed_c10d"):
+            self._replace(c10d, "rendezvous", lambda: self._refuse("it joins the process group"))
+        # `is_available()` then asks NVML, as nvidia-smi does, and leaves CUDA alone.
+        self._replace(torch.cuda, "_nvml_based_avail", lambda: True)
+        before = _open_devices()
+        torch.cuda.device_count()
+        self._allowed = _open_devices() - before
+
+    def _replace(self, module: Any, name: str, answer: Callable[[], object]) -> None:
+        """A library may have kept or wrapped the stand-in, so afterwards it passes its calls on."""
+
+        def stand_in(*arguments: object, **options: object) -> object:
+            return own(*arguments, **options) if self._is_over else answer()
+
+        def restore() -> None:
+            if getattr(module, name) is stand_in:
+                setattr(module, name, own)
+
+        own: Any = getattr(module, name, None)
+        if own:
+            setattr(module, name, stand_in)
+            self.callback(restore)
+
+
+def _open_devices() -> set[str]:
+    found = set()
+    for number in os.listdir("/proc/self/fd"):
+        with suppress(OSError):
+            if (target := os.readlink(f"/proc/self/fd/{number}")).startswith(_DEVICES):
+                found.add(f"{number} {target}")
+    return found

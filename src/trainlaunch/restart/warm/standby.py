@@ -1,19 +1,35 @@
 """A Python that is started early, does its imports, and waits until it is told to go."""
 
+from __future__ import annotations
+
 import asyncio
 import json
+import logging
 import secrets
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trainlaunch import start
 from trainlaunch.background import any_of
 from trainlaunch.probe import keeper
 from trainlaunch.process.keepers import LINE_LIMIT, Keepers, Process, peer_pid
-from trainlaunch.restart.warm.link import ADDRESS_VARIABLE
+from trainlaunch.process.scratch import require_scratch
+from trainlaunch.restart.warm.link import ADDRESS_VARIABLE, ATTEMPT_VARIABLE
+from trainlaunch.startup import TORCHRUN
+
+# `trainlaunch torchrun` loads this file before it starts torch's import, so it must load quickly.
+if TYPE_CHECKING:
+    from trainlaunch.job.job import Job
+    from trainlaunch.runners.plan import Plan
+
+log = logging.getLogger("trainlaunch")
+
+# Stands for the command of a launcher that was adopted, and that has done its rendezvous.
+_AT_RENDEZVOUS = object()
 
 
 class Standby:
@@ -55,7 +71,7 @@ class Standby:
         if is_launcher:
             env[keeper.ADDRESS_VARIABLE] = keepers.address
         # The command is there for `ps`.
-        command = (*start.command(f"trainlaunch.{module}"), *argv[1:])
+        command = (*start.command(module), *argv[1:])
         await keepers.run(process, command, env, cwd, prefix=prefix or "", ours=prefix is None)
 
     async def start_dropin(
@@ -63,7 +79,7 @@ class Standby:
     ) -> None:
         """The user's own torchrun. With `--tee`, its output is that of the ranks."""
         await self.start(
-            "supervisor.torchrun.launcher", argv, env, cwd, order, "", is_launcher=True
+            "trainlaunch.supervisor.torchrun.launcher", argv, env, cwd, order, "", is_launcher=True
         )
 
     @property
@@ -138,3 +154,108 @@ class Standby:
             if key in news:
                 event.set()
         self._hear(news)
+
+
+class EarlyLauncher:
+    """torchrun, if a plan has it and does not fork it from the fork server."""
+
+    def __init__(self, job: Job, keepers: Keepers, scratch: Path) -> None:
+        self._job = job
+        self._keepers = keepers
+        self._scratch = scratch
+        self._standby: Standby | None = None
+        self._command: object = None
+
+    def adopt(self, standby: Standby) -> None:
+        """The user's own torchrun, which has done its rendezvous and waits to start the ranks."""
+        self._standby, self._command = standby, _AT_RENDEZVOUS
+
+    async def start(self, plan: Plan, *, is_spare: bool = False) -> None:
+        env = plan.launcher_environment(self._job.environ)
+        fits = self._command == (plan.launcher, env) or (
+            plan.rejoin and self._command is _AT_RENDEZVOUS
+        )
+        if self._standby and self._standby.is_alive and fits:
+            return
+        await self.end()
+        order = {"is_spare": is_spare, "rejoin": plan.rejoin}
+        if plan.rejoin:
+            await self._new(plan, env).start_dropin(plan.launcher, env, plan.cwd, order)
+        elif plan.launcher[: len(TORCHRUN)] == TORCHRUN and not plan.warm:
+            folder = require_scratch(self._scratch, plan.runner)
+            standby = self._new(plan, env)
+            await standby.start(
+                "trainlaunch.restart.warm.torchrun",
+                plan.launcher,
+                env,
+                folder,
+                order,
+                is_launcher=True,
+            )
+
+    async def run(self, plan: Plan, attempt: int) -> Process | None:
+        await self.start(plan)
+        standby, self._standby = self._standby, None
+        if not standby:
+            return None
+        standby.claim()
+        return standby.go({ATTEMPT_VARIABLE: str(attempt)})
+
+    async def end(self) -> None:
+        standby, self._standby = self._standby, None
+        if standby:
+            await standby.end()
+
+    def _new(self, plan: Plan, env: dict[str, str]) -> Standby:
+        self._standby, self._command = Standby(self._keepers), (plan.launcher, env)
+        return self._standby
+
+
+class ForkServer:
+    """The process that has imported torch, if there is one."""
+
+    def __init__(self, job: Job, keepers: Keepers, scratch: Path) -> None:
+        self._job = job
+        self._keepers = keepers
+        self._scratch = scratch
+        self._process: Process | None = None
+
+    async def start(self, plan: Plan) -> None:
+        if not plan.warm:
+            await self.end()
+        elif not self._process:
+            env = {name: variable for name, variable in plan.env.items() if name != "PYTHONPATH"}
+            self._process = await self._keepers.start(
+                start.command("trainlaunch.restart.warm.fork_server_main"),
+                replace(plan, env=env).environment(self._job.environ),
+                # The user's own PYTHONPATH may be relative.
+                plan.cwd if plan.rejoin else require_scratch(self._scratch, "warm_start"),
+            )
+
+    async def end(self) -> None:
+        if process := self._process:
+            self._process = None
+            keepers = self._keepers
+            await keepers.end([process])
+            while not keepers.spares.empty():
+                keepers.spares.get_nowait()
+
+    async def keeper(self) -> Process | None:
+        """A keeper that forks with torch loaded, or None if there is none to be had."""
+        fork_server, keepers = self._process, self._keepers
+        if fork_server is None:
+            return None
+        spare = asyncio.ensure_future(keepers.spares.get())
+        death = asyncio.ensure_future(fork_server.exited.wait())
+        try:
+            await asyncio.wait([spare, death], return_when=asyncio.FIRST_COMPLETED)
+            if spare.done():
+                keepers.processes.append(spare.result())
+                return spare.result()
+        finally:
+            spare.cancel()
+            death.cancel()
+        if self._process:
+            self._process = None
+            log.warning("Starting cold: the process that imports torch has ended.")
+        return None

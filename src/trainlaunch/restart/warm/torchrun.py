@@ -11,26 +11,38 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from trainlaunch.probe.as_main import run_as_main
-from trainlaunch.restart.warm.link import Link
+from trainlaunch.restart.warm.link import StandbyLink
 
 # A third of torch's import. It is about tensors, and torchrun has none.
 _UNUSED = "torch._meta_registrations"
 _STORE_PATIENCE, _STORE_INTERVAL = 3.0, 0.03
 
 
+def main() -> NoReturn:
+    link = StandbyLink()
+    sys.orig_argv = argv = link.order["argv"]
+    sys.argv = ["-m", *argv[3:]]
+    leave_out_tensors()
+    sys.meta_path.insert(0, link)
+    gc.disable()  # As in the fork server.
+    try:
+        importlib.import_module(argv[2])
+    except Exception:
+        # A back end of torch's may need what we left out, or an install may yet bring torch.
+        link.wait_for_go()
+        os.execv(argv[0], argv)
+    link.wait_for_go()
+    gc.freeze()
+    gc.enable()
+    sys.meta_path.remove(link)
+    await_first_host(argv)
+    run_as_main(argv[2], argv[1])
+
+
 def leave_out_tensors() -> None:
     """Call it before torch is imported."""
     sys.modules[_UNUSED] = ModuleType(_UNUSED)
     logging.setLogRecordFactory(_formatted_record)
-
-
-def _formatted_record(*args: Any, **options: Any) -> logging.LogRecord:
-    """To format an exception, torch would import Dynamo, which needs what we have left out."""
-    record = logging.LogRecord(*args, **options)
-    if record.exc_info:
-        record.exc_text = logging.Formatter().formatException(record.exc_info)
-        record.exc_info = None
-    return record
 
 
 def await_first_host(argv: list[str]) -> None:
@@ -50,22 +62,10 @@ def await_store(address: str, port: int) -> None:
             time.sleep(_STORE_INTERVAL)
 
 
-def main() -> NoReturn:
-    link = Link()
-    sys.orig_argv = argv = link.order["argv"]
-    sys.argv = ["-m", *argv[3:]]
-    leave_out_tensors()
-    sys.meta_path.insert(0, link)
-    gc.disable()  # As in the fork server.
-    try:
-        importlib.import_module(argv[2])
-    except Exception:
-        # A back end of torch's may need what we left out, or an install may yet bring torch.
-        link.wait_for_go()
-        os.execv(argv[0], argv)
-    link.wait_for_go()
-    gc.freeze()
-    gc.enable()
-    sys.meta_path.remove(link)
-    await_first_host(argv)
-    run_as_main(argv[2], argv[1])
+def _formatted_record(*args: Any, **options: Any) -> logging.LogRecord:
+    """To format an exception, torch would import Dynamo, which needs what we have left out."""
+    record = logging.LogRecord(*args, **options)
+    if record.exc_info:
+        record.exc_text = logging.Formatter().formatException(record.exc_info)
+        record.exc_info = None
+    return record

@@ -13,7 +13,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl, urlparse
 
-from .own_faults import contained
+from .isolation import contained
 
 if TYPE_CHECKING:
     Tell = Callable[[dict[str, object]], None]
@@ -25,9 +25,11 @@ _LAUNCHERS = {"lightning": "Lightning", "torch/multiprocessing/spawn.py": "mp.sp
 def assigned() -> dict[str, object]:
     """For a process that a launcher has just started. Lightning gives only the local rank."""
     with suppress(KeyError, ValueError):
-        claim = _claim(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), "env://")
-        if claim["launcher"] and int(os.environ["LOCAL_RANK"]) >= 0:
-            return {"claim": claim, "index": int(os.environ["LOCAL_RANK"])}
+        registration = _registration(
+            int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), "env://"
+        )
+        if registration["launcher"] and int(os.environ["LOCAL_RANK"]) >= 0:
+            return {"claim": registration, "index": int(os.environ["LOCAL_RANK"])}
     with suppress(KeyError, ValueError):
         index = int(os.environ["LOCAL_RANK"])
         if 0 <= index < int(os.environ["WORLD_SIZE"]):
@@ -36,8 +38,8 @@ def assigned() -> dict[str, object]:
 
 
 def watch_ranks(c10d: Any, tell: Tell) -> None:
-    meet, adopt = vars(c10d).get("rendezvous"), vars(c10d).get("_update_default_pg")
-    if not (meet and adopt):
+    original, original_update = vars(c10d).get("rendezvous"), vars(c10d).get("_update_default_pg")
+    if not (original and original_update):
         return
     # Of the rendezvous under way.
     urls = [""]
@@ -52,38 +54,38 @@ def watch_ranks(c10d: Any, tell: Tell) -> None:
                 size = world_size
                 if size < 0:
                     size = int(given.get("world_size") or os.environ["WORLD_SIZE"])
-                tell(_claim(own, size, url) | {"stage": "waiting"})
-        return meet(url, rank, world_size, **options)
+                tell(_registration(own, size, url) | {"stage": "waiting"})
+        return original(url, rank, world_size, **options)
 
     def update_default_pg(group: Any) -> None:
-        adopt(group)
+        original_update(group)
         with contained:
             url, urls[0] = urls[0], ""
             if group is not None and group.rank() >= 0:
-                tell(_claim(group.rank(), group.size(), url) | {"stage": "joined"})
+                tell(_registration(group.rank(), group.size(), url) | {"stage": "joined"})
 
     c10d.rendezvous, c10d._update_default_pg = rendezvous, update_default_pg
 
 
 def watch_agents(static: Any, tell: Tell) -> None:
-    meet = static.StaticTCPRendezvous.next_rendezvous
+    original = static.StaticTCPRendezvous.next_rendezvous
 
     def next_rendezvous(handler: Any) -> Any:
-        def claim(stage: str) -> None:
+        def register(stage: str) -> None:
             with contained:
                 url = f"tcp://{handler.master_addr}:{handler.master_port}"
                 own = {"stage": stage, "launcher": "torchrun", "of_agent": True}
-                tell(_claim(handler.rank, handler.world_size, url) | own)
+                tell(_registration(handler.rank, handler.world_size, url) | own)
 
-        claim("waiting")
-        met = meet(handler)
-        claim("joined")
-        return met
+        register("waiting")
+        result = original(handler)
+        register("joined")
+        return result
 
     static.StaticTCPRendezvous.next_rendezvous = next_rendezvous
 
 
-def _claim(rank: int, size: int, url: str) -> dict[str, object]:
+def _registration(rank: int, size: int, url: str) -> dict[str, object]:
     address = url.removeprefix("tcp://").partition("?")[0] if url.startswith("tcp://") else ""
     if url.startswith("env://"):
         address = f"{os.environ.get('MASTER_ADDR', '')}:{os.environ.get('MASTER_PORT', '')}"

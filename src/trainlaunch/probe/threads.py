@@ -1,9 +1,4 @@
-"""The probe's one thread, in which none of the script's code may run.
-
-A garbage collection runs in whichever thread has just allocated, and the script's finalizers with
-it. So collections are put off for as long as this thread is awake, by thresholds that are never
-reached. `gc.disable` would be simpler, but scripts save and restore that switch.
-"""
+"""The one reader of a process's own stacks."""
 
 from __future__ import annotations
 
@@ -12,17 +7,39 @@ import gc
 import os
 import select
 import signal
+import sys
 import threading
-from collections.abc import Callable
-from itertools import repeat, starmap
-from operator import getitem
+from collections.abc import Callable, Iterator
+from functools import partial
+from io import FileIO
+from itertools import accumulate, chain, repeat, starmap, takewhile
+from operator import attrgetter, getitem
+from types import CodeType, FrameType, FunctionType, MethodType
+from typing import Any
 
 from .import_hook import after_import
-from .originals import allocate_lock, get_native_id, start_new_thread
+from .isolation import (
+    FOLDER,
+    allocate_lock,
+    contained,
+    get_ident,
+    get_native_id,
+    main_thread,
+    start_new_thread,
+)
+from .raised import describe_frame
 
 FOR_EVER = 1e9
 _NEVER = (2**31 - 1,) * 3
 _START_PATIENCE = _STOP_PATIENCE = 5.0
+_FRAMES, _THREADS = 100, 16
+# We stand between the script and torch under check_order, and around its data loaders.
+_HIDDEN_FILES = (f"{FOLDER}/order_check.py", f"{FOLDER}/steps.py")
+_PLACE = attrgetter("f_code", "f_lineno", "f_lasti")
+
+# Innermost first: the code, the line and the instruction.
+Stack = list[tuple[CodeType, int, int]]
+
 _ppoll = ctypes.CDLL(None).ppoll
 _get_threshold = gc.get_threshold
 # The script's own thresholds, in a list of one.
@@ -42,7 +59,7 @@ class OwnThread:
         self._timeout = (ctypes.c_long * 2)()
         self._set_delay(delay)
         self._working, self._starting = allocate_lock(), allocate_lock()
-        self._listed = _Listed(name="trainlaunch-probe", daemon=True)
+        self._listed = _ListedThread(name="trainlaunch-probe", daemon=True)
         self._starting.acquire()
         # Only native calls lie between two turns, and none of them allocates an object that the
         # collector counts. So no collection can start before the last has put them off.
@@ -107,7 +124,7 @@ class OwnThread:
         self._timeout[0], self._timeout[1] = divmod(int(max(0, seconds) * 1e9), 10**9)
 
 
-class _Listed(threading.Thread):
+class _ListedThread(threading.Thread):
     """What `threading.enumerate` shows of our thread. Some scripts join all that it lists."""
 
     def is_alive(self) -> bool:
@@ -117,9 +134,89 @@ class _Listed(threading.Thread):
         pass
 
 
+def read_stack(thread: int) -> Stack:
+    """No bytecode runs while this holds a frame, so the script cannot leave that frame meanwhile.
+
+    If it did, the frame's locals would be freed here, and their finalizers would run in our thread.
+    """
+    return list(map(_PLACE, _frames(thread)))
+
+
+def main_stack() -> dict[str, object]:
+    """The main thread's stack, and a number that changes whenever that thread has moved."""
+    stack = read_stack(main_thread[0])
+    position = hash(tuple((id(code), instruction) for code, _, instruction in stack))
+    return {"stack": _described(stack), "position": position}
+
+
+def running_modules() -> list[tuple[str, int]]:
+    """The file and line of each module that the main thread is running, from the script inwards."""
+    running = (it for it in reversed(read_stack(main_thread[0])) if it[0].co_name == "<module>")
+    return [(code.co_filename, line or 0) for code, line, _ in running]
+
+
+def snapshot() -> dict[str, object]:
+    """The other fields of a `diagnose.evidence.Snapshot` that come from stacks."""
+    stack = read_stack(main_thread[0])
+    handler: Any = signal.getsignal(signal.SIGTERM)
+    handler = handler.func if type(handler) is partial else handler
+    code = (
+        getattr(handler, "__code__", None) if type(handler) in (FunctionType, MethodType) else None
+    )
+    return {
+        "threads": [_described(read_stack(thread)) for thread in _awaited_threads(stack)],
+        "handler_file": code.co_filename if code else "",
+        "catches_sigint": signal.getsignal(signal.SIGINT) is not signal.default_int_handler,
+        "in_handler": any(running is code for running, _, _ in stack),
+    }
+
+
+def local_variable(file: str, name: str) -> object:
+    """A local of the library's function that the main thread is in, if that is in `file`."""
+    stack = read_stack(main_thread[0])
+    if not (stack and stack[0][0].co_filename.endswith(file)):
+        return None
+    locals_: Iterator[dict[str, object]] = map(attrgetter("f_locals"), _frames(main_thread[0]))
+    return next(locals_, {}).get(name)
+
+
+def thread_status(native_id: int | str) -> bytes:
+    """It is empty for a thread that has ended."""
+    with contained, FileIO(f"/proc/self/task/{native_id}/stat") as status:
+        return status.read(256)
+    return b""
+
+
+def _frames(thread: int) -> Iterator[FrameType]:
+    innermost = map(dict.get, starmap(sys._current_frames, [()]), [thread])
+    links: Iterator[Any] = chain(innermost, repeat("f_back"))
+    return takewhile(bool, accumulate(links, getattr))
+
+
+def _awaited_threads(stack: Stack) -> list[int]:
+    """The one that the main thread joins. If it waits for a queue or a future, all the others."""
+    if not (stack and stack[0][0].co_filename == threading.__file__):
+        return []
+    if issubclass(type(joined := local_variable(threading.__file__, "self")), threading.Thread):
+        return [vars(joined)["_ident"]]
+    others = (
+        it for it in list(vars(threading)["_active"]) if it not in (get_ident(), *main_thread)
+    )
+    return list(others)[-_THREADS:]
+
+
+def _described(stack: Stack) -> list[dict[str, object]]:
+    outermost_first = reversed(stack[:_FRAMES])
+    return [
+        describe_frame(code, line)
+        for code, line, _ in outermost_first
+        if code.co_filename not in _HIDDEN_FILES
+    ]
+
+
 def _active_count() -> int:
     """Some scripts wait for the count to fall to 1."""
-    return sum(not isinstance(thread, _Listed) for thread in threading.enumerate())
+    return sum(not isinstance(thread, _ListedThread) for thread in threading.enumerate())
 
 
 def _note_thresholds(found: tuple[int, int, int]) -> None:

@@ -6,16 +6,16 @@ import sys
 SCRIPT = """
 import gc, os, threading, time
 from gc import get_threshold
-from trainlaunch.probe import own_thread, stacks
+from trainlaunch.probe import threads
 
-threads, turns, kept = set(), [], []
+finalized_in, turns, kept = set(), [], []
 
 class Finalized:
     def __del__(self):
-        threads.add(threading.get_ident())
+        finalized_in.add(threading.get_ident())
 
 def work(_):
-    turns.append(stacks.main()["position"])
+    turns.append(threads.main_stack()["position"])
     return 0.0002
 
 def step():
@@ -25,14 +25,14 @@ def step():
     time.sleep(0.0003)
 
 gc.set_threshold(100, 2, 2)
-thread = own_thread.OwnThread(os.pipe()[0], work, 0)
+thread = threads.OwnThread(os.pipe()[0], work, 0)
 while len(turns) < 2000:
     step()
     assert gc.isenabled() and gc.get_threshold()[0] == 100
 thread.stop()
 while threading.enumerate()[1:] or get_threshold()[0] != 100:
     time.sleep(0.001)
-assert threads == {threading.get_ident()}
+assert finalized_in == {threading.get_ident()}
 """
 
 

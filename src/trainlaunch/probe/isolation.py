@@ -8,13 +8,43 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]
 import os
 import sys
+from _thread import allocate_lock, get_ident, get_native_id, start_new_thread
+from time import CLOCK_MONOTONIC, CLOCK_REALTIME, clock_gettime, clock_gettime_ns, sleep
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import TracebackType
 
+__all__ = [
+    "CLOCK_MONOTONIC",
+    "FOLDER",
+    "Contained",
+    "allocate_lock",
+    "clock_gettime_ns",
+    "contained",
+    "get_ident",
+    "get_native_id",
+    "main_thread",
+    "now",
+    "sleep",
+    "start_new_thread",
+    "wall_time",
+]
+
 FOLDER = os.path.dirname(__file__)
 _LIBRARY = os.path.dirname(os.__file__)
+
+# Under gevent, `threading.main_thread` has the id of a greenlet.
+main_thread = [get_ident()]
+os.register_at_fork(after_in_child=lambda: main_thread.__setitem__(0, get_ident()))
+
+
+def now() -> float:
+    return clock_gettime(CLOCK_MONOTONIC)
+
+
+def wall_time() -> float:
+    return clock_gettime(CLOCK_REALTIME)
 
 
 class Contained:
