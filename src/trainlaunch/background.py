@@ -10,17 +10,17 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-# A sound disk answers well within this, and a heartbeat can wait for as long.
+# A healthy disk answers well within this many seconds, and a heartbeat can wait that long.
 _BRIEF = 0.5
 
 
 def in_background(call: Callable[[], T]) -> "asyncio.Future[T]":
-    """Unlike `asyncio.to_thread`, this never holds up a stop: nobody joins the thread."""
+    """Run `call` in a thread. Unlike with `asyncio.to_thread`, our exit does not wait for it."""
     return asyncio.wrap_future(_start(call))
 
 
 def briefly(call: Callable[[], T], otherwise: T) -> T:
-    """For a small thing that the event loop needs at once from a disk, which may be stalled."""
+    """Block for a quick read from a disk, but return `otherwise` if the disk has stalled."""
     with suppress(futures.TimeoutError):
         return _start(call).result(_BRIEF)
     return otherwise
@@ -57,7 +57,7 @@ async def all_of(*events: asyncio.Event, timeout: float | None = None) -> bool:
 
 
 def pauses() -> Iterator[float]:
-    """Pauses between tries: a tenth of the time spent so far, up to a second."""
+    """Yield the pauses between tries: a tenth of the time spent so far, up to a second."""
     start = time.monotonic()
     while True:
         yield min(1.0, 0.02 + (time.monotonic() - start) / 10)

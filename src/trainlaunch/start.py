@@ -1,7 +1,7 @@
 """`python start.py MODULE [ARGUMENTS]` calls the `main` of one of our modules.
 
-`python -m` would import from the working directory, which may be the user's code folder. And it
-would miss an unpacked bundle, or find the image's own trainlaunch in its place.
+We do not use `python -m`, which imports from the working directory, as that may be the user's code
+folder. It would also miss an unpacked bundle, or find the image's own trainlaunch instead.
 """
 
 import os

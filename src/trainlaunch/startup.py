@@ -1,4 +1,4 @@
-"""The first thing that a supervisor does. It imports nothing slow."""
+"""Sets up a supervisor's process before anything else is loaded, so it imports nothing slow."""
 
 import os
 import signal
@@ -13,7 +13,8 @@ CARRIED = os.path.join(os.path.dirname(__file__), "_carried")
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
-# Has the launcher of `trainlaunch torchrun` finish its logs and exit. No scheduler sends this one.
+# This signal has the launcher of `trainlaunch torchrun` finish its logs and exit. No scheduler
+# sends it.
 FINISH_SIGNAL = signal.SIGURG
 
 
@@ -27,19 +28,19 @@ def use_carried_packages() -> None:
 
 
 def prefer_standard_library() -> None:
-    """A `secrets.py` on the user's PYTHONPATH is for the script, and not for us."""
+    """Put the standard library first, so that a user's `secrets.py` can't shadow it for us."""
     home = os.path.dirname(os.__file__)
     sys.path.sort(key=lambda entry: not (entry == home or entry.endswith("lib-dynload")))
 
 
 def leave_ascii() -> None:
-    """Start again in Python's UTF-8 mode. That sets no variable, so the script keeps its locale."""
+    """In an ASCII locale, start again in UTF-8 mode. The script's locale is not affected."""
     if sys.getfilesystemencoding() == "ascii":
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *SELF[1:], *sys.argv[1:]])
 
 
 def hold_signals() -> None:
-    """Keep signals pending until we can act on them. For PID 1, the kernel would drop them."""
+    """Keep signals pending until we can act on them. As PID 1, we would otherwise lose them."""
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS + FORWARDED_SIGNALS)
 
 

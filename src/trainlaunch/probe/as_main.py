@@ -1,6 +1,7 @@
 """Does what `python SCRIPT` or `python -m MODULE` would, in a Python that is already running.
 
-As a program it takes the same arguments, and first imports the modules that `preload` names.
+Run as a program, this file takes the same arguments as Python, and first imports the modules that
+the `preload` setting names.
 """
 
 import builtins
@@ -14,7 +15,7 @@ from importlib.machinery import SourceFileLoader
 from types import ModuleType
 from typing import NoReturn
 
-# The modules that the `preload` setting names, and the file that their imports seem to stand in.
+# The variable holds the `preload` setting. Tracebacks show the file's name for those imports.
 PRELOAD_VARIABLE, PRELOAD_FILE = "_TRAINLAUNCH_PRELOAD", "<the preload setting>"
 # Python would clear our caller's own `__main__` once nothing refers to it.
 _replaced: list[ModuleType] = []
@@ -25,7 +26,7 @@ def preloads(env: Mapping[str, str]) -> list[str]:
 
 
 def cold_command(argv: Sequence[str], env: Mapping[str, str]) -> list[str]:
-    """A new Python that runs `argv`, with its preloads."""
+    """Make the command for a new Python that imports the preloads and then runs `argv`."""
     return [argv[0], __file__, *argv[1:]] if preloads(env) else list(argv)
 
 
@@ -34,24 +35,25 @@ def module_of(argv: Sequence[str]) -> str | None:
 
 
 def take_command(argv: list[str]) -> None:
+    """Set `sys.argv` as Python would for the command `argv`."""
     sys.orig_argv = argv
     sys.argv = ["-m", *argv[3:]] if module_of(argv) else argv[1:]
 
 
 def script_folder(module: str | None, script: str) -> str:
-    """What Python puts first on `sys.path`."""
+    """Return the folder that Python puts first on `sys.path`."""
     return os.getcwd() if module else os.path.dirname(os.path.realpath(script))
 
 
 def run_as_main(module: str | None, script: str, first: Callable[[], object] = bool) -> NoReturn:
     """Run `module`, or else `script`, and raise the SystemExit that Python would end with.
 
-    `first` is called when `__main__` is the script's, and before the script is read.
+    `first` is called once the new `__main__` is in place, and before the script is read.
     """
     _replaced.append(sys.modules["__main__"])
-    # Only `sys.modules` may hold the module, for its objects to go as they would in a new Python.
+    # Only `sys.modules` may hold the module, so that its objects are freed as in a new Python.
     sys.modules["__main__"] = ModuleType("__main__")
-    if "__mp_main__" in sys.modules:  # multiprocessing's other name for it.
+    if "__mp_main__" in sys.modules:  # This is multiprocessing's other name for `__main__`.
         sys.modules["__mp_main__"] = sys.modules["__main__"]
     names, path = vars(sys.modules["__main__"]), os.path.join(os.getcwd(), script)
     loader = SourceFileLoader("__main__", path)
@@ -68,7 +70,7 @@ def run_as_main(module: str | None, script: str, first: Callable[[], object] = b
                 error.msg = f"{error.msg} (for {name}, which the preload setting names)"
                 raise
         if module:
-            sys.modules.pop(module, None)  # Else runpy warns that torchrun is already loaded.
+            sys.modules.pop(module, None)  # Otherwise runpy warns that torchrun is already loaded.
             runpy._run_module_as_main(module)  # type: ignore[attr-defined]
         else:
             exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), names)

@@ -1,7 +1,8 @@
-"""Runs in every Python below the entry point, and starts the probe in those that need one.
+"""The bootstrap hook, which runs in every Python below the entry point.
 
-A helper such as pip or a compiler gets no thread and no socket, and is heard from only if it
-raises. So this file imports only what a new Python has loaded already.
+It starts the probe in the script, in a rank, and in any process that imports torch. A helper such
+as pip or a compiler gets no thread and no socket, and reports only if it raises. To keep helpers
+quick, the top of this file imports only what a new Python has loaded already.
 """
 
 from __future__ import annotations
@@ -22,28 +23,33 @@ if TYPE_CHECKING:
     from .reporter import Probe
     from .steps import Steps
 
-# The script must have it, to pass it on. `trainlaunch.pth` and `sitecustomize` have this name too.
+# The script keeps this variable, so that its children get the hook too. `trainlaunch.pth` and
+# `sitecustomize.py` spell out the same name.
 VARIABLE = "_trainlaunch_probe"
 SITE = os.path.join(os.path.dirname(__file__), "site")
-# Set where ranks are made ready for a restart. `quick_exit` has this name too.
+# This is `quick_exit.VARIABLE`, repeated so that only a job with ready ranks imports that module.
 _FAILURE_MARK = "_TRAINLAUNCH_FAILED"
-# Of the children that have failed, this many are remembered, with this much of their commands.
+# We remember this many failed children, and this many characters of each one's command.
 MOST_CHILDREN, _COMMAND = 16, 500
 _SPAWN = "torch.multiprocessing.spawn"
 _WORKER_SIGNALS = "torch.utils.data._utils.signal_handling"
 _C10D = "torch.distributed.distributed_c10d"
 _AGENTS = "torch.distributed.elastic.rendezvous.static_tcp_rendezvous"
-# What the bootstrap hook is to do, beyond starting the probe.
+# These letters, in the variable's `duties`, ask for more than the plain probe.
 CHECK_ORDER, COUNT_STEPS = "o", "s"
-# Seconds that a script waits for the supervisor as it starts, and that other processes wait.
+# The script waits the first number of seconds for the supervisor, and other processes the second.
 _WELCOME_PATIENCE, _PATIENCE = 30.0, 2.0
 
 _optional = Contained("failures will be explained in less detail")
 
 
 def variable(slot: int, address: str, duties: str, parent: int = 0, rank_id: str = "") -> str:
-    """`parent` is the pid of the nearest Python parent the reader, and `rank_id` is that one's."""
-    # Scripts pass their environment through shells, unquoted.
+    """Make the value of `VARIABLE`.
+
+    `parent` is the pid of the nearest Python above the process that will read the value, and
+    `rank_id` is what `_own_rank_id` gave in that Python.
+    """
+    # Scripts pass their environment through shells unquoted, so avoid special characters.
     return ",".join((str(slot), address, duties, str(parent), rank_id, SITE))
 
 
@@ -57,14 +63,15 @@ def start(*, has_pth: bool) -> None:
 
 
 def is_pth_installed() -> bool:
-    """For a warm rank, which starts the probe itself. `sitecustomize` sees this from `sys.path`."""
+    """A warm rank asks this, as it starts the hook without going through `sitecustomize`."""
     return any(os.path.exists(f"{entry}/trainlaunch.pth") for entry in sys.path)
 
 
 def hide_site(*, has_pth: bool) -> None:
+    """Hide our PYTHONPATH entry from the script, if `trainlaunch.pth` can do that entry's job."""
     search_path = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     if has_pth and SITE in search_path:
-        # The script sees its own PYTHONPATH. A child that inherits ours may be another Python.
+        # A child that inherits the real environment keeps the folder, as it may be another Python.
         os.environ["PYTHONPATH"] = os.pathsep.join(e for e in search_path if e != SITE)
         if search_path == [SITE]:
             del os.environ["PYTHONPATH"]
@@ -72,15 +79,17 @@ def hide_site(*, has_pth: bool) -> None:
 
 
 class Bootstrap:
+    """The hooks of one process, and its probe once that has been started."""
+
     def __init__(self) -> None:
         slot, self._address, self._duties, parent, rank_id, _ = os.environ[VARIABLE].split(",", 5)
         self._slot = int(slot)
         self._probe: Probe | None = None
         self._steps: Steps | None = None
-        # This process has tried to start a probe. And its links, which a forked child closes.
         self._has_tried_to_start = self._is_fork_of_script = False
+        # A forked child closes these.
         self._links: list[Link] = []
-        # No Python stands between it and the keeper.
+        # The first Python is the one with no other Python between itself and the keeper.
         self._is_first = int(parent) in (0, os.getpid())
         self._failed_children: list[tuple[int, int, str]] = []
         self._update_variable()
@@ -100,7 +109,7 @@ class Bootstrap:
     def _install_hooks(self) -> None:
         atexit.register(self._report_uncaught)
         os.register_at_fork(after_in_child=self._reset_after_fork)
-        # Its workers import torch only to unpickle their work.
+        # A multiprocessing worker may import torch just to unpickle its work, which needs no probe.
         if "-c from multiprocessing" not in " ".join(getattr(sys, "orig_argv", ())):
             import_hook.before_import("torch", self._start_probe)
         _after_import("torch", self._hook_torch)
@@ -112,6 +121,7 @@ class Bootstrap:
         _after_import(_AGENTS, self._watch_agents)
 
     def _start_probe(self) -> Probe | None:
+        """Return this process's probe. Only the first call tries to start one."""
         if not self._has_tried_to_start:
             self._has_tried_to_start = True
             with _optional:
@@ -126,7 +136,7 @@ class Bootstrap:
 
         link = Link(self._address, slot=self._slot, role=role, is_first=self._is_first)
         self._links.append(link)
-        # Wait for the welcome. Had this process died first, the supervisor could not place it.
+        # Wait for the supervisor's reply. It must find our place in the process tree while we live.
         link.receive(patience)
         return link
 
@@ -154,13 +164,14 @@ class Bootstrap:
         registration.watch_agents(module, self._register)
 
     def _watch_workers(self, module: Any) -> None:
-        """A data-loader worker begins by taking over the fatal signals, so our dump comes after."""
+        """Start a probe in each data-loader worker, once torch has set its own signal handlers."""
         set_handlers = module._set_worker_signal_handlers
 
         def start_worker() -> None:
             import faulthandler
 
-            faulthandler.disable()  # Else it would count as on, though torch replaces its handlers.
+            # Otherwise faulthandler would count as enabled after torch has replaced its handlers.
+            faulthandler.disable()
             set_handlers()
             if self._steps:
                 self._steps.turn_off()
@@ -184,13 +195,13 @@ class Bootstrap:
             probe.tell(**message)
 
     def _register(self, registration: dict[str, object]) -> None:
-        # The script may have set LOCAL_RANK. Record it, so that its children are not new ranks.
+        # The script may have set LOCAL_RANK. Record it, or its children would pass for new ranks.
         if VARIABLE in os.environ:
             self._update_variable()
         self._tell(claim=registration)
 
     def _watch_children(self, module: Any) -> None:
-        """Only a parent learns how its child has ended. It keeps that in `Popen.returncode`."""
+        """Only a parent learns how its child has ended, so watch `Popen.returncode`."""
         bootstrap = self
 
         class ReturnCode:
@@ -210,14 +221,15 @@ class Bootstrap:
             self._failed_children = [*self._failed_children, child][-MOST_CHILDREN:]
 
     def _watch_targets(self, module: Any) -> None:
-        """multiprocessing catches the exception of a process's target, so it is never uncaught."""
+        """Wrap each process's `run`, since multiprocessing catches whatever that raises."""
         bootstrap = module.BaseProcess._bootstrap
 
         def watched_bootstrap(process: Any, *arguments: Any, **options: Any) -> Any:
             run, own = process.run, vars(process)
 
             def watched_run() -> None:
-                del process.run  # The script may pickle its process.
+                # The script may pickle the process, and our wrapper can't be pickled.
+                del process.run
                 try:
                     run()
                 except BaseException as error:
@@ -236,7 +248,7 @@ class Bootstrap:
         module.BaseProcess._bootstrap = watched_bootstrap
 
     def _allow_stack_dump(self) -> None:
-        """A script may hang because a worker of its pool does."""
+        """Let the supervisor ask for this fork's stack, as a stuck pool worker hangs the script."""
         import faulthandler
 
         from . import link
@@ -251,7 +263,7 @@ class Bootstrap:
             return
         while trace and trace.tb_next:
             trace = trace.tb_next
-        # mp.spawn exits in the block in which it has caught the exception.
+        # mp.spawn calls `sys.exit` in its `except` block, so the context is the real error.
         if trace and trace.tb_frame.f_globals.get("__name__") == _SPAWN and error.__context__:
             self._report(error.__context__)
         elif self._probe and error.code not in (None, 0):
@@ -269,11 +281,11 @@ class Bootstrap:
             self._probe.report_end(error)
         elif not self._has_tried_to_start:
             self._has_tried_to_start = True
-            with contained:  # Its traceback is in its output too.
+            with contained:  # If this fails, the helper's output still has the traceback.
                 self._report_as_helper(error)
 
     def _report_as_helper(self, error: BaseException) -> None:
-        """A script may start thousands that raise, so this loads as little as it can."""
+        """Report without a probe. A script may start thousands of helpers, so this loads little."""
         from . import link, raised
 
         connection = self._connect(link.HELPER, _PATIENCE)
@@ -296,18 +308,21 @@ def _after_import(name: str, act: Callable[[Any], None]) -> None:
 
 
 def _is_torchs(target: object) -> bool:
-    """torch's data-loader workers and ranks get a probe of their own."""
+    """Say whether torch owns the target. Its loader workers and ranks get a full probe instead."""
     return str(getattr(target, "__module__", "")).startswith("torch.")
 
 
 def _own_rank_id() -> str:
-    """What a launcher sets differently for each of its ranks."""
+    """Join the variables that a launcher sets differently for each rank.
+
+    A child whose values differ from its parent's is a new rank.
+    """
     rank_id = os.environ.get("LOCAL_RANK", "0") + os.environ.get("TORCHELASTIC_ERROR_FILE", "")
     return "".join(filter(str.isalnum, rank_id))
 
 
 def _is_tool() -> bool:
-    """A one-liner, or pip."""
+    """Say whether this Python runs `-c` or pip, neither of which is the training script."""
     program = os.path.basename(sys.argv[0])
     is_pip_module = getattr(sys, "orig_argv", [])[1:3] == ["-m", "pip"]
     return program == "-c" or program.rstrip("0123456789.") == "pip" or is_pip_module

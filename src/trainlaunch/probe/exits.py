@@ -1,8 +1,4 @@
-"""Tells where a script has asked to exit with an error, for which Python prints no traceback.
-
-Python has no hook for that, and has freed the SystemExit before any exit function runs. Its last
-use of the exception is to read `code`, so that attribute is watched. `os._exit` is wrapped.
-"""
+"""Reports the two endings that have no traceback: an exit with an error, and a fatal signal."""
 
 from __future__ import annotations
 
@@ -20,36 +16,45 @@ from typing import Any
 from .isolation import contained
 
 _FATAL = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV)
-# More than any `struct sigaction`, which begins with the handler's address.
+# This exceeds the size of any `struct sigaction`, which begins with the handler's address.
 _ACTION_SIZE = 256
 _ADDRESS = slice(ctypes.sizeof(ctypes.c_void_p))
 
 _sigaction = ctypes.CDLL(None).sigaction
 _sys_exit, _os_exit = sys.exit, os._exit
-# A forked process has the hooks already, and only replaces the listener.
+# A forked process has the hooks already, and only replaces the one listener in this list.
 _listeners: list[Callable[[SystemExit, bool], None]] = []
 
 
 def watch_exits(listener: Callable[[SystemExit, bool], None]) -> None:
-    """The listener gets the exception, and whether the process is about to end without clean-up."""
+    """Call `listener` when the script exits with an error.
+
+    It gets the SystemExit, and whether the process is about to end without any clean-up.
+    """
     if not _listeners:
         _watch_code()
-        # pickle finds it by its name in `posix`.
-        vars(os)["_exit"] = vars(sys.modules["posix"])["_exit"] = _like_builtin(
-            _os_exit, _exit_at_once
-        )
+        # pickle looks `os._exit` up in `posix`, so that name is replaced too.
+        exit_at_once = _like_builtin(_os_exit, _exit_at_once)
+        vars(os)["_exit"] = vars(sys.modules["posix"])["_exit"] = exit_at_once
         if sys.version_info < (3, 12):
             vars(sys)["exit"] = _like_builtin(_sys_exit, _exit_with_an_object)
     _listeners[:] = [listener]
 
 
 class FaultDump:
+    """Has faulthandler send the stacks at a fatal signal to the supervisor.
+
+    A process has only one faulthandler. While ours is on, the script's `enable` would install
+    nothing, and its `disable` would remove the script's own signal handlers. So the script's first
+    call of either turns ours off.
+    """
+
     def __init__(self, fd: int) -> None:
         self._ours: dict[int, bytes] = {}
         self._functions = {
             name: getattr(faulthandler, name) for name in ("enable", "disable", "is_enabled")
         }
-        if faulthandler.is_enabled():  # By PYTHONFAULTHANDLER.
+        if faulthandler.is_enabled():  # The user has set PYTHONFAULTHANDLER.
             return
         faulthandler.enable(fd)
         self._ours = {number: _action(number) for number in _FATAL}
@@ -60,7 +65,7 @@ class FaultDump:
         os.register_at_fork(after_in_child=self.end)
 
     def end(self) -> None:
-        """Turn ours off, and keep the handlers that have been installed over it."""
+        """Turn our faulthandler off, but keep any handler that was installed over it."""
         ours, self._ours = self._ours, {}
         current = {number: _action(number) for number in ours}
         if ours:
@@ -82,12 +87,16 @@ class FaultDump:
 
 
 def _watch_code() -> None:
+    """Watch `SystemExit.code`, which Python reads just before it exits.
+
+    Python has no hook for an exit, and frees the exception before any exit function runs.
+    """
     member, caller = vars(SystemExit)["code"], sys._getframe
 
     def code(error: SystemExit) -> object:
         value = member.__get__(error)
         with contained:
-            # With no frame above this one, the reader is Python itself.
+            # If there is no frame above this one, Python itself is reading the code.
             if caller().f_back is None and value not in (None, 0):
                 if sys.version_info < (3, 12):
                     error.__traceback__ = _last_traceback() or error.__traceback__
@@ -102,7 +111,7 @@ def _watch_code() -> None:
 
 
 def _last_traceback() -> TracebackType | None:
-    """Before 3.12, an exception has its traceback only as far as the last block that caught it."""
+    """Find the exit's traceback. Before 3.12, the exception holds only a part of it, or none."""
     for generation in range(3):
         for found in reversed(gc.get_objects(generation)):
             if type(found) is TracebackType and found.tb_frame.f_back is None:
@@ -111,7 +120,7 @@ def _last_traceback() -> TracebackType | None:
 
 
 def _like_builtin(original: Any, function: Callable[..., None]) -> Any:
-    """Like a built-in function, this becomes no method in a class, and is pickled by its name."""
+    """Wrap `function` so that, like a built-in, it never binds as a method and pickles by name."""
     members = {"__call__": staticmethod(function), "__reduce__": lambda _: original.__name__}
     return functools.update_wrapper(type("function", (), members)(), original)
 
@@ -121,7 +130,7 @@ def _exit_with_an_object(status: Any = None, /) -> None:
     try:
         _sys_exit(status)
     except SystemExit as error:
-        error.__traceback__ = None  # This frame is not the script's.
+        error.__traceback__ = None  # Keep our frame out of the script's traceback.
         raise
 
 

@@ -1,6 +1,6 @@
-"""Acts on a module once the script has imported it.
+"""Runs our code just before or after the script imports a module.
 
-To import it ourselves would come before the variables that the script sets for it. Every Python
+If we imported torch ourselves, it would miss the variables that the script sets first. Every Python
 of a job loads this file, so it imports only what a new Python has loaded already.
 """
 
@@ -34,7 +34,8 @@ def after_import(name: str, act: Callable[[Any], None]) -> None:
 
 class _Finder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        # Python holds its global import lock here, so an act that imports could deadlock.
+        # Python holds its global import lock here, so an action that imports could deadlock. The
+        # actions therefore run later, when the module is executed.
         spec = PathFinder.find_spec(name, path) if name in _before or name in _after else None
         if not (spec and spec.loader):
             return None

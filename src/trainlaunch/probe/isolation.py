@@ -1,6 +1,8 @@
-"""Keeps our own faults from the script, and lets the script's exceptions pass.
+"""Keeps the script's patches from affecting the probe, and the probe's bugs from the script.
 
-A signal's handler can raise at any line of ours, so `except Exception` would swallow its exception.
+The probe takes its clocks and threads from this file, which is loaded before gevent or a mock can
+replace them. And it runs its hooks in `with contained`. A plain `except Exception` would not do: a
+signal handler of the script's can raise at any line of ours, and that exception must get through.
 """
 
 from __future__ import annotations
@@ -34,7 +36,7 @@ __all__ = [
 FOLDER = os.path.dirname(__file__)
 _LIBRARY = os.path.dirname(os.__file__)
 
-# Under gevent, `threading.main_thread` has the id of a greenlet.
+# This list holds the main thread's id. Under gevent, `threading.main_thread` has a greenlet's.
 main_thread = [get_ident()]
 os.register_at_fork(after_in_child=lambda: main_thread.__setitem__(0, get_ident()))
 
@@ -48,7 +50,7 @@ def wall_time() -> float:
 
 
 class Contained:
-    """A `with` block that ends at a fault of ours. With a `complaint`, it says so on stderr."""
+    """A `with` block that swallows our own exceptions, and prints `complaint` at the first one."""
 
     def __init__(self, complaint: str = "") -> None:
         self._complaint = complaint
@@ -70,7 +72,10 @@ contained = Contained()
 
 
 def _is_ours(trace: TracebackType | None) -> bool:
-    """We call only Python's library and torch, and never the handlers that these install."""
+    """Say whether the traceback stays within the probe, torch and the standard library.
+
+    A signal handler counts as the script's code wherever it is defined, since we never call one.
+    """
     handlers = map(_signal.getsignal, range(1, _signal.NSIG))
     codes = [getattr(handler, "__code__", None) for handler in handlers]
     while trace:

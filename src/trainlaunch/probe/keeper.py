@@ -1,10 +1,11 @@
-"""Starts one process for the supervisor, and outlives it.
+"""The keeper, which starts one process for the supervisor and outlives it.
 
-A launcher (torchrun, mpirun) starts this in place of the script, so that it never signals the
-script and never sees it end. The keeper adopts the script's orphans, reports every exit, and
-kills all that is left when the supervisor lets go, or dies, but for what it was told to spare.
+A launcher (torchrun, mpirun) starts a keeper in place of the script, so the launcher never signals
+the script and never sees it end. The keeper adopts the script's orphans and reports every exit.
+When the supervisor closes the connection or dies, the keeper kills every process that is left,
+except those that it was told to spare.
 
-It runs as `python -I -S keeper.py [HOST | --setsid]`: keep it to the standard library, and small.
+It runs as `python -I -S keeper.py [HOST | --setsid]`, so keep it small and to the standard library.
 """
 
 import ctypes
@@ -19,9 +20,9 @@ from contextlib import suppress
 
 COMMAND = (sys.executable, "-I", "-S", __file__)
 ADDRESS_VARIABLE = "_TRAINLAUNCH_SUPERVISOR"
-# Marks a keeper that is a fork of the warm-start fork_server.
+# This variable marks a keeper that was forked from the fork server.
 WARM_VARIABLE = "_TRAINLAUNCH_WARM"
-# Has the keeper start a session. In conda's builds of Python, `posix_spawn` cannot.
+# This argument has the keeper start a session. In conda's builds of Python, `posix_spawn` cannot.
 SETSID = "--setsid"
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -35,6 +36,7 @@ def adopt_orphans() -> None:
 
 
 def end_with_parent(parent: int, number: int) -> None:
+    """Have the kernel send us signal `number` when `parent` dies, even if it has died already."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number, 0, 0, 0)
     if os.getppid() != parent:
         os.kill(os.getpid(), number)
@@ -50,7 +52,7 @@ def reap() -> list[tuple[int, int]]:
 
 
 def _kill_children(spared: list[int]) -> bool:
-    """Kill this process's children, and say whether there were any. Theirs are adopted next."""
+    """Kill our children, and say whether there were any. We then adopt their children in turn."""
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:
@@ -65,10 +67,10 @@ def _kill_children(spared: list[int]) -> bool:
 
 
 def _new_group() -> int:
-    """Make a process group for a child to join. It lasts until its founder is reaped.
+    """Make a process group for a child to join. The group lasts until its founder is reaped.
 
-    In our own group, the child would get a launcher's signals. As the leader of one, it could not
-    call `setsid`.
+    In our own group, the child would get a launcher's signals. As the leader of a group, it could
+    not call `setsid`.
     """
     founder = os.posix_spawn(sys.executable, [sys.executable, "-ISc", ""], {}, setpgroup=0)
     os.kill(founder, signal.SIGKILL)
@@ -89,6 +91,7 @@ def spawn(argv: list[str], env: dict[str, str], streams: list[int]) -> int:
 
 
 def keep(address: str, start: Spawn = spawn) -> None:
+    """Connect to the supervisor, start the command that it sends, and report until it hangs up."""
     signal.pthread_sigmask(signal.SIG_SETMASK, _SIGNALS - {signal.SIGCHLD})
     adopt_orphans()
     woken, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)

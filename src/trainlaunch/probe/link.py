@@ -1,12 +1,13 @@
-"""A process's one connection to the supervisor. `monitor/probes.py` is the other end.
+"""A process's one connection to the supervisor, whose end of it is `ranks/probes.py`.
 
-It sends JSON, and gets orders of one byte. faulthandler writes its dumps to the same descriptor, so
-each of our lines begins with MARK. A line is short enough for the kernel to take it in one piece,
-which lets any thread send at any time without a lock. A long message takes several lines:
+The process sends JSON, and receives commands of one byte. faulthandler writes its dumps to the same
+descriptor, so each of our lines begins with MARK. A line is short enough for the kernel to take it
+in one piece, which lets any thread send at any time without a lock. A long message takes several
+lines:
 
     MARK SERIAL "+" PART        MARK SERIAL " " LAST_PART
 
-A helper that has raised loads this, so it imports nothing that is written in Python.
+A helper that has raised loads this file, so it imports no library that is written in Python.
 """
 
 from __future__ import annotations
@@ -20,19 +21,22 @@ from itertools import count
 from .isolation import contained, now, sleep
 
 MARK = b"\x1e"
-# What a process is. One that may train and a data-loader worker answer questions. Another fork by
-# multiprocessing can only be made to dump its stack, and a helper has only raised.
+# A process greets the supervisor with its role. A script and a data-loader worker answer questions.
+# Any other fork by multiprocessing can only dump its stack, and a helper only reports its
+# exception.
 SCRIPT, WORKER, FORK, HELPER = "script", "worker", "fork", "helper"
-# The one question, at four depths: the stack and the counters; the exception that is being handled
-# too, in a rank that is being ended; the recorder's entries too; and those with their lines.
+# These questions ask for more and more. COUNTERS asks for the main stack and the counters. STACK,
+# for a rank that is being ended, adds the exception that it is handling. HISTORY adds the flight
+# recorder's entries, and HISTORY_WITH_LINES adds the stack of each entry.
 COUNTERS, STACK, HISTORY, HISTORY_WITH_LINES = b"p", b"s", b"h", b"l"
-# A cheaper question: which modules the main thread is running.
+# This cheaper question asks which modules the main thread is in the middle of importing.
 IMPORTS = b"i"
-# Orders, which get no answer: to wait when a child has failed, and to go on.
+# These commands get no answer. After HOLD, a process that sees a child fail waits for RESUME.
 HOLD, RESUME = b"w", b"r"
-# Makes faulthandler dump the main thread's stack, even while the GIL is held.
+# This signal makes faulthandler dump the main thread's stack, even while the GIL is held.
 STACK_SIGNAL: int = _signal.SIGRTMAX - 3
-# SETTLED
+# The step number that a rank says it began from is final after this many steps. The very first step
+# may be no part of the training, as torch's checkpointing makes one of its own before it loads.
 SETTLED_AFTER = 3
 
 _PART = 2**14
@@ -47,12 +51,15 @@ _encode = _json.make_encoder(
 
 class _Socket(_socket.socket):
     def __del__(self) -> None:
-        """The descriptor stays open until the process ends, and may no longer be ours by then."""
+        """Do not close the descriptor, since the script may be using its number by now."""
 
 
 class Link:
-    """The script may close any descriptor, and open a file of its own under the same number. So
-    the link takes a number far above those that files get, and checks that it still has it.
+    """The socket to the supervisor.
+
+    The script may close any descriptor, and then open a file under the same number. So the link
+    takes a number far above those that files get, and checks before each use that the number is
+    still its own.
     """
 
     def __init__(self, address: str, **greeting: object) -> None:
@@ -75,7 +82,7 @@ class Link:
         return os.getpid() == self._pid and _identity(self.fd) == self._identity
 
     def send(self, message: dict[str, object], patience: float = _PATIENCE) -> bool:
-        """Say whether it has gone. While the link is full, try for `patience` seconds."""
+        """Say whether the message was sent. If the socket is full, try for `patience` seconds."""
         with contained:
             text, serial = "".join(_encode(message, 0)).encode(), next(_serials)
             deadline = now() + patience
@@ -95,7 +102,7 @@ class Link:
         return False
 
     def receive(self, patience: float = 0.0) -> bytes:
-        """The next order. There is none if the time has run out, or the link has ended."""
+        """Return the next command, or b"" if the time has run out or the link has ended."""
         with contained:
             if self.is_ours():
                 try:

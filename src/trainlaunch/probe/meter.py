@@ -1,4 +1,4 @@
-"""Sends a rank's steps, with samples of its training thread's stack. `metrics/feed.py` reads them.
+"""Sends a rank's steps, its step number and samples of its stack to the supervisor's `metrics`.
 
 The training never waits for the supervisor: what the link does not take goes with the next step.
 """
@@ -27,28 +27,29 @@ from .isolation import (
 )
 from .link import SETTLED_AFTER, Link
 
-# What is counted as a step, as in `diagnose.training`.
+# A step is one of these two things. `diagnose.training` uses the same words.
 UPDATES, BATCHES = "optimizer", "batches"
-# Seconds between samples. To wake a thread takes about 0.1 ms, so these cost most of our time.
+# These are the seconds between samples. Waking a thread takes about 0.1 ms, so the samples are most
+# of what the probe costs.
 INTERVAL, _WORKERS_INTERVAL = 0.07, 0.2
 _GOLDEN = 0.6180339887
-# Quicker steps are sent together after this many seconds, except for a script's first.
+# Quick steps are sent together after this many seconds. Only a script's first steps go one by one.
 _SEND_AFTER, _SENT_SINGLY = 0.02, 200
 _IDLE = 1.0
 _MOST_SAMPLES, _MOST_FRAMES = 2000, 50_000
-# Python's own 5 ms would hide any shorter run of bytecode from the samples. The short interval
-# holds for this many samples after one that had to wait for the GIL.
+# Python's switch interval of 5 ms would hide any shorter run of bytecode from the samples. So after
+# a sample has had to wait for the GIL, we shorten the interval for this many samples.
 _USUAL_SWITCH, _SHORT_SWITCH, _SHORT_FOR = 0.005, 0.001, 100
-# To find the back end out costs as much as a sample, so it is done once in this many.
+# Finding out the back end costs as much as a sample, so it is done once in this many samples.
 _RECHECK = 64
 _AUTOGRAD = "/torch/autograd/"
 
-# A rarely used parameter has a lower number, so the highest of this many counts.
+# A rarely used parameter has a lower step number, so we take the highest of this many.
 _MOST_PARAMETERS = 64
 # The checksum covers this many parameters.
 _SUMMED = 8
 _MOST_OPTIMIZERS, _MOST_DEVICE_READINGS = 64, 16
-# Written bytes are looked up after each of the first steps, and later once in so many.
+# The count of written bytes is read after each of the first steps, and later once in `_EVERY`.
 _FIRST_STEPS, _EVERY = 200, 50
 _TRAINERS = {
     "transformers.trainer": "transformers",
@@ -67,16 +68,17 @@ class Meter:
         self._basis, self._count, self._sent = "", 0, 0
         self._number: StepNumber | None = None
         self._has_updated = self._follows_nccl = self._has_shortened = False
-        # When the latest step ended and when one was last sent. And how long the last few took.
+        # These are the times at which the latest step ended and a message was last sent.
         self._ended = self._sent_at = now()
         self._durations: deque[float] = deque(maxlen=5)
-        # So far: seconds of waiting for input, and steps that have evaluated.
+        # These count the seconds of waiting for input, and the steps that included evaluation.
         self._input, self._evaluations = 0.0, 0
         self._collector: list[deque[int]] = []
         self._collected = 0
         self._samples: deque[tuple[int, int, int, int, threads.Stack]] = deque(maxlen=_MOST_SAMPLES)
         self._due, self._samples_planned, self._short_for = 0.0, 0, 0
-        # The frames that the supervisor knows by number. Their code is kept, so that its id is.
+        # The supervisor knows these frames by number. We keep their code alive, so that its id is
+        # not reused.
         self._frames: dict[tuple[int, int], tuple[int, CodeType]] = {}
         self._numbers = count()
 
@@ -85,7 +87,7 @@ class Meter:
         self._collector = self._collector or _time_collector()
         if self._thread != get_ident():
             self._thread, self._native_id = get_ident(), get_native_id()
-        if basis == UPDATES and not self._has_updated:  # Batches before that were no training.
+        if basis == UPDATES and not self._has_updated:  # Earlier batches were not training.
             self._has_updated, self._count, self._sent = True, 0, 0
         if self._count:
             self._durations.append(end - self._ended)
@@ -111,7 +113,7 @@ class Meter:
                 ]
             steps, self._sent_at = self._count, now()
             if steps > self._sent:
-                # In whole microseconds, as floats are slow to print.
+                # Times are sent in whole microseconds, as floats are slow to print.
                 times = int(self._ended * 1e6), int(self._input * 1e6), self._collection_time()
                 message["steps"] = self._basis, steps, *times, self._evaluations
             if self._number:
@@ -125,7 +127,7 @@ class Meter:
         time, interval = now(), _WORKERS_INTERVAL if in_worker else INTERVAL
         if self._due and time >= self._due:
             stack, late = threads.read_stack(self._thread), time - self._due
-            # One that comes late stands for those that were missed too.
+            # A late sample also stands for the samples that were missed.
             weight = 1 + int(late / interval)
             place = int(max(0, self._due - self._ended) / INTERVAL)
             waits = -1 if in_worker else self._is_waiting(stack)
@@ -142,7 +144,7 @@ class Meter:
         return self._due - now()
 
     def _is_waiting(self, stack: threads.Stack) -> int:
-        """Whether it waits for other ranks: 1 or 0, and -1 where the stack tells that."""
+        """Say whether the rank waits for other ranks: 1 or 0, or -1 to let the stack decide."""
         with contained:
             if self._samples_planned % _RECHECK == 1:
                 self._follows_nccl = recorder.follows_nccl()
@@ -161,12 +163,13 @@ class Meter:
             sys.setswitchinterval(_SHORT_SWITCH)
         elif self._has_shortened and not self._short_for:
             self._has_shortened = False
-            if sys.getswitchinterval() == _SHORT_SWITCH:  # Else the script has set its own since.
+            if sys.getswitchinterval() == _SHORT_SWITCH:  # Otherwise the script has set its own.
                 sys.setswitchinterval(_USUAL_SWITCH)
 
     def _numbered(
         self, stack: threads.Stack, new: dict[tuple[int, int], tuple[int, CodeType]]
     ) -> list[int]:
+        """Turn a stack into frame numbers, and add the frames that were never sent to `new`."""
         numbers = []
         for code, line, _ in stack:
             key = id(code), line or 0
@@ -178,7 +181,7 @@ class Meter:
         return numbers
 
     def _collection_time(self) -> int:
-        """Microseconds in the garbage collector so far."""
+        """Return the microseconds that garbage collections have taken so far."""
         began, ended = self._collector
         # The difference is negative while a collection is under way.
         self._collected = max(self._collected, (ended[0] - began[0]) // 1000)
@@ -186,7 +189,7 @@ class Meter:
 
 
 class _UpdateCounter:
-    """The updates of one optimizer, as its state has them."""
+    """The step number of one optimizer, and how many updates we have seen it make."""
 
     def __init__(self, state: int) -> None:
         self.state = state
@@ -195,12 +198,20 @@ class _UpdateCounter:
 
 
 class StepNumber:
+    """Finds out from the optimizer's own state at which step a script began, and where it is now.
+
+    The state is read when it is new or has been loaded, and updates are counted from there, so a
+    running loop never waits for a device. If the state does not show that a restart has resumed,
+    the other signs are a checksum of the weights and whether the rank has written any file.
+    """
+
     def __init__(self, torch: Any) -> None:
         self._torch = torch
         self._counters: dict[tuple[int, int], _UpdateCounter] = {}
         self._device_readings = 0
         self._steps = 0
-        # The optimizer's number less our count of steps, now and at the start.
+        # `_offset` is the optimizer's step number minus our count. `_first` is the number that the
+        # script began from.
         self._offset: int | None = None
         self._first: int | None = None
         self._step_has_number = False
@@ -213,7 +224,7 @@ class StepNumber:
         """`parameter` tells apart the groups that DeepSpeed steps one by one."""
         key, state = (id(optimizer), parameter), id(vars(optimizer).get("state"))
         counter = self._counters.get(key)
-        if not counter or counter.state != state:  # `load_state_dict` makes a new one.
+        if not counter or counter.state != state:  # `load_state_dict` replaces the state.
             if len(self._counters) >= _MOST_OPTIMIZERS:
                 self._counters.clear()
             counter = self._counters[key] = _UpdateCounter(state)
@@ -223,7 +234,7 @@ class StepNumber:
                 counter.number = self._read(optimizer)
 
     def after_update(self, optimizer: Any, parameter: int) -> None:
-        """The first optimizer of a step that has a number gives the step its own."""
+        """Count an update. A step takes its number from the first optimizer that has one."""
         if not (counter := self._counters.get((id(optimizer), parameter))):
             return
         counter.updates += 1
@@ -248,9 +259,9 @@ class StepNumber:
                 self._checksum = self._sum_weights(optimizer)
 
     def report(self, count: int, *, is_last: bool) -> tuple[int | None, int | None, bool, str, str]:
-        """The fields of a `diagnose.cause.StepRange` after its `steps`, and then the trainer.
+        """Give the fields of a `diagnose.cause.StepRange` that follow `steps`, and the trainer.
 
-        `count` is the meter's count of steps, which may be one of batches.
+        `count` is the meter's count of steps, which may be a count of batches.
         """
         is_due = is_last or count <= _FIRST_STEPS or count % _EVERY == 0
         if is_due and not (self._first or self._has_written):
@@ -261,7 +272,7 @@ class StepNumber:
         return self._first, last, self._has_written, self._checksum, self._trainer
 
     def _sum_weights(self, optimizer: Any) -> str:
-        """Of a few plain parameters. To sum a sharded one would take a collective."""
+        """Sum a few plain parameters. Summing a sharded one would take a collective."""
         weights = optimizer.param_groups[0]["params"][:_SUMMED]
         is_plain = all(type(it) is self._torch.nn.Parameter for it in weights)
         if not (is_plain and self._may_read(weights)):
@@ -269,7 +280,7 @@ class StepNumber:
         return repr([it.detach().sum().item() for it in weights])
 
     def _may_read(self, values: list[Any]) -> bool:
-        """On a lazy device such as XLA's, a reading would compile a graph."""
+        """Say whether these are safe to read. On a lazy device such as XLA's, reading compiles."""
         devices = {value.device.type for value in values if hasattr(value, "device")} - {"cpu"}
         if not devices:
             return True
@@ -283,7 +294,7 @@ class StepNumber:
 
 
 def next_sample(time: float, step: int, start: float, usual: float) -> float | None:
-    """When to sample next, in or after the step that began at `start`. None if any time will do.
+    """Say when to sample next, in or after the step that began at `start`, or None for any time.
 
     A step's samples begin at an offset that follows from its number alone. So they cover the parts
     of a step evenly, and all ranks are sampled at the same moments.
@@ -291,9 +302,10 @@ def next_sample(time: float, step: int, start: float, usual: float) -> float | N
     if usual < INTERVAL / 8:
         return None
     offset = step * _GOLDEN % 1 * INTERVAL
-    # The next one lies a good way ahead, even if this one came early.
+    # Keep the next sample well ahead, even if this one came early.
     offset += max(0, (time + INTERVAL / 8 - start - offset) // INTERVAL + 1) * INTERVAL
-    # A step that has outlasted the usual keeps its samples.
+    # Move on to the next step if the sample would fall after this one's usual end. A step that is
+    # already overdue goes on being sampled.
     while offset >= usual and time < start + usual:
         step, start = step + 1, start + usual
         offset = step * _GOLDEN % 1 * INTERVAL
@@ -301,10 +313,10 @@ def next_sample(time: float, step: int, start: float, usual: float) -> float | N
 
 
 def _time_collector() -> list[deque[int]]:
-    """Keep the sum of the times at which collections have begun, and likewise ended.
+    """Keep two running sums: of the times at which collections began, and at which they ended.
 
-    Only built-in functions take part. In a callback written in Python a signal's handler may run,
-    and its exception would be lost.
+    The callback is made of built-in functions alone. In one written in Python, a signal handler of
+    the script's could run, and the collector would swallow its exception.
     """
     clock = partial(clock_gettime_ns, CLOCK_MONOTONIC)
     sums = {phase: deque([0], maxlen=1) for phase in ("start", "stop")}
@@ -312,13 +324,13 @@ def _time_collector() -> list[deque[int]]:
         phase: property(partial(next, map(last.append, accumulate(iter(clock, 0)))))
         for phase, last in sums.items()
     }
-    # It is called with the phase and one more argument, which `getattr` takes as a default.
+    # The collector passes the phase and one more argument, which `getattr` takes as its default.
     gc.callbacks.insert(0, partial(getattr, type("Ticks", (), ticks)()))
     return list(sums.values())
 
 
 def _numbers_in(optimizer: Any) -> list[Any]:
-    """torch's optimizers keep one for each parameter. Apex's and DeepSpeed's may for each group."""
+    """List the step numbers, which torch keeps by parameter, and Apex and DeepSpeed by group."""
     state = vars(optimizer).get("state")
     states = islice(state.values(), _MOST_PARAMETERS) if isinstance(state, dict) else ()
     places = (*states, *vars(optimizer).get("param_groups", ()))
@@ -337,7 +349,7 @@ def _calling_trainer() -> str:
 
 
 def _bytes_written() -> int | None:
-    """To files, by this process and the children that it has waited for."""
+    """Count the bytes written to files by this process and by the children that it has reaped."""
     with contained, FileIO("/proc/self/io") as counters:
         return int(counters.read(512).partition(b"\nwrite_bytes:")[2].split()[0])
     return None

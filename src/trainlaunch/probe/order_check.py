@@ -1,8 +1,8 @@
-"""`check_order`: before each collective, the ranks of its group compare what they are calling.
+"""The `check_order` setting: before each collective, its ranks compare what they are calling.
 
-It sits in torch's dispatcher, which eager, functional, compiled and DDP's own calls all go through.
-torch's check (TORCH_DISTRIBUTED_DEBUG=DETAIL) is of no use on Gloo: it refuses a correct job after
-a send, and in 2.13 it crashes DistributedDataParallel.
+The check sits in torch's dispatcher, which eager, functional, compiled and DDP's own calls all go
+through. torch's own check (TORCH_DISTRIBUTED_DEBUG=DETAIL) is of no use on Gloo: it refuses a
+correct job after a send, and in 2.13 it crashes DistributedDataParallel.
 """
 
 from __future__ import annotations
@@ -13,7 +13,8 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
-# Operator: its usual name, and which of its arguments is shown and which must agree in size.
+# Each operator has its usual name, the index of the argument to show, and the index of the argument
+# whose size must be the same in all ranks.
 _OPERATORS = {
     "allreduce_": ("all_reduce", 0, 0),
     "allreduce_coalesced_": ("all_reduce", 0, 0),
@@ -37,7 +38,7 @@ _KEY = "BackendSelect"
 _DEFAULT_TIMEOUT = timedelta(minutes=30)
 
 _counts: Counter[str] = Counter()
-# A library's registrations end when it is collected.
+# We hold on to the library, as its registrations end when it is collected.
 _libraries: list[Any] = []
 
 
@@ -67,6 +68,7 @@ def _checked(torch: Any, name: str, keys: Any, *arguments: Any, **options: Any) 
 
 
 def _agree(torch: Any, group: Any, operation: str, tensors: str, signature: str) -> None:
+    """Wait in the group's store for all of its ranks, and raise if their signatures differ."""
     store = torch.distributed.distributed_c10d._get_process_group_store(group)
     _counts[group.group_name] += 1
     number = _counts[group.group_name]
@@ -77,7 +79,7 @@ def _agree(torch: Any, group: Any, operation: str, tensors: str, signature: str)
         store.set(f"{key}/all", "")
         for part in ("first", "odd", "arrived", "all"):
             store.delete_key(f"trainlaunch/order/{number - 1}/{part}")
-    # As long as the collective itself would wait.
+    # Wait for as long as the collective itself would.
     store.wait([f"{key}/all"], _timeout(group))
     if store.add(f"{key}/odd", 0):
         error = RuntimeError(

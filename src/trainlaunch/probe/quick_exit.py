@@ -1,8 +1,8 @@
-"""Spares a restart the second that Python takes to free a framework's objects one by one.
+"""Saves a restart the second that Python takes to free a framework's objects one by one.
 
-It does so only after a failure, and only where freeing them would do nothing but run libraries'
-finalizers, which it runs itself. A rank loads this before its script, so it imports only what the
-probe has loaded.
+It acts only after a failure, and only if freeing the objects would do nothing but run libraries'
+finalizers, which it then runs itself. A rank loads this file before its script, so the file imports
+only what the probe has loaded.
 """
 
 from __future__ import annotations
@@ -19,11 +19,12 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-# It names a file that the supervisor makes while a failed attempt ends. `bootstrap` has this name too.
+# The supervisor makes the file that this variable names while a failed attempt ends. `bootstrap.py`
+# repeats the name.
 VARIABLE = "_TRAINLAUNCH_FAILED"
-# Their finalizers only give back what the kernel takes back anyway, or redraw a bar.
+# These packages' finalizers only give back what the kernel takes back anyway, or redraw a bar.
 _HARMLESS = {"torch", "tqdm", "socket", "builtins", "_io", "io", "multiprocessing", "subprocess"}
-# The probe's own socket is one such.
+# The same holds for the probe's own socket.
 _HARMLESS |= {__name__.partition(".")[0]}
 _Generator: Any = type(_ for _ in ())
 
@@ -32,7 +33,7 @@ def install(failure_mark: str) -> None:
     pid, call_finalizer = os.getpid(), ctypes.pythonapi.PyObject_CallFinalizer
 
     def at_collection(phase: str, _: object) -> None:
-        """The last ones begin when the exit functions have run. Frozen objects escape them."""
+        """Freeze all objects as the final collections begin, so that those skip them."""
         try:
             if phase == "start" and sys.is_finalizing() and not _has_file_to_write():
                 objects = _objects_that_would_act()
@@ -53,7 +54,7 @@ def install(failure_mark: str) -> None:
 
 def _has_file_to_write() -> bool:
     for link in os.scandir("/proc/self/fd"):
-        # The link's own mode tells how the file was opened.
+        # The symbolic link's own mode tells how the file was opened.
         is_for_writing = int(link.name) > 2 and link.stat(follow_symlinks=False).st_mode & 0o200
         if is_for_writing and os.path.isfile(os.readlink(link)):
             return True
@@ -74,9 +75,9 @@ def _has_librarys_finalizer(one: Any) -> bool:
 
 def _would_act(one: object) -> bool:
     if isinstance(one, (_io.BufferedWriter, _io.BufferedRandom, _io.TextIOWrapper)):
-        flushed = (sys.stdout, sys.stderr)  # By Python itself.
+        flushed = (sys.stdout, sys.stderr)  # Python flushes these itself.
         is_flushed = any(one is own or one is getattr(own, "buffer", None) for own in flushed)
         return not (is_flushed or one.closed) and one.writable()
-    if isinstance(one, _Generator):  # One of the script's may have a `finally` to run.
+    if isinstance(one, _Generator):  # The script's generators may have a `finally` to run.
         return bool(one.gi_frame) and "-packages/" not in one.gi_code.co_filename
     return type(one).__module__.partition(".")[0] not in _HARMLESS

@@ -1,6 +1,6 @@
 """Describes the exception that ended the script, or that its main thread is handling.
 
-A helper that has raised loads this, so it imports nothing that is written in Python.
+A helper that has raised loads this file, so it imports no library that is written in Python.
 """
 
 from __future__ import annotations
@@ -16,41 +16,42 @@ if TYPE_CHECKING:
     from types import CodeType, FrameType, TracebackType
     from typing import Any
 
-# An exception of our own has more fields of a Crash in this attribute.
+# Our own exceptions carry further fields of their `Crash` in this attribute.
 EVIDENCE = "_trainlaunch_evidence"
 
 _MESSAGE = 16_000
 _TRACEBACK = 64_000
 _FRAMES = 200
-# Of a longer chain, this many exceptions are kept from each end.
+# A long chain of causes is cut down to this many exceptions from each end.
 _CHAIN_END = 4
 _AS_MAIN = "trainlaunch/probe/as_main.py"
 _LIBRARY = os.path.dirname(os.__file__)
 _MAIN_FRAMES = ("<module>", "_run_module_as_main")
-# An attribute that we give to an exception in a rank that is being ended. Ids are used again too
-# soon to tell a retry's exception from the one before.
+# In a rank that is being ended, we number each exception in this attribute, to tell a retry's
+# exception from the one before. `id` would not do, as Python reuses ids too soon.
 _SERIAL = "_trainlaunch_serial"
 
 _serials = itertools.count(1)
-# The time of the latest training step, if there has been one.
+# This list holds the time of the latest training step, if there has been one.
 last_step: list[float] = []
-# The exceptions that were being handled then. To hold them would keep their tensors alive.
+# These stand for the exceptions that were being handled at that step. Holding the exceptions
+# themselves would keep their tensors alive.
 _survived: set[tuple[int, ...]] = set()
 os.register_at_fork(after_in_child=last_step.clear)
 
 
 def describe(error: BaseException, *, with_text: bool = True) -> dict[str, object]:
-    """Give the fields of a `diagnose.tracebacks.Crash`. The supervisor can make the text too."""
+    """Give the fields of a `diagnose.tracebacks.Crash`. The supervisor fills in a missing text."""
     text = _shorten(_format(error), _TRACEBACK) if with_text else ""
     return {**_describe(error, is_live=False, may_call=True), "text": text}
 
 
 def describe_unfinished(*, numbered: bool) -> dict[str, object] | None:
-    """From our own thread: the exception that the main thread or its excepthook is handling."""
+    """From our own thread, describe what the main thread or its excepthook is handling."""
     error = uncaught()
     if is_live := error is None:
         found: Any = sys._current_exceptions().get(main_thread[0])
-        error = found[1] if isinstance(found, tuple) else found  # Before 3.12.
+        error = found[1] if isinstance(found, tuple) else found  # It is a tuple before 3.12.
     if error is None:
         return None
     if numbered:
@@ -64,7 +65,10 @@ def describe_frame(code: CodeType, line: int | None) -> dict[str, object]:
 
 
 def uncaught() -> BaseException | None:
-    """Debuggers and test runners set `sys.last_value` too, for exceptions that they handled."""
+    """Return the exception that ended the script, if any.
+
+    Debuggers and test runners also set `sys.last_value`, so its traceback must begin at the top.
+    """
     error: BaseException | None = getattr(sys, "last_value", None)
     trace: TracebackType | None = getattr(sys, "last_traceback", None)
     if trace is None:
@@ -75,13 +79,14 @@ def uncaught() -> BaseException | None:
 
 
 def hook_may_have_exited() -> bool:
-    """After an uncaught exception: whether the script's excepthook may have chosen the exit code.
+    """Say whether the script's excepthook may have exited, and so have chosen the exit code.
 
-    Python takes `__file__` from a script, though not from a module, once the hook has returned.
-    Later releases of 3.13 take it when the hook exits too, so there the hook's code must tell.
+    When the hook returns, Python deletes `__main__.__file__` (except under `-m`), so a `__file__`
+    that is still there points to an exit. Later releases of 3.13 delete it after an exit too, so
+    there we look for the names of exit functions in the hook's code.
     """
     hook: Any = sys.excepthook
-    while getattr(hook, "__name__", "") == "_distributed_excepthook":  # torch's, around another.
+    while getattr(hook, "__name__", "") == "_distributed_excepthook":  # torch wraps the hook.
         hook = hook.__closure__[hook.__code__.co_freevars.index("old_hook")].cell_contents
     names = getattr(getattr(hook, "__code__", None), "co_names", ())
     if sys.version_info >= (3, 13) and not {"exit", "quit", "SystemExit"}.isdisjoint(names):
@@ -90,7 +95,7 @@ def hook_may_have_exited() -> bool:
 
 
 def note_step() -> None:
-    """A script that trains inside an `except` block has survived the exception."""
+    """Note a training step. A script that trains in an `except` block has survived its error."""
     last_step[:] = [wall_time()]
     _survived.clear()
     error = sys.exc_info()[1]
@@ -105,7 +110,7 @@ def _identity(error: BaseException) -> tuple[int, ...]:
 
 
 def _describe(error: BaseException, *, is_live: bool, may_call: bool) -> dict[str, object]:
-    """A live one is still being handled. `may_call` allows a `__str__` of the script's to run."""
+    """`is_live` says that `error` is still being handled. `may_call` lets its `__str__` run."""
     chain, described = _chain(error), []
     for later, one in zip([None, *chain], chain):  # noqa: B905 (A shell may start Python 3.9.)
         implicit = later is not None and later.__cause__ is None and not _group_members(later)
@@ -127,7 +132,7 @@ def _chain(error: BaseException) -> list[BaseException]:
 
 
 def _format(error: BaseException) -> str:
-    # Any `eval`, as in these imports, makes Python forget that it is to die of SIGINT.
+    # Importing `traceback` runs `eval`, which makes Python forget that it is to die of SIGINT.
     if type(error) is KeyboardInterrupt:
         return ""
     import traceback
@@ -147,7 +152,7 @@ def _group_members(error: BaseException) -> tuple[BaseException, ...]:
 
 
 def _except_block(error: BaseException, later: BaseException | None) -> dict[str, object] | None:
-    """The line of the block that caught `error`: where it is now, or where it led to `later`."""
+    """Describe where the block that caught `error` led to `later`, or else where it is now."""
     if error.__traceback__ is None:
         return None
     catcher = error.__traceback__.tb_frame
@@ -176,7 +181,7 @@ def _describe_one(error: BaseException, may_call: bool) -> dict[str, object]:
 
 
 def _has_plain_message(error: BaseException) -> bool:
-    """Its message is made without any code of the script's."""
+    """Say whether `str(error)` runs none of the script's code."""
     module = getattr(type(error).__str__, "__module__", "builtins")
     file = getattr(sys.modules.get(module), "__file__", None) or _LIBRARY
     is_installed = module != "__main__" and (file.startswith(_LIBRARY) or "-packages/" in file)

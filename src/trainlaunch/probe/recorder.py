@@ -1,23 +1,24 @@
-"""Reads torch's flight recorders, from a thread of ours. All that we know of them is here.
+"""Reads torch's flight recorders. All that we know about them is in this file.
 
-It imports nothing of torch: it only looks at what the script has loaded. The recorders' names are
-private to torch, so anything here may raise, and the probe then goes on without them.
+It never imports torch, and only looks at what the script has loaded. The recorders' names are
+private to torch, so anything here may raise, and the probe then goes on without them. Under a torch
+older than 2.9 nothing is read, and the answer's `blind` field says so.
 
-A dump has a status for each group, which is cheap: the numbers of the last call that was enqueued
-and of the last that finished. And it has an entry for each of the last calls, which is slow.
-NCCL's entries are read only to explain a stall or a failure.
+A dump has a status for each group, which is cheap to get: the numbers of the last call that was
+enqueued and of the last that finished. It also has an entry for each recent call, which is slow to
+get. NCCL's entries are read only to explain a stall or a failure.
 
-Gloo retires an entry when its call has ended, well or not. It records no send and no receive.
+Gloo retires an entry when its call has ended, even in an error. It records no sends or receives.
 
-NCCL records a call when the CPU issues it, often long before the GPU gets there. Then it hands the
+NCCL records a call when the CPU issues it, often long before the GPU gets there. It then hands the
 call to its watchdog, which writes the status and retires the entry when the GPU is done.
 - A call is not handed over while NCCL connects to its peers, nor if a CUDA graph captures it. Most
-  captured calls have no entry, and a graph's replay never has.
+  captured calls have no entry, and a graph's replay never has one.
 - Sends and receives have numbers of their own, but share the status. They finish in any order.
-- The parts of a coalesced call are never retired. An entry without tensors closes them. After sends
-  and receives it still passes for a collective, with the number of the last real one.
-- An entry's `state` is asked of a CUDA event during the dump. It is "completed" for an event that
-  is not yet in use. To ask can spoil a capture, and can crash if the call has freed its event.
+- The parts of a coalesced call are never retired. A closing entry without tensors follows them.
+  After sends and receives, that entry looks like a collective with the last real one's number.
+- The dump asks a CUDA event for each entry's `state`. An event that is not yet in use answers
+  "completed". Asking can spoil a graph's capture, and can crash if the call has freed its event.
 
 No other back end (XLA, Neuron, MPI, SMDDP) has a recorder that we know of.
 """
@@ -33,34 +34,37 @@ from typing import Any
 
 from .isolation import allocate_lock, get_ident
 
-# These set how many entries torch keeps. The first wins, and torch warns in each rank of the second.
+# These set how many entries torch keeps. The first wins, and the second is deprecated.
 SIZE_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 _BLOCKING_VARIABLES = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
-# torch's function for each back end. It gives a pickle. Its twin, whose name ends in "_json", is
-# faster but leaves out the stacks.
+# These functions of torch's give a recorder's dump as a pickle. Each has a twin whose name ends in
+# "_json", which is faster but leaves out the stacks.
 _DUMPS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
-# Versions of torch, as `_release` gives them. We read no recorder older than the oldest we test.
+# These are the oldest torch that we test, and the first whose recorder is on by default.
 _OLDEST, _ON_BY_DEFAULT = (2, 9), (2, 10, 1)
-# As "send 0->1" and "recv 1<-0", in the group's own ranks.
+# This matches "send 0->1" and "recv 1<-0", where the numbers are ranks within the group.
 _TRANSFER = re.compile(r"(send|recv) \d+(?:->|<-)(\d+)")
 
-# Calls kept on each side of the oldest unfinished one.
+# A history keeps this many calls on each side of the oldest unfinished one.
 _WINDOW = 16
 _FRAMES = 100
 
-# For each group's `pg_id`, the numbers of the last enqueued and the last finished call, or -1.
+# This maps a group's `pg_id` to the numbers of its last enqueued and last finished call, or -1.
 _Status = dict[str, tuple[int, int]]
 _Entry = dict[str, Any]
 
-# By back end: the last finished call of each group, as of the latest pulse. And how often a pulse
-# has found those changed.
+# `_finished` has the last finished call of each back end's groups, as `progress` last saw them.
+# `_changes` counts how often `progress` has found them changed.
 _finished: dict[str, dict[str, int]] = {}
 _changes = [0]
 _dumping = allocate_lock()
 
 
 def progress() -> dict[str, object]:
-    """`completed` grows when a call has finished. `pending` is the back end of one that has not."""
+    """Give the counters, which are cheap to read.
+
+    `completed` grows whenever a call has finished. `pending` is the back end of one that has not.
+    """
     pending = ""
     for backend in _readable():
         status = _status(backend)
@@ -68,7 +72,7 @@ def progress() -> dict[str, object]:
         has_moved = finished != _finished.get(backend, {})
         _finished[backend] = finished
         _changes[0] += has_moved
-        # Gloo's status goes wrong when calls finish out of order, and its entries are safe to read.
+        # Gloo's status is wrong when calls finish out of order, so its entries must confirm it.
         is_sure = has_moved or backend == "nccl"
         if _lags(status) and (is_sure or any(entry["pending"] for entry in _entries(backend))):
             pending = backend
@@ -76,7 +80,7 @@ def progress() -> dict[str, object]:
 
 
 def follows_nccl() -> bool:
-    """The rank uses NCCL, and we can see its calls."""
+    """Say whether the rank uses NCCL and we can see its calls."""
     return "nccl" in _backends() and "nccl" in _readable() and bool(_status("nccl"))
 
 
@@ -85,7 +89,7 @@ def nccl_is_pending() -> bool:
 
 
 def collective_times() -> list[float]:
-    """When the latest calls were made. It reads the entries, so it is for a rank that is ending."""
+    """List when the latest calls were made. This reads entries, so only an ending rank may ask."""
     return [entry["time_created_ns"] / 1e9 for entry in _all_entries()]
 
 
@@ -94,10 +98,11 @@ def ranks_in(group: object) -> list[int]:
 
 
 def history(with_lines: bool) -> dict[str, object]:
-    """The fields of a `diagnose.evidence.Snapshot`."""
+    """Give the fields of a `diagnose.evidence.Snapshot` that come from the recorders."""
     members = _members()
     calls = [_call(entry, members) for entry in _all_entries(with_lines)]
-    # The GPU may be hundreds of calls behind. The first of each kind says what it has yet to do.
+    # The GPU may be hundreds of calls behind, so only the first pending call of each kind is sent
+    # along with the window.
     firsts = {
         (call["backend"], call["group"], call["peer"], call["p2p"] and call["operation"]): index
         for index, call in reversed(list(enumerate(calls)))
@@ -153,6 +158,7 @@ def _status_in(dump: dict[str, Any]) -> _Status:
 
 
 def _lags(status: _Status) -> bool:
+    """Say whether some group has enqueued a call that has not finished."""
     return any(last > 0 and last != done for last, done in status.values())
 
 
@@ -162,7 +168,7 @@ def _all_entries(with_lines: bool = False) -> list[_Entry]:
 
 
 def _entries(backend: str, with_lines: bool = False) -> list[_Entry]:
-    """Oldest first, each with `pending`."""
+    """List the entries, oldest first, and add the field `pending` to each."""
     dump = _dump_with_lines(backend) if with_lines else _dump(backend, with_entries=True)
     entries = [entry | {"pending": not entry["retired"]} for entry in dump.get("entries", [])]
     if backend != "nccl":
@@ -173,7 +179,7 @@ def _entries(backend: str, with_lines: bool = False) -> list[_Entry]:
 
 
 def _resolve_coalesced(entries: list[_Entry]) -> list[_Entry]:
-    """Keep the parts of a batch of sends and receives, and the close of a coalesced collective."""
+    """Keep one form of each coalesced call: a batch's sends and receives, or a collective's end."""
     closes = {
         _numbers(entry): entry
         for entry in entries
@@ -196,10 +202,10 @@ def _resolve_coalesced(entries: list[_Entry]) -> list[_Entry]:
 
 
 def _find_finished(entries: list[_Entry], status: _Status) -> None:
-    """Some entries are never retired, and so are not all pending."""
+    """Clear `pending` in the entries that are not retired only because they never will be."""
     has_captured = _has_captured()
-    # Counting back from the newest entry: groups whose last handed-over call has been passed, and
-    # communicators on which a later call has finished.
+    # Going back from the newest entry, we collect the groups whose last handed-over call we have
+    # passed, and the communicators on which a later call has finished.
     handed_over, finished = set(), set()
     for entry in reversed(entries):
         group = str(entry["pg_id"])
@@ -212,7 +218,7 @@ def _find_finished(entries: list[_Entry], status: _Status) -> None:
             finished.add(communicator)
         is_unused = entry["state"] == "completed" and not entry["retired"]
         entry["unlaunched"] = is_unused or group not in handed_over
-        # These two kinds get an entry even in a capture.
+        # Single transfers and fused collectives get an entry even while a graph captures them.
         is_fused = entry["profiling_name"].endswith("_coalesced") and entry["input_sizes"]
         may_be_captured = has_captured and (is_single or is_fused)
         if may_be_captured or entry["unlaunched"] or communicator in finished:
@@ -220,7 +226,7 @@ def _find_finished(entries: list[_Entry], status: _Status) -> None:
 
 
 def _numbers(entry: _Entry) -> tuple[int, int, int]:
-    """The same for the parts of a coalesced call and its close."""
+    """These numbers are the same for the parts of a coalesced call and for its closing entry."""
     return entry["pg_id"], entry["collective_seq_id"], entry["p2p_seq_id"]
 
 
@@ -229,9 +235,11 @@ def _dump(backend: str, *, with_entries: bool) -> Any:
 
 
 def _dump_with_lines(backend: str) -> Any:
-    """To name lines, torch looks for `torch._inductor`, and so imports it. From our thread that
-    takes seconds, and can break an import that the script is in the middle of. So for the time of
-    the dump, and for this thread alone, torch imports nothing on demand.
+    """Dump the entries with their stacks, without letting torch import its compiler.
+
+    To name the lines, torch looks up `torch._inductor`, which imports it. From our thread that
+    takes seconds, and can break an import that the script is in the middle of. So during the dump,
+    and for this thread alone, torch imports nothing on demand.
     """
     names, thread = vars(sys.modules["torch"]), get_ident()
     if "__getattr__" not in names:  # The script is still importing torch.
@@ -251,7 +259,7 @@ def _dump_with_lines(backend: str) -> Any:
 
 
 def _limits() -> dict[str, str]:
-    """`blind`: why none of the script's back ends can be read. Else what it `lacks`, if any."""
+    """Say why recorders tell us nothing: in `blind` if that is all of them, else in `lacks`."""
     backends = _backends()
     obstacles = list(filter(None, map(_obstacle, backends)))
     if backends and len(obstacles) == len(backends):
@@ -283,7 +291,7 @@ def _why_unreadable(backend: str) -> str:
 
 
 def _readable() -> list[str]:
-    # This module is bound only after torch's own set-up, so nothing is read while that runs.
+    # torch binds this name only after its own set-up, so nothing is read while that runs.
     distributed = vars(sys.modules["torch"]).get("distributed") if "torch" in sys.modules else None
     if not (distributed and _c10d()):
         return []
@@ -291,21 +299,21 @@ def _readable() -> list[str]:
 
 
 def _has_captured() -> bool:
-    """A CUDA graph has begun. One on a stream of the script's own may leave no such trace."""
+    """Say whether a CUDA graph was captured. A capture on the script's own stream may be missed."""
     context = getattr(sys.modules.get("torch.cuda.graphs"), "graph", None)
     return getattr(context, "default_capture_stream", None) is not None
 
 
 def _backends() -> list[str]:
-    """Of the script's groups. Asked for no back end, an old torch lists NCCL even without one."""
-    # As "cpu:gloo,cuda:nccl".
+    """List the back ends of the script's groups. An old torch names NCCL even if it has none."""
+    # A group's configuration looks like "cpu:gloo,cuda:nccl".
     configs = ",".join(dict(_world().pg_backend_config).values()) if _world() else ""
     names = set(re.findall(r":([^,]+)", configs))
     return sorted(names if hasattr(_c10d(), "ProcessGroupNCCL") else names - {"nccl"})
 
 
 def _members() -> dict[str, list[int]]:
-    """Of each group that this rank is in, in the order of their ranks in it."""
+    """List the members of each group that this rank is in, in the order of their group ranks."""
     if not _world():
         return {}
     return {name: ranks_in(group) for group, name in dict(_world().pg_names).items()}

@@ -1,4 +1,4 @@
-"""Says which place in a process group this process has: the fields of a `diagnose.evidence.Registration`.
+"""Reports this process's place in a process group, as a `diagnose.evidence.Registration`.
 
 torch has no hook for that, so we wrap the functions with which a rendezvous begins and ends.
 """
@@ -18,12 +18,12 @@ from .isolation import contained
 if TYPE_CHECKING:
     Tell = Callable[[dict[str, object]], None]
 
-# By a part of their files' paths.
+# A launcher is recognised by this part of a file's path on the stack.
 _LAUNCHERS = {"lightning": "Lightning", "torch/multiprocessing/spawn.py": "mp.spawn"}
 
 
 def assigned() -> dict[str, object]:
-    """For a process that a launcher has just started. Lightning gives only the local rank."""
+    """Report what a launcher has put in a new process's environment. Lightning sets no RANK."""
     with suppress(KeyError, ValueError):
         registration = _registration(
             int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), "env://"
@@ -38,10 +38,11 @@ def assigned() -> dict[str, object]:
 
 
 def watch_ranks(c10d: Any, tell: Tell) -> None:
+    """Call `tell` when `init_process_group` begins to wait, and again when it has joined."""
     original, original_update = vars(c10d).get("rendezvous"), vars(c10d).get("_update_default_pg")
     if not (original and original_update):
         return
-    # Of the rendezvous under way.
+    # This list's one item is the URL of the rendezvous that is under way.
     urls = [""]
 
     def rendezvous(url: str, rank: int = -1, world_size: int = -1, **options: Any) -> Any:
@@ -68,6 +69,7 @@ def watch_ranks(c10d: Any, tell: Tell) -> None:
 
 
 def watch_agents(static: Any, tell: Tell) -> None:
+    """Call `tell` before and after the static rendezvous of a torchrun that the script runs."""
     original = static.StaticTCPRendezvous.next_rendezvous
 
     def next_rendezvous(handler: Any) -> Any:

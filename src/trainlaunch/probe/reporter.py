@@ -1,7 +1,6 @@
-"""Runs inside a rank's Python. It tells the supervisor what happens, and where the rank stands.
+"""The probe itself, which tells the supervisor how the script ends and answers its questions.
 
-docs/probe.md lists all that it adds to a process, and what it never does. It goes into whichever
-Python the script starts, from 3.9 on: keep this folder to the standard library.
+docs/probe.md lists all that the probe adds to a process, and what it never does.
 """
 
 from __future__ import annotations
@@ -24,14 +23,14 @@ _POLL = 0.001
 
 
 class _FirstToRun(list):  # type: ignore[type-arg]
-    """For exit functions, which run from last to first. Ours stays last."""
+    """A list of exit functions that keeps ours at its end, since Python runs the last one first."""
 
     def append(self, function: object) -> None:
         self.insert(-1, function)
 
 
 class Probe:
-    """Answers questions and takes samples. A data-loader worker's does no more."""
+    """Answers questions and takes samples. Only a script's probe also calls `follow_script`."""
 
     def __init__(self, link: Link, *, in_worker: bool = False, samples: bool = False) -> None:
         self.link = link
@@ -46,11 +45,12 @@ class Probe:
         self._thread = OwnThread(link.fd, self._work, 0 if samples else FOR_EVER)
 
     def follow_script(self, *, is_first: bool) -> None:
-        """Report how the script ends. No Python stands between the first and its keeper."""
+        """Hook the script's end. `is_first` says that there is no other Python above this one."""
         self._is_first = is_first
         with contained:
             exits.watch_exits(self.note_exit)
-        # These run before Python waits for threads. Those of thread pools wait for their work.
+        # These functions run before Python waits for threads. Ours must precede those of thread
+        # pools, which wait for the pools' work.
         earlier = vars(threading).get("_threading_atexits", [])
         vars(threading)["_threading_atexits"] = _FirstToRun([*earlier, self.report_end])
         atexit.register(self._shut_down)
@@ -64,18 +64,21 @@ class Probe:
             self.tell(has_loader=True)
 
     def note_child(self, pid: int, status: int, command: str) -> None:
-        """A launcher kills its other ranks when one has failed. Under HOLD they may be saving."""
+        """Report a child's end. Under HOLD, keep this process from reacting to a failed child.
+
+        The process may be a launcher, which would kill its other ranks while they are saving.
+        """
         self.tell(reaped=pid, status=status, command=command)
         if status:
             self._await_resume(FOR_EVER)
 
     def note_exit(self, error: SystemExit, is_immediate: bool) -> None:
-        """The script has asked to exit with an error."""
+        """Report that the script has asked to exit with an error."""
         if os.getpid() != self._pid:
             return
         progress = list(raised.last_step)
         with contained:
-            # The very last one may be a barrier between the script's message and its exit.
+            # Leave out the last collective, which may be a barrier just before the exit.
             progress += recorder.collective_times()[-2:-1]
         self.tell(
             exit=raised.describe(error),
@@ -87,7 +90,7 @@ class Probe:
             self.report_end()
 
     def report_end(self, error: BaseException | None = None) -> None:
-        """The script has ended. Its threads and exit functions may take long, or for ever."""
+        """Report at once that the script has ended, as its threads and exit functions may hang."""
         if os.getpid() != self._pid or self._has_ended:
             return
         self._has_ended = self._is_held = True
@@ -100,7 +103,8 @@ class Probe:
                 answer, crash = self._answer(HISTORY_WITH_LINES), raised.describe(error)
                 self.tell(answer=answer, crash=crash, failing=not raised.hook_may_have_exited())
                 _unblock_mpi_finalize()
-        # The supervisor takes our last words, and looks at the ranks that our exit may get killed.
+        # Give the supervisor time to read this, and to look at the ranks that a launcher may kill
+        # when we exit.
         if error is not None or not self._is_first:
             self._await_resume(_RESUME_PATIENCE)
         self._is_held = False
@@ -111,7 +115,7 @@ class Probe:
             sleep(_POLL)
 
     def _shut_down(self) -> None:
-        """A thread that is inside torch when Python shuts down would abort the process."""
+        """Stop our thread, which would abort the process if it were inside torch at shutdown."""
         if os.getpid() == self._pid:
             self._thread.stop()
             with contained:
@@ -120,9 +124,11 @@ class Probe:
                 if (mpi := sys.modules.get("mpi4py.MPI")) and not mpi.Is_finalized():
                     self.tell(finalizing=True)
 
-    # The rest runs in our own thread, where no handler of the script's can raise.
+    # The methods below run in our own thread, where no signal handler of the script's can raise.
+    # Only `_answer` is also called from `report_end`.
 
     def _work(self, has_order: bool) -> float | None:
+        """Do one turn of our thread. Return the seconds until the next, or None to end it."""
         try:
             if not has_order or self._handle(self.link.receive()):
                 if self._samples or raised.last_step:
@@ -131,10 +137,11 @@ class Probe:
         except Exception as error:
             self.tell(fault=repr(error))
             return FOR_EVER
-        self._fault_dump.end()  # From now on, nobody would notice the script take its descriptor.
+        self._fault_dump.end()  # The link has ended, and the script may reuse its descriptor.
         return None
 
     def _handle(self, order: bytes) -> bool:
+        """Carry out a command. An empty one means that the link has ended, and gives False."""
         if order in (HOLD, RESUME):
             self._is_held = order == HOLD
         elif order == IMPORTS:
@@ -169,11 +176,14 @@ class Probe:
 
 
 def _let_gloo_finish() -> None:
-    """Gloo's threads free a collective's tensors after the call has returned, and need the GIL."""
+    """Wait for Gloo's threads, which may still be freeing a finished collective's tensors.
+
+    They need the GIL for that, and abort the process if Python is already shutting down.
+    """
     deadline = now() + _GLOO_PATIENCE
     gloo_threads = _gloo_threads()
     idle_checks = 0
-    # One look can miss a thread that sleeps only until it gets the GIL.
+    # A single check can miss a thread that sleeps only until it gets the GIL.
     while gloo_threads and idle_checks < 3 and now() < deadline:
         running = any(b") R " in thread_status(thread) for thread in gloo_threads)
         idle_checks = 0 if running else idle_checks + 1
@@ -184,12 +194,12 @@ def _gloo_threads() -> list[str]:
     others = [thread for thread in os.listdir("/proc/self/task") if int(thread) != os.getpid()]
     if named := [thread for thread in others if b"(pt_gloo_runloop)" in thread_status(thread)]:
         return named
-    # torch 2.9 does not name them.
+    # torch 2.9 does not name Gloo's threads, so any thread may be one.
     dist = sys.modules.get("torch.distributed")
     return others if dist and dist.is_initialized() and "gloo" in dist.get_backend_config() else []
 
 
 def _unblock_mpi_finalize() -> None:
-    """Let Open MPI's MPI_Finalize return at once. The other ranks may be waiting for this one."""
+    """Make Open MPI's MPI_Finalize return at once, as the other ranks may never reach it."""
     if mpi := sys.modules.get("mpi4py.MPI"):
         ctypes.c_bool.in_dll(ctypes.CDLL(mpi.__file__), "ompi_async_mpi_finalize").value = True

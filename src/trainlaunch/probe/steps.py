@@ -1,6 +1,7 @@
-"""Hooks torch, to count a rank's steps and to time its waits for batches.
+"""Hooks torch's optimizers and data loaders, to count steps and to time the waits for batches.
 
-Only `step_number` touches tensors. Under torch.compile's tracing, the hooks add nothing to a graph.
+Each step goes to `meter.py`. The hooks run on every step, so they must stay cheap. Under
+torch.compile's tracing they add nothing to a graph.
 """
 
 from __future__ import annotations
@@ -16,7 +17,8 @@ from .isolation import Contained, get_ident, now
 from .meter import BATCHES, UPDATES, StepNumber
 from .reporter import Probe
 
-# An attribute of each loader's iterator, which stands for one pass. Ids would be used again.
+# We mark each loader's iterator with this attribute, to tell one pass over the data from another.
+# `id` would not do, as Python reuses ids.
 _PASS = "_trainlaunch_pass"
 _MOST_PASSES = 1000
 
@@ -24,6 +26,8 @@ _Note = Callable[..., None]
 
 
 class Steps:
+    """Counts optimizer updates as steps, or batches if no optimizer can be hooked."""
+
     def __init__(self, torch: Any, probe: Callable[[], Probe | None]) -> None:
         self._torch = torch
         self._probe = probe
@@ -36,29 +40,32 @@ class Steps:
         self._hook_loaders()
 
     def turn_off(self) -> None:
-        """In a data-loader worker, where a loader is only a part of the data set."""
+        """Count nothing. This is for a loader's worker, where a loader is part of the data set."""
         self._is_off = True
 
     def _reset(self) -> None:
         self._is_off = self._has_stepped = self._optimizer_exists = False
-        # An optimizer around another ends after it, with no beginning in between.
+        # When one optimizer wraps another, two ends come in a row, and only the first counts.
         self._has_begun = False
-        # torch.compile has taken the optimizer's step over, so its hooks no longer run.
+        # This is set once torch.compile has taken over the optimizer's step, and skips its hooks.
         self._is_compiled = False
         self._thread = get_ident()
         self._number = StepNumber(self._torch)
-        # The first parameter of each optimizer in the latest step, in order. And in the one before.
+        # These hold the first parameter of each optimizer in the latest step and in the one before.
         self._updated: dict[int, None] = {}
         self._updated_before: dict[int, None] = {}
-        # Seconds of waiting by pass, the latest last: in this step, and in the one before.
+        # These hold the seconds of waiting for each pass, in this step and in the one before. The
+        # pass that was used last comes last.
         self._waits: dict[object, float] = {}
         self._waits_before: dict[object, float] = {}
-        # For the call that found no more batches.
+        # This is the wait of the call that found no more batches.
         self._last_wait = 0.0
 
     def _guarded(self, note: _Note) -> tuple[_Note, _Note]:
-        """A fault of ours ends the counting. The second is for calls below a compiled function,
-        which Dynamo must not compile too. It costs as much again.
+        """Wrap `note` so that a bug of ours only ends the counting.
+
+        The second wrapper also keeps Dynamo from compiling `note`. It costs twice as much, so it is
+        used only below a compiled function.
         """
 
         def plainly(*arguments: object) -> None:
@@ -93,7 +100,7 @@ class Steps:
                     (self.untraced if is_dynamo_on() else self.plainly)(optimizer)
 
             def __reduce__(self) -> tuple[object, ...]:
-                """cloudpickle copies torch's hooks with an optimizer's class. The copy is idle."""
+                """Pickle as a no-op, since cloudpickle copies torch's hooks with an optimizer."""
                 return functools.partial, (sys.audit, "optimizer.step")
 
         hooks = sys.modules["torch.optim.optimizer"]
@@ -105,7 +112,7 @@ class Steps:
         self._number.before_update(optimizer, _first_parameter(optimizer))
 
     def _note_update(self, optimizer: Any) -> None:
-        """A step begins when a parameter is updated again, however many optimizers take part."""
+        """Count a step when a parameter is updated again, however many optimizers take part."""
         has_begun, self._has_begun = self._has_begun, False
         if not has_begun:
             return
@@ -116,7 +123,8 @@ class Steps:
             self._number.after_update(optimizer, key)
             return
         if self._updated_before and key not in self._updated_before and key != next(iter(updated)):
-            # It is a new model's second step. The first looked like a part of the old model's last.
+            # This is a new model's second step. Its first looked like a part of the old model's
+            # last step, so it is counted now.
             self._number.begin_step(optimizer)
             self._step(UPDATES)
         self._updated_before, self._updated = updated, {key: None}
@@ -129,7 +137,7 @@ class Steps:
         if not self._is_compiled and (probe := self._probe()):
             self._is_compiled = True
             probe.tell(compiled=True)
-            if self._waits:  # The batch of the step that is being traced.
+            if self._waits:  # A batch has been fetched for the step that is being traced.
                 self._step(BATCHES)
 
     def _step(self, basis: str) -> None:
@@ -153,9 +161,9 @@ class Steps:
             try:
                 result = method(owner)
             except BaseException as error:
-                # The script's traceback is the same as without us.
+                # Drop our frame, so that the script's traceback is the same as without us.
                 error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
-                # The end of a pass that it trains on, where the workers are shut down.
+                # A training pass has ended, and shutting its workers down counts as input too.
                 if getattr(owner, _PASS, self) in self._waits_before:
                     self._last_wait += now() - start
                 raise
@@ -173,7 +181,7 @@ class Steps:
     def _note_batch(self, iterator: Any, _: object, start: float) -> None:
         if probe := self._probe():
             probe.note_batch()
-        # What another thread fetches ahead keeps nobody waiting.
+        # A batch that another thread fetches ahead does not hold up the training.
         if get_ident() == self._thread:
             self._note_wait(iterator, now() - start)
             if self._torch.is_grad_enabled() and (self._is_compiled or not self._has_optimizer()):
@@ -186,9 +194,10 @@ class Steps:
         self._waits[key] = self._waits.pop(key, 0.0) + seconds
 
     def _take_input(self) -> tuple[float, bool]:
-        """The step's wait for its own batches, and whether it has fetched others, to evaluate.
+        """Return the step's wait for training batches, and whether it also fetched others.
 
-        Its own are of the passes that the step before used too, or else of the latest.
+        Training batches come from the passes that the step before used too, or else from the latest
+        pass. Any others are taken to be for evaluation.
         """
         before, waits = self._waits_before, self._waits
         self._waits_before, self._waits = waits or before, {}
@@ -197,7 +206,7 @@ class Steps:
         return sum(own) + last, len(own) < len(waits)
 
     def _has_optimizer(self) -> bool:
-        """torch hooks a class's `step` when the first of its kind is made."""
+        """Say whether an optimizer exists. torch marks `step` at a class's first instance."""
         kinds = [] if self._optimizer_exists else [self._torch.optim.Optimizer]
         for kind in kinds:
             kinds += kind.__subclasses__()
@@ -206,7 +215,7 @@ class Steps:
 
 
 def _first_parameter(optimizer: Any) -> int:
-    """DeepSpeed steps one optimizer once for each group, with only that group in it."""
+    """Identify what is being updated. DeepSpeed steps one optimizer for each group in turn."""
     for group in getattr(optimizer, "param_groups", ()):
         for parameter in group.get("params", ()):
             return id(parameter)

@@ -1,4 +1,9 @@
-"""The one reader of a process's own stacks."""
+"""The probe's own thread, and the reading of the script's threads from there.
+
+One rule shapes all of it: none of the script's code may run in our thread. A finalizer of the
+script's would run there if we started a garbage collection, or dropped the last reference to a
+frame.
+"""
 
 from __future__ import annotations
 
@@ -33,23 +38,27 @@ FOR_EVER = 1e9
 _NEVER = (2**31 - 1,) * 3
 _START_PATIENCE = _STOP_PATIENCE = 5.0
 _FRAMES, _THREADS = 100, 16
-# We stand between the script and torch under check_order, and around its data loaders.
+# These files have frames between the script and torch, which stacks leave out.
 _HIDDEN_FILES = (f"{FOLDER}/order_check.py", f"{FOLDER}/steps.py")
 _PLACE = attrgetter("f_code", "f_lineno", "f_lasti")
 
-# Innermost first: the code, the line and the instruction.
+# Each frame is its code, its line and its instruction. The innermost frame comes first.
 Stack = list[tuple[CodeType, int, int]]
 
 _ppoll = ctypes.CDLL(None).ppoll
 _get_threshold = gc.get_threshold
-# The script's own thresholds, in a list of one.
+# This list's one item is the collector's thresholds, as the script has set them.
 _thresholds = [_get_threshold()]
 
 
 class OwnThread:
-    """Calls `work` when the descriptor can be read, or when the delay from the last call is over.
+    """A thread that calls `work` whenever `fd` can be read or the delay is over.
 
-    `work` is told which of the two it is. It returns the next delay, or None to end the thread.
+    `work` is told whether `fd` can be read. It returns the next delay, or None to end the thread.
+
+    A collection runs in whichever thread has just allocated. So while this thread is awake, it sets
+    thresholds that are never reached. `gc.disable` would be simpler, but scripts save and restore
+    that switch.
     """
 
     def __init__(self, fd: int, work: Callable[[bool], float | None], delay: float) -> None:
@@ -61,8 +70,9 @@ class OwnThread:
         self._working, self._starting = allocate_lock(), allocate_lock()
         self._listed = _ListedThread(name="trainlaunch-probe", daemon=True)
         self._starting.acquire()
-        # Only native calls lie between two turns, and none of them allocates an object that the
-        # collector counts. So no collection can start before the last has put them off.
+        # Each item restores the script's thresholds, sleeps, and then puts collections off again.
+        # All these calls are native and allocate nothing that the collector counts, so no
+        # collection can start between waking and the last of them.
         self._turns = zip(  # noqa: B905 (A shell may start Python 3.9.)
             starmap(gc.set_threshold, map(getitem, repeat(_thresholds), repeat(0))),
             starmap(_ppoll, repeat((self._watched, 1, self._timeout, None))),
@@ -87,13 +97,15 @@ class OwnThread:
         vars(threading)["_active"][ident] = self._listed
         vars(threading)["active_count"] = _active_count
         vars(gc)["get_threshold"] = _scripts_thresholds
-        # gevent converts the locks that are held, as for an import, only if one thread is listed.
+        # gevent converts the locks that are held, such as an import's, only if `threading` lists a
+        # single thread.
         after_import("gevent.monkey", self._unlist)
-        # faulthandler can crash on a thread that is running, so it must rest before the script.
+        # faulthandler can crash on a running thread, so ours must be asleep before the script
+        # starts.
         self._starting.acquire(timeout=_START_PATIENCE)
 
     def stop(self) -> None:
-        """Wait for the present call of `work`, and allow no other."""
+        """Wait for a running call of `work` to end, and allow no further one."""
         self.is_running = False
         if self._working.acquire(timeout=_STOP_PATIENCE):
             self._working.release()
@@ -125,7 +137,7 @@ class OwnThread:
 
 
 class _ListedThread(threading.Thread):
-    """What `threading.enumerate` shows of our thread. Some scripts join all that it lists."""
+    """Stands for our thread in `threading.enumerate`. Some scripts join every thread listed."""
 
     def is_alive(self) -> bool:
         return True
@@ -135,28 +147,28 @@ class _ListedThread(threading.Thread):
 
 
 def read_stack(thread: int) -> Stack:
-    """No bytecode runs while this holds a frame, so the script cannot leave that frame meanwhile.
+    """Read a thread's stack with native calls alone, so that the thread can't run meanwhile.
 
-    If it did, the frame's locals would be freed here, and their finalizers would run in our thread.
+    If it left a frame that we hold, we would free the frame's locals and run their finalizers.
     """
     return list(map(_PLACE, _frames(thread)))
 
 
 def main_stack() -> dict[str, object]:
-    """The main thread's stack, and a number that changes whenever that thread has moved."""
+    """Give the main thread's stack, and a number that changes whenever that thread has moved."""
     stack = read_stack(main_thread[0])
     position = hash(tuple((id(code), instruction) for code, _, instruction in stack))
     return {"stack": _described(stack), "position": position}
 
 
 def running_modules() -> list[tuple[str, int]]:
-    """The file and line of each module that the main thread is running, from the script inwards."""
+    """List the file and line of each module that the main thread runs, from the script inwards."""
     running = (it for it in reversed(read_stack(main_thread[0])) if it[0].co_name == "<module>")
     return [(code.co_filename, line or 0) for code, line, _ in running]
 
 
 def snapshot() -> dict[str, object]:
-    """The other fields of a `diagnose.evidence.Snapshot` that come from stacks."""
+    """Give the fields of a `diagnose.evidence.Snapshot` about other threads and signal handlers."""
     stack = read_stack(main_thread[0])
     handler: Any = signal.getsignal(signal.SIGTERM)
     handler = handler.func if type(handler) is partial else handler
@@ -172,7 +184,7 @@ def snapshot() -> dict[str, object]:
 
 
 def local_variable(file: str, name: str) -> object:
-    """A local of the library's function that the main thread is in, if that is in `file`."""
+    """Read a local of the main thread's innermost function, if that function is in `file`."""
     stack = read_stack(main_thread[0])
     if not (stack and stack[0][0].co_filename.endswith(file)):
         return None
@@ -181,20 +193,21 @@ def local_variable(file: str, name: str) -> object:
 
 
 def thread_status(native_id: int | str) -> bytes:
-    """It is empty for a thread that has ended."""
+    """Read the start of a thread's `stat` file. The result is empty if the thread has ended."""
     with contained, FileIO(f"/proc/self/task/{native_id}/stat") as status:
         return status.read(256)
     return b""
 
 
 def _frames(thread: int) -> Iterator[FrameType]:
+    """Iterate over a thread's frames, innermost first, without running any bytecode."""
     innermost = map(dict.get, starmap(sys._current_frames, [()]), [thread])
     links: Iterator[Any] = chain(innermost, repeat("f_back"))
     return takewhile(bool, accumulate(links, getattr))
 
 
 def _awaited_threads(stack: Stack) -> list[int]:
-    """The one that the main thread joins. If it waits for a queue or a future, all the others."""
+    """List the thread that the main thread joins. If it waits for a queue or future, list all."""
     if not (stack and stack[0][0].co_filename == threading.__file__):
         return []
     if issubclass(type(joined := local_variable(threading.__file__, "self")), threading.Thread):
@@ -215,19 +228,19 @@ def _described(stack: Stack) -> list[dict[str, object]]:
 
 
 def _active_count() -> int:
-    """Some scripts wait for the count to fall to 1."""
+    """Count threads without ours, since some scripts wait for the count to fall to 1."""
     return sum(not isinstance(thread, _ListedThread) for thread in threading.enumerate())
 
 
 def _note_thresholds(found: tuple[int, int, int]) -> None:
-    """The script may set some or all of them at any time."""
+    """Remember each threshold that is not ours, as the script may set any of them at any time."""
     pairs = zip(found, _thresholds[0])  # noqa: B905
     first, second, third = (own if value in _NEVER else value for value, own in pairs)
     _thresholds[0] = first, second, third
 
 
 def _scripts_thresholds() -> tuple[int, int, int]:
-    """A script may read them while our thread works, and set others from what it finds."""
+    """Replaces `gc.get_threshold`, so that the script never sees ours and builds on them."""
     _note_thresholds(_get_threshold())
     return _thresholds[0]
 

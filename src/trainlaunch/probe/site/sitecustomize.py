@@ -1,26 +1,25 @@
-"""Python imports this at start-up when its folder is on the path: by PYTHONPATH, or by
-`trainlaunch.pth`. It starts the bootstrap hook, takes itself off the path, and hands over to the image's own
-`sitecustomize`.
+"""Starts the bootstrap hook, and then hands over to the image's own `sitecustomize`.
 
-A shell entry point may start any Python, so this file keeps to the oldest syntax.
+Python imports this file at start-up when PYTHONPATH or `trainlaunch.pth` puts its folder on the
+path. A shell entry point may start any Python, so the file keeps to the oldest syntax.
 """
 
 import os
 import sys
 
-# The parent folder is imported under this name, as that Python may not have trainlaunch itself.
+# The probe's folder is imported under this name, as this Python may not have trainlaunch itself.
 _PACKAGE = "_trainlaunch"
 _OLDEST = (3, 9)
 
 
 def _start():  # type: () -> None
     here = os.path.dirname(__file__)
-    # With the slash, it is the entry of `trainlaunch.pth`.
+    # `trainlaunch.pth` adds the folder with a slash at its end, and PYTHONPATH adds it without one.
     has_pth = here + "/" in sys.path
     sys.path[:] = [entry for entry in sys.path if entry not in (here, here + "/")]
     if tuple(sys.version_info[:2]) < _OLDEST:
         return
-    # A file of the runner's, which fits a library to the job.
+    # A runner may name a file that fits a library, such as torch_xla, to the job.
     adapter = os.environ.pop("_TRAINLAUNCH_ADAPTER", "")
     package = sys.modules[_PACKAGE] = type(sys)(_PACKAGE)
     package.__path__ = [os.path.dirname(here)]
@@ -41,5 +40,5 @@ except Exception as error:
 
 # Python 2 would empty this module as soon as nothing refers to it.
 _this = sys.modules.pop("sitecustomize")
-# Where there is no other, `site` expects the ImportError.
+# If the image has no `sitecustomize`, this raises the ImportError that `site` expects.
 __import__("sitecustomize")

@@ -1,7 +1,7 @@
-"""Imports torch once, and keeps one fork of itself waiting to be the next rank's keeper.
+"""The child's side of the fork server, which imports torch once for all ranks.
 
-Such a keeper forks again where another would start a new Python. That child climbs out of our
-stack and becomes the script.
+It always has one fork of itself waiting to be the next keeper. Where a plain keeper would start a
+new Python, this one forks again, and its child becomes the script.
 """
 
 import gc
@@ -18,6 +18,8 @@ from trainlaunch.restart.warm.torchrun import await_first_host
 
 
 class _Forked(BaseException):
+    """Raised in the new child, to unwind the server's and the keeper's frames."""
+
     def __init__(self, argv: list[str], env: dict[str, str]) -> None:
         self.argv, self.env = argv, env
 
@@ -53,7 +55,8 @@ def _serve() -> None:
 
 def _fork(taken: int, argv: list[str], env: dict[str, str], streams: list[int]) -> int:
     os.close(taken)
-    # The child gets a process group of its own, which it does not lead: see `keeper._new_group`.
+    # The child gets a process group of its own, which it does not lead. `keeper._new_group` says
+    # why.
     home = os.getpgrp()
     os.setpgrp()
     if pid := os.fork():
@@ -66,6 +69,7 @@ def _fork(taken: int, argv: list[str], env: dict[str, str], streams: list[int]) 
 
 
 def _run_command(argv: list[str], env: dict[str, str]) -> None:
+    """Make this fork into what `python SCRIPT` or `python -m MODULE` would be."""
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
@@ -86,9 +90,9 @@ def _run_command(argv: list[str], env: dict[str, str]) -> None:
 
 
 def _why_torch_is_not_first(argv: list[str]) -> str | None:
-    """A fork has imported torch before all else, so the script must do the same.
+    """Say why the script can't run in a fork, which has imported torch before all else.
 
-    The standard library, and what torch imports anyway, may come first.
+    Only the standard library, and what torch imports anyway, may come before the script's torch.
     """
 
     def is_new(module: str, _: str = "") -> bool:
@@ -105,7 +109,7 @@ def _why_torch_is_not_first(argv: list[str]) -> str | None:
 
 
 def _reseed() -> None:
-    """Python's `random` does this by itself after a fork."""
+    """Give this fork its own seeds. Python's `random` does that by itself."""
     sys.modules["torch"].default_generator.seed()
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()

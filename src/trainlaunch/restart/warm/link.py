@@ -1,4 +1,7 @@
-"""A standby's end of its link to the supervisor. Both ways carry lines of JSON."""
+"""The child's side of a standby's connection, which carries lines of JSON in both directions.
+
+The supervisor's side is `standby.Standby`.
+"""
 
 import json
 import os
@@ -11,22 +14,29 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 ADDRESS_VARIABLE = "_TRAINLAUNCH_STANDBY"
-# Told to a launcher as it goes.
+# A launcher gets the attempt's number in this variable when it is told to go.
 ATTEMPT_VARIABLE = "_TRAINLAUNCH_ATTEMPT"
 _OOM_SCORE = Path("/proc/self/oom_score_adj")
-# After a slice of work, it rests for this many times as long as it had to wait for a core.
+# After each slice of work, a spare standby rests `_REST` times as long as it waited for a core.
 _SLICE, _REST, _LONGEST_REST = 0.01, 10, 1.0
 _HEARTBEAT = 1.0
 
 
 def is_ours(variable: str) -> bool:
-    """A standby gets these only as it goes. The launcher names a new error file for each attempt."""
+    """Say whether a standby gets this variable only when it is told to go.
+
+    torchrun's error file is among them, as torchrun names a new one for each attempt.
+    """
     ours = ("_TRAINLAUNCH_", "_trainlaunch_", "TORCHELASTIC_ERROR_FILE")
     return variable.startswith(ours)
 
 
 class StandbyLink:
-    """It first gets its `order`. Then it is claimed, which it confirms, and told to go."""
+    """Receives three messages: the `order`, a claim that it confirms, and the word to go.
+
+    A spare standby is one that starts while the job trains. It yields the cores to the job, and is
+    the first that the kernel kills for memory.
+    """
 
     def __init__(self) -> None:
         self._socket = socket.socket(socket.AF_UNIX)
@@ -46,7 +56,7 @@ class StandbyLink:
         self._socket.sendall(json.dumps(news).encode() + b"\n")
 
     def quit(self, **news: object) -> NoReturn:
-        """With no exception, which a library might catch."""
+        """Send a last message and exit. This raises nothing, as a library might catch it."""
         with suppress(OSError):
             self.tell(**news)
         os._exit(0)
@@ -55,9 +65,9 @@ class StandbyLink:
         return bool(self._unread or select.select([self._socket], [], [], within)[0])
 
     def find_spec(self, *_: object) -> None:
-        """As a finder it finds nothing, but rests between imports if others want this core.
+        """Rest between imports if others want this core. On `sys.meta_path`, this finds nothing.
 
-        A lower priority would do that better, but only root could undo it.
+        A lower priority would work better, but only root could raise it again.
         """
         now, worked = time.monotonic(), time.thread_time()
         if self.order["is_spare"] and now - self._since > _SLICE:

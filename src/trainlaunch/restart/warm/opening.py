@@ -1,6 +1,7 @@
-"""Lists a script's opening imports: all that it does before its first statement of another kind.
+"""Finds out what a script imports first, and whether each module is the user's or a library's.
 
-This reads source, and runs none of it.
+The opening imports are all that a script does before its first statement of another kind. This file
+reads source, and runs none of it. The supervisor, forks and ready ranks all use it.
 """
 
 import ast
@@ -23,7 +24,7 @@ _INSTALLED = (".dist-info", ".egg-info", ".egg-link", ".pth", ".py", ".so")
 
 @dataclass(frozen=True)
 class Import:
-    """`import module`, or `from module import names`, and where that stands."""
+    """One `import module` or `from module import names`, and its place in the source."""
 
     module: str
     names: tuple[str, ...]
@@ -52,10 +53,10 @@ def opening_imports(
     path: Sequence[str],
     follows: Callable[[str, str], bool],
 ) -> Iterator[Import]:
-    """`argv` is a Python's command, `cwd` its working directory, and `path` its `sys.path`.
+    """List the opening imports of the Python command `argv`, whose `sys.path` is `path`.
 
     `follows` gets a module's name and file. If it says yes, that module's own opening imports take
-    its place in the list, and any other statement in it ends the list.
+    its place in the list, and any other statement in that module ends the list.
     """
     reader = _Reader(path, follows)
     with suppress(_OtherStatement):
@@ -69,15 +70,15 @@ def opening_imports(
 
 
 def code_folders(argv: Sequence[str], env: Mapping[str, str], cwd: str) -> list[str]:
-    """The entries of a rank's `sys.path` that our own Pythons do not have."""
+    """List the entries that a rank has on `sys.path` and that our own Pythons do not."""
     first = [e for e in env.get("PYTHONPATH", "").split(os.pathsep) if e != bootstrap.SITE][:1]
-    # The code folder leads that path, but not in a job of ModelTrainer's.
+    # The code folder comes first on PYTHONPATH, except in a job of ModelTrainer's.
     code = [entry for entry in first if entry and os.path.realpath(entry) == cwd]
     return [cwd if module_of(argv) else script_folder(None, os.path.join(cwd, argv[1])), *code]
 
 
 def enter_code(argv: Sequence[str]) -> str | None:
-    """Put the user's code on the path. Say why this Python cannot stand for a new one, if so."""
+    """Put the user's code on `sys.path`. If it shadows a module that is loaded, say so."""
     sys.path[:0] = folders = code_folders(argv, os.environ, os.getcwd())
     loaded = sys.modules.keys() - {"__main__"} | {"sitecustomize"}
     for folder in folders:
@@ -89,7 +90,11 @@ def enter_code(argv: Sequence[str]) -> str | None:
 
 
 class Ownership:
-    """Third parties' code is what has been installed, and what else on the path is `named`."""
+    """Tells the user's own modules from libraries.
+
+    A library is anything that was installed, unless it was installed from the job's folders. A
+    package that is only on the path counts as a library if it is outside those folders and `named`.
+    """
 
     def __init__(
         self, job_folders: Sequence[str], named: Sequence[str], path: Sequence[str]
@@ -100,7 +105,7 @@ class Ownership:
         packages = {name.partition(".")[0] for name in named}
         self._libraries = [
             *(entry for entry in path if entry.endswith("-packages")),
-            # As `pip install --target` leaves it.
+            # `pip install --target` leaves such a folder.
             *(entry for entry in outside if any(Path(entry).glob("*.dist-info"))),
             *(f"{at}/{name}{end}" for at in outside for name in packages for end in ("", ".py")),
             *(entry for entry in path if entry.endswith("lib-dynload")),
@@ -109,16 +114,16 @@ class Ownership:
         self._own = [*own, *_installed_from(own)]
 
     def is_users(self, file: str) -> bool:
-        """The nearest folder decides, as either kind may lie inside the other."""
+        """The nearest folder decides, as the user's and a library's may lie inside each other."""
         path = Path(os.path.realpath(file))
         for folder in map(str, (path, *path.parents)):
             if folder in self._own or folder in self._libraries:
                 return folder in self._own
-        # An environment may be made of links into a store.
+        # An environment may consist of links into a package store, so try the unresolved path too.
         return not _is_in(file, self._libraries)
 
     def installed(self) -> list[set[str]]:
-        """It changes when a package is installed, upgraded or removed."""
+        """List the libraries. The list changes when a package is installed, upgraded or removed."""
         listings = map(os.listdir, filter(os.path.isdir, self._libraries))
         return [{name for name in names if name.endswith(_INSTALLED)} for names in listings]
 
@@ -136,7 +141,7 @@ class _Reader:
     def read(self, file: str, name: str, package: str) -> Iterator[Import]:
         try:
             with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # Python gives them when it runs the file.
+                warnings.simplefilter("ignore")  # Python warns again when it runs the file.
                 tree = ast.parse(Path(file).read_bytes())
         except (OSError, SyntaxError, ValueError):
             raise _OtherStatement from None
@@ -152,14 +157,14 @@ class _Reader:
                 raise _OtherStatement
 
     def expand(self, wanted: Import, *, is_script: bool = False) -> Iterator[Import]:
-        """Python imports each package on the way, and then those of the names that are modules."""
+        """Follow an import as Python does: each package on the way, then any named submodules."""
         name, folders = "", self._path
         for part in wanted.module.split("."):
             name = f"{name}.{part}".lstrip(".")
             if not (spec := PathFinder.find_spec(part, folders)):
                 if is_script or name != part:
                     raise _OtherStatement
-                yield wanted  # It is built in, or some other finder has it.
+                yield wanted  # The module is built in, or another finder provides it.
                 return
             if spec.origin and not (is_script or self._follows(name, spec.origin)):
                 yield wanted
@@ -187,7 +192,7 @@ def _is_in(path: str, folders: list[str]) -> bool:
 
 
 def _installed_from(folders: list[str]) -> Iterator[str]:
-    """The files of projects that were installed from the user's source."""
+    """List the files of the projects that were installed from the user's source."""
     # These are imported here because the fork server loads this file, and has no use for them.
     from importlib import metadata
     from urllib.parse import unquote, urlparse

@@ -7,6 +7,7 @@ from trainlaunch.runners.plan import Plan, Request, Variable
 
 
 def warmed(plan: Plan, request: Request) -> Plan:
+    """Add warm starts to the plan as far as the settings ask, with a warning for what can't be."""
     settings, runner = request.job.settings, plan.abilities
     obstacle = ""
     if not settings.probe:

@@ -1,4 +1,8 @@
-"""The supervisor's side of ready ranks: when they start, when they are dropped, and their use."""
+"""The supervisor's side of ready ranks: when they start, are dropped, and are used.
+
+They start once a running rank has finished importing, which we learn by sampling its stack. The
+same samples give the log's advice on `preload`.
+"""
 
 import asyncio
 import logging
@@ -34,26 +38,27 @@ from trainlaunch.runners.plan import Plan
 
 log = logging.getLogger("trainlaunch")
 
-# They start when the first running rank has imported nothing for this long. The advice on
-# `preload` waits for longer, as it is given only once.
+# Ready ranks start when the first running rank has imported nothing for this many seconds. The
+# advice on `preload` waits longer, as it is given only once.
 _QUIET, _QUIET_FOR_ADVICE = 2.0, 15.0
-# The share of the memory that must stay available for them to start, and for them to be kept.
+# This share of the memory must stay available for ready ranks to start, and for them to be kept.
 _AMPLE, _SHORT = 1 / 4, 1 / 8
 _MEMORY_INTERVAL = 0.5
-# What each is taken to cost, until the first is ready.
+# Each is taken to need this many bytes, until the first has been measured.
 _GUESSED_MEMORY = 2**29
-# After they were dropped. It doubles each time.
+# Dropped ranks are started again after this many seconds. The pause doubles each time.
 _PAUSE_AFTER_DROP = 30.0
-# Silence in the middle of an import: while the job trains, and while a restart waits.
+# An import is stuck after this many seconds of silence: while the job trains, and at a restart.
 _STUCK, _STUCK_AT_RESTART = 60.0, 5.0
 
 _SAMPLE_INTERVAL = 0.05
-# Seconds to wait for an answer, as a native library holds the GIL while it loads.
+# A probe may take this many seconds to answer, as a native library holds the GIL while it loads.
 _ANSWER_PATIENCE = 120.0
-# Seconds of late imports that are worth a line in the log, and a place in its list.
+# Late imports get a line in the log if they take `_MUCH` seconds, and one module is named in that
+# line if it takes `_COSTLY` seconds.
 _MUCH, _COSTLY = 0.5, 0.1
 
-# The file and line of each module that a thread is running, from the script inwards.
+# This is the file and line of each module that a thread is running, from the script inwards.
 _Modules = tuple[tuple[str, int], ...]
 
 
@@ -67,16 +72,16 @@ class RankCommand:
 
 
 class _Dropped(Exception):
-    pass
+    """The ready ranks must be given up for now. The message says why."""
 
 
 class ReadyRanks:
-    """For all attempts at one plan."""
+    """Keeps one standby ready for each of the host's ranks, through all attempts at one plan."""
 
     def __init__(
         self, job: Job, plan: Plan, keepers: Keepers, launcher: EarlyLauncher, scratch: Path
     ) -> None:
-        # Those that the kernel has killed for memory. Its count must not be held against a rank.
+        # This counts ready ranks that the kernel killed for memory, so that no real rank is blamed.
         self.oom_victims = 0
         self.failure_mark = scratch / "failed"
         self._job = job
@@ -84,11 +89,12 @@ class ReadyRanks:
         self._keepers = keepers
         self._launcher = launcher
         self._job_folders = [plan.code_folder, str(job.paths.base)]
-        # For the attempt after the one that runs. And, as that begins, what was foreseen for it.
+        # `_commands` are for the attempt after the running one. They move to `_expected` when that
+        # attempt begins, to be compared with what its ranks really get.
         self._commands: dict[int, RankCommand] = {}
         self._expected: dict[int, RankCommand] = {}
         self._standbys: dict[int, Standby] = {}
-        # The import statements that must not be done ahead.
+        # Ready ranks stop before these import statements, which must not be done ahead.
         self._stops_before: set[str] = set()
         self._may_advise = job.host == job.peers[0]
         self._quiet = asyncio.Event()
@@ -101,7 +107,7 @@ class ReadyRanks:
             self.failure_mark.touch()
 
     def expect(self, rank: Rank, command: RankCommand) -> None:
-        """A rank has been started, and may be started once more."""
+        """Note that `rank` has been started, and that a restart would start it with `command`."""
         if not self._commands:
             self._quiet = asyncio.Event()
             self._tasks.append(asyncio.create_task(self._follow_imports(rank, command)))
@@ -110,7 +116,7 @@ class ReadyRanks:
             self._tasks.append(asyncio.create_task(self._keep_ready()))
 
     async def hurry(self) -> None:
-        """The attempt is over. Those that there are finish the import that they are at."""
+        """The attempt is over, so have each ready rank stop after the import that it is doing."""
         tasks, self._tasks = self._tasks, []
         for task in tasks:
             task.cancel()
@@ -124,11 +130,11 @@ class ReadyRanks:
         self._commands = {}
 
     async def take(self, rank: int, env: Mapping[str, str]) -> Process | None:
-        """The process that is to be this rank, once `go` is called."""
+        """Return the ready process for this rank, if one fits. It runs once `go` is called."""
         command = self._expected.pop(rank, None)
         if not (standby := self._standbys.get(rank)):
             return None
-        # A fork of the fork server is further on than one that has not come to torch.
+        # A fork of the fork server is further ahead than a ready rank that has not imported torch.
         is_ahead = standby.news.get("has_torch") or standby.idle.is_set() or not self._plan.warm
         fits = command and _without_ours(command.env) == _without_ours(env)
         if is_ahead and fits and await standby.wait_for(standby.claimed, _STUCK_AT_RESTART):
@@ -164,7 +170,7 @@ class ReadyRanks:
 
     async def _keep_ready(self) -> None:
         pause = _PAUSE_AFTER_DROP
-        # Sooner, they would take cores and memory from the start of the attempt that runs.
+        # Any sooner, they would take cores and memory from the running attempt's own start.
         await self._quiet.wait()
         while True:
             kills = oom_kills()
@@ -172,7 +178,7 @@ class ReadyRanks:
                 await self._prepare_all()
             except _Dropped as why:
                 log.info("Dropped the next attempt's ready ranks: %s.", why)
-            except Exception as error:  # They are never worth the job.
+            except Exception as error:  # A fault in ready ranks must never fail the job.
                 log.warning("The next attempt's ranks cannot be made ready: %s.", error)
                 pause = float("inf")
             standbys = list(self._standbys.values())
@@ -186,7 +192,9 @@ class ReadyRanks:
             pause *= 2
 
     async def _prepare_all(self) -> None:
-        """The first goes alone. It shows what each costs, and where they must stop."""
+        """Start the ready ranks and keep them. The first goes alone, to show how much memory each
+        takes and where they must stop.
+        """
         ready = {rank: asyncio.Event() for rank in self._commands}
         first, *others = ready
         tasks: list[asyncio.Task[None]] = []
@@ -229,6 +237,7 @@ class ReadyRanks:
         raise _Dropped(f"only {readable_size(room.available)} of memory is available")
 
     async def _prepare(self, rank: int, ready: asyncio.Event) -> None:
+        """Keep one rank ready. If it refuses an import, start another that stops before that."""
         while True:
             async with self._import_slots:
                 self._standbys[rank] = standby = Standby(self._keepers)
@@ -252,7 +261,7 @@ class ReadyRanks:
             "stops_before": list(self._stops_before),
             "job_folders": self._job_folders,
         }
-        # It starts as the fork server does: with no probe, and without the code on its path.
+        # The process starts as the fork server does: with no probe, and no user code on its path.
         ours = ("PYTHONPATH", bootstrap.VARIABLE, quick_exit.VARIABLE, as_main.PRELOAD_VARIABLE)
         env = {name: value for name, value in command.env.items() if name not in ours}
         if "PYTHONPATH" in job.environ:
@@ -289,7 +298,7 @@ class ReadyRanks:
 
 
 class ImportSamples:
-    """Of one rank, from its start until its first step."""
+    """Samples what one running rank imports, from its start until its first step."""
 
     def __init__(self, rank: Rank) -> None:
         self.seconds = defaultdict[_Modules, float](float)
@@ -316,9 +325,9 @@ def preload_advice(
     env: Mapping[str, str],
     job_folders: Sequence[str],
 ) -> str | None:
-    """The line for the log, if much importing has followed the script's opening imports.
+    """Return the line for the log, if much importing has followed the script's opening imports.
 
-    The first of the job's folders is the rank's working directory.
+    The first of `job_folders` is the rank's working directory.
     """
     if sum(seconds.values()) < _MUCH:
         return None
@@ -379,7 +388,7 @@ def _real(file: str) -> str:
 
 
 def _module_name(file: str, path: Sequence[str]) -> str:
-    """It is empty for a file that has not come from the path."""
+    """Return the name of the module in `file`, or "" if the file is not on the path."""
     inside = (os.path.relpath(file, entry) for entry in path if entry)
     relative = min((it for it in inside if not it.startswith("..")), key=len, default="")
     return relative.removesuffix(".py").removesuffix("/__init__").replace("/", ".")

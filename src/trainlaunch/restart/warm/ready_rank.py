@@ -1,6 +1,6 @@
-"""A rank of the next attempt. It does the script's opening imports, and waits to run the script.
+"""The child's side of a ready rank: it does the script's opening imports, and waits to run it.
 
-Half an import cannot be undone. So one that must not be done ahead ends the process, and the
+Half an import cannot be undone. So an import that must not be done ahead ends this process, and the
 supervisor starts another, which stops before that import.
 """
 
@@ -25,7 +25,7 @@ def main() -> NoReturn:
     argv, env = link.order["argv"], link.order["env"]
     as_main.take_command(argv)
     os.environ.clear()
-    # Without ours, a Python that an import starts is not taken for a part of the running rank.
+    # Without our variables, a Python that an import starts is not taken for the running rank's.
     os.environ.update({name: value for name, value in env.items() if not is_ours(name)})
     ready_rank = ReadyRank(link)
     if why := enter_code(argv):
@@ -35,7 +35,7 @@ def main() -> NoReturn:
 
 
 class ReadyRank:
-    """While it imports it is a finder too, to see all that a library imports in turn."""
+    """Does the imports, and meanwhile sits on `sys.meta_path` to see what they import in turn."""
 
     def __init__(self, link: StandbyLink) -> None:
         self._link = link
@@ -60,7 +60,7 @@ class ReadyRank:
             link.is_claimed(within=None)
         importlib.invalidate_caches()
         if (imports, installed) != (self._opening(path), self._ownership.installed()):
-            link.quit()  # The code or the packages have changed since, so the rank starts anew.
+            link.quit()  # The code or the packages have changed, so the rank must start cold.
         link.wait_for_go()
         bootstrap.start(has_pth=bootstrap.is_pth_installed())
 
@@ -68,7 +68,7 @@ class ReadyRank:
         self._link.find_spec()
         others = [getattr(f, "find_spec", None) for f in sys.meta_path if f is not self]
         spec = next(filter(None, (find(name, *where) for find in others if find)), None)
-        # Libraries also ask finders what is installed, which runs nothing.
+        # Libraries also call finders just to ask what is installed, and that runs no code.
         is_import = sys._getframe(2).f_code.co_name == "_find_and_load_unlocked"
         if is_import and spec and spec.has_location and self._ownership.is_users(str(spec.origin)):
             self._refuse(f"it imports {name}, which is the job's own code")
@@ -84,7 +84,7 @@ class ReadyRank:
         is_script = bool(module) and one.importer in (module, f"{module}.__main__")
         if is_script:  # Python names the module's file once it has imported its packages.
             sys.argv[0] = sys.modules["__main__"].__file__ = one.file
-        # It stands on its own line of its own file, so that a warning points there.
+        # Give the statement its real file and line, so that a warning points there.
         source = "\n" * (one.line - 1) + one.statement
         code = compile(source, one.file, "exec", dont_inherit=True)
         try:
@@ -97,7 +97,10 @@ class ReadyRank:
 
 
 class DeviceGuard(ExitStack):
-    """While it is entered, it calls `refuse` with what an import is about to do, or has done."""
+    """Keeps imports away from the devices and from the attempt that is running.
+
+    While the guard is entered, it calls `refuse` with what an import is about to do, or has done.
+    """
 
     def __init__(self, refuse: Callable[[str], NoReturn]) -> None:
         super().__init__()
@@ -117,7 +120,8 @@ class DeviceGuard(ExitStack):
     def _guard(self, torch: Any) -> None:
         if self._is_over:
             return
-        # Parts of torch have imported the first by its name, and those still go through the second.
+        # Parts of torch hold their own reference to `_lazy_init`, but that still calls
+        # `_cuda_init`.
         for module, name in ((torch.cuda, "_lazy_init"), (torch._C, "_cuda_init")):
             self._replace(module, name, lambda: self._refuse("it starts CUDA"))
         if c10d := sys.modules.get("torch.distributed.distributed_c10d"):
@@ -129,7 +133,7 @@ class DeviceGuard(ExitStack):
         self._allowed = _open_devices() - before
 
     def _replace(self, module: Any, name: str, answer: Callable[[], object]) -> None:
-        """A library may have kept or wrapped the stand-in, so afterwards it passes its calls on."""
+        """Replace a function. A library may keep the stand-in, so that later calls the real one."""
 
         def stand_in(*arguments: object, **options: object) -> object:
             return own(*arguments, **options) if self._is_over else answer()

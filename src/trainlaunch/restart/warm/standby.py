@@ -1,4 +1,7 @@
-"""A Python that is started early, does its imports, and waits until it is told to go."""
+"""The supervisor's side of the Pythons that are started early, to do their imports ahead.
+
+`ready.py` builds ready ranks on `Standby`.
+"""
 
 from __future__ import annotations
 
@@ -28,16 +31,16 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("trainlaunch")
 
-# Stands for the command of a launcher that was adopted, and that has done its rendezvous.
+# This stands for the command of an adopted launcher, which has done its rendezvous.
 _AT_RENDEZVOUS = object()
 
 
 class Standby:
-    """The supervisor's end. `link.py` is the other."""
+    """A Python that does its imports, and waits until it is told to go. Its side is `link.py`."""
 
     def __init__(self, keepers: Keepers, hear: Callable[[dict[str, Any]], object] = bool) -> None:
         self.process: Process | None = None
-        # The latest that it has said, by key.
+        # This holds the latest value that the standby has sent for each key.
         self.news: dict[str, Any] = {}
         self.idle, self.claimed, self.gone = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._keepers = keepers
@@ -58,7 +61,10 @@ class Standby:
         *,
         is_launcher: bool = False,
     ) -> None:
-        """`module` stands in for `argv`. The user's output has a `prefix`, if only an empty one."""
+        """Start our `module`, which will later act as the command `argv`.
+
+        With a `prefix`, even an empty one, its output counts as the user's. With None it is ours.
+        """
         keepers = self._keepers
         address = f"{keepers.address}/{secrets.token_hex(4)}"
         self._send({**order, "argv": list(argv)})
@@ -70,14 +76,14 @@ class Standby:
         env = {**env, ADDRESS_VARIABLE: address}
         if is_launcher:
             env[keeper.ADDRESS_VARIABLE] = keepers.address
-        # The command is there for `ps`.
+        # The arguments are added only so that `ps` shows them.
         command = (*start.command(module), *argv[1:])
         await keepers.run(process, command, env, cwd, prefix=prefix or "", ours=prefix is None)
 
     async def start_dropin(
         self, argv: Sequence[str], env: Mapping[str, str], cwd: Path, order: Mapping[str, object]
     ) -> None:
-        """The user's own torchrun. With `--tee`, its output is that of the ranks."""
+        """Start the launcher of `trainlaunch torchrun`, whose output may be the ranks' own."""
         await self.start(
             "trainlaunch.supervisor.torchrun.launcher", argv, env, cwd, order, "", is_launcher=True
         )
@@ -87,7 +93,7 @@ class Standby:
         return bool(self.process and self.process.pid) and not any(e.is_set() for e in self._ends)
 
     async def wait_for(self, event: asyncio.Event, patience: float) -> bool:
-        """False if it ends first, or is silent for so long."""
+        """Wait for `event`, unless the standby ends or is silent for `patience` seconds."""
         began = time.monotonic()
         while self.is_alive and not event.is_set():
             if (left := max(began, self._heard_at) + patience - time.monotonic()) <= 0:
@@ -99,6 +105,7 @@ class Standby:
         await any_of(*self._ends)
 
     def claim(self) -> None:
+        """Ask the standby to stop importing after its present import, and to confirm that."""
         self._send({})
 
     def go(self, env: Mapping[str, str]) -> Process:
@@ -110,7 +117,7 @@ class Standby:
         return self.process
 
     def release(self) -> None:
-        """Its keeper kills it."""
+        """Let go of the standby, so that its keeper kills it."""
         if self._server:
             self._server.close()
         if self.process:
@@ -157,7 +164,7 @@ class Standby:
 
 
 class EarlyLauncher:
-    """torchrun, if a plan has it and does not fork it from the fork server."""
+    """Keeps torchrun started ahead, for a plan that does not fork it from the fork server."""
 
     def __init__(self, job: Job, keepers: Keepers, scratch: Path) -> None:
         self._job = job
@@ -167,7 +174,7 @@ class EarlyLauncher:
         self._command: object = None
 
     def adopt(self, standby: Standby) -> None:
-        """The user's own torchrun, which has done its rendezvous and waits to start the ranks."""
+        """Take over the launcher of `trainlaunch torchrun`, which has done its rendezvous."""
         self._standby, self._command = standby, _AT_RENDEZVOUS
 
     async def start(self, plan: Plan, *, is_spare: bool = False) -> None:
@@ -212,7 +219,7 @@ class EarlyLauncher:
 
 
 class ForkServer:
-    """The process that has imported torch, if there is one."""
+    """Runs the fork server if the plan is warm, and hands out its forks as keepers."""
 
     def __init__(self, job: Job, keepers: Keepers, scratch: Path) -> None:
         self._job = job
@@ -228,7 +235,8 @@ class ForkServer:
             self._process = await self._keepers.start(
                 start.command("trainlaunch.restart.warm.fork_server_main"),
                 replace(plan, env=env).environment(self._job.environ),
-                # The user's own PYTHONPATH may be relative.
+                # Under `trainlaunch torchrun`, the user's PYTHONPATH may be relative to this
+                # folder.
                 plan.cwd if plan.rejoin else require_scratch(self._scratch, "warm_start"),
             )
 
@@ -241,7 +249,7 @@ class ForkServer:
                 keepers.spares.get_nowait()
 
     async def keeper(self) -> Process | None:
-        """A keeper that forks with torch loaded, or None if there is none to be had."""
+        """Return a keeper that forks with torch loaded, or None if there is no fork server."""
         fork_server, keepers = self._process, self._keepers
         if fork_server is None:
             return None

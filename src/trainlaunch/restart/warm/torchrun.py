@@ -1,4 +1,4 @@
-"""torchrun, imported while the job gets ready, and run when it is told to go."""
+"""The child's side of the early launcher: it imports torchrun, and runs it when told to go."""
 
 import gc
 import importlib
@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from trainlaunch.probe.as_main import run_as_main
 from trainlaunch.restart.warm.link import StandbyLink
 
-# A third of torch's import. It is about tensors, and torchrun has none.
+# This module takes a third of torch's import. It is about tensors, and torchrun has none.
 _UNUSED = "torch._meta_registrations"
 _STORE_PATIENCE, _STORE_INTERVAL = 3.0, 0.03
 
@@ -24,11 +24,11 @@ def main() -> NoReturn:
     sys.argv = ["-m", *argv[3:]]
     leave_out_tensors()
     sys.meta_path.insert(0, link)
-    gc.disable()  # As in the fork server.
+    gc.disable()  # An import makes little garbage, and looking for it takes time.
     try:
         importlib.import_module(argv[2])
     except Exception:
-        # A back end of torch's may need what we left out, or an install may yet bring torch.
+        # One of torch's back ends may need what we left out, or torch may not be installed yet.
         link.wait_for_go()
         os.execv(argv[0], argv)
     link.wait_for_go()
@@ -40,7 +40,7 @@ def main() -> NoReturn:
 
 
 def leave_out_tensors() -> None:
-    """Call it before torch is imported."""
+    """Make torch quicker to import, for a process that has no tensors. Call this first."""
     sys.modules[_UNUSED] = ModuleType(_UNUSED)
     logging.setLogRecordFactory(_formatted_record)
 
@@ -52,7 +52,7 @@ def await_first_host(argv: list[str]) -> None:
 
 
 def await_store(address: str, port: int) -> None:
-    """If torch finds no store, it sleeps for about a second."""
+    """Wait until the store listens, since torch sleeps for about a second if it finds none."""
     deadline = time.monotonic() + _STORE_PATIENCE
     while time.monotonic() < deadline:
         try:
@@ -63,7 +63,7 @@ def await_store(address: str, port: int) -> None:
 
 
 def _formatted_record(*args: Any, **options: Any) -> logging.LogRecord:
-    """To format an exception, torch would import Dynamo, which needs what we have left out."""
+    """Format exceptions here. torch would import Dynamo for that, which needs what we left out."""
     record = logging.LogRecord(*args, **options)
     if record.exc_info:
         record.exc_text = logging.Formatter().formatException(record.exc_info)
