@@ -6,7 +6,7 @@ from random import Random
 import pytest
 from harness.nccl_model import Job, Op
 
-from trainlaunch.diagnose.hang import explain_hang
+from trainlaunch.diagnose.hang import explain_hang, find_misorder
 from trainlaunch.probe.recorder import SIZE_VARIABLES
 from trainlaunch.runners.environment import Environment, keep_recorder
 
@@ -110,6 +110,15 @@ def test_a_rank_without_answer_is_not_missed_in_a_group_that_lacks_it():
     job = ran([BARRIER, SLEEP], start + call, [*start, SLEEP], groups={"1": [1, 2]})
     job.ranks[0].asleep_as = "holds the GIL"
     assert hang(job).headline.startswith("Stuck: rank 2 did not arrive")
+
+
+def test_the_parts_of_a_captured_uneven_gather_are_not_compared():
+    gather = Op("uneven_gather", 2, graph="capture")
+    job = ran([BARRIER, gather, BARRIER, ITEM], [BARRIER, gather, SLEEP])
+    assert find_misorder(job.states()) is None
+    for rank in job.ranks:
+        calls = rank.recorder.history(False)["calls"]
+        assert {call["operation"] for call in calls} == {BARRIER.name}
 
 
 @pytest.mark.parametrize("version", ["2.1.2", "2.5.1", "2.8.0+cu128"])

@@ -196,6 +196,10 @@ def _resolve_coalesced(entries: list[_Entry]) -> list[_Entry]:
             # The oldest entry of a full recorder may have lost its parts.
             if _numbers(entry) not in batches and not (entry is entries[0] and entry["record_id"]):
                 kept.append(entry)
+        elif entry["profiling_name"].endswith("_oop"):
+            # This is a part of an uneven all-gather or reduce-scatter, so its size differs from
+            # that of the other parts. If a CUDA graph has captured it, no closing entry follows.
+            continue
         elif not close or entry["record_id"] > close["record_id"]:
             kept.append(entry)
     return kept
