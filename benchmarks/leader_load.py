@@ -27,7 +27,7 @@ from trainlaunch.job.settings import Settings
 from trainlaunch.metrics.aggregator import report_interval
 from trainlaunch.runners.plan import TRAINING
 from trainlaunch.supervisor.progress import Progress
-from trainlaunch.supervisor.record_writer import Journal
+from trainlaunch.supervisor.record_writer import RecordWriter
 
 HOSTS = tuple(f"algo-{number + 1}" for number in range(1000))
 RANKS, SLOW_HOST, ROUNDS = 8, 617, 5
@@ -80,7 +80,7 @@ async def lead(endpoint, folder):
         machine=SimpleNamespace(gpus=0),
         paths=SimpleNamespace(kept=folder, make_folder=lambda path: path.mkdir(exist_ok=True)),
     )
-    progress = Progress(job, print, Journal(job, Redactor()), Redactor())
+    progress = Progress(job, print, RecordWriter(job, Redactor()), Redactor())
     heard = []
 
     def post(event):

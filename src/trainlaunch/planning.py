@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import Any
 
+from trainlaunch.hardware.devices import usual_ranks
 from trainlaunch.job.arguments import check_fits
-from trainlaunch.job.instance_types import usual_ranks
 from trainlaunch.job.job import Job
 from trainlaunch.job.packages import installed_version, release_of
 from trainlaunch.job.runner_table import DEFAULT_RUNNER, RUNNERS, SWITCHES, Runner

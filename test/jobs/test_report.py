@@ -7,7 +7,7 @@ import tarfile
 
 from harness.cluster import BIN
 
-from trainlaunch.report.reading import read_records
+from trainlaunch.record.reading import read_records
 from trainlaunch.serial import dump
 
 

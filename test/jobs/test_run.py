@@ -16,7 +16,7 @@ from harness.cases import in_full
 from harness.cluster import BIN, write_files
 from harness.network import Namespace
 
-from trainlaunch.report.reading import read_records
+from trainlaunch.record.reading import read_records
 
 ROOT = Path(__file__).parents[2]
 ALL_REDUCE = """

@@ -58,7 +58,7 @@ class Host:
         self.offences = []
         self.unmet = []
         # When it was admitted, when it learned the first cause, and when it left.
-        self.admitted_at = self.heard_at = self.left_at = math.inf
+        self.admitted_at = self.heard_at = self.script_ended_at = math.inf
         self.stopped = self.lost_a_link = self.ended_unlinked = False
 
         self._phase = None
@@ -132,7 +132,7 @@ class Host:
                     self.offences.append("finished in the middle of its work")
                 self._soon(2, self.handle, OutcomeWritten())
             case events.Leave():
-                self.has_left, self.left_at = True, world.now
+                self.has_left, self.script_ended_at = True, world.now
                 self._soon(0.1, self._leave)
 
     def _leave(self):

@@ -121,11 +121,11 @@ def hosts_that_are_apart_only_share_news(world):
 def hosts_that_are_apart_hear_the_first_cause(world):
     """A host has it soon after the leader does, even if it joins only later."""
     leader, *others = world.hosts
-    if not is_undisturbed(world) or leader.heard_at >= leader.left_at:
+    if not is_undisturbed(world) or leader.heard_at >= leader.script_ended_at:
         return
     for host in others:
         due = max(leader.heard_at, host.admitted_at) + 10 * world.scenario.longest_delay
-        if host.left_at > due and host.state.first_cause != leader.state.first_cause:
+        if host.script_ended_at > due and host.state.first_cause != leader.state.first_cause:
             yield f"{host.name} knows of {host.state.first_cause}, not {leader.state.first_cause}"
 
 

@@ -40,9 +40,9 @@ def running(code, folder):
             child.kill()
 
 
-def is_busy(folder, work, gauge=None):
+def is_busy(folder, work, load_reader=None):
     async def sample(pid):
-        sampler = RateSampler([pid], gauge)
+        sampler = RateSampler([pid], load_reader)
         await sampler.sample()
         await asyncio.sleep(0.5)  # The span over which the rates are taken.
         return await sampler.sample()
@@ -81,8 +81,8 @@ def test_a_device_that_computes_counts_for_those_that_have_it_open(
     tmp_path, monkeypatch, has_it_open
 ):
     monkeypatch.setattr(counters, "_DEVICES", (str(tmp_path / "file"),) * has_it_open)
-    gauge = SimpleNamespace(read=lambda: [Load(busy=True, moves_memory=True, used=1)])
-    assert is_busy(tmp_path, "time.sleep(9)", gauge) == has_it_open
+    load_reader = SimpleNamespace(read=lambda: [Load(busy=True, moves_memory=True, used=1)])
+    assert is_busy(tmp_path, "time.sleep(9)", load_reader) == has_it_open
 
 
 @pytest.mark.parametrize(

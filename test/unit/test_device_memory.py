@@ -1,4 +1,4 @@
-"""The wait for the devices' memory before a restart, against a gauge that follows a script."""
+"""The wait for the devices' memory before a restart, against a reader that follows a script."""
 
 import asyncio
 import logging
@@ -11,7 +11,7 @@ from trainlaunch.restart import device_memory
 from trainlaunch.restart.device_memory import DeviceMemory
 
 
-class Gauge:
+class LoadReader:
     """Gives each reading, in MiB by device, and then the last for ever."""
 
     def __init__(self, *readings):
@@ -40,24 +40,24 @@ def test_two_restarts(readings, patience, said, monkeypatch):
     monkeypatch.setattr(device_memory, "log", logging.Logger("test"))
     monkeypatch.setattr(device_memory, "_PATIENCE", patience)
     device_memory.log.addHandler(handler)
-    gauge = Gauge(*readings)
+    load_reader = LoadReader(*readings)
 
     async def restart_twice():
-        memory = DeviceMemory(gauge, "algo-1")
+        memory = DeviceMemory(load_reader, "algo-1")
         await memory.wait_until_free()
         await memory.wait_until_free()
 
     asyncio.run(restart_twice())
-    assert gauge.readings == readings[-1:]
+    assert load_reader.readings == readings[-1:]
     assert [line[: len(start)] for line, start in zip(lines, said, strict=True)] == said
 
 
 def test_a_gpu_that_was_lost_from_the_start_gets_no_restart():
-    gauge = Gauge(None)
-    gauge.lost = {1: "[GPU requires reset]"}
+    load_reader = LoadReader(None)
+    load_reader.lost = {1: "[GPU requires reset]"}
 
     async def restart():
-        await DeviceMemory(gauge, "algo-1").wait_until_free()
+        await DeviceMemory(load_reader, "algo-1").wait_until_free()
 
     with pytest.raises(Failure) as raised:
         asyncio.run(restart())

@@ -5,16 +5,9 @@ from dataclasses import replace
 import pytest
 
 from trainlaunch.diagnose.cause import Cause
-from trainlaunch.diagnose.evidence import (
-    RankState,
-    Recorded,
-    Registration,
-    Snapshot,
-    awaited_function,
-    rank_state,
-)
+from trainlaunch.diagnose.evidence import RankState, Recorded, Registration, Snapshot, rank_state
 from trainlaunch.diagnose.hang import behind_secondary, explain_hang, find_misorder
-from trainlaunch.diagnose.tracebacks import Frame
+from trainlaunch.diagnose.tracebacks import Frame, awaited_function
 from trainlaunch.diagnose.verdict import Verdict, reason
 
 

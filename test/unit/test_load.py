@@ -18,7 +18,7 @@ from harness.waiting import wait_until
 
 from trainlaunch.hardware import load
 from trainlaunch.hardware.gpus import _find_pynvml, count_gpus
-from trainlaunch.hardware.load import Gauge, Load
+from trainlaunch.hardware.load import Load, LoadReader
 from trainlaunch.hardware.machine import Machine, discover_machine
 from trainlaunch.process.signals import is_alive
 
@@ -27,13 +27,15 @@ OTHERS = replace(COMPUTING, errors={"handle": nvml.NO_PERMISSION})
 
 
 @pytest.fixture
-def gauge_of():
+def load_reader_of():
     with ExitStack() as stack:
 
-        def gauge_of(gpus, **variables):
-            return stack.enter_context(closing(Gauge(Machine(gpus=4), gpus.environ | variables)))
+        def load_reader_of(gpus, **variables):
+            return stack.enter_context(
+                closing(LoadReader(Machine(gpus=4), gpus.environ | variables))
+            )
 
-        yield gauge_of
+        yield load_reader_of
 
 
 @pytest.fixture
@@ -46,17 +48,17 @@ def indices(loads):
     return loads and [it.index for it in loads]
 
 
-def test_one_child_gives_every_reading_until_it_is_closed(tmp_path, gauge_of, new_children):
+def test_one_child_gives_every_reading_until_it_is_closed(tmp_path, load_reader_of, new_children):
     gpus = StandInGpus(tmp_path, COMPUTING, IDLE)
-    gauge = gauge_of(gpus)
+    load_reader = load_reader_of(gpus)
     assert not new_children()
-    assert gauge.read() == [AT_WORK, Load(False, False, 0, 0.0, 81559 << 20, 345, index=1)]
+    assert load_reader.read() == [AT_WORK, Load(False, False, 0, 0.0, 81559 << 20, 345, index=1)]
     [child] = new_children()
     gpus.set(1, WAITING, utilization=40)
-    assert gauge.read()[1] == replace(AT_WORK, moves_memory=False, utilization=0.4, index=1)
+    assert load_reader.read()[1] == replace(AT_WORK, moves_memory=False, utilization=0.4, index=1)
     assert new_children() == {child}
-    gauge.close()
-    assert gauge.read() is None
+    load_reader.close()
+    assert load_reader.read() is None
     wait_until(lambda: not new_children())
 
 
@@ -71,10 +73,12 @@ def test_one_child_gives_every_reading_until_it_is_closed(tmp_path, gauge_of, ne
         ("MIG-dd55", None),
     ],
 )
-def test_only_the_gpus_that_the_job_can_see_are_read(tmp_path, gauge_of, visible, expected):
-    gauge = gauge_of(StandInGpus(tmp_path, IDLE, IDLE, IDLE, MIG), CUDA_VISIBLE_DEVICES=visible)
-    assert indices(gauge.read()) == expected
-    assert not gauge.lost
+def test_only_the_gpus_that_the_job_can_see_are_read(tmp_path, load_reader_of, visible, expected):
+    load_reader = load_reader_of(
+        StandInGpus(tmp_path, IDLE, IDLE, IDLE, MIG), CUDA_VISIBLE_DEVICES=visible
+    )
+    assert indices(load_reader.read()) == expected
+    assert not load_reader.lost
 
 
 @pytest.mark.parametrize("files", [{}, {"nvidia-smi": "#!/bin/sh\nexit 15"}])
@@ -82,23 +86,23 @@ def test_gpus_are_counted_and_read_without_nvidia_smi(tmp_path, files):
     write_files(tmp_path, files)
     environ = StandInGpus(tmp_path, COMPUTING, IDLE).environ | {"PATH": str(tmp_path)}
     machine = discover_machine(environ, tmp_path)
-    with closing(Gauge(machine, environ)) as gauge:
-        assert (machine.gpus, indices(gauge.read())) == (2, [0, 1])
+    with closing(LoadReader(machine, environ)) as load_reader:
+        assert (machine.gpus, indices(load_reader.read())) == (2, [0, 1])
 
 
-def test_the_gpus_of_other_jobs_are_neither_counted_nor_numbered(tmp_path, gauge_of):
+def test_the_gpus_of_other_jobs_are_neither_counted_nor_numbered(tmp_path, load_reader_of):
     gpus = StandInGpus(tmp_path, OTHERS, IDLE, OTHERS, COMPUTING)
     assert count_gpus(gpus.environ) == 2
-    assert indices(gauge_of(gpus).read()) == [1, 3]
-    gauge = gauge_of(gpus, CUDA_VISIBLE_DEVICES="1,0,2")
-    assert indices(gauge.read()) == [3, 1]
+    assert indices(load_reader_of(gpus).read()) == [1, 3]
+    load_reader = load_reader_of(gpus, CUDA_VISIBLE_DEVICES="1,0,2")
+    assert indices(load_reader.read()) == [3, 1]
     gpus.set(3, errors={"handle": nvml.LOST})
-    assert (gauge.read(), gauge.lost) == (None, {3: "[GPU is lost]"})
+    assert (load_reader.read(), load_reader.lost) == (None, {3: "[GPU is lost]"})
 
 
-def test_a_lost_gpu_is_noted_if_it_is_the_jobs(tmp_path, gauge_of):
+def test_a_lost_gpu_is_noted_if_it_is_the_jobs(tmp_path, load_reader_of):
     gpus = StandInGpus(tmp_path, COMPUTING, COMPUTING)
-    ours, others = gauge_of(gpus), gauge_of(gpus, CUDA_VISIBLE_DEVICES="0")
+    ours, others = load_reader_of(gpus), load_reader_of(gpus, CUDA_VISIBLE_DEVICES="0")
     for errors, lost in (
         ({"utilization": nvml.UNKNOWN}, {}),
         ({"utilization": nvml.NO_PERMISSION}, {}),
@@ -113,9 +117,9 @@ def test_a_lost_gpu_is_noted_if_it_is_the_jobs(tmp_path, gauge_of):
 
 
 @pytest.mark.parametrize("old_driver", [False, True])
-def test_only_heat_and_the_hardware_are_slowdowns(tmp_path, gauge_of, old_driver):
+def test_only_heat_and_the_hardware_are_slowdowns(tmp_path, load_reader_of, old_driver):
     gpus = StandInGpus(tmp_path, COMPUTING, old_driver=old_driver)
-    gauge = gauge_of(gpus)
+    load_reader = load_reader_of(gpus)
     for reasons, slowdown in (
         (nvml.GPU_IDLE | nvml.APPLICATION_CLOCKS | nvml.POWER_CAP, ""),
         (nvml.SW_THERMAL | nvml.POWER_CAP, "heat"),
@@ -124,34 +128,34 @@ def test_only_heat_and_the_hardware_are_slowdowns(tmp_path, gauge_of, old_driver
         (nvml.POWER_BRAKE, "hardware"),
     ):
         gpus.set(0, reasons=reasons)
-        assert gauge.read()[0].slowdown == slowdown
-    assert gauge.read()[0].used == (19818 + 479 * old_driver) << 20
+        assert load_reader.read()[0].slowdown == slowdown
+    assert load_reader.read()[0].used == (19818 + 479 * old_driver) << 20
 
 
-def test_a_figure_that_is_not_supported_spoils_no_other(tmp_path, gauge_of):
+def test_a_figure_that_is_not_supported_spoils_no_other(tmp_path, load_reader_of):
     gpus = StandInGpus(tmp_path, COMPUTING)
-    gauge = gauge_of(gpus)
+    load_reader = load_reader_of(gpus)
     unknown = {"memory": {"used": None, "total": None}, "clock": {"clock": None}}
     for call in ("memory", "clock", "reasons", "uuid"):
         gpus.set(0, errors={call: nvml.NOT_SUPPORTED})
-        assert gauge.read() == [replace(AT_WORK, **unknown.get(call, {}))]
+        assert load_reader.read() == [replace(AT_WORK, **unknown.get(call, {}))]
 
 
 @pytest.mark.parametrize("fault", [nvml.DRIVER_NOT_LOADED, nvml.CRASH])
-def test_a_driver_that_fails_costs_only_that_reading(tmp_path, gauge_of, fault):
+def test_a_driver_that_fails_costs_only_that_reading(tmp_path, load_reader_of, fault):
     gpus = StandInGpus(tmp_path, COMPUTING)
-    gauge = gauge_of(gpus)
+    load_reader = load_reader_of(gpus)
     gpus.set_driver(fault)
-    assert (count_gpus(gpus.environ), gauge.read()) == (0, None)
+    assert (count_gpus(gpus.environ), load_reader.read()) == (0, None)
     gpus.set_driver(nvml.SUCCESS)
-    assert gauge.read() == [AT_WORK]
+    assert load_reader.read() == [AT_WORK]
 
 
-def test_a_hung_driver_is_given_up_on(tmp_path, gauge_of, new_children, monkeypatch):
+def test_a_hung_driver_is_given_up_on(tmp_path, load_reader_of, new_children, monkeypatch):
     monkeypatch.setattr(load, "_TIMEOUT", 0.2)
     gpus = StandInGpus(tmp_path, COMPUTING)
     gpus.set_driver(nvml.HANG)
-    assert gauge_of(gpus).read() is None
+    assert load_reader_of(gpus).read() is None
     wait_until(lambda: not new_children())
 
 
@@ -162,23 +166,23 @@ def test_a_child_that_cannot_be_killed_gets_no_company(tmp_path, monkeypatch):
     unkilled = []
     with monkeypatch.context() as patch:
         patch.setattr(subprocess.Popen, "kill", lambda child: unkilled.append(child))
-        with closing(Gauge(Machine(neuron_cores=1), {"PATH": str(tmp_path)})) as gauge:
-            assert (gauge.read(), gauge.read()) == (None, None)
+        with closing(LoadReader(Machine(neuron_cores=1), {"PATH": str(tmp_path)})) as load_reader:
+            assert (load_reader.read(), load_reader.read()) == (None, None)
     for child in unkilled:
         child.kill()
         child.wait()
     assert len(unkilled) == 1
 
 
-def test_closing_ends_a_reading(tmp_path, gauge_of, monkeypatch):
+def test_closing_ends_a_reading(tmp_path, load_reader_of, monkeypatch):
     monkeypatch.setattr(load, "_TIMEOUT", 3600)
     gpus = StandInGpus(tmp_path, COMPUTING)
     gpus.set_driver(nvml.HANG)
-    gauge = gauge_of(gpus)
+    load_reader = load_reader_of(gpus)
     with ThreadPoolExecutor() as pool:
-        reading = pool.submit(gauge.read)
+        reading = pool.submit(load_reader.read)
         wait_until(lambda: gpus.has_hung)
-        gauge.close()
+        load_reader.close()
         assert reading.result() is None
 
 
@@ -193,21 +197,25 @@ def test_a_hung_child_ends_with_its_supervisor(tmp_path):
     wait_until(lambda: not is_alive(child))
 
 
-def test_a_child_that_was_killed_and_reaped_for_us_is_replaced(tmp_path, gauge_of, new_children):
-    gauge = gauge_of(StandInGpus(tmp_path, COMPUTING))
-    assert gauge.read() == [AT_WORK]
+def test_a_child_that_was_killed_and_reaped_for_us_is_replaced(
+    tmp_path, load_reader_of, new_children
+):
+    load_reader = load_reader_of(StandInGpus(tmp_path, COMPUTING))
+    assert load_reader.read() == [AT_WORK]
     [child] = new_children()
     child.send_signal(signal.SIGKILL)
     child.wait()
-    assert gauge.read() == [AT_WORK]
+    assert load_reader.read() == [AT_WORK]
 
 
-def test_a_users_own_pynvml_is_not_imported(tmp_path, gauge_of, monkeypatch):
+def test_a_users_own_pynvml_is_not_imported(tmp_path, load_reader_of, monkeypatch):
     write_files(tmp_path, {"pynvml.py": "raise SystemExit"})
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     _find_pynvml.cache_clear()
-    assert gauge_of(StandInGpus(tmp_path, COMPUTING), PYTHONPATH=str(tmp_path)).read() == [AT_WORK]
+    assert load_reader_of(StandInGpus(tmp_path, COMPUTING), PYTHONPATH=str(tmp_path)).read() == [
+        AT_WORK
+    ]
 
 
 def test_no_child_is_started_where_there_is_no_driver(monkeypatch):
@@ -217,7 +225,7 @@ def test_no_child_is_started_where_there_is_no_driver(monkeypatch):
 
 
 def test_a_host_without_devices_has_no_load():
-    assert Gauge(Machine(), {}).read() == []
+    assert LoadReader(Machine(), {}).read() == []
 
 
 def process(core, utilization, tensors, error=""):
@@ -255,9 +263,9 @@ def test_neuron_monitor_tells_of_each_core(tmp_path, report, visible, expected):
     write_files(tmp_path, {"neuron-monitor": monitor})
     environ = {"PATH": f"{tmp_path}:/usr/bin:/bin", "NEURON_RT_VISIBLE_CORES": visible}
     before = psutil.Process().children()
-    assert Gauge(Machine(neuron_cores=3), environ).read() == expected
+    assert LoadReader(Machine(neuron_cores=3), environ).read() == expected
     wait_until(lambda: set(psutil.Process().children()) <= set(before))
 
 
 def test_cores_are_unreadable_without_neuron_monitor(tmp_path):
-    assert Gauge(Machine(neuron_cores=2), {"PATH": str(tmp_path)}).read() is None
+    assert LoadReader(Machine(neuron_cores=2), {"PATH": str(tmp_path)}).read() is None

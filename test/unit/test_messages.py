@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 from trainlaunch.coordinator.messages import Done
 from trainlaunch.coordinator.transport import connection
 from trainlaunch.diagnose.cause import Cause
-from trainlaunch.diagnose.reason import reason
-from trainlaunch.diagnose.verdict import Verdict
+from trainlaunch.diagnose.verdict import Verdict, reason
 
 SEEDED = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 KINDS = get_args(connection.Packet)

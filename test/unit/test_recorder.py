@@ -156,5 +156,5 @@ def test_what_a_torch_lacks_is_said(version, env, gap):
 )
 def test_the_recorder_is_switched_on_unless_the_user_has_set_its_size(given, added):
     env = Environment(given)
-    keep_recorder(env, None)
+    keep_recorder(env)
     assert {name: variable.value for name, variable in env.variables.items()} == added

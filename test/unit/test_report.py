@@ -32,10 +32,10 @@ from trainlaunch.record.format import (
     StoredRank,
     StoredVerdict,
 )
+from trainlaunch.record.reading import read_records
 from trainlaunch.report.collectives import compare
 from trainlaunch.report.overview import Overview
 from trainlaunch.report.page import as_page
-from trainlaunch.report.reading import read_records
 from trainlaunch.serial import dump
 from trainlaunch.supervisor.record_writer import stored_rank, stored_verdict
 

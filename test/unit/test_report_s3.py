@@ -11,7 +11,7 @@ from sources import NO_AWS, serve, tar_gz
 
 from trainlaunch.cli import main
 from trainlaunch.errors import JobError
-from trainlaunch.report.reading import read_records
+from trainlaunch.record.reading import read_records
 from trainlaunch.report.remote import read_from_s3
 from trainlaunch.source import aws, s3
 

@@ -21,10 +21,10 @@ from trainlaunch.record.format import (
     Stretch,
     Training,
 )
+from trainlaunch.record.reading import read_records
 from trainlaunch.report.charts import Flag, lateness_chart, memory_chart, step_chart, time_axis
 from trainlaunch.report.overview import Overview
 from trainlaunch.report.page import Timeline, as_page
-from trainlaunch.report.reading import read_records
 from trainlaunch.report.text import as_text
 from trainlaunch.serial import dump
 

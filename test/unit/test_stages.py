@@ -9,9 +9,8 @@ import pytest
 
 from trainlaunch.diagnose.cause import Cause
 from trainlaunch.diagnose.failure import ExitEvidence, explain
-from trainlaunch.diagnose.reason import in_stage
 from trainlaunch.diagnose.tracebacks import Crash
-from trainlaunch.diagnose.verdict import Verdict
+from trainlaunch.diagnose.verdict import Verdict, in_stage
 from trainlaunch.errors import JobError
 from trainlaunch.hardware.machine import Machine
 from trainlaunch.job.config import Config

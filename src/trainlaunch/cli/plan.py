@@ -11,8 +11,8 @@ from typing import Any
 
 from trainlaunch.cli.describe import add_job_options, describe
 from trainlaunch.hardware import devices
+from trainlaunch.hardware.devices import is_known
 from trainlaunch.hardware.machine import Machine, discover_machine
-from trainlaunch.job.instance_types import is_known
 from trainlaunch.job.job import Job, build_job
 from trainlaunch.job.paths import Paths
 from trainlaunch.job.secrets import Redactor

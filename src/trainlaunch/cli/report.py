@@ -5,15 +5,15 @@ import sys
 from pathlib import Path
 
 from trainlaunch.errors import JobError
-from trainlaunch.report.overview import Overview
-from trainlaunch.report.page import as_page
-from trainlaunch.report.reading import (
+from trainlaunch.record.reading import (
     DEFAULT_PARENT,
     job_files,
     latest_run,
     printable,
     read_records,
 )
+from trainlaunch.report.overview import Overview
+from trainlaunch.report.page import as_page
 from trainlaunch.report.text import as_text
 
 _PAGE = Path("trainlaunch-report.html")

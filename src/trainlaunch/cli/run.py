@@ -15,7 +15,7 @@ from trainlaunch.job.settings import VARIABLE_PREFIX
 from trainlaunch.local.description import Description
 from trainlaunch.local.layout import Layout
 from trainlaunch.local.processes import run_hosts
-from trainlaunch.process.output import Console
+from trainlaunch.process.console import Console
 from trainlaunch.source.entry import find_entry
 
 log = logging.getLogger("trainlaunch")

@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 from trainlaunch.diagnose.verdict import Result, Verdict, decide
 from trainlaunch.job.secrets import Redactor
 from trainlaunch.job.settings import Settings
+from trainlaunch.process.console import Console
 from trainlaunch.process.inherited import outlast_log_readers
-from trainlaunch.process.output import Console
 from trainlaunch.supervisor.outcome import Outcome, log_outcome
 
 Running = Coroutine[Any, Any, int]

@@ -14,13 +14,12 @@ from typing import NoReturn
 
 from trainlaunch.cli.supervising import end_early, supervise
 from trainlaunch.diagnose.verdict import judge_stop
-from trainlaunch.job.placement import Placement
+from trainlaunch.job.placement import Placement, with_terminal
 from trainlaunch.job.secrets import Redactor
 from trainlaunch.job.settings import read_settings
-from trainlaunch.local.terminal import with_terminal
 from trainlaunch.probe import bootstrap
+from trainlaunch.process.console import Console
 from trainlaunch.process.keepers import Keepers, keepers_address
-from trainlaunch.process.output import Console
 from trainlaunch.startup import TORCHRUN
 from trainlaunch.supervisor.outcome import Outcome, TerminationLog
 from trainlaunch.supervisor.torchrun.rendezvous import CannotSupervise, RendezvousClient, Stopped
@@ -53,7 +52,7 @@ async def _run(
     client = RendezvousClient(keepers)
     await client.start(arguments, settings.max_restarts)
     # The rest of the supervisor is imported only now, while the launcher imports torch.
-    from trainlaunch.diagnose.reason import summary
+    from trainlaunch.diagnose.verdict import summary
     from trainlaunch.hardware.machine import discover_machine
     from trainlaunch.supervisor.head_start import HeadStart
     from trainlaunch.supervisor.loop import Supervisor

@@ -12,8 +12,8 @@ from trainlaunch.job.paths import Paths
 from trainlaunch.job.reading import read_job
 from trainlaunch.job.secrets import Redactor
 from trainlaunch.planning import choose_runner
+from trainlaunch.process.console import Console
 from trainlaunch.process.keepers import Keepers, keepers_address
-from trainlaunch.process.output import Console
 from trainlaunch.runners.torchrun import ranks_per_host
 from trainlaunch.supervisor.head_start import HeadStart
 from trainlaunch.supervisor.outcome import Outcome, OutputFiles

@@ -12,14 +12,14 @@ from trainlaunch.diagnose.tracebacks import (
     Crash,
     Frame,
     Refusal,
+    awaited_function,
     calls_a_wait,
     describe,
     distributed_function,
     place,
+    synchronizes,
     user_frames,
 )
-from trainlaunch.diagnose.tracebacks import awaited_function as awaited_function
-from trainlaunch.diagnose.tracebacks import synchronizes as synchronizes
 
 DEFAULT_GROUP = "0"
 _STACK = 12

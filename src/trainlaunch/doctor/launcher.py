@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 from trainlaunch import __version__
-from trainlaunch.diagnose.reason import summary
+from trainlaunch.diagnose.verdict import summary
 from trainlaunch.doctor.system import Diagnostic, System, error, ok, warning
 from trainlaunch.errors import JobError
 from trainlaunch.hardware.devices import usable_devices
@@ -24,7 +24,7 @@ from trainlaunch.job.paths import Paths
 from trainlaunch.job.settings import VARIABLE_PREFIX, read_settings, variable_warnings
 from trainlaunch.job.toolkit import environment_module
 from trainlaunch.process.signals import handles
-from trainlaunch.report.reading import read_records
+from trainlaunch.record.reading import read_records
 from trainlaunch.serial import load
 from trainlaunch.stages.preflight.contract import REMARKS_VARIABLE, Remark
 from trainlaunch.startup import SELF

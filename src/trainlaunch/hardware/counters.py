@@ -95,7 +95,7 @@ class Traffic:
 
 
 @dataclass(frozen=True)
-class Room:
+class FreeMemory:
     """The memory that this container can use, in bytes."""
 
     available: int
@@ -196,18 +196,18 @@ def read_traffic() -> Traffic:
     return Traffic(sockets, total)
 
 
-def read_room(root: Path = Path("/")) -> Room:
+def read_free_memory(root: Path = Path("/")) -> FreeMemory:
     """The memory under the tightest limit, which is the machine's or that of one of our cgroups."""
     machine = psutil.virtual_memory()
-    rooms = [Room(machine.available, machine.total)]
+    rooms = [FreeMemory(machine.available, machine.total)]
     for folder in _groups(root):
         for limit, usage, cache in _MEMORY_FILES:
             with suppress(OSError, ValueError):
                 if (total := int((folder / limit).read_text())) < machine.total:
                     cached = re.findall(cache, (folder / "memory.stat").read_text(), re.MULTILINE)
                     used = int((folder / usage).read_text()) - sum(map(int, cached))
-                    rooms.append(Room(total - used, total))
-    return Room(min(room.available for room in rooms), min(room.total for room in rooms))
+                    rooms.append(FreeMemory(total - used, total))
+    return FreeMemory(min(room.available for room in rooms), min(room.total for room in rooms))
 
 
 def oom_kills(root: Path = Path("/")) -> int | None:

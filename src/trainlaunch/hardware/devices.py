@@ -19,6 +19,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from trainlaunch.hardware.machine import Machine
 
+# These types have no accelerator, so they need no row in the table.
+_WITHOUT_TABLE = ("local", "ml.c", "ml.m", "ml.r", "ml.t3")
+
 
 @dataclass(frozen=True)
 class Instance:
@@ -117,3 +120,13 @@ def core_ids(ranges: str) -> list[int]:
     spans = re.findall(r"(\d{1,4})(?:-(\d{1,4}))?", ranges)
     ends = (sorted((int(first), int(last or first))) for first, last in spans)
     return [core for low, high in ends for core in range(low, high + 1)]
+
+
+def is_known(instance_type: str) -> bool:
+    return instance_type in table() or instance_type.startswith(_WITHOUT_TABLE)
+
+
+def usual_ranks(instance_type: str) -> int:
+    """Return the default number of ranks on a host of this type, which is one for each device."""
+    listed = lookup(instance_type)
+    return listed.gpus or listed.neuron_cores or 1

@@ -42,7 +42,7 @@ class Load:
     index: int = 0
 
 
-class Gauge:
+class LoadReader:
     """Reads the load of the devices that the job can see. Close it to end its child process."""
 
     def __init__(self, machine: Machine, environ: Mapping[str, str]) -> None:

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from trainlaunch.errors import JobError
+from trainlaunch.hardware.devices import is_known, usual_ranks
 from trainlaunch.job.arguments import script_arguments
 from trainlaunch.job.config import Config
 from trainlaunch.job.documents import decode_value, read_object
-from trainlaunch.job.instance_types import is_known, usual_ranks
 from trainlaunch.job.job import Job
 from trainlaunch.job.paths import REQUIREMENTS, Paths
 from trainlaunch.job.settings import HYPERPARAMETER_PREFIX, VARIABLE_PREFIX

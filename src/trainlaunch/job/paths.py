@@ -110,3 +110,9 @@ def is_ours(folder: Path) -> bool:
         status = folder.lstat()
         return stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid()
     return False
+
+
+def split_s3_url(url: str) -> tuple[str, str]:
+    """Return the bucket and the key."""
+    bucket, _, key = url[len("s3://") :].partition("/")  # "#" and "?" are legal in a key.
+    return bucket, key.lstrip("/")

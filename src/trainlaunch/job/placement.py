@@ -1,8 +1,9 @@
 """Says how a job's supervisors find each other. The defaults are for SageMaker."""
 
 import json
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from trainlaunch.serial import dump, load
 
@@ -37,3 +38,11 @@ class Placement:
 
     def address_of(self, host: str) -> str:
         return "127.0.0.1" if self.local_run else (self.addresses or {}).get(host, host)
+
+
+def with_terminal(placement: Placement, hosts: int) -> Placement:
+    """Tell the only host of a run which of its output streams go to the user's terminal."""
+    terminals = tuple(fd for fd in (1, 2) if os.isatty(fd))
+    if hosts > 1 or not terminals:
+        return placement
+    return replace(placement, terminals=terminals, window=tuple(os.get_terminal_size(terminals[0])))

@@ -15,7 +15,7 @@ import psutil
 
 from trainlaunch.background import any_of, in_background
 from trainlaunch.errors import JobError
-from trainlaunch.job.placement import Placement
+from trainlaunch.job.placement import Placement, with_terminal
 from trainlaunch.local.compose_engine import afterwards, call, complaint, find_compose, image_user
 from trainlaunch.local.compose_file import (
     LEND,
@@ -29,8 +29,8 @@ from trainlaunch.local.compose_file import (
 from trainlaunch.local.description import Description
 from trainlaunch.local.layout import Layout
 from trainlaunch.local.processes import first_failure, gpus_of_host, start_host
-from trainlaunch.local.terminal import with_terminal
-from trainlaunch.process.output import Console, Relay
+from trainlaunch.process.console import Console
+from trainlaunch.process.relay import Relay
 from trainlaunch.startup import FORWARDED_SIGNALS, STOP_SIGNALS, is_under_nohup
 
 log = logging.getLogger("trainlaunch")

@@ -14,12 +14,12 @@ import psutil
 
 from trainlaunch.diagnose.failure import exit_code
 from trainlaunch.hardware.devices import gpu_ids
-from trainlaunch.job.placement import Placement
+from trainlaunch.job.placement import Placement, with_terminal
 from trainlaunch.local.description import Description
 from trainlaunch.local.layout import Layout
-from trainlaunch.local.terminal import with_terminal
+from trainlaunch.process.console import Console
 from trainlaunch.process.inherited import Orphans
-from trainlaunch.process.output import Console, Relay, Sink
+from trainlaunch.process.relay import Relay, Sink
 from trainlaunch.startup import FORWARDED_SIGNALS, SELF, STOP_SIGNALS, is_under_nohup
 
 _PORT_VARIABLES = ("MASTER_PORT", "XLA_COORDINATOR_PORT")

@@ -16,7 +16,7 @@ from trainlaunch.metrics.history import History, Resumption
 from trainlaunch.metrics.reports import GpuLoad, Metrics, Totals
 from trainlaunch.metrics.stragglers import Slowdowns
 from trainlaunch.metrics.wording import resumption_line, saving_advice
-from trainlaunch.probe.step_number import SETTLED_AFTER
+from trainlaunch.probe.link import SETTLED_AFTER
 from trainlaunch.record.format import UPDATES, AttemptSteps, Finding, Seconds, Stretch, Training
 
 # Hosts report less often in a larger job, so that the leader's load stays bounded.

@@ -27,7 +27,7 @@ from .isolation import (
 )
 from .link import SETTLED_AFTER, Link
 
-# A step is one of these two things. `diagnose.training` uses the same words.
+# A step is one of these two things. `record.format` uses the same words.
 UPDATES, BATCHES = "optimizer", "batches"
 # These are the seconds between samples. Waking a thread takes about 0.1 ms, so the samples are most
 # of what the probe costs.

@@ -339,7 +339,3 @@ def _release() -> tuple[int, ...]:
     """The third number is 0 for a nightly build such as 2.10.0a0, which precedes its release."""
     found = re.match(r"(\d+)\.(\d+)(\.0(a|\.dev))?", _version())
     return (int(found[1]), int(found[2]), not found[3]) if found else _ON_BY_DEFAULT
-
-
-def size_variables(version: str) -> tuple[str, ...]:
-    return SIZE_VARIABLES

@@ -1,6 +1,6 @@
 """The probe itself, which tells the supervisor how the script ends and answers its questions.
 
-docs/probe.md lists all that the probe adds to a process, and what it never does.
+docs/frameworks.md lists all that the probe adds to a process, and what it never does.
 """
 
 from __future__ import annotations

@@ -27,7 +27,7 @@ from trainlaunch.hardware.counters import (
     open_files,
     read_traffic,
 )
-from trainlaunch.hardware.load import Gauge
+from trainlaunch.hardware.load import LoadReader
 
 # The limits for busy: a share of a core, and bytes a second.
 _CORES, _BYTES = 0.25, 50_000
@@ -60,9 +60,9 @@ class Rates:
 class RateSampler:
     """Measures the rates of some processes together with all their descendants."""
 
-    def __init__(self, roots: Iterable[int], gauge: Gauge | None = None) -> None:
+    def __init__(self, roots: Iterable[int], load_reader: LoadReader | None = None) -> None:
         self._roots = list(roots)
-        self._gauge = gauge
+        self._load_reader = load_reader
         self._last: Usage | None = None
 
     async def sample(self) -> Rates | None:
@@ -76,7 +76,7 @@ class RateSampler:
         before, self._last = self._last, usage
         if not before:
             return None
-        loads = self._gauge.read() if self._gauge and usage.has_device else None
+        loads = self._load_reader.read() if self._load_reader and usage.has_device else None
         computes = any(load.busy for load in loads or ())
         return replace(rates_between(before, usage), device_computes=computes)
 
@@ -145,16 +145,6 @@ def rates_between(before: Usage, now: Usage) -> Rates:
 def open_for_writing(processes: Iterable[psutil.Process]) -> list[OpenFile]:
     files = (file for process in processes for file in open_files(process.pid, _NOT_ON_DISK))
     return [file for file in files if file.is_writable]
-
-
-def any_changed(folders: Iterable[Path], since: int) -> bool:
-    for folder in folders:
-        for parent, _, names in os.walk(folder):
-            for name in names:
-                with suppress(OSError):
-                    if os.lstat(os.path.join(parent, name)).st_ctime_ns >= since:
-                        return True
-    return False
 
 
 def _thread_shares(before: Usage, now: Usage) -> Iterator[tuple[float, float]]:

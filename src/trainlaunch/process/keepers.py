@@ -26,8 +26,9 @@ from trainlaunch.background import all_of, any_of
 from trainlaunch.errors import JobError
 from trainlaunch.probe.keeper import ADDRESS_VARIABLE, COMMAND, SETSID, WARM_VARIABLE, reap
 from trainlaunch.process import signals
+from trainlaunch.process.console import Console
 from trainlaunch.process.inherited import Orphans
-from trainlaunch.process.output import Console, Relay
+from trainlaunch.process.relay import Relay
 
 LINE_LIMIT = 2**24
 # Even SIGKILL does not end a process that is stuck in a driver, so we wait only this long.

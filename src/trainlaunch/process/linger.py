@@ -15,13 +15,13 @@ from collections.abc import Sequence
 import psutil
 
 from trainlaunch.background import all_of
-from trainlaunch.hardware.load import Gauge
+from trainlaunch.hardware.load import LoadReader
 from trainlaunch.job.job import Job
 from trainlaunch.job.secrets import MASKED
 from trainlaunch.process import signals
 from trainlaunch.process.busy import RateSampler, open_for_writing
 from trainlaunch.process.keepers import Process
-from trainlaunch.process.signals import Kills, Stopping
+from trainlaunch.process.signals import KillLog, Stopping
 
 log = logging.getLogger("trainlaunch")
 
@@ -37,7 +37,13 @@ class Linger:
     """The wait for the children of one launch's ranks on this host."""
 
     def __init__(
-        self, job: Job, ranks: Sequence[Process], stopping: Stopping, kills: Kills, *, failed: bool
+        self,
+        job: Job,
+        ranks: Sequence[Process],
+        stopping: Stopping,
+        kills: KillLog,
+        *,
+        failed: bool,
     ) -> None:
         self._job = job
         self._stopping = stopping
@@ -51,13 +57,13 @@ class Linger:
     async def run(self) -> list[psutil.Process]:
         """Wait, and then kill what is left. Return the children that are to outlive the job."""
         self._kill_loader_workers()
-        gauge = Gauge(self._job.machine, self._job.environ)
-        sampling = asyncio.create_task(self._keep_sampling(gauge))
+        load_reader = LoadReader(self._job.machine, self._job.environ)
+        sampling = asyncio.create_task(self._keep_sampling(load_reader))
         try:
             ran_out = await self._wait()
         finally:
             sampling.cancel()
-            gauge.close()
+            load_reader.close()
         children = self._children()
         spared = [c for c in children if self._leaves_running and not self._holds_output(c)]
         if spared:
@@ -97,8 +103,8 @@ class Linger:
             await asyncio.sleep(_INTERVAL if all_closed else 0)
         return True
 
-    async def _keep_sampling(self, gauge: Gauge) -> None:
-        sampler = RateSampler((rank.keeper.pid for rank in self._ranks), gauge)
+    async def _keep_sampling(self, load_reader: LoadReader) -> None:
+        sampler = RateSampler((rank.keeper.pid for rank in self._ranks), load_reader)
         await asyncio.sleep(_INTERVAL)  # Most jobs leave no child, and need no sample.
         while True:
             rates = await sampler.sample()

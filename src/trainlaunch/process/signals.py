@@ -63,7 +63,7 @@ class Stopping:
         return self.deadline - time.monotonic()
 
 
-class Kills:
+class KillLog:
     """Logs each process that this host kills, and keeps `notes` for the failure reason."""
 
     def __init__(self, host: str, redact: Redactor) -> None:

@@ -20,8 +20,7 @@ from trainlaunch.hardware.counters import scheduling
 from trainlaunch.hardware.load import Load
 from trainlaunch.metrics.reports import Metrics
 from trainlaunch.metrics.windows import MeterReader, ReportedStep, WindowBuilder, host_metrics
-from trainlaunch.probe.link import COUNTERS, WORKER
-from trainlaunch.probe.step_number import SETTLED_AFTER
+from trainlaunch.probe.link import COUNTERS, SETTLED_AFTER, WORKER
 from trainlaunch.ranks.probes import ProbeLink, line_at
 
 # We wait only this long for an ended rank's last messages, as its child may keep the link open.

@@ -20,7 +20,7 @@ from trainlaunch.diagnose.native import complaint_of
 from trainlaunch.probe.link import FORK, RESUME, WORKER
 from trainlaunch.process import signals
 from trainlaunch.process.keepers import Process
-from trainlaunch.process.signals import Kills
+from trainlaunch.process.signals import KillLog
 from trainlaunch.ranks.probes import ANSWER_TIMEOUT, ProbeLink
 from trainlaunch.ranks.rank import Descendant, Lifecycle, Rank
 
@@ -114,7 +114,7 @@ class ProcessTree:
         return [probe for probe in live if probe.process.pid in above and not probe.registration]
 
     @property
-    def claims(self) -> list[Registration]:
+    def registrations(self) -> list[Registration]:
         """The ranks' registrations or, until there are any, that of the latest torchrun agent."""
         own = [rank.registration for rank in (self.entry, *self.nested) if rank.registration]
         return (
@@ -163,7 +163,7 @@ class ProcessTree:
     def hear(self, probe: ProbeLink) -> None:
         """React to a probe's report of a registration, or of its script's end."""
         member = self.member_of(probe.process)
-        if probe.script_ended and member.left_at == math.inf:
+        if probe.script_ended and member.script_ended_at == math.inf:
             member.note_script_end()
             self._spawn(self._let_exit(member, probe))
         self._find_ranks()
@@ -183,7 +183,7 @@ class ProcessTree:
         dead = (m for m in self.descendants.values() if not signals.is_alive(m.probe.process))
         await all_of(*(member.ended for member in dead))
 
-    def kill(self, kills: Kills, why: str) -> None:
+    def kill(self, kills: KillLog, why: str) -> None:
         """Send SIGKILL to the entry point and its ranks, unless the entry point has ended."""
         if not self.entry.ended.is_set():
             running = [rank for rank in self.nested if rank.running]

@@ -23,7 +23,7 @@ from trainlaunch.probe.link import STACK
 from trainlaunch.process import signals
 from trainlaunch.process.busy import open_for_writing
 from trainlaunch.process.keepers import Process
-from trainlaunch.process.signals import Kills
+from trainlaunch.process.signals import KillLog
 from trainlaunch.ranks.probes import ExitCall, ProbeLink
 
 # A rank's children can keep its pipes open, so we wait only this long for the rest of its output.
@@ -70,7 +70,7 @@ class Rank:
     # The exception that it had raised, or was handling, before we signalled it.
     raised: Crash | None = None
     # When its script ended.
-    left_at: float = math.inf
+    script_ended_at: float = math.inf
     # This is set as soon as it has an uncaught exception, which may be long before it exits.
     crashed: asyncio.Event = field(default_factory=asyncio.Event)
     # This is set when it has exited and all the evidence of that has been collected.
@@ -132,7 +132,7 @@ class Rank:
     @property
     def ended_at(self) -> float:
         """When the script ended or the process exited, whichever came first."""
-        return min(self.left_at, self.process.exited_at)
+        return min(self.script_ended_at, self.process.exited_at)
 
     @property
     def crash(self) -> Crash | None:
@@ -206,7 +206,7 @@ class Rank:
     def note_script_end(self) -> None:
         for relay in self.process.relays:
             relay.read_ahead()
-        self.left_at = min(self.left_at, time.monotonic())
+        self.script_ended_at = min(self.script_ended_at, time.monotonic())
         self.advance(Lifecycle.ENDING)
 
     async def ask_for_exception(self, timeout: float) -> None:
@@ -221,14 +221,14 @@ class Rank:
         elif not self.was_signalled:
             self.raised = probe.snapshot.unwinding
 
-    def kill(self, kills: Kills, why: str, *, routine: bool = False) -> None:
+    def kill(self, kills: KillLog, why: str, *, routine: bool = False) -> None:
         if not (self.ended.is_set() or self.state is Lifecycle.KILLED):
             self.advance(Lifecycle.KILLED)
             processes = self.processes()
             kills.note(self.name, why, open_for_writing(processes), routine=routine)
             signals.send(processes, signal.SIGKILL)
 
-    async def last_words(self) -> None:
+    async def drain(self) -> None:
         """Wait briefly for the last messages and output of a rank that has exited."""
         closing = [probe.closed for probe in self.probes.values()]
         drained = [relay.drained for relay in self.process.relays]

@@ -17,20 +17,19 @@ from dataclasses import dataclass, replace
 from itertools import dropwhile
 
 from trainlaunch.background import in_background
-from trainlaunch.diagnose.evidence import (
-    Counters,
-    RankState,
-    Snapshot,
-    aborted_state,
-    awaited_function,
-    rank_state,
-    synchronizes,
-)
+from trainlaunch.diagnose.evidence import Counters, RankState, Snapshot, aborted_state, rank_state
 from trainlaunch.diagnose.native import dying_words, python_dump
 from trainlaunch.diagnose.stall import Stall, StallTimer
-from trainlaunch.diagnose.tracebacks import Frame, dumped_stack, place, user_frames
+from trainlaunch.diagnose.tracebacks import (
+    Frame,
+    awaited_function,
+    dumped_stack,
+    place,
+    synchronizes,
+    user_frames,
+)
 from trainlaunch.hardware.counters import ProcessTable, Traffic, Usage, growth, read_traffic
-from trainlaunch.hardware.load import Gauge, Load
+from trainlaunch.hardware.load import Load, LoadReader
 from trainlaunch.job.job import Job
 from trainlaunch.job.secrets import Redactor
 from trainlaunch.job.settings import Limits
@@ -73,7 +72,7 @@ class Watch:
         self._trees = trees
         self._meters = meters
         self._redact = redact
-        self._gauge = Gauge(job.machine, job.environ)
+        self._load_reader = LoadReader(job.machine, job.environ)
         self._activity = Activity(trees)
         self._counters: dict[ProbeLink, Counters] = {}
         # When the latest step ended, and when we last saw that a collective had finished.
@@ -130,11 +129,11 @@ class Watch:
         return tuple(await asyncio.gather(*states))
 
     async def lost_gpus(self) -> dict[int, str]:
-        await in_background(self._gauge.read)
-        return self._gauge.lost
+        await in_background(self._load_reader.read)
+        return self._load_reader.lost
 
     def close(self) -> None:
-        self._gauge.close()
+        self._load_reader.close()
 
     @property
     def _limits(self) -> Limits:
@@ -168,8 +167,8 @@ class Watch:
             return True
         if not any(rank.running for rank in self.ranks):
             return False
-        loads = await in_background(self._gauge.read)
-        for gpu, state in self._gauge.lost.items():
+        loads = await in_background(self._load_reader.read)
+        for gpu, state in self._load_reader.lost.items():
             warn_once(f"GPU {gpu} on {self._job.host} is broken: its driver says {state}.")
         if loads is None and self._job.settings.hang_timeout:
             warn_once("The devices' load cannot be read. While that lasts, no hang is ended.")
@@ -272,7 +271,9 @@ class StateReader:
     is_final: bool
 
     async def state_of(self, tree: ProcessTree, rank: Rank) -> RankState:
-        agent = next((registration for registration in tree.claims if registration.of_agent), None)
+        agent = next(
+            (registration for registration in tree.registrations if registration.of_agent), None
+        )
         base = RankState(rank.number, self.host, "unknown", claim=rank.registration or agent)
         probe, snapshot, crash = rank.main_probe, Snapshot(), None
         if probe and rank.running and not rank.crashed.is_set():

@@ -6,6 +6,7 @@ import jinja2
 
 from trainlaunch.diagnose.wording import duration, name_hosts, name_ranks
 from trainlaunch.job.text import readable_size
+from trainlaunch.record.reading import printable
 from trainlaunch.report.charts import (
     categories,
     lateness_chart,
@@ -24,7 +25,6 @@ from trainlaunch.report.overview import (
     signed_percent,
     worst_stragglers,
 )
-from trainlaunch.report.reading import printable
 
 _KINDS = (
     *("join", "prepare", "succeeded", "slowed", "failed", "hung", "stopped", "linger"),

@@ -6,13 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from trainlaunch.errors import JobError
+from trainlaunch.job.paths import split_s3_url
 from trainlaunch.record.format import FOLDER, Record
-from trainlaunch.report.reading import in_archive, latest_job, parse_record
-from trainlaunch.report.words import printable
+from trainlaunch.record.reading import in_archive, latest_job, parse_record, printable
 from trainlaunch.source import aws
 from trainlaunch.source.progress import progress
 from trainlaunch.source.s3 import Bucket
-from trainlaunch.source.s3_url import split_s3_url
 
 _ARCHIVE = "output.tar.gz"
 # Only these folders are searched, as a job's other folders may hold millions of files.

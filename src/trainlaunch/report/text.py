@@ -3,8 +3,8 @@
 import textwrap
 from collections.abc import Sequence
 
+from trainlaunch.record.reading import printable
 from trainlaunch.report.overview import TIME_COLUMNS, AttemptSummary, Overview, TrainingSummary
-from trainlaunch.report.reading import printable
 
 
 def as_text(overview: Overview) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from trainlaunch.background import in_background, pauses
 from trainlaunch.diagnose.cause import Cause, Failure
 from trainlaunch.diagnose.failure import as_lost
-from trainlaunch.hardware.load import Gauge, Load
+from trainlaunch.hardware.load import Load, LoadReader
 
 log = logging.getLogger("trainlaunch")
 
@@ -20,11 +20,11 @@ _SLACK = 128 << 20
 class DeviceMemory:
     """A driver frees memory some time after its process ends. Create this before any launch."""
 
-    def __init__(self, gauge: Gauge, host: str) -> None:
-        self._gauge = gauge
+    def __init__(self, load_reader: LoadReader, host: str) -> None:
+        self._load_reader = load_reader
         self._host = host
         # Others may use the devices too, so take a baseline. Reading it delays nothing.
-        self._at_first = in_background(gauge.read)
+        self._at_first = in_background(load_reader.read)
         self._said_blind = False
 
     async def wait_until_free(self) -> None:
@@ -48,12 +48,12 @@ class DeviceMemory:
             await asyncio.sleep(pause)
 
     def close(self) -> None:
-        self._gauge.close()
+        self._load_reader.close()
 
     async def _read(self) -> list[Load] | None:
-        loads = await in_background(self._gauge.read)
-        if self._gauge.lost:
-            raise Failure(as_lost(Cause("", self._host), self._gauge.lost))
+        loads = await in_background(self._load_reader.read)
+        if self._load_reader.lost:
+            raise Failure(as_lost(Cause("", self._host), self._load_reader.lost))
         return loads
 
 

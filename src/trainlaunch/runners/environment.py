@@ -7,7 +7,7 @@ from trainlaunch.errors import JobError
 from trainlaunch.job import settings
 from trainlaunch.job.compile_cache import cache_variables, find_cache
 from trainlaunch.job.job import Job
-from trainlaunch.probe.recorder import SIZE_VARIABLES, size_variables
+from trainlaunch.probe.recorder import SIZE_VARIABLES
 from trainlaunch.runners.plan import Request, Variable
 
 CONTRACT = "SageMaker's contract"
@@ -98,20 +98,16 @@ def distributed_environment(request: Request) -> Environment:
     """Plan the variables for ranks that we start, which include the recorder's and EFA's."""
     env = script_environment(request)
     if request.job.settings.probe:
-        keep_recorder(env, request.job.torch_version)
+        keep_recorder(env)
     if len(request.job.peers) > 1 and request.job.devices.efa and request.job.adds_defaults:
         _efa(env, request.job)
     return env
 
 
-def keep_recorder(env: Environment, torch_version: str | None) -> None:
-    """Turn torch's flight recorder on, through the variable that this version of torch reads."""
-    known = size_variables(torch_version or "")
-    given = [name for name in SIZE_VARIABLES if name in env.inherited]
-    if not given:
-        env.set(known[0], "2000", "hangs are read from the recorder")
-    elif set(given).isdisjoint(known):
-        env.set(known[0], env.inherited[given[0]], f"this torch's name for {given[0]}")
+def keep_recorder(env: Environment) -> None:
+    """Switch torch's flight recorder on, unless the user has set its size."""
+    if not any(name in env.inherited for name in SIZE_VARIABLES):
+        env.set(SIZE_VARIABLES[0], "2000", "hangs are read from the recorder")
 
 
 def stale_rank_variables(job: Job) -> tuple[str, ...]:

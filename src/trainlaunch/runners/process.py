@@ -20,7 +20,7 @@ def plan(request: Request) -> Plan:
             "Set runner=torchrun to start more."
         )
     if request.job.settings.probe and ties_hosts(request.job.settings):
-        keep_recorder(env, request.job.torch_version)
+        keep_recorder(env)
     return Plan(
         runner="process",
         hosts=(request.job.host,),

@@ -12,8 +12,7 @@ from typing import Any
 from trainlaunch.bundle.build import build_bundle
 from trainlaunch.errors import JobError
 from trainlaunch.job import attached
-from trainlaunch.job.paths import make_private
-from trainlaunch.source.s3_url import split_s3_url
+from trainlaunch.job.paths import make_private, split_s3_url
 
 log = logging.getLogger("trainlaunch")
 

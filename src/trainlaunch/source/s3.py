@@ -7,9 +7,9 @@ from typing import IO, Any
 from boto3.s3.transfer import TransferConfig
 
 from trainlaunch.errors import JobError
+from trainlaunch.job.paths import split_s3_url
 from trainlaunch.source import aws
 from trainlaunch.source.progress import progress
-from trainlaunch.source.s3_url import split_s3_url
 
 _CHUNK = 2**20
 _MOST_LISTED = 20_000

@@ -19,15 +19,14 @@ from trainlaunch.coordinator.events import Unwinding
 from trainlaunch.coordinator.messages import Done
 from trainlaunch.diagnose import exceptions
 from trainlaunch.diagnose.cause import NO_RANK, Cause, RankExit
-from trainlaunch.diagnose.evidence import awaited_function
 from trainlaunch.diagnose.failure import SCRIPT, ExitEvidence, RankDevice, as_lost, explain
 from trainlaunch.diagnose.native import complaint_of
-from trainlaunch.diagnose.tracebacks import Crash, last_traceback, user_frames
+from trainlaunch.diagnose.tracebacks import Crash, awaited_function, last_traceback, user_frames
 from trainlaunch.diagnose.verdict import TERMINATED
 from trainlaunch.hardware.devices import visible_ids
 from trainlaunch.job.job import Job
 from trainlaunch.planning import program_of
-from trainlaunch.ranks.blind import Blindness
+from trainlaunch.ranks.missing_probes import MissingProbes
 from trainlaunch.ranks.process_tree import ProcessTree
 from trainlaunch.ranks.rank import Descendant, Lifecycle, Rank
 from trainlaunch.runners.plan import Plan
@@ -44,14 +43,14 @@ class Failures:
         plan: Plan,
         halting: Halting,
         reporter: Reporter,
-        blindness: Blindness,
+        missing_probes: MissingProbes,
         oom_kills: Callable[[], int | None],
     ) -> None:
         self.causes: dict[Rank, Cause] = {}
         self._job = job
         self._halting = halting
         self._reporter = reporter
-        self._blindness = blindness
+        self._missing_probes = missing_probes
         self._plan = plan
         self._oom_kills, self._earlier_oom_kills = oom_kills, oom_kills()
         # For each kind of cause, the first rank that had one. The leader needs only those.
@@ -248,7 +247,7 @@ class Failures:
             placement=self._placement(rank),
         )
         if job.settings.probe and not tree.probes and rank.status == 1 and last_traceback(stderr):
-            self._blindness.warn("the Python that failed")
+            self._missing_probes.warn("the Python that failed")
         cause = explain(evidence)
         # The job's exit code is the entry point's own, even if a nested rank is at fault.
         if entry.status > 0 and not entry.was_signalled:
@@ -332,7 +331,7 @@ def _relevant_output_since(tree: ProcessTree, culprit: Rank) -> float:
     printed well before it called exit.
     """
     helpers = [it for it in tree.descendants.values() if it.crash and it not in tree.trainers]
-    survived = [it.left_at for it in helpers if it.left_at < culprit.ended_at]
+    survived = [it.script_ended_at for it in helpers if it.script_ended_at < culprit.ended_at]
     call = culprit.exit_call
     return max((*survived, call.explained_since if call else -math.inf))
 
@@ -350,7 +349,7 @@ def _failed_child(tree: ProcessTree, parent: Rank) -> Descendant | None:
     child = _last_python(tree, parent.process.pid, but=parent)
     if not (child and child.has_failed) or parent.status < 0:
         return None
-    if parent.exit_call and parent.exit_call.progressed_at > child.left_at:
+    if parent.exit_call and parent.exit_call.progressed_at > child.script_ended_at:
         return None
     # A crashed child that had torch is the trainer. It is at fault even if the parent went on to
     # print something or clean up. A helper is at fault only if the parent just repeats its exit.

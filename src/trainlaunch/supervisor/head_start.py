@@ -8,8 +8,7 @@ from trainlaunch.job.job import Job
 from trainlaunch.planning import make_plans
 from trainlaunch.process.keepers import Keepers
 from trainlaunch.process.scratch import make_scratch
-from trainlaunch.restart.warm.early_launcher import EarlyLauncher
-from trainlaunch.restart.warm.fork_server import ForkServer
+from trainlaunch.restart.warm.standby import EarlyLauncher, ForkServer
 from trainlaunch.runners.plan import Plan, Request
 from trainlaunch.source.entry import Entry
 

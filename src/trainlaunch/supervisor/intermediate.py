@@ -35,7 +35,7 @@ class IntermediateSync:
                 f"The hyperparameter sagemaker_s3_output is {destination!r}. "
                 "Set it to an s3:// URL."
             )
-        argv = (*start.command("trainlaunch.job.sync"), str(job.paths.base), destination)
+        argv = (*start.command("trainlaunch.job.toolkit"), str(job.paths.base), destination)
         self._process = await self._keepers.start(
             (*argv, job.region or "", str(self._end_mark)),
             job.environ,

@@ -19,13 +19,13 @@ from trainlaunch.diagnose.cause import Cause
 from trainlaunch.diagnose.evidence import RankState, Registration
 from trainlaunch.diagnose.failure import cause_of_error, explain_launcher
 from trainlaunch.diagnose.stall import Stall
+from trainlaunch.folders import any_changed
 from trainlaunch.job.job import Job
 from trainlaunch.process import signals
-from trainlaunch.process.busy import any_changed
 from trainlaunch.process.keepers import KILL_TIMEOUT, Process
 from trainlaunch.process.linger import Linger
-from trainlaunch.process.signals import Kills, Stopping
-from trainlaunch.ranks.blind import Blindness
+from trainlaunch.process.signals import KillLog, Stopping
+from trainlaunch.ranks.missing_probes import MissingProbes
 from trainlaunch.ranks.process_tree import ProcessTree
 from trainlaunch.ranks.rank import Rank
 from trainlaunch.ranks.watch import Watch
@@ -33,7 +33,7 @@ from trainlaunch.runners.plan import TRAINING, Plan
 from trainlaunch.startup import FINISH_SIGNAL
 from trainlaunch.supervisor.failures import Failures
 from trainlaunch.supervisor.reporter import Halting, Reporter
-from trainlaunch.supervisor.shutdown import BlockedRanks, Termination, WindDown
+from trainlaunch.supervisor.shutdown import BlockedRanks, ShutdownContext, TreeShutdown
 from trainlaunch.supervisor.starter import Starter
 
 log = logging.getLogger("trainlaunch")
@@ -71,7 +71,7 @@ class Launch:
         self._halting = halting
         self._reporter = reporter
         self._trees: list[ProcessTree] = []
-        self._shutdowns: dict[ProcessTree, WindDown] = {}
+        self._shutdowns: dict[ProcessTree, TreeShutdown] = {}
         self._launcher: Process | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._all_started = asyncio.Event()
@@ -83,9 +83,11 @@ class Launch:
         self._left_before_halt: list[Rank] = []
         self._registered = asyncio.Event()
         self._registrations: tuple[Registration, ...] = ()
-        self._kills = Kills(job.host, reporter.redact)
-        self._blindness = Blindness(self._trees, self._kills)
-        self._failures = Failures(job, plan, halting, reporter, self._blindness, starter.oom_kills)
+        self._kills = KillLog(job.host, reporter.redact)
+        self._missing_probes = MissingProbes(self._trees, self._kills)
+        self._failures = Failures(
+            job, plan, halting, reporter, self._missing_probes, starter.oom_kills
+        )
         self._watch = Watch(job, plan, self._trees, starter.meters, reporter.redact)
 
     @property
@@ -101,7 +103,7 @@ class Launch:
         if registers:
             self._spawn(self._keep_registering(attempt))
         if plan.stage == TRAINING and self._job.settings.probe:
-            self._spawn(self._blindness.watch())
+            self._spawn(self._missing_probes.watch())
         self._spawn(self._follow_writes())
         if plan.deadline:
             self._spawn(self._enforce_deadline(plan.deadline))
@@ -132,7 +134,7 @@ class Launch:
 
     async def linger(self, *, failed: bool) -> tuple[str, ...]:
         """Wait for background children. Return what was killed."""
-        kills = Kills(self._job.host, self._reporter.redact)
+        kills = KillLog(self._job.host, self._reporter.redact)
         ranks = [rank.process for rank in self._entries]
         linger = Linger(self._job, ranks, self._stopping, kills, failed=failed)
         self._starter.spare(await linger.run())
@@ -215,7 +217,7 @@ class Launch:
                 await tree.settle()
             # A nested rank's failure counts only now, as a script may start its ranks again.
             if rank.status or (self._halting.cause and any(r.has_failed for r in tree.nested)):
-                await rank.last_words()
+                await rank.drain()
                 await tree.settle()
                 self._failures.note(tree)
             await self._outlast_orphans(tree)
@@ -245,7 +247,7 @@ class Launch:
             self._register(attempt)
 
     def _register(self, attempt: int) -> None:
-        ranks = tuple(registration for tree in self._trees for registration in tree.claims)
+        ranks = tuple(registration for tree in self._trees for registration in tree.registrations)
         if ranks != self._registrations:
             self._registrations = ranks
             self._reporter.post(Registrations(attempt, ranks))
@@ -322,13 +324,15 @@ class Launch:
         plan, ranks, watch, kills = self._plan, self._entries, self._watch, self._kills
         cause, hurry = self._halting.cause, self._stopping.hurry
         if cause and plan.watched:
-            self._left_before_halt = [rank for rank in watch.ranks if rank.left_at < math.inf]
+            self._left_before_halt = [
+                rank for rank in watch.ranks if rank.script_ended_at < math.inf
+            ]
             self.states = self._evidence if cause.hung else await watch.states(is_final=True)
         grace, redact = self._job.settings.stop_grace, self._reporter.redact
-        terms = Termination(cause, self._stopping, plan.code_folder, kills, redact)
+        terms = ShutdownContext(cause, self._stopping, plan.code_folder, kills, redact)
         blocked = BlockedRanks(plan, watch, self._halting, self._reporter, kills)
         for tree in self._trees:
-            shutdown = self._shutdowns[tree] = WindDown(tree, terms)
+            shutdown = self._shutdowns[tree] = TreeShutdown(tree, terms)
             self._spawn(shutdown.run())
             if cause and plan.watched:
                 for rank in tree.ranks:

@@ -16,9 +16,8 @@ from trainlaunch.coordinator.events import (
 )
 from trainlaunch.coordinator.messages import Begin, RendezvousWarning, StallFound, StallOver, Stop
 from trainlaunch.coordinator.phases import RESET, SHARE, Phase
-from trainlaunch.diagnose.reason import in_stage, one_line, reason, stall_warning, summary
 from trainlaunch.diagnose.restarts import with_leading_cause
-from trainlaunch.diagnose.verdict import Verdict
+from trainlaunch.diagnose.verdict import Verdict, in_stage, one_line, reason, stall_warning, summary
 from trainlaunch.diagnose.wording import duration, name_hosts
 from trainlaunch.job.job import Job
 from trainlaunch.job.secrets import MASKED

@@ -41,8 +41,8 @@ from trainlaunch.job.secrets import Redactor
 from trainlaunch.metrics.reports import Metrics
 from trainlaunch.planning import choose_runner, shares_fate
 from trainlaunch.probe.keeper import end_with_parent
+from trainlaunch.process.console import Console
 from trainlaunch.process.inherited import outlast_log_readers
-from trainlaunch.process.output import Console
 from trainlaunch.process.scratch import remove_scratch
 from trainlaunch.process.signals import Stopping
 from trainlaunch.startup import FORWARDED_SIGNALS
@@ -50,7 +50,7 @@ from trainlaunch.supervisor.head_start import HeadStart
 from trainlaunch.supervisor.log_lines import conclusion, log_order
 from trainlaunch.supervisor.outcome import Outcome, log_outcome
 from trainlaunch.supervisor.progress import Progress
-from trainlaunch.supervisor.record_writer import Journal
+from trainlaunch.supervisor.record_writer import RecordWriter
 from trainlaunch.supervisor.reporter import Reporter, with_host_names
 from trainlaunch.supervisor.work import Prepare, Work
 
@@ -88,7 +88,7 @@ class Supervisor:
         self._was_interrupted = False
         self._channel = Channel(config, self._post, self._still_trains)
         self._stopping = Stopping(job.settings.stop_grace)
-        self._record = Journal(job, redact)
+        self._record = RecordWriter(job, redact)
         self._progress = Progress(job, self._channel.send, self._record, redact)
         self._work = Work(
             job, prepare, head_start, self._channel, self._stopping, self._record, self._progress

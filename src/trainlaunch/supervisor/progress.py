@@ -26,7 +26,7 @@ from trainlaunch.metrics.wording import (
 from trainlaunch.ranks.meters import Meters
 from trainlaunch.record.format import Record, Training
 from trainlaunch.runners.plan import TRAINING, Plan
-from trainlaunch.supervisor.record_writer import Journal
+from trainlaunch.supervisor.record_writer import RecordWriter
 from trainlaunch.supervisor.resources import Resources
 
 log = logging.getLogger("trainlaunch")
@@ -38,16 +38,20 @@ _SET_UP = 5.0
 
 class Progress:
     def __init__(
-        self, job: Job, send: Callable[[Metrics], None], journal: Journal, redact: Redactor
+        self,
+        job: Job,
+        send: Callable[[Metrics], None],
+        record_writer: RecordWriter,
+        redact: Redactor,
     ) -> None:
         self._job = job
         self._send = send
-        self._journal = journal
+        self._record_writer = record_writer
         self._redact = redact
         self._is_on = bool(job.settings.progress)
         is_leader = self._is_on and job.host == job.peers[0]
         self._aggregator = Aggregator() if is_leader else None
-        self._resources = Resources(job, journal.now)
+        self._resources = Resources(job, record_writer.now)
         # The meters are those of the latest launch. The task exists only while that launch runs.
         self._meters: Meters | None = None
         self._reporting: asyncio.Task[None] | None = None
@@ -61,7 +65,7 @@ class Progress:
     def start(self) -> None:
         if not self._is_on:
             return
-        self._journal.with_figures = self._with_figures
+        self._record_writer.with_figures = self._with_figures
         for work in (self._resources.follow, self._keep_record, self._keep_logging):
             self._tasks.append(_beside_the_job(work()))
 
@@ -73,14 +77,14 @@ class Progress:
         self._resources.on_gpus = meters.note_gpus
         self._reporting = _beside_the_job(self._keep_reporting(meters))
         if self._aggregator:
-            self._aggregator.begin_attempt(attempt, self._journal.now())
+            self._aggregator.begin_attempt(attempt, self._record_writer.now())
         return meters
 
     def note_halt(self, halt: Halt) -> None:
         if self._aggregator and self._reporting:
             limit = self._job.settings.limits(self._cadence.longest_gap).end
             hung_for = limit if halt.cause and halt.cause.hung else None
-            self._aggregator.note_halt(self._journal.now(), hung_for=hung_for)
+            self._aggregator.note_halt(self._record_writer.now(), hung_for=hung_for)
 
     def note_stall(self) -> None:
         if self._meters:
@@ -95,14 +99,14 @@ class Progress:
         await self._meters.drain()
         self._report(self._meters)
         if self._aggregator and not self._is_over:
-            self._say(self._aggregator.note_end(self._journal.now()))
+            self._say(self._aggregator.note_end(self._record_writer.now()))
         return self._meters.step_range
 
     def hear(self, host: str, metrics: Metrics) -> None:
         if not self._aggregator or self._is_over:
             return
         try:
-            lines = self._aggregator.hear(host, metrics, self._journal.now())
+            lines = self._aggregator.hear(host, metrics, self._record_writer.now())
         except Exception as error:
             self._is_over = True
             _give_up(error)
@@ -116,7 +120,10 @@ class Progress:
         """Stop following the job, and log the summary of its training."""
         self._is_over = True
         self._resources.close()
-        if self._aggregator and (training := self._aggregator.training(self._journal.now())).steps:
+        if (
+            self._aggregator
+            and (training := self._aggregator.training(self._record_writer.now())).steps
+        ):
             log.info("%s", closing_line(training))
         elif self._aggregator and has_succeeded:
             self._say_if_uncounted(_SET_UP)
@@ -125,7 +132,7 @@ class Progress:
         for text, is_warning in lines:
             log.log(logging.WARNING if is_warning else logging.INFO, "%s", text)
         if lines:
-            self._journal.write()
+            self._record_writer.write()
 
     def _with_figures(self, record: Record, now: float) -> Record:
         record = replace(record, memory=self._resources.memory(), gpus=self._resources.gpus())
@@ -160,7 +167,7 @@ class Progress:
             await asyncio.sleep(due - time.monotonic())
             if not self._reporting or self._is_over:
                 continue
-            training = self._aggregator.training(self._journal.now())
+            training = self._aggregator.training(self._record_writer.now())
             if training.steps:
                 line = progress_line(training, earlier)
                 if gpus := self._aggregator.gpus:
@@ -168,7 +175,7 @@ class Progress:
                     loads = [gpu.busy for gpu in gpus]
                     line += f" {gpu_sentence(loads, fullest.used, fullest.total)}"
                 log.info("%s", line)
-                self._journal.write()
+                self._record_writer.write()
             self._say_if_uncounted(max(every, _SET_UP))
             earlier = training
 
@@ -188,7 +195,7 @@ class Progress:
             await asyncio.sleep(_RECORD_EVERY)
             if self._is_over:
                 return
-            self._journal.write()
+            self._record_writer.write()
 
 
 def _beside_the_job(work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":

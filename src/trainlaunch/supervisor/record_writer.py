@@ -35,7 +35,7 @@ from trainlaunch.runners.plan import Plan
 from trainlaunch.serial import dump
 
 
-class Journal:
+class RecordWriter:
     """Notes the job's plan, phases and verdict in the record."""
 
     def __init__(self, job: Job, redact: Redactor) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import psutil
 
 from trainlaunch.background import in_background
-from trainlaunch.hardware.load import Gauge, Load
+from trainlaunch.hardware.load import Load, LoadReader
 from trainlaunch.job.job import Job
 from trainlaunch.record.format import Gpu, Memory
 
@@ -54,7 +54,7 @@ class Resources:
         self.on_gpus: Callable[[Sequence[Load]], None] = lambda _: None
         self._now = now
         # Neuron's tool takes seconds for each reading, so NeuronCores are not followed.
-        self._gauge = Gauge(job.machine, job.environ) if job.machine.gpus else None
+        self._load_reader = LoadReader(job.machine, job.environ) if job.machine.gpus else None
         self._memory, self._total = Series(), 0
         # For each GPU's index, this holds its load, its bytes in use, and its total bytes.
         self._gpus: dict[int, tuple[Series, Series, int]] = {}
@@ -72,7 +72,7 @@ class Resources:
     async def follow(self) -> None:
         while not self._is_closed:
             self._note_memory()
-            if self._gauge and (loads := await in_background(self._gauge.read)):
+            if self._load_reader and (loads := await in_background(self._load_reader.read)):
                 self._note_gpus(loads)
             # With an even interval, the readings could always fall on the same part of a step.
             await asyncio.sleep(_INTERVAL * random.uniform(0.75, 1.25))
@@ -80,8 +80,8 @@ class Resources:
     def close(self) -> None:
         self._is_closed = True
         self._note_memory()
-        if self._gauge:
-            self._gauge.close()
+        if self._load_reader:
+            self._load_reader.close()
 
     def _note_memory(self) -> None:
         memory = psutil.virtual_memory()

@@ -1,6 +1,6 @@
 """Ends a launch's ranks after a failure or a stop, without cutting a save short.
 
-`WindDown` sends the signals in one process tree. `ranks/route.py` says who gets the signal,
+`TreeShutdown` sends the signals in one process tree. `ranks/route.py` says who gets the signal,
 and whether that has to wait. Every wait ends some seconds before `stop_grace` does, so a rank
 always gets the signal, and time to act on it, before the launch kills what is left.
 
@@ -23,14 +23,14 @@ from trainlaunch.background import any_of
 from trainlaunch.coordinator.messages import Gone
 from trainlaunch.diagnose import exceptions
 from trainlaunch.diagnose.cause import Cause
-from trainlaunch.diagnose.evidence import Snapshot, awaited_function
+from trainlaunch.diagnose.evidence import Snapshot
 from trainlaunch.diagnose.native import complaint_of
-from trainlaunch.diagnose.tracebacks import place
+from trainlaunch.diagnose.tracebacks import awaited_function, place
 from trainlaunch.job.secrets import MASKED, Redactor
 from trainlaunch.probe.link import HISTORY, HOLD, RESUME, STACK
 from trainlaunch.process import signals
 from trainlaunch.process.busy import RateSampler, open_for_writing
-from trainlaunch.process.signals import Kills, Stopping
+from trainlaunch.process.signals import KillLog, Stopping
 from trainlaunch.ranks.probes import ANSWER_TIMEOUT, ProbeLink
 from trainlaunch.ranks.process_tree import ProcessTree
 from trainlaunch.ranks.rank import Lifecycle, Rank
@@ -59,25 +59,25 @@ _BLOCKED_SAMPLES, _SAMPLE_INTERVAL = 3, 0.5
 
 
 @dataclass(frozen=True)
-class Termination:
+class ShutdownContext:
     """Why and how the ranks of a launch are being ended."""
 
     # The failure, or None for a stop.
     cause: Cause | None
     stopping: Stopping
     code_folder: str
-    kills: Kills
+    kills: KillLog
     redact: Redactor
 
 
-class WindDown:
+class TreeShutdown:
     """Signals the processes of one tree, each at most once, until the entry point has ended.
 
     It works in rounds, because a script that was spared may start another program. Each round finds
     a route, signals its targets, and waits for them to end.
     """
 
-    def __init__(self, tree: ProcessTree, terms: Termination) -> None:
+    def __init__(self, tree: ProcessTree, terms: ShutdownContext) -> None:
         self.over = asyncio.Event()
         self._tree = tree
         self._terms = terms
@@ -331,7 +331,7 @@ class BlockedRanks:
     watch: Watch
     halting: Halting
     reporter: Reporter
-    kills: Kills
+    kills: KillLog
 
     async def follow(self, rank: Rank, send_signal: Callable[[Rank], None]) -> None:
         """Sample a rank until it ends. If it is blocked for good, signal it, and then kill it."""

@@ -15,7 +15,7 @@ from trainlaunch.ranks.meters import Meters
 from trainlaunch.ranks.probes import ProbeServer
 from trainlaunch.ranks.process_tree import ProcessTree
 from trainlaunch.ranks.rank import Rank
-from trainlaunch.restart.warm.ready import ReadyRanks, Seat
+from trainlaunch.restart.warm.ready import RankCommand, ReadyRanks
 from trainlaunch.runners.plan import KEEPER, Plan
 from trainlaunch.supervisor.head_start import HeadStart
 
@@ -118,7 +118,7 @@ class Starter:
             self._restartable = plan
         if self._ready and attempt <= job.settings.max_restarts:
             next_env = self._environment(plan, number, process.keeper_env, attempt + 1)
-            self._ready.expect(tree.entry, Seat(restart, next_env, prefix))
+            self._ready.expect(tree.entry, RankCommand(restart, next_env, prefix))
 
     def _environment(
         self, plan: Plan, number: int, from_launcher: Mapping[str, str], attempt: int

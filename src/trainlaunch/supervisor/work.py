@@ -24,7 +24,7 @@ from trainlaunch.coordinator.transport.channel import Channel
 from trainlaunch.coordinator.transport.endpoint import Addresses, resolve_hosts
 from trainlaunch.diagnose.failure import cause_of_error
 from trainlaunch.hardware.devices import usable_devices
-from trainlaunch.hardware.load import Gauge
+from trainlaunch.hardware.load import LoadReader
 from trainlaunch.job.job import Job
 from trainlaunch.planning import hooks_of, program_of
 from trainlaunch.process.scratch import restore_scratch
@@ -37,7 +37,7 @@ from trainlaunch.supervisor.intermediate import IntermediateSync
 from trainlaunch.supervisor.launch import Launch
 from trainlaunch.supervisor.log_lines import log_banner
 from trainlaunch.supervisor.progress import Progress
-from trainlaunch.supervisor.record_writer import Journal
+from trainlaunch.supervisor.record_writer import RecordWriter
 from trainlaunch.supervisor.reporter import Halting, Reporter
 from trainlaunch.supervisor.starter import Starter
 
@@ -58,7 +58,7 @@ class Work:
         head_start: HeadStart,
         channel: Channel,
         stopping: Stopping,
-        record: Journal,
+        record: RecordWriter,
         progress: Progress,
     ) -> None:
         self.addresses: Addresses = {}
@@ -91,7 +91,7 @@ class Work:
         job = self._job
         devices = usable_devices("", job.machine, job.environ)
         if job.settings.max_restarts and (devices.gpus or devices.neuron_cores):
-            self._device_memory = DeviceMemory(Gauge(job.machine, job.environ), job.host)
+            self._device_memory = DeviceMemory(LoadReader(job.machine, job.environ), job.host)
 
     def begin(self, order: Begin, reporter: Reporter) -> None:
         def report(task: "asyncio.Task[Done | None]") -> None:

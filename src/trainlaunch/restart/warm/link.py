@@ -94,6 +94,3 @@ class StandbyLink:
             self._unread += data
         line, _, self._unread = self._unread.partition(b"\n")
         return dict(json.loads(line))
-
-
-Link = StandbyLink

@@ -24,7 +24,7 @@ import psutil
 
 from trainlaunch.background import in_background
 from trainlaunch.diagnose.wording import duration
-from trainlaunch.hardware.counters import oom_kills, read_room
+from trainlaunch.hardware.counters import oom_kills, read_free_memory
 from trainlaunch.job.job import Job
 from trainlaunch.job.text import readable_size
 from trainlaunch.probe import as_main, bootstrap, quick_exit
@@ -224,7 +224,7 @@ class ReadyRanks:
                 task.cancel()
 
     async def _await_room(self, size: int) -> None:
-        while size and (room := read_room()).available - size < _AMPLE * room.total:
+        while size and (room := read_free_memory()).available - size < _AMPLE * room.total:
             _tell_once(
                 "The next attempt's ranks are not made ready while memory is short: a quarter of "
                 "it must stay available."
@@ -232,7 +232,7 @@ class ReadyRanks:
             await asyncio.sleep(4 * _MEMORY_INTERVAL)
 
     async def _watch_memory(self) -> None:
-        while (room := read_room()).available >= _SHORT * room.total or not self._standbys:
+        while (room := read_free_memory()).available >= _SHORT * room.total or not self._standbys:
             await asyncio.sleep(_MEMORY_INTERVAL)
         raise _Dropped(f"only {readable_size(room.available)} of memory is available")
 
@@ -392,6 +392,3 @@ def _module_name(file: str, path: Sequence[str]) -> str:
     inside = (os.path.relpath(file, entry) for entry in path if entry)
     relative = min((it for it in inside if not it.startswith("..")), key=len, default="")
     return relative.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
-
-
-Seat = RankCommand

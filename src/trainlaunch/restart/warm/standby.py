@@ -80,7 +80,7 @@ class Standby:
         command = (*start.command(module), *argv[1:])
         await keepers.run(process, command, env, cwd, prefix=prefix or "", ours=prefix is None)
 
-    async def start_dropin(
+    async def start_torchrun(
         self, argv: Sequence[str], env: Mapping[str, str], cwd: Path, order: Mapping[str, object]
     ) -> None:
         """Start the launcher of `trainlaunch torchrun`, whose output may be the ranks' own."""
@@ -187,7 +187,7 @@ class EarlyLauncher:
         await self.end()
         order = {"is_spare": is_spare, "rejoin": plan.rejoin}
         if plan.rejoin:
-            await self._new(plan, env).start_dropin(plan.launcher, env, plan.cwd, order)
+            await self._new(plan, env).start_torchrun(plan.launcher, env, plan.cwd, order)
         elif plan.launcher[: len(TORCHRUN)] == TORCHRUN and not plan.warm:
             folder = require_scratch(self._scratch, plan.runner)
             standby = self._new(plan, env)

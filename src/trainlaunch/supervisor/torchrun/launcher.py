@@ -17,7 +17,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from trainlaunch.probe.keeper import COMMAND as KEEPER
-from trainlaunch.restart.warm.link import ATTEMPT_VARIABLE, Link
+from trainlaunch.restart.warm.link import ATTEMPT_VARIABLE, StandbyLink
 from trainlaunch.restart.warm.torchrun import await_store, leave_out_tensors
 from trainlaunch.serial import dump, load
 from trainlaunch.startup import FINISH_SIGNAL, FORWARDED_SIGNALS, STOP_SIGNALS, hold_signals
@@ -33,7 +33,7 @@ _STORE_LINGER = 1.0
 def main() -> NoReturn:
     hold_signals()  # Slurm and systemd may signal every process, and the supervisor decides.
     run = _import_torchrun()
-    link = Link()
+    link = StandbyLink()
     if not run:
         link.quit(obstacle=f"{sys.executable} cannot import torch.distributed.run")
     parser = run.get_args_parser()
@@ -75,7 +75,7 @@ def _import_torchrun() -> ModuleType | None:
         gc.enable()
 
 
-def _agent(base: Any, args: Namespace, link: Link | None) -> Any:
+def _agent(base: Any, args: Namespace, link: StandbyLink | None) -> Any:
     """Subclass torchrun's agent. Only the agent of the first rendezvous has a `link`."""
 
     class Agent(base):  # type: ignore[misc]

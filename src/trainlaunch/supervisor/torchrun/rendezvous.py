@@ -51,7 +51,9 @@ class RendezvousClient:
     async def start(self, arguments: Sequence[str], max_restarts: int) -> None:
         order = {"channel": dump(self._channel), "max_restarts": max_restarts}
         argv = (*TORCHRUN, *arguments)
-        await self.launcher.start_dropin(argv, os.environ, Path.cwd(), {**order, "is_spare": False})
+        await self.launcher.start_torchrun(
+            argv, os.environ, Path.cwd(), {**order, "is_spare": False}
+        )
         self._stop_on(STOP_SIGNALS)
 
     async def result(self) -> RendezvousResult | int:

@@ -17,8 +17,6 @@ from collections.abc import Callable, Sequence
 
 from trainlaunch.process.relay import Relay, Sink, copy_size
 
-__all__ = ["Console", "Relay", "Sink"]
-
 # If the log's reader takes nothing for this long, a restart or the verdict no longer waits for it.
 _STALLED = 10.0
 _MOMENT = 1.0

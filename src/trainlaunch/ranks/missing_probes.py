@@ -9,7 +9,7 @@ import psutil
 
 from trainlaunch.job.secrets import MASKED
 from trainlaunch.process import signals
-from trainlaunch.process.signals import Kills
+from trainlaunch.process.signals import KillLog
 from trainlaunch.ranks.process_tree import ProcessTree
 
 log = logging.getLogger("trainlaunch")
@@ -17,10 +17,10 @@ log = logging.getLogger("trainlaunch")
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
 
 
-class Blindness:
+class MissingProbes:
     """Looks for such Pythons, and warns at most once in a launch."""
 
-    def __init__(self, trees: Sequence[ProcessTree], kills: Kills) -> None:
+    def __init__(self, trees: Sequence[ProcessTree], kills: KillLog) -> None:
         self._trees = trees
         self._name = kills.name
         self._warned = False
