@@ -12,11 +12,10 @@ from trainlaunch.job.job import Job
 from trainlaunch.job.packages import installed_version, release_of
 from trainlaunch.job.runner_table import DEFAULT_RUNNER, RUNNERS, SWITCHES, Runner
 from trainlaunch.job.settings import Settings
-from trainlaunch.restart.warm.planner import warmed
-from trainlaunch.runners.plan import Hooks, Plan, Planner, Request
+from trainlaunch.probe.as_main import PRELOAD_VARIABLE
+from trainlaunch.runners.plan import Hooks, Plan, Planner, Request, Variable
 from trainlaunch.runners.process import ties_hosts
-from trainlaunch.stages.precompile import output_rollback
-from trainlaunch.stages.precompile import planner as precompile
+from trainlaunch.stages import precompile
 from trainlaunch.stages.preflight import planner as preflight
 
 
@@ -40,7 +39,7 @@ STAGES = (
         precompile.plans,
         precompile.PROGRAMS,
         replaces_training=precompile.only_compiles,
-        hooks=output_rollback.hooks,
+        hooks=precompile.hooks,
         warnings=precompile.warnings,
     ),
 )
@@ -54,7 +53,7 @@ def choose_runner(job: Job) -> tuple[Runner, str]:
     if not chosen:
         return DEFAULT_RUNNER, "no distribution is set"
     runner, why = RUNNERS[chosen[0][0]], chosen[0][1]
-    if runner.shares_fate and not job.in_distribution:
+    if runner.is_distributed and not job.in_distribution:
         return DEFAULT_RUNNER, "this host's instance group is not distributed"
     if runner.on_neuron and job.devices.neuron_cores:
         return RUNNERS[runner.on_neuron], f"{why}, and there are NeuronCores {job.devices.origin}"
@@ -63,7 +62,7 @@ def choose_runner(job: Job) -> tuple[Runner, str]:
 
 def shares_fate(runner: Runner, settings: Settings) -> bool:
     """Say whether the hosts start, halt, restart and end together."""
-    return runner.shares_fate or ties_hosts(settings)
+    return runner.is_distributed or ties_hosts(settings)
 
 
 def make_plans(request: Request) -> tuple[Plan, ...]:
@@ -88,7 +87,7 @@ def with_stages(request: Request, planner: Planner, training: Plan) -> tuple[Pla
             watched=shares_fate(training.abilities, settings),
             checks_order=settings.check_order,
         )
-        plans.append(warmed(training, request))
+        plans.append(_warmed(training, request))
     given = {f"sagemaker_{key}": value for key, value in job.platform.items()}
     for plan in plans:
         script = (*plan.script, *job.settings.restart_args)
@@ -153,3 +152,32 @@ def _wrong_releases(plan: Plan) -> Iterator[str]:
                 f"{name} {version} cannot serve {wanted.purpose}. Versions "
                 f"{wanted.first[0]}.{wanted.first[1]} {end} can: {wanted.remedy}."
             )
+
+
+def _warmed(plan: Plan, request: Request) -> Plan:
+    """Add warm starts to the plan as far as the settings ask, with a warning for what can't be."""
+    settings, runner = request.job.settings, plan.abilities
+    obstacle = ""
+    if not settings.probe:
+        obstacle = "probe=false loads nothing of ours into the script"
+    elif not runner.gets_ready:
+        obstacle = runner.starts_cold
+    elif request.entry.python_args is None:
+        obstacle = "the entry point is not Python"
+    if settings.preloads and obstacle:
+        plan = _warned(plan, f"preload has no effect: {obstacle}.")
+    elif settings.preloads:
+        names = Variable(" ".join(settings.preloads), "the preload setting")
+        plan = replace(plan, env={**plan.env, PRELOAD_VARIABLE: names})
+    if not settings.warm_start:
+        return plan
+    why = obstacle or runner.starts_cold
+    gets_ready = not obstacle and settings.max_restarts > 0 and bool(settings.preload)
+    plan = replace(plan, warm=not why, gets_ready=gets_ready)
+    if why and gets_ready:
+        why = f"under the {plan.runner} runner, only restarts are warm"
+    return _warned(plan, f"Starting cold: {why}.") if why else plan
+
+
+def _warned(plan: Plan, warning: str) -> Plan:
+    return replace(plan, warnings=(*plan.warnings, warning))

@@ -14,9 +14,6 @@ from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 T = TypeVar("T")
 
-# In a field's metadata: the key that it has in JSON, where a released format has fixed another.
-KEY = "key"
-
 
 def dump(value: Any) -> Any:
     if value is None or type(value) in (str, int, float, bool):
@@ -30,7 +27,7 @@ def dump(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: dump(item) for key, item in value.items()}
     kind: type = type(value)
-    return {key: dump(getattr(value, name)) for key, (name, _) in _fields(kind).items()}
+    return {name: dump(getattr(value, name)) for name in _fields(kind)}
 
 
 def load(kind: type[T], data: object) -> T:
@@ -52,7 +49,7 @@ def _load(kind: Any, data: object) -> Any:
     if isinstance(kind, type) and is_dataclass(kind) and isinstance(data, dict):
         known = _fields(kind).items()
         try:
-            return kind(**{name: _load(of, data[key]) for key, (name, of) in known if key in data})
+            return kind(**{name: _load(of, data[name]) for name, of in known if name in data})
         except TypeError as missing:
             raise ValueError(str(missing)) from None
     if origin is None and issubclass(kind, Enum):
@@ -68,7 +65,6 @@ def _shape(kind: Any) -> tuple[Any, tuple[Any, ...]]:
 
 
 @cache
-def _fields(kind: Any) -> dict[str, tuple[str, Any]]:
-    """Map each JSON key to the name and type of its field."""
+def _fields(kind: Any) -> dict[str, Any]:
     hints = get_type_hints(kind)
-    return {f.metadata.get(KEY, f.name): (f.name, hints[f.name]) for f in fields(kind)}
+    return {field.name: hints[field.name] for field in fields(kind)}

@@ -78,7 +78,9 @@ SET_UPS = {
 def test_ranks_that_stand_in_the_set_up_of_nccl(file, function, fields):
     assert awaited_function([Frame(f"/site-packages/torch/{file}", 1, function)])
     states = [standing(rank, file, function, **fields) for rank in range(3)]
-    states = [replace(s, claim=Registration(s.rank, 3, "algo-1:7777", "waiting")) for s in states]
+    states = [
+        replace(s, registration=Registration(s.rank, 3, "algo-1:7777", "waiting")) for s in states
+    ]
     cause = explain_hang(states, "No progress")
     assert "every rank is waiting, ranks 0-2 wait in" in cause.headline
     assert all(words in cause.advice for words in ("security group", "EFA", "NCCL_DEBUG=INFO"))

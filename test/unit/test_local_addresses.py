@@ -20,7 +20,10 @@ from trainlaunch.supervisor.reporter import with_host_names
 )
 def test_only_the_address_that_stands_for_the_first_host_gets_its_name(local_run, given, named):
     job = SimpleNamespace(master="algo-1", placement=Placement(local_run=local_run))
-    claim = Registration(0, 2, given)
-    assert with_host_names(Registrations(3, (claim,)), job).ranks[0].address == named
-    done = Done(3, states=(RankState(0, "algo-1", claim=claim), RankState(1, "algo-1")))
-    assert [s.claim for s in with_host_names(done, job).states] == [Registration(0, 2, named), None]
+    place = Registration(0, 2, given)
+    assert with_host_names(Registrations(3, (place,)), job).ranks[0].address == named
+    done = Done(3, states=(RankState(0, "algo-1", registration=place), RankState(1, "algo-1")))
+    assert [s.registration for s in with_host_names(done, job).states] == [
+        Registration(0, 2, named),
+        None,
+    ]

@@ -93,7 +93,7 @@ def test_what_a_late_rank_could_explain_is_said_only_after_a_wait(members, words
 
 def standing(*members):
     inside = {"inside": "init_process_group", "place": "fit.py:3"}
-    return [RankState(claim.rank, host, claim=claim, **inside) for host, claim in members]
+    return [RankState(place.rank, host, registration=place, **inside) for host, place in members]
 
 
 def test_a_hang_in_the_rendezvous_is_not_put_down_to_the_network():

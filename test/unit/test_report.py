@@ -220,8 +220,12 @@ def test_inner_values_are_stored_under_their_own_keys():
     expected["cause"]["echo"] = expected["cause"].pop("is_secondary")
     del expected["step_range"]
     assert dump(stored_verdict(verdict)) == expected
-    state = named(RankState, calls=(named(Call),), refused=named(Call), claim=named(Registration))
-    assert dump(stored_rank(state)) == dump(state)
+    state = named(
+        RankState, calls=(named(Call),), refused=named(Call), registration=named(Registration)
+    )
+    expected = dump(state)
+    expected["claim"] = expected.pop("registration")
+    assert dump(stored_rank(state)) == expected
 
 
 def test_every_format_has_samples():

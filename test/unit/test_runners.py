@@ -272,7 +272,7 @@ def test_planning_starts_no_process(runner, monkeypatch):
     for name in ("subprocess.Popen", "os.fork", "os.posix_spawn", "os.posix_spawnp", "os.system"):
         monkeypatch.setattr(name, lambda *what, **_: pytest.fail(f"It started {what}."))
     request = Request(described, Entry(("python", "t.py"), ("t.py",)), Path("/code"), Path("/s"))
-    assert make_plans(request)[-1].abilities.shares_fate == RUNNERS[runner].shares_fate
+    assert make_plans(request)[-1].abilities.is_distributed == RUNNERS[runner].is_distributed
 
 
 def test_only_the_table_tests_a_runners_name():

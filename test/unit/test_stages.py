@@ -21,7 +21,7 @@ from trainlaunch.probe import raised
 from trainlaunch.runners.plan import Request
 from trainlaunch.serial import load
 from trainlaunch.source.entry import Entry
-from trainlaunch.stages.precompile.output_rollback import OutputRollback
+from trainlaunch.stages.precompile import OutputRollback
 from trainlaunch.stages.preflight import contract, results
 from trainlaunch.stages.preflight.contract import PreflightError
 from trainlaunch.stages.preflight.results import Timing, bus_bandwidth, timing_table

@@ -51,4 +51,4 @@ def _set_up_output(console: Console, job: Job) -> None:
 
 
 def _has_one_rank(job: Job) -> bool:
-    return not choose_runner(job)[0].shares_fate or ranks_per_host(job) == 1
+    return not choose_runner(job)[0].is_distributed or ranks_per_host(job) == 1

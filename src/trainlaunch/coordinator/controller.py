@@ -189,7 +189,9 @@ class Controller:
         if self._is_hung:
             yield from self._note_trouble(replace(cause, hung=True).cleaned(str))
             return
-        if self.size == 1 and any(it.claim and it.claim.size > len(states) for it in states):
+        if self.size == 1 and any(
+            it.registration and it.registration.size > len(states) for it in states
+        ):
             advice = f"These are only the ranks of {cause.host}. The other hosts' logs show theirs."
             cause = replace(cause, advice=advice)
         reports.explained = level

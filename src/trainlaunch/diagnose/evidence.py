@@ -179,7 +179,7 @@ class RankState:
     handling: str = ""
     # True if Gloo aborted the rank because a peer sent larger tensors. Its calls are then unknown.
     overrun: bool = False
-    claim: Registration | None = None
+    registration: Registration | None = None
     # These ranks form the group of the awaited call. An empty list stands for all ranks.
     peers: tuple[int, ...] = ()
     # True at a line where a rank waits for others: a collective, `.item()` or `backward()`.

@@ -161,8 +161,12 @@ def _find_culprit(states: Sequence[RankState], lead: str) -> Cause | None:
 
 def _find_unmet(states: Sequence[RankState], lead: str, *, overdue: bool) -> Cause | None:
     """Explain why ranks are stuck in a rendezvous. Several of them may have the same number."""
-    members = [Member(state.host, state.claim) for state in states if state.claim]
-    waiting = [state for state in states if state.claim and Member(state.host, state.claim).waits]
+    members = [Member(state.host, state.registration) for state in states if state.registration]
+    waiting = [
+        state
+        for state in states
+        if state.registration and Member(state.host, state.registration).waits
+    ]
     obstacles = find_obstacles(members, overdue=overdue) if waiting else []
     if not obstacles:
         return None

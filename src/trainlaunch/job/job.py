@@ -132,7 +132,7 @@ def build_job(config: Config, paths: Paths, environ: Mapping[str, str], machine:
         # Scripts choose their device by these, so they count what is really there.
         gpus=machine.gpus,
         neuron_cores=devices.neuron_cores if has_logical_cores else machine.neuron_cores,
-        distribute=RUNNERS.get(settings.runner or "", DEFAULT_RUNNER).shares_fate,
+        distribute=RUNNERS.get(settings.runner or "", DEFAULT_RUNNER).is_distributed,
         spans_groups=config.spans_groups,
     )
     distributed = contract.distribution_hosts

@@ -11,7 +11,7 @@ class Runner:
     planner: str
     hooks: str = ""
     # It starts one process group over all hosts. Otherwise it starts one process on each.
-    shares_fate: bool = True
+    is_distributed: bool = True
     # Its ranks can use NeuronCores: it sets the runtime up, or leaves that to the script.
     drives_neuron: bool = False
     # Its ranks reach every kind of device through XLA.
@@ -32,7 +32,7 @@ class Runner:
 
 _TORCH_DISTRIBUTED = '{"torch_distributed": {"enabled": True}}'
 _ROWS = (
-    Runner("process", "process", shares_fate=False, drives_neuron=True, gets_ready=True),
+    Runner("process", "process", is_distributed=False, drives_neuron=True, gets_ready=True),
     Runner(
         "torchrun",
         "torchrun",

@@ -198,7 +198,7 @@ class Bootstrap:
         # The script may have set LOCAL_RANK. Record it, or its children would pass for new ranks.
         if VARIABLE in os.environ:
             self._update_variable()
-        self._tell(claim=registration)
+        self._tell(registration=registration)
 
     def _watch_children(self, module: Any) -> None:
         """Only a parent learns how its child has ended, so watch `Popen.returncode`."""

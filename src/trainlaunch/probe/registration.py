@@ -29,7 +29,7 @@ def assigned() -> dict[str, object]:
             int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), "env://"
         )
         if registration["launcher"] and int(os.environ["LOCAL_RANK"]) >= 0:
-            return {"claim": registration, "index": int(os.environ["LOCAL_RANK"])}
+            return {"registration": registration, "index": int(os.environ["LOCAL_RANK"])}
     with suppress(KeyError, ValueError):
         index = int(os.environ["LOCAL_RANK"])
         if 0 <= index < int(os.environ["WORLD_SIZE"]):

@@ -8,12 +8,10 @@ A process is writing when it writes 1 MB a second to files. A signal that would 
 is delayed, since the process is probably saving a checkpoint.
 """
 
-import os
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import psutil
 

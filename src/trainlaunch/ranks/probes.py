@@ -259,13 +259,13 @@ class ProbeLink:
             self.owner.note_reaped(pid, status)
         if "index" in report:
             self.local_rank = int(report["index"])
-        if "claim" in report:
-            registration = load(Registration, report["claim"])
+        if "registration" in report:
+            registration = load(Registration, report["registration"])
             if registration.of_agent:
                 self.agent_registration = registration
             else:
                 self.registration = registration
-        if report.keys() & {"failing", "index", "claim"}:
+        if report.keys() & {"failing", "index", "registration"}:
             self.owner.hear(self)
         self._answered.pop(question, asyncio.Event()).set()
 

@@ -274,7 +274,7 @@ class StateReader:
         agent = next(
             (registration for registration in tree.registrations if registration.of_agent), None
         )
-        base = RankState(rank.number, self.host, "unknown", claim=rank.registration or agent)
+        base = RankState(rank.number, self.host, "unknown", registration=rank.registration or agent)
         probe, snapshot, crash = rank.main_probe, Snapshot(), None
         if probe and rank.running and not rank.crashed.is_set():
             base, snapshot = await self._question(base, tree, probe)

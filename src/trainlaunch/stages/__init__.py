@@ -1,1 +1,1 @@
-"""What a job runs before its training. A new stage is one folder, and one row in `table.py`."""
+"""What a job runs before its training. Each stage has a row in `planning.STAGES`."""

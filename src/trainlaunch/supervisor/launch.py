@@ -363,7 +363,7 @@ class Launch:
         # A rank that had begun to exit counts as exited, as its peers notice that at once.
         gone = {rank.number for rank in self._left_before_halt if not rank.status}
         return tuple(
-            RankState(state.rank, state.host, "exited", claim=state.claim)
+            RankState(state.rank, state.host, "exited", registration=state.registration)
             if state.rank in gone
             else replace(state, handling="" if state.rank in fine else state.handling)
             for state in self.states

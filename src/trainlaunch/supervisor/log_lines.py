@@ -1,23 +1,20 @@
-"""What the supervisor says in the log: its banner, the coordinator's news, and the job's reason."""
+"""What the supervisor says in the log: its banner, and the coordinator's news."""
 
 import logging
 import shlex
-from dataclasses import replace
 
 from trainlaunch import __version__
 from trainlaunch.coordinator.events import (
     AwaitingExit,
     AwaitingJoin,
     FailedElsewhere,
-    Finish,
     HostConfig,
     Order,
     Restarting,
 )
 from trainlaunch.coordinator.messages import Begin, RendezvousWarning, StallFound, StallOver, Stop
 from trainlaunch.coordinator.phases import RESET, SHARE, Phase
-from trainlaunch.diagnose.restarts import with_leading_cause
-from trainlaunch.diagnose.verdict import Verdict, in_stage, one_line, reason, stall_warning, summary
+from trainlaunch.diagnose.verdict import one_line, stall_warning, summary
 from trainlaunch.diagnose.wording import duration, name_hosts
 from trainlaunch.job.job import Job
 from trainlaunch.job.secrets import MASKED
@@ -32,7 +29,7 @@ _FIRST_RESET = 2
 
 def log_banner(job: Job, plan: Plan) -> None:
     hosts, ranks = len(plan.hosts), plan.world_size
-    if not plan.abilities.shares_fate:  # Such a plan knows only this host's one process.
+    if not plan.abilities.is_distributed:  # Such a plan knows only this host's one process.
         hosts = ranks = len(job.peers)
     each, uneven = divmod(ranks, hosts)
     shape = f"{ranks} ranks on {hosts} hosts" if uneven else f"{hosts} x {each} (hosts x ranks)"
@@ -77,7 +74,7 @@ def log_order(order: Order, config: HostConfig) -> None:
         case StallOver(_, seconds):
             log.info("The job has recovered: progress has resumed after %s.", duration(seconds))
         case Restarting(verdict, phase):
-            text = summary(verdict, _attempt(phase, settings))
+            text = summary(verdict, name_attempt(phase, settings))
             more = " The script also gets restart_args." if settings.restart_args else ""
             log.warning("%s\n  Restarting all ranks.%s", text, more, extra=MASKED)
         case RendezvousWarning(text, is_final):
@@ -87,18 +84,6 @@ def log_order(order: Order, config: HostConfig) -> None:
             log.info("Waiting for the other hosts, as local mode stops all when one exits.")
 
 
-def conclusion(finish: Finish, settings: Settings) -> tuple[Verdict, str]:
-    """Return the job's verdict as the user gets it, and the reason that puts it into words."""
-    verdict, phase = finish.verdict, finish.last_phase
-    if phase.outline and phase.is_before_training:
-        verdict = in_stage(verdict, phase.outline.stage)
-    attempts = (*finish.failed_attempts, verdict)
-    if verdict.cause and finish.failed_attempts:
-        number, verdict = with_leading_cause(attempts, has_args=bool(settings.restart_args))
-        phase = replace(phase, attempt=number)
-    return verdict, reason(verdict, _attempt(phase, settings), attempts)
-
-
 def _log_stage(phase: Phase) -> None:
     if phase.outline and phase.is_before_training:
         log.info("Starting the %s.", phase.outline.stage)
@@ -106,6 +91,6 @@ def _log_stage(phase: Phase) -> None:
         log.info("Starting the script.")
 
 
-def _attempt(phase: Phase, settings: Settings) -> str:
+def name_attempt(phase: Phase, settings: Settings) -> str:
     counts = settings.max_restarts and phase.is_training
     return f"attempt {phase.attempt} of {settings.max_restarts + 1}" if counts else ""

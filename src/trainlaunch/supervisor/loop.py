@@ -34,10 +34,12 @@ from trainlaunch.coordinator.messages import Begin, Gone, Halt, Inquiry, StallFo
 from trainlaunch.coordinator.transport.channel import Channel
 from trainlaunch.coordinator.transport.endpoint import Endpoint
 from trainlaunch.diagnose.failure import cause_of_error
+from trainlaunch.diagnose.restarts import with_leading_cause
 from trainlaunch.diagnose.stall import Stall
-from trainlaunch.diagnose.verdict import Result, Verdict, as_unfinished, decide
+from trainlaunch.diagnose.verdict import Result, Verdict, as_unfinished, decide, in_stage, reason
 from trainlaunch.job.job import Job
 from trainlaunch.job.secrets import Redactor
+from trainlaunch.job.settings import Settings
 from trainlaunch.metrics.reports import Metrics
 from trainlaunch.planning import choose_runner, shares_fate
 from trainlaunch.probe.keeper import end_with_parent
@@ -47,7 +49,7 @@ from trainlaunch.process.scratch import remove_scratch
 from trainlaunch.process.signals import Stopping
 from trainlaunch.startup import FORWARDED_SIGNALS
 from trainlaunch.supervisor.head_start import HeadStart
-from trainlaunch.supervisor.log_lines import conclusion, log_order
+from trainlaunch.supervisor.log_lines import log_order, name_attempt
 from trainlaunch.supervisor.outcome import Outcome, log_outcome
 from trainlaunch.supervisor.progress import Progress
 from trainlaunch.supervisor.record_writer import RecordWriter
@@ -88,24 +90,30 @@ class Supervisor:
         self._was_interrupted = False
         self._channel = Channel(config, self._post, self._still_trains)
         self._stopping = Stopping(job.settings.stop_grace)
-        self._record = RecordWriter(job, redact)
-        self._progress = Progress(job, self._channel.send, self._record, redact)
+        self._record_writer = RecordWriter(job, redact)
+        self._progress = Progress(job, self._channel.send, self._record_writer, redact)
         self._work = Work(
-            job, prepare, head_start, self._channel, self._stopping, self._record, self._progress
+            job,
+            prepare,
+            head_start,
+            self._channel,
+            self._stopping,
+            self._record_writer,
+            self._progress,
         )
 
     async def run(self) -> int:
         """Run the job to its end, and return the exit code."""
         self._spawn(self._handle_events())
-        verdict, reason = conclusion(await self._finishes.get(), self._job.settings)
+        verdict, why = _conclude(await self._finishes.get(), self._job.settings)
         if not self._job.exit_rules.stop_may_succeed:
             verdict = as_unfinished(verdict)
         # This comes first, as a slow log can hold up all the rest until the platform kills us.
-        written = in_background(lambda: self._outcome.write(verdict, reason))
+        written = in_background(lambda: self._outcome.write(verdict, why))
         self._progress.close(has_succeeded=not (verdict.cause or verdict.stop))
-        self._record.close(verdict)
+        self._record_writer.close(verdict)
         await self._work.end_attempt()
-        log_outcome(verdict, reason)
+        log_outcome(verdict, why)
         await self._work.store()
         await self._await_disk(written)
         self._post(OutcomeWritten())
@@ -144,7 +152,7 @@ class Supervisor:
             case SetTimer(timer, number, seconds):
                 asyncio.get_running_loop().call_later(seconds, self._post, TimerRang(timer, number))
             case Begin(phase):
-                self._record.note(order, launch.states if launch else ())
+                self._record_writer.note(order, launch.states if launch else ())
                 work.begin(order, Reporter(phase.number, self._post, self._redact))
             case Halt():
                 self._progress.note_halt(order)
@@ -213,7 +221,7 @@ class Supervisor:
     async def _await_disk(self, outcome: "asyncio.Future[None]") -> None:
         """Wait for the outcome and the record to be written, but not for a disk that is stalled."""
         patience = _AFTER_GRACE if self._stopping.begun.is_set() else _STALLED_DISK
-        _, pending = await asyncio.wait([outcome, *self._record.writing], timeout=patience)
+        _, pending = await asyncio.wait([outcome, *self._record_writer.writing], timeout=patience)
         if pending:
             log.warning(
                 "The job's record or its reason may be missing: the disk of %s has taken nothing "
@@ -230,6 +238,20 @@ class Supervisor:
 
         if loss := await in_background(lambda: self._console.deliver(stopping.grace, out_of_time)):
             # The log is what is stuck, so the record and the reason have to tell of the loss.
-            self._record.close(replace(verdict, aftermath=f"{verdict.aftermath} {loss}".strip()))
+            self._record_writer.close(
+                replace(verdict, aftermath=f"{verdict.aftermath} {loss}".strip())
+            )
             await self._await_disk(in_background(lambda: self._outcome.add(verdict, loss)))
         await in_background(lambda: outlast_log_readers(stopping.grace, out_of_time))
+
+
+def _conclude(finish: Finish, settings: Settings) -> tuple[Verdict, str]:
+    """Return the job's verdict as the user gets it, and the reason that puts it into words."""
+    verdict, phase = finish.verdict, finish.last_phase
+    if phase.outline and phase.is_before_training:
+        verdict = in_stage(verdict, phase.outline.stage)
+    attempts = (*finish.failed_attempts, verdict)
+    if verdict.cause and finish.failed_attempts:
+        number, verdict = with_leading_cause(attempts, has_args=bool(settings.restart_args))
+        phase = replace(phase, attempt=number)
+    return verdict, reason(verdict, name_attempt(phase, settings), attempts)

@@ -144,7 +144,7 @@ def stored_verdict(verdict: Verdict) -> StoredVerdict:
 
 def stored_rank(state: RankState) -> StoredRank:
     registration = None
-    if own := state.claim:
+    if own := state.registration:
         registration = StoredRegistration(
             own.rank, own.size, own.address, own.stage, own.launcher, own.of_agent
         )

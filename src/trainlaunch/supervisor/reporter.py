@@ -52,6 +52,9 @@ def with_host_names(event: Event, job: Job) -> Event:
     if isinstance(event, Registrations):
         return replace(event, ranks=tuple(map(named, event.ranks)))
     if isinstance(event, Done | Evidence):
-        states = (replace(it, claim=it.claim and named(it.claim)) for it in event.states)
+        states = (
+            replace(it, registration=it.registration and named(it.registration))
+            for it in event.states
+        )
         return replace(event, states=tuple(states))
     return event

@@ -42,7 +42,7 @@ from trainlaunch.supervisor.reporter import Halting, Reporter
 from trainlaunch.supervisor.starter import Starter
 
 if TYPE_CHECKING:
-    from trainlaunch.supervisor.sharing import Sharing
+    from trainlaunch.restart.checkpoints.sharing import Sharing
 
 
 Prepare = Callable[[], Coroutine[Any, Any, tuple[Plan, ...]]]
@@ -69,7 +69,7 @@ class Work:
         self._keepers = keepers = head_start.keepers
         self._scratch = scratch = head_start.scratch
         self._stopping = stopping
-        self._record = record
+        self._record_writer = record
         self._progress = progress
         self._head_start = head_start
         self._prepare = prepare
@@ -179,11 +179,11 @@ class Work:
         await self._head_start.start(plans)
         main = next(plan for plan in reversed(plans) if not program_of(plan))
         log_banner(self._job, main)
-        self._record.planned(main)
+        self._record_writer.planned(main)
         for plan in plans:
             hooks = hooks_of(plan)
             if shares := self._shares_checkpoints(plan):
-                from trainlaunch.supervisor.sharing import Sharing  # Few jobs need it.
+                from trainlaunch.restart.checkpoints.sharing import Sharing  # Few jobs need it.
 
                 self._sharing = Sharing(self._job, self._channel)
             names = tuple(hooks.before), tuple(hooks.after)

@@ -31,10 +31,10 @@ def plans(request: Request, training: Plan, planner: Planner) -> list[Plan]:
     timeout = job.settings.preflight_timeout
     port_timeout = min(timeout, _PORT_TIMEOUT)
     runner = training.abilities
-    if not runner.shares_fate:
+    if not runner.is_distributed:
         job, port_timeout = _as_distributed(job), timeout
         planner = neuron.plan if job.devices.neuron_cores else torchrun.plan
-    ranks = -(-training.world_size // len(job.peers)) if runner.shares_fate else 1
+    ranks = -(-training.world_size // len(job.peers)) if runner.is_distributed else 1
     config = PreflightConfig(
         host=job.host,
         hosts=job.peers,
