@@ -426,6 +426,14 @@ def test_a_log_whose_reader_left_changes_no_outcome(cluster):
     job.expect(3)
 
 
+def with_a_bug_in(function, error="ZeroDivisionError"):
+    sabotage = (
+        "from unittest import mock; from trainlaunch.cli import main; "
+        f"mock.patch({function!r}, side_effect={error}('planted')).start(); main()"
+    )
+    return [sys.executable, "-c", sabotage, "train"]
+
+
 @pytest.mark.parametrize(
     "broken",
     [
@@ -438,14 +446,47 @@ def test_a_log_whose_reader_left_changes_no_outcome(cluster):
     ],
 )
 def test_a_bug_of_ours_is_a_failure(cluster, broken):
-    sabotage = (
-        "from unittest import mock; from trainlaunch.cli import main; "
-        f"mock.patch({broken!r}, side_effect=ZeroDivisionError('planted')).start(); main()"
-    )
     script = "raise SystemExit(5)" if broken.endswith("explain") else "pass"
-    job = cluster.run(script, command=[sys.executable, "-c", sabotage, "train"])
+    job = cluster.run(script, command=with_a_bug_in(broken))
     assert job[0].code != 0
     assert job[0].reason.startswith("A bug in trainlaunch: ZeroDivisionError: planted")
+
+
+@pytest.mark.parametrize(
+    "broken",
+    [
+        "ranks.meters.Meters.report",
+        "metrics.aggregator.Aggregator.begin_attempt",
+        "metrics.aggregator.Aggregator.note_end",
+        "metrics.aggregator.Aggregator.training",
+    ],
+)
+def test_a_bug_in_the_metrics_costs_only_the_figures(cluster, broken):
+    job = cluster.run("pass", command=with_a_bug_in(f"trainlaunch.{broken}")).expect(0)
+    assert job[0].log.count("progress is no longer followed (ZeroDivisionError('planted'))") == 1
+
+
+def test_nor_does_it_cut_the_probe_off(cluster):
+    script = """
+        import sys
+        def give_up():
+            sys.exit(3)
+        import marks, torch
+        give_up()
+    """
+    command = with_a_bug_in("trainlaunch.ranks.meters.Meters._note_message", "KeyError")
+    host = cluster.run(script, command=command).expect(3)[0]
+    assert "train.py:3 in give_up" in host.reason
+    assert "progress is no longer followed (KeyError('planted'))" in host.log
+
+
+def test_a_bug_in_explaining_a_stall_costs_only_the_watch(cluster):
+    command = with_a_bug_in("trainlaunch.ranks.watch.Watch.states")
+    command[2] = f"import trainlaunch.job.settings as it; it._EXPLAIN_AFTER = 1; {command[2]}"
+    job = cluster.start("import marks\nmarks.await_marks('go')", command=command)
+    job[0].wait_for_log("no longer watched for hangs (ZeroDivisionError('planted'))")
+    job.mark("go")
+    job.expect(0)
 
 
 def test_a_forked_childs_abort_is_not_its_parents(cluster):

@@ -65,7 +65,7 @@ class PhaseReports:
     stalls: Mapping[str, Stall] = field(default_factory=dict)
     # The hosts' answers so far, or None if no inquiry is under way.
     evidence: Mapping[str, Evidence] | None = None
-    # All hosts have stayed at this level or above since it was explained.
+    # This level has been explained, so only a higher one or a hang starts an inquiry.
     explained: Stall = Stall.MOVING
     # The level and the stacks of the latest warning. Progress clears it.
     warned_of: tuple[Stall, str] | None = None
@@ -260,7 +260,7 @@ class Controller:
 
 
 def judge(reports: PhaseReports, stop: str) -> Verdict:
-    """Give the verdict of one phase. A failure that halted it before any stop came outranks it."""
+    """Judge one phase. If a failure halted it before a stop came, the failure decides."""
     done = reports.done.values()
     final = {(cause.host, cause.rank): cause for it in done for cause in it.causes}
     causes = [_fuller(it, final.get((it.host, it.rank), it)) for it in reports.causes]
@@ -285,7 +285,7 @@ def judge(reports: PhaseReports, stop: str) -> Verdict:
 
 
 def _fuller(heard: Cause, final: Cause) -> Cause:
-    """What is known when a rank has ended says more, unless it hides a hang or a broken device."""
+    """Prefer the final cause, unless that would lose a hang or a broken device."""
     return heard if heard.hung or (heard.broken and not final.broken) else final
 
 

@@ -254,7 +254,7 @@ def _tell_leader(state: State, message: Message) -> Orders:
 def _announce(state: State, decisions: Decisions) -> Orders:
     config = state.config
     has_followers = config.is_leader and config.shares_fate and len(config.hosts) > 1
-    # The controller ends its turn first, as obeying a decision may give it more to hear.
+    # Collect all decisions first, as obeying one may call the controller again.
     for decision in list(decisions):
         if isinstance(decision, SetTimer):
             yield decision

@@ -14,7 +14,7 @@ class Stall(IntEnum):
     BUSY = 1
     # No rank is busy either, though not yet for as long as hang_timeout.
     STILL = 2
-    # The last limit has passed: hang_timeout if there is one, and else the time to explain.
+    # The host has been idle for `limits.end`, or for `limits.explain` if there is no end.
     STUCK = 3
 
 

@@ -58,7 +58,7 @@ class Result(Enum):
 def decide(
     result: Result, cause: Cause | None = None, stop: str = "", aftermath: str = ""
 ) -> Verdict:
-    """Every exit code comes from here."""
+    """Turn a result into a verdict. Every exit code of a job is chosen here."""
     code = {
         Result.SUCCEEDED: 0,
         Result.FAILED: (cause and cause.exit_code) or 1,
@@ -78,7 +78,7 @@ def as_unfinished(verdict: Verdict) -> Verdict:
 
 
 def first_cause(causes: Sequence[Cause]) -> Cause | None:
-    """Pick the cause to blame. Of equals, the first that the leader heard wins, by no clock."""
+    """Pick the cause to blame. Among equals, the one that the controller heard first wins."""
     first = min(causes, key=_precedence, default=None)
     if first and first.hung:
         # An exception that was being handled all the while is heard last, and explains the hang.

@@ -1,6 +1,7 @@
 """Sends a rank's steps, its step number and samples of its stack to the supervisor's `metrics`.
 
-The training never waits for the supervisor: what the link does not take goes with the next step.
+The training never waits for the supervisor. If the link is full, the steps are sent later, and
+their samples are dropped.
 """
 
 from __future__ import annotations

@@ -112,7 +112,7 @@ class Steps:
         self._number.before_update(optimizer, _first_parameter(optimizer))
 
     def _note_update(self, optimizer: Any) -> None:
-        """Count a step when a parameter is updated again, however many optimizers take part."""
+        """A step may have several optimizers, so a new one begins when a parameter recurs."""
         has_begun, self._has_begun = self._has_begun, False
         if not has_begun:
             return

@@ -6,7 +6,8 @@ Each step goes to its rank's `WindowBuilder`. `supervisor/progress.py` asks for 
 import asyncio
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import reduce
 from operator import or_
@@ -30,7 +31,15 @@ _LAST_LINES = 0.1
 class Meters:
     """The meters of this host's ranks in one launch."""
 
-    def __init__(self, attempt: int, code: str, cadence: Cadence) -> None:
+    def __init__(
+        self,
+        attempt: int,
+        code: str,
+        cadence: Cadence,
+        guard: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        """`guard` keeps an error of ours from ending the link, which also carries exceptions."""
+        self._guard = guard
         self.cadence = cadence
         # Each step sets both. `stepped` wakes the reporting task, and `resumed` the stall watch.
         self.stepped, self.resumed = asyncio.Event(), asyncio.Event()
@@ -54,6 +63,10 @@ class Meters:
         return reduce(or_, self._ranges.values(), StepRange(seconds=seconds))
 
     def hear(self, probe: ProbeLink, message: Mapping[str, Any]) -> None:
+        with self._guard():
+            self._note_message(probe, message)
+
+    def _note_message(self, probe: ProbeLink, message: Mapping[str, Any]) -> None:
         if "has_torch" in message:
             self.has_torch_since = min(self.has_torch_since, time.monotonic())
         self.has_loader |= "has_loader" in message

@@ -162,8 +162,7 @@ class ProbeLink:
         has_answered = await self.ask(COUNTERS, timeout)
         self.is_silent = not (has_answered or self.script_ended or self.closed.is_set())
         if not has_answered:
-            # Something holds the GIL, so the rank no longer waits in a collective: that releases
-            # it.
+            # A collective releases the GIL, so a silent rank is taken not to be waiting in one.
             self.counters = replace(self.counters, pending="", stack=())
 
     async def stack_by_signal(self) -> tuple[Frame, ...]:

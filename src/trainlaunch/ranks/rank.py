@@ -39,7 +39,7 @@ _FAULTS = {
 
 
 class Lifecycle(IntEnum):
-    """How far a rank's end has come. The state only moves down, and stays after the exit."""
+    """How far a rank's end has come. It moves only to a later member, and outlasts the exit."""
 
     RUNNING = auto()
     # Its script has ended by itself. Threads and exit functions may still be at work.

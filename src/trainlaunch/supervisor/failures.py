@@ -53,7 +53,7 @@ class Failures:
         self._missing_probes = missing_probes
         self._plan = plan
         self._oom_kills, self._earlier_oom_kills = oom_kills, oom_kills()
-        # For each kind of cause, the first rank that had one. The leader needs only those.
+        # Only the first rank with each kind of cause is reported to the leader.
         self._reported: dict[tuple[bool, ...], Rank] = {}
 
     def note(self, tree: ProcessTree) -> None:

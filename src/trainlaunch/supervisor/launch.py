@@ -266,24 +266,22 @@ class Launch:
                         probe.writes.update()
 
     async def _keep_watch(self) -> None:
-        """This outlasts the host's ranks, as the leader may still ask where they stand."""
+        """Report stalls and answer inquiries until the halt, even after our ranks have ended."""
         watch, timer, reporter = self._watch, self._watch.timer, self._reporter
-        while True:
-            await any_of(self._inquired, *watch.recoveries, timeout=watch.interval)
-            if self._halting.begun.is_set():
-                return
-            if self._inquired.is_set():
-                self._inquired.clear()
-                self._evidence = states = await watch.states(is_final=self._is_final_inquiry)
-                reporter.post(Evidence(reporter.phase, timer.level, states, timer.seconds))
-                continue
-            try:
-                if await watch.update():
+        try:
+            while True:
+                await any_of(self._inquired, *watch.recoveries, timeout=watch.interval)
+                if self._halting.begun.is_set():
+                    return
+                if self._inquired.is_set():
+                    self._inquired.clear()
+                    self._evidence = states = await watch.states(is_final=self._is_final_inquiry)
+                    reporter.post(Evidence(reporter.phase, timer.level, states, timer.seconds))
+                elif await watch.update():
                     reporter.post(Stalled(reporter.phase, timer.level, timer.seconds))
-            except Exception as error:  # A bug here costs the watch, and not the job.
-                log.warning("The job is no longer watched for hangs (%r).", error)
-                reporter.post(Stalled(reporter.phase, Stall.MOVING))
-                return
+        except Exception as error:  # A bug here costs the watch, and not the job.
+            log.warning("The job is no longer watched for hangs (%r).", error)
+            reporter.post(Stalled(reporter.phase, Stall.MOVING))
 
     async def _enforce_deadline(self, seconds: float) -> None:
         """The time counts from the ranks' start, as their own timeouts give better messages."""

@@ -1,6 +1,6 @@
 """One host's event loop: events go to the coordinator, and its orders are carried out.
 
-Nothing is decided here. The coordinator says when to halt, restart and end.
+The coordinator says when to halt, restart and end, unless a bug of ours stops it.
 """
 
 import asyncio
@@ -108,7 +108,7 @@ class Supervisor:
         verdict, why = _conclude(await self._finishes.get(), self._job.settings)
         if not self._job.exit_rules.stop_may_succeed:
             verdict = as_unfinished(verdict)
-        # This comes first, as a slow log can hold up all the rest until the platform kills us.
+        # Write the outcome first, as a slow log may block us until the platform kills us.
         written = in_background(lambda: self._outcome.write(verdict, why))
         self._progress.close(has_succeeded=not (verdict.cause or verdict.stop))
         self._record_writer.close(verdict)

@@ -1,12 +1,14 @@
 """Reports this host's steps to the leader. The leader writes them to the log and the record.
 
-Nothing here halts or ends a job, so the reports bypass the coordinator.
+The reports bypass the coordinator. A bug in the metrics must cost only the figures and never the
+job, so all that calls them does so inside `_guard`.
 """
 
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -58,7 +60,7 @@ class Progress:
         self._cadence = Cadence()
         self._tasks: list[asyncio.Task[None]] = []
         self._said: set[str] = set()
-        self._is_over = False
+        self._is_over = self._has_failed = False
         # The leader calls this once in a launch, if the ranks began from different steps.
         self.on_unequal: Callable[[set[int]], None] | None = None
 
@@ -67,24 +69,26 @@ class Progress:
             return
         self._record_writer.with_figures = self._with_figures
         for work in (self._resources.follow, self._keep_record, self._keep_logging):
-            self._tasks.append(_beside_the_job(work()))
+            self._tasks.append(self._spawn(work()))
 
     def begin_launch(self, plan: Plan, attempt: int) -> Meters | None:
         if not (self._is_on and self._job.settings.probe and plan.stage == TRAINING):
             return None
         self._cadence = Cadence(self._cadence)
-        self._meters = meters = Meters(attempt, plan.code_folder, self._cadence)
+        self._meters = meters = Meters(attempt, plan.code_folder, self._cadence, self._guard)
         self._resources.on_gpus = meters.note_gpus
-        self._reporting = _beside_the_job(self._keep_reporting(meters))
-        if self._aggregator:
-            self._aggregator.begin_attempt(attempt, self._record_writer.now())
+        self._reporting = self._spawn(self._keep_reporting(meters))
+        with self._guard():
+            if self._aggregator:
+                self._aggregator.begin_attempt(attempt, self._record_writer.now())
         return meters
 
     def note_halt(self, halt: Halt) -> None:
         if self._aggregator and self._reporting:
             limit = self._job.settings.limits(self._cadence.longest_gap).end
             hung_for = limit if halt.cause and halt.cause.hung else None
-            self._aggregator.note_halt(self._record_writer.now(), hung_for=hung_for)
+            with self._guard():
+                self._aggregator.note_halt(self._record_writer.now(), hung_for=hung_for)
 
     def note_stall(self) -> None:
         if self._meters:
@@ -97,36 +101,32 @@ class Progress:
             return None
         reporting.cancel()
         await self._meters.drain()
-        self._report(self._meters)
-        if self._aggregator and not self._is_over:
-            self._say(self._aggregator.note_end(self._record_writer.now()))
-        return self._meters.step_range
+        with self._guard():
+            self._report(self._meters)
+            if self._aggregator and not self._is_over:
+                self._say(self._aggregator.note_end(self._record_writer.now()))
+        return None if self._has_failed else self._meters.step_range
 
     def hear(self, host: str, metrics: Metrics) -> None:
-        if not self._aggregator or self._is_over:
+        if not (aggregator := self._aggregator) or self._is_over:
             return
-        try:
-            lines = self._aggregator.hear(host, metrics, self._record_writer.now())
-        except Exception as error:
-            self._is_over = True
-            _give_up(error)
-            return
-        self._say(lines)
-        if self.on_unequal and len(self._aggregator.first_steps) > 1:
-            tell, self.on_unequal = self.on_unequal, None
-            tell(self._aggregator.first_steps)
+        with self._guard():
+            self._say(aggregator.hear(host, metrics, self._record_writer.now()))
+            if self.on_unequal and len(aggregator.first_steps) > 1:
+                tell, self.on_unequal = self.on_unequal, None
+                tell(aggregator.first_steps)
 
     def close(self, *, has_succeeded: bool) -> None:
         """Stop following the job, and log the summary of its training."""
         self._is_over = True
-        self._resources.close()
-        if (
-            self._aggregator
-            and (training := self._aggregator.training(self._record_writer.now())).steps
-        ):
-            log.info("%s", closing_line(training))
-        elif self._aggregator and has_succeeded:
-            self._say_if_uncounted(_SET_UP)
+        with self._guard():
+            self._resources.close()
+            if not self._aggregator:
+                return
+            if (training := self._aggregator.training(self._record_writer.now())).steps:
+                log.info("%s", closing_line(training))
+            elif has_succeeded:
+                self._say_if_uncounted(_SET_UP)
 
     def _say(self, lines: list[LogLine]) -> None:
         for text, is_warning in lines:
@@ -135,17 +135,21 @@ class Progress:
             self._record_writer.write()
 
     def _with_figures(self, record: Record, now: float) -> Record:
-        record = replace(record, memory=self._resources.memory(), gpus=self._resources.gpus())
-        if not self._aggregator:
-            return record
-        training, redact = self._aggregator.training(now), self._redact
+        with self._guard():
+            record = replace(record, memory=self._resources.memory(), gpus=self._resources.gpus())
+            if self._aggregator:
+                record = self._with_training(record, self._aggregator, now)
+        return record
+
+    def _with_training(self, record: Record, aggregator: Aggregator, now: float) -> Record:
+        training, redact = aggregator.training(now), self._redact
         starved = training.starvation
         training = replace(
             training,
             stragglers=tuple(replace(it, place=redact(it.place)) for it in training.stragglers),
             starvation=starved and replace(starved, place=redact(starved.place)),
         )
-        findings = (replace(it, message=redact(it.message)) for it in self._aggregator.findings)
+        findings = (replace(it, message=redact(it.message)) for it in aggregator.findings)
         return replace(record, training=training, findings=tuple(findings))
 
     async def _keep_reporting(self, meters: Meters) -> None:
@@ -157,7 +161,7 @@ class Progress:
     def _report(self, meters: Meters) -> None:
         if (metrics := meters.report()) and self._aggregator:
             self.hear(self._job.host, metrics)
-        elif metrics:
+        elif metrics and not self._has_failed:
             self._send(metrics)
 
     async def _keep_logging(self) -> None:
@@ -165,7 +169,7 @@ class Progress:
         while self._aggregator and not self._is_over:
             due = max(due + every, time.monotonic())
             await asyncio.sleep(due - time.monotonic())
-            if not self._reporting or self._is_over:
+            if not (self._reporting and self._aggregator) or self._is_over:
                 continue
             training = self._aggregator.training(self._record_writer.now())
             if training.steps:
@@ -197,19 +201,22 @@ class Progress:
                 return
             self._record_writer.write()
 
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        def check(task: "asyncio.Task[None]") -> None:
+            if not task.cancelled():
+                with self._guard():
+                    task.result()
 
-def _beside_the_job(work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
-    """Start a task whose failure is logged and does not end the job."""
+        task = asyncio.create_task(work)
+        task.add_done_callback(check)
+        return task
 
-    def check(task: "asyncio.Task[None]") -> None:
-        if not task.cancelled() and (error := task.exception()):
-            _give_up(error)
-
-    task = asyncio.create_task(work)
-    task.add_done_callback(check)
-    return task
-
-
-def _give_up(error: BaseException) -> None:
-    """A bug in the metrics must cost only the figures, and never the job."""
-    log.warning("The job's progress is no longer followed (%r).", error)
+    @contextmanager
+    def _guard(self) -> Iterator[None]:
+        """After an error the figures may be wrong, so no more are given."""
+        try:
+            yield
+        except Exception as error:
+            if not self._has_failed:
+                log.warning("The job's progress is no longer followed (%r).", error)
+            self._has_failed, self._aggregator = True, None
