@@ -41,7 +41,7 @@ from trainlaunch.diagnose.restarts import given_up
 from trainlaunch.diagnose.stall import Stall
 from trainlaunch.diagnose.verdict import Verdict, first_cause, judge_failure, judge_stop
 
-# After a secondary failure, the rank that left has this long to show why before it gets SIGTERM.
+# After a secondary failure, we wait this many seconds for the real cause.
 CAUSE_PATIENCE = 2.0
 # News of ranks that are gone is collected for this long, so that each host gets few messages.
 _GONE_BATCH = 0.5
@@ -74,7 +74,7 @@ class PhaseReports:
 @dataclass
 class Controller:
     config: HostConfig
-    # It decides for so many hosts. Some may not have joined yet, and some may have been lost.
+    # `size` counts the hosts that it decides for, including absent and lost ones.
     size: int = 1
     absent: frozenset[str] = frozenset()
     lost: frozenset[str] = frozenset()

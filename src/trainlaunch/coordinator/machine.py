@@ -94,7 +94,7 @@ class State:
     is_join_overdue: bool = False
 
     phase: Phase = field(default_factory=Phase)
-    # These two are of the present phase. A host that loses its leader goes on from them.
+    # If the leader is lost, this phase's halt and reports are given to a new controller.
     halted_by: Cause | None = None
     reported: tuple[Trouble | Done, ...] = ()
     # This is the verdict of the latest launch, and in the end that of the job.

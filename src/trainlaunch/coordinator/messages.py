@@ -179,5 +179,5 @@ class Finished:
 
 News = Registrations | RendezvousWarning | Failed | Finished
 
-# Nothing is decided on Metrics, so they go from supervisor to supervisor, past the coordinator.
+# Metrics bypass the coordinator, and go straight to the leader's `Progress`.
 Message = Report | Decision | News | Metrics

@@ -23,7 +23,7 @@ class StallTimer:
 
     def __init__(self, now: float) -> None:
         self.level = Stall.MOVING
-        # This is the limit that has passed. Just after a recovery, it is the stall's length.
+        # This is the exceeded limit in seconds or, after a recovery, the stall's length.
         self.seconds = 0.0
         self._progressed = self._was_busy = now
         # Once a stall has passed a limit, this is the time of the last progress before it.

@@ -23,7 +23,7 @@ _POLL = 0.001
 
 
 class _FirstToRun(list):  # type: ignore[type-arg]
-    """A list of exit functions that keeps ours at its end, since Python runs the last one first."""
+    """Keeps our hook last in threading's shutdown list, which Python runs backwards."""
 
     def append(self, function: object) -> None:
         self.insert(-1, function)

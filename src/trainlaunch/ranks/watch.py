@@ -96,7 +96,7 @@ class Watch:
 
     @property
     def recoveries(self) -> list[asyncio.Event]:
-        """The events that a step sets when it ends a stall, so that we notice at once."""
+        """During a stall, give the event that the next step sets to wake the watch."""
         # Before a hang is ended, a stopped rank is continued to get its stack. The steps that it
         # then makes must not count as a recovery.
         is_ending = self.timer.level == Stall.STUCK and self._job.settings.hang_timeout

@@ -204,7 +204,7 @@ class Launch:
         try:
             await self._starter.start_rank(self._plan, tree, attempt)
             await any_of(rank.process.exited, rank.crashed)
-            # Report an exception at once, unless the script's excepthook may still exit with 0.
+            # If an excepthook may still exit with 0, wait for the exit before reporting.
             if not (rank.own_probe and rank.own_probe.failing):
                 await any_of(rank.process.exited, timeout=self._job.settings.stop_grace)
             if rank.running and not rank.was_signalled:
@@ -215,7 +215,8 @@ class Launch:
             if shutdown := self._shutdowns.get(tree):
                 await shutdown.over.wait()
                 await tree.settle()
-            # A nested rank's failure counts only now, as a script may start its ranks again.
+            # Note the failure again, now with its exit code. A nested rank's failure counts only
+            # here, as a script may start its ranks again.
             if rank.status or (self._halting.cause and any(r.has_failed for r in tree.nested)):
                 await rank.drain()
                 await tree.settle()
@@ -279,7 +280,7 @@ class Launch:
                     reporter.post(Evidence(reporter.phase, timer.level, states, timer.seconds))
                 elif await watch.update():
                     reporter.post(Stalled(reporter.phase, timer.level, timer.seconds))
-        except Exception as error:  # A bug here costs the watch, and not the job.
+        except Exception as error:  # A bug here must end only the detection of hangs.
             log.warning("The job is no longer watched for hangs (%r).", error)
             reporter.post(Stalled(reporter.phase, Stall.MOVING))
 

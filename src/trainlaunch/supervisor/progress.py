@@ -213,7 +213,7 @@ class Progress:
 
     @contextmanager
     def _guard(self) -> Iterator[None]:
-        """After an error the figures may be wrong, so no more are given."""
+        """Catch any error, warn once, and give no more figures, as they could be wrong."""
         try:
             yield
         except Exception as error:
