@@ -227,7 +227,7 @@ class WindowBuilder:
         return 1 - fmean(self._loads) if self._loads else 1.0
 
     def _judge(self, timed: _Timed, later: Sequence[_Timed]) -> tuple[float, float] | None:
-        """Add a step to the totals. Return its wait for input and its spike, or None for a pause."""
+        """Add a step to the totals. Return its input wait and its spike, or None for a pause."""
         step, count = timed.step, timed.step.count
         times = sorted([*self._step_times, timed.step_time, *(it.step_time for it in later)])
         usual = median_low(times) * count
