@@ -5,6 +5,8 @@ import contextlib
 import hashlib
 import logging
 import os
+import re
+import shutil
 import site
 import subprocess
 import sys
@@ -389,6 +391,46 @@ def test_pip_does_not_stand_in_for_an_index_that_only_uv_knows(install, wheels):
         with pytest.raises(InstallError, match=r"uv could not install .*503"):
             install(files, PIP_INDEX_URL=public, PIP_RETRIES="0", **ONLINE)
     assert not asked
+
+
+def test_nor_when_a_setting_leaves_the_install_to_it(install, wheels):
+    asked = []
+    with serve(index(wheels, asked=asked)) as public:
+        variables = {**ONLINE, "PIP_INDEX_URL": public, "PIP_PREFER_BINARY": "1"}
+        with pytest.raises(InstallError, match=r"prefer-binary\. pip cannot take over"):
+            install({"requirements.txt": "tinydep"}, UV_INDEX=f"{public}/private", **variables)
+        assert not asked
+        assert install({}, UV_DEFAULT_INDEX=f"{public}/", **variables) == {"tinydep": "2.0"}
+
+
+def test_a_lock_goes_with_a_constraint_that_is_a_range(install, wheels, tmp_path):
+    with serve(index(wheels)) as url:
+        lock(tmp_path / "code", url, ["tinydep"])
+        files = {"limits.txt": "unrelated<3"}
+        assert install(files, PIP_CONSTRAINT="limits.txt", **ONLINE, PIP_INDEX_URL=url) == {
+            "tinydep": "2.0"
+        }
+    assert not install.used_pip()
+
+
+def test_a_lock_without_hashes_takes_no_namesake_from_another_index(install, wheels, tmp_path):
+    logins = [None]
+    with (
+        serve(index(wheels)) as public,
+        serve(lambda request: index(wheels, logins[-1])(request)) as private,
+    ):
+        more = (
+            "[tool.uv.sources]\ntinydep = {index = 'team'}\n"
+            f"[[tool.uv.index]]\nname = 'team'\nurl = '{private}'\nexplicit = true\n"
+        )
+        lock(tmp_path / "code", public, ["tinydep"], more)
+        locked = tmp_path / "code/uv.lock"
+        locked.write_text(re.sub(r', hash = "[^"]+"', "", locked.read_text()))
+        assert install({}, PIP_INDEX_URL=public, **ONLINE) == {"tinydep": "2.0"}
+        shutil.rmtree(tmp_path / "site")
+        logins.append("me:a new token")
+        with pytest.raises(InstallError, match="tinydep"):
+            install({}, PIP_INDEX_URL=public, PIP_NO_CACHE_DIR="1", **ONLINE)
 
 
 def test_a_proxy_carries_the_requests(install, wheels):

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from trainlaunch.diagnose.cause import Cause
-from trainlaunch.diagnose.evidence import RankState, Registration
+from trainlaunch.diagnose.evidence import Call, RankState, Registration
 from trainlaunch.diagnose.hang import behind_secondary, explain_hang
 from trainlaunch.diagnose.rendezvous import Member, find_obstacles
 
@@ -119,3 +119,41 @@ def test_torchs_own_timeout_gets_the_same_explanation():
     states = standing(member(1, 0))
     assert "1 of 2 ranks came" in behind_secondary(replace(lost, timed_out=True), states).headline
     assert behind_secondary(lost, states) is None
+
+
+def own_group(host, tensors, late=None, state="running"):
+    """Two ranks on localhost. Both wait in an all-reduce, unless one is `late`."""
+    call = Call("gloo 0", 15, "all_reduce", tensors, f"all_reduce {tensors}", True, "train.py:9")
+    return [
+        RankState(
+            rank,
+            f"algo-{host}",
+            state,
+            "train.py:8" if rank == late else "train.py:9",
+            calls=() if rank == late or state == "exited" else (call,),
+            reached={"gloo 0": 14 if rank == late else 15},
+            registration=Registration(rank, 2, LOCAL, "joined"),
+        )
+        for rank in (0, 1)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("first", "blamed"),
+    [
+        (own_group(1, "float[2]", late=0), "algo-1"),
+        (own_group(1, "float[1]", late=0), "algo-1"),
+        (own_group(1, "float[2]", state="exited"), "algo-2"),
+        ([RankState(0, "algo-1", "exited")], "algo-2"),
+    ],
+)
+def test_hosts_with_groups_of_their_own_are_not_compared(first, blamed):
+    cause = explain_hang([*first, *own_group(2, "float[1]", late=0)], "No progress")
+    assert cause.headline.startswith("No progress: rank 0 did not arrive, and rank 1 waits")
+    assert (cause.host, cause.place) == (blamed, "train.py:8")
+
+
+def test_nor_when_torch_times_out_on_one_of_them():
+    states = [*own_group(1, "float[2]", late=0), *own_group(2, "float[1]", late=1)]
+    cause = behind_secondary(Cause("Timed out", "algo-2", 0, timed_out=True), states)
+    assert (cause.host, cause.rank) == ("algo-2", 1)

@@ -10,7 +10,12 @@ from dataclasses import replace
 
 from trainlaunch.diagnose.cause import Cause
 from trainlaunch.diagnose.evidence import DEFAULT_GROUP, Call, RankState
-from trainlaunch.diagnose.rendezvous import Member, ObstacleKind, find_obstacles
+from trainlaunch.diagnose.rendezvous import (
+    Member,
+    ObstacleKind,
+    find_obstacles,
+    hosts_training_alone,
+)
 from trainlaunch.diagnose.waits import Holdup, Wait, Waits, awaited
 from trainlaunch.diagnose.wording import grouped_stacks, name_ranks
 
@@ -39,6 +44,7 @@ _Parties = dict[str, list[tuple[RankState, Call]]]
 
 def explain_hang(states: Sequence[RankState], lead: str) -> Cause:
     """`lead` opens the message, as in "No progress for 300 s"."""
+    states = _one_world(states)
     if cause := _find_culprit(states, lead):
         return cause
     running = [state for state in states if state.state != "exited"] or list(states)
@@ -70,7 +76,7 @@ def explain_hang(states: Sequence[RankState], lead: str) -> Cause:
 
 def behind_secondary(secondary: Cause, states: Sequence[RankState]) -> Cause | None:
     """Find the cause when ranks have only complained of each other."""
-    states = sorted(states, key=lambda state: state.rank)
+    states = sorted(_one_world(states, secondary.host), key=lambda state: state.rank)
     if secondary.timed_out:
         by_runtime = any(state.inside == OUTSIDE_TORCH for state in states)
         whose = "The runtime's" if by_runtime else "torch's own"
@@ -92,6 +98,7 @@ def behind_secondary(secondary: Cause, states: Sequence[RankState]) -> Cause | N
 
 def where_late(states: Sequence[RankState]) -> str:
     """Say what the ranks were doing when `stop_grace` ran out."""
+    states = _one_world(states)
     late = [state for state in states if state.state not in ("exited", "failed") and state.place]
     if late and (misorder := find_misorder(late)):
         return misorder.headline
@@ -148,6 +155,19 @@ def find_misorder(states: Sequence[RankState]) -> Cause | None:
                 parties[call.signature].append((state, call))
                 break
     return _describe_parties(parties, states)
+
+
+def _one_world(states: Sequence[RankState], host: str = "") -> list[RankState]:
+    """Keep the ranks that train with those of `host`, or else with the first that is still there.
+
+    Hosts that share their fate may each have a process group of their own. Their ranks then have
+    the same numbers, and their collectives have nothing to do with each other.
+    """
+    members = [Member(state.host, state.registration) for state in states if state.registration]
+    alone = hosts_training_alone(members)
+    host = host or next((state.host for state in states if state.state != "exited"), "")
+    kept = [it for it in states if it.host == host or not alone & {it.host, host}]
+    return kept or list(states)
 
 
 def _find_culprit(states: Sequence[RankState], lead: str) -> Cause | None:

@@ -98,6 +98,15 @@ def find_stranded(members: Collection[Member], first_host: str) -> list[Obstacle
     return []
 
 
+def hosts_training_alone(members: Collection[Member]) -> set[str]:
+    """Return the hosts whose ranks have joined only process groups that are all on that host."""
+    alone = {member.host for member in members}
+    for group in _groups(members).values():
+        if len(_hosts(group)) > 1 or not _is_full(group):
+            alone -= set(_hosts(group))
+    return alone - {member.host for member in members if member.place.stage != "joined"}
+
+
 def _groups(members: Iterable[Member]) -> _Groups:
     """Sort members by store and world size. torch itself refuses a rank outside its world."""
     groups: _Groups = defaultdict(list)

@@ -9,6 +9,7 @@ import sysconfig
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
@@ -31,7 +32,7 @@ from trainlaunch.source.uv.settings import (
     PipSettings,
     add_requirements,
     is_on,
-    names_an_index,
+    pip_lacks_an_index,
     read_pip_settings,
     uv_arguments,
     uv_constraints,
@@ -57,7 +58,7 @@ async def install_with_uv(install: Install, commands: Commands, scratch: Path) -
         if install.locked:
             remedy = "Put uv in the image, or on the job's index."
             raise InstallError(f"{UV_LOCK} needs uv. {remedy} {error}", error.result) from None
-        await _leave_to_pip(commands, install.targets, error)
+        await _leave_to_pip(commands, await reading, install.targets, error)
         return
     installer = _Installer(commands, uv, await reading)
 
@@ -91,20 +92,25 @@ class _Installer:
         from the lock, and `pins` holds the versions of a lock that is installed already.
         """
         targets = [*["--no-deps"] * is_lock, *targets, *_file("-c", pins or ())]
+        has_hashes = is_lock and " --hash=" in lines[-1]
+        leave = partial(_leave_to_pip, self.commands, self.settings, targets, has_hashes=has_hashes)
         try:
             if isinstance(self.settings, LeftToPip):
                 raise self.settings
             pip = dict(self.settings)
             if is_lock:
                 pip.pop("no-deps", None)  # uv refuses an argument that is given twice.
-            if pins is not None:  # Requirements exported from a lock have no hash for the project.
+            # uv checks a lock's hashes anyway. If it required hashes, it would refuse the project
+            # itself, and any constraint that is a range.
+            if is_lock or pins is not None:
                 pip.setdefault("require-hashes", "0")
             result = await self._run_uv(pip, targets, lines, is_lock)
         except LeftToPip as reason:
-            await _leave_to_pip(self.commands, targets, reason)
+            await leave(reason)
             return
         if result.status:
-            await self._retry_with_pip(targets, result, is_lock and " --hash=" in lines[-1])
+            failure = headline("uv", None, uv_reason(result.output))
+            await leave(InstallError(failure, result), has_tried=True)
 
     async def _run_uv(
         self, pip: PipSettings, targets: Sequence[str], lines: Sequence[str], is_lock: bool
@@ -129,23 +135,6 @@ class _Installer:
             logger.info("The requirements rule out the image's torch. uv looks for another.")
         return await self.commands.run("uv", argv, env, code)
 
-    async def _retry_with_pip(
-        self, targets: Sequence[str], result: CommandResult, has_hashes: bool
-    ) -> None:
-        """Let pip try after uv has failed, unless that could go around a private index.
-
-        pip does not know of an index that only uv's settings name, and would ask PyPI for a
-        private package. That is safe only if the files are checked against hashes.
-        """
-        failure = headline("uv", None, uv_reason(result.output))
-        own = uvs_own_settings(self.commands.environ, self.commands.code)
-        if not find_spec("pip") or (names_an_index(own) and not has_hashes):
-            raise InstallError(failure, result)
-        try:
-            await _leave_to_pip(self.commands, targets, failure)
-        except InstallError as error:
-            raise InstallError(f"{error} (Before that, {failure})", error.result) from None
-
 
 def _settings_or_reason(commands: Commands) -> PipSettings | LeftToPip:
     try:
@@ -154,11 +143,40 @@ def _settings_or_reason(commands: Commands) -> PipSettings | LeftToPip:
         return reason
 
 
-async def _leave_to_pip(commands: Commands, targets: Sequence[str], reason: object) -> None:
-    logger.warning("pip installs in place of uv: %s.", str(reason).rstrip("."))
-    if names_an_index(uvs_own_settings(commands.environ, commands.code)):
-        logger.warning("pip does not read uv's settings, so it does not use the indexes in them.")
-    await commands.pip(targets)
+async def _leave_to_pip(
+    commands: Commands,
+    settings: PipSettings | LeftToPip,
+    targets: Sequence[str],
+    reason: LeftToPip | InstallError,
+    *,
+    has_hashes: bool = False,
+    has_tried: bool = False,
+) -> None:
+    """Let pip install, unless that could go around a private index. `has_tried` is about uv.
+
+    pip does not know of an index that only uv's settings name, and would ask PyPI for a private
+    package. That is safe only if the files are checked against hashes.
+    """
+    why = str(reason).rstrip(".")
+    result = reason.result if isinstance(reason, InstallError) else CommandResult(1, "")
+    if not find_spec("pip"):
+        raise InstallError(f"{why}.", result)
+    pip = {} if isinstance(settings, LeftToPip) else settings
+    if not has_hashes and pip_lacks_an_index(
+        pip, uvs_own_settings(commands.environ, commands.code)
+    ):
+        raise InstallError(
+            f"{why}. pip cannot take over, as it does not know an index that uv's settings name. "
+            "Give pip that index too, or set installer=pip.",
+            result,
+        )
+    logger.warning("pip installs in place of uv: %s.", why)
+    try:
+        await commands.pip(targets)
+    except InstallError as error:
+        if not has_tried:
+            raise
+        raise InstallError(f"{error} (Before that, {reason})", error.result) from None
 
 
 def _check_site_packages() -> str | None:

@@ -76,15 +76,17 @@ def _batches(lines: list[str], code: Path) -> list[list[str]]:
     for line in lines:
         groups[" --hash=" not in line, registries.get(line.split()[0], _PYPI)].append(line)
     return [
-        _source(registry, group[0].partition("==")[0], code) + group
-        for (_, registry), group in sorted(groups.items())
+        _source(registry, group[0].partition("==")[0], code, lacks_hashes=lacks_hashes) + group
+        for (lacks_hashes, registry), group in sorted(groups.items())
     ]
 
 
-def _source(registry: str, package: str, code: Path) -> list[str]:
+def _source(registry: str, package: str, code: Path, *, lacks_hashes: bool) -> list[str]:
     """Return the option that names a registry. The job's own index stands in for PyPI."""
     if "://" in registry:
-        return [] if registry.rstrip("/") == _PYPI else [f"--extra-index-url {registry}"]
+        # Without hashes, a namesake on another index would pass if this one refused the login.
+        option = "--index-url" if lacks_hashes else "--extra-index-url"
+        return [] if registry.rstrip("/") == _PYPI else [f"{option} {registry}"]
     folder = (code / registry).absolute()
     option = "--extra-index-url" if os.path.isdir(folder / package) else "--find-links"
     return [f"{option} {folder.as_uri()}"]

@@ -42,6 +42,8 @@ _WITHOUT_EFFECT = re.compile(
     "config-file|disable-pip-version-check|exists-action|log|no-color|no-compile|no-input"
     "|no-python-version-warning|no-warn-.*|progress-bar|quiet|root-user-action|verbose"
 )
+# With these settings of its own, uv is told where packages come from.
+_PLACES = ("index", "default-index", "index-url", "extra-index-url", "no-index", "sources")
 # pip trusts the system's certificates, but uv trusts only those that it was built with.
 _SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
 
@@ -137,10 +139,11 @@ def uv_constraints(pip: PipSettings, environ: Mapping[str, str], code: Path) -> 
     return lines
 
 
-def uvs_own_settings(environ: Mapping[str, str], code: Path) -> set[str]:
-    """Return the names that have a value in uv's variables or configuration files."""
-    variables = (name for name in environ if name.startswith("UV_") and environ[name])
-    names = {name[3:].lower().replace("_", "-") for name in variables}
+def uvs_own_settings(environ: Mapping[str, str], code: Path) -> dict[str, str]:
+    """By name, return the values in uv's variables and configuration files, joined as text."""
+    own: dict[str, str] = defaultdict(str)
+    for name in (name for name in environ if name.startswith("UV_") and environ[name]):
+        own[name[3:].lower().replace("_", "-")] = environ[name]
     user = environ.get("XDG_CONFIG_HOME") or f"{home(environ)}/.config"
     folders = (user, *(environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":"), "/etc")
     files = [environ.get("UV_CONFIG_FILE", "uv.toml"), *(f"{at}/uv/uv.toml" for at in folders)]
@@ -148,14 +151,26 @@ def uvs_own_settings(environ: Mapping[str, str], code: Path) -> set[str]:
         with suppress(JobError, AttributeError, TypeError):  # uv reports a file that is wrong.
             table = read_toml(code / file)
             table = table.get("tool", {}).get("uv", {}) if file == PYPROJECT else table
-            names.update(table, table.get("pip", {}))
-    return names
+            for name, value in (*table.items(), *table.get("pip", {}).items()):
+                own[name] += f" {value}"
+    return own
 
 
-def names_an_index(own_settings: set[str]) -> bool:
-    """Say whether uv's own settings name a place for packages, which pip would not know of."""
-    places = ("index", "default-index", "index-url", "extra-index-url", "no-index", "sources")
-    return not own_settings.isdisjoint(places)
+def names_an_index(own: Mapping[str, str]) -> bool:
+    """Say whether uv's own settings name a place for packages."""
+    return any(name in own for name in _PLACES)
+
+
+def pip_lacks_an_index(pip: PipSettings, own: Mapping[str, str]) -> bool:
+    """Say whether uv's own settings name a place for packages that pip's settings do not."""
+    known = _urls(f"{pip.get('index-url', '')} {pip.get('extra-index-url', '')}")
+    named = (_urls(own[name]) for name in _PLACES if name in own)
+    return any(not urls or urls - known for urls in named)
+
+
+def _urls(text: str) -> set[str]:
+    """Logins are left out, as the two installers may be given theirs in different ways."""
+    return {url.rstrip("/") for url in re.findall(r"://(?:[^/\s]*@)?([^\s'\"]+)", text)}
 
 
 def is_on(pip: PipSettings, name: str) -> bool:
