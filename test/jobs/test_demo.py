@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from harness import wait_until
-from harness.cluster import ANY_ENGINE, BIN
+from harness.cluster import ANY_LAUNCHER, BIN
 
 pytestmark = pytest.mark.full  # In the default run, the Compose job trains the demo.
 DEMO = Path(__file__).parents[2] / "examples/digits/train.py"
@@ -42,7 +42,7 @@ def test_2_hosts_x_2_ranks_give_the_weights_of_one_process(tmp_path):
 
 
 def test_a_kill_a_hang_and_a_stop_change_no_weight(cluster):
-    def prepare(epochs, runner=ANY_ENGINE, **settings):
+    def prepare(epochs, runner=ANY_LAUNCHER, **settings):
         options = {"hosts": 2, "settings": settings, "hyperparameters": {"epochs": epochs}}
         env = {"OMP_NUM_THREADS": "1"}
         return cluster.prepare(DEMO.read_text(), runner=runner, env=env, **options)
