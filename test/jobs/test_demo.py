@@ -41,6 +41,12 @@ def test_2_hosts_x_2_ranks_give_the_weights_of_one_process(tmp_path):
     torch.testing.assert_close(weights, train_in_one_process(3), atol=1e-4, rtol=0)
 
 
+def training_rank(host):
+    """A ready rank may wait beside it, but has none of Gloo's threads."""
+    in_code = [it for it in host.processes() if it.cwd() == f"{host.seen_base}/code"]
+    return max(in_code, key=lambda process: process.num_threads())
+
+
 def test_a_kill_a_hang_and_a_stop_change_no_weight(cluster):
     def prepare(epochs, runner=ANY_LAUNCHER, **settings):
         options = {"hosts": 2, "settings": settings, "hyperparameters": {"epochs": epochs}}
@@ -56,7 +62,7 @@ def test_a_kill_a_hang_and_a_stop_change_no_weight(cluster):
     job = prepare(10**6, "torchrun", max_restarts=2, hang_timeout=3, warm_start=True).start()
     for restarts, number in enumerate((signal.SIGKILL, signal.SIGSTOP)):
         await_an_epoch(restarts)
-        job[1].only_rank().send_signal(number)
+        training_rank(job[1]).send_signal(number)
     await_an_epoch(2)
     job.signal()
     assert "Its process is stopped" in job.expect(0)[0].log
