@@ -4,6 +4,10 @@ import pwd
 import subprocess
 from pathlib import Path
 
+from harness import mounts
+
+LAYERS = "lowerdir=/tmp,upperdir=/run/upper,workdir=/run/work"
+
 
 def bake_in_ssh(job):
     """Give a prepared job's hosts what AWS's images have: root's shared key, and sshd's files.
@@ -33,6 +37,6 @@ def bake_in_ssh(job):
             # It appends to /etc/environment, and hosts tell each other of the end through /tmp.
             "touch /run/environment",
             "mount --bind /run/environment /etc/environment",
-            "mount -t overlay overlay -o lowerdir=/tmp,upperdir=/run/upper,workdir=/run/work /tmp",
+            mounts.cover("/tmp", "-t", "overlay", "-o", LAYERS, "overlay"),
         ]
     return job
