@@ -4,6 +4,7 @@ The default run takes each framework through one fault.
 """
 
 import json
+import re
 import signal
 from dataclasses import dataclass
 from pathlib import Path
@@ -180,6 +181,27 @@ def test_a_hang_is_named_with_its_rank_and_line(cluster, script):
         assert f"rank {script.ranks - 1} did not arrive" in headline
         assert script.waits_in in headline
         assert culprit == f"  rank {script.ranks - 1} on algo-2, {HANG_PLACE}"
+
+
+@rows()
+def test_a_failed_allocation_names_what_holds_the_memory(cluster, script):
+    reason = prepare(cluster, script, "leak").start().wait()[0].reason
+    assert reason.startswith(f"Rank {script.ranks - 1} ran out of memory at step "), reason
+    assert "320 MiB in `_kept` (faults.py; 20 tensors)" in reason
+
+
+@rows()
+def test_nan_is_noticed(cluster, script):
+    job = prepare(cluster, script, "nan").start().expect(0)
+    if script.program == "zero.py":
+        # DeepSpeed skips each update whose gradients are not finite, as a GradScaler does.
+        assert final_weights(job, script).isfinite().all()
+        assert not record_of(job)["findings"]
+        return
+    (found,) = record_of(job)["findings"]
+    finite, broken = map(int, re.findall(r"\d+", found["message"]))
+    assert found["kind"] == "nan"
+    assert finite < 6 <= broken
 
 
 def stopped(cluster, script, fault="stop"):

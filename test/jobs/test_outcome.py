@@ -342,7 +342,7 @@ def test_the_cgroup_confirms_out_of_memory(cluster):
         job[0].setup.append(join)
         reason = job.start().expect(137)[0].reason
     assert reason.startswith("Out of memory: the kernel killed a process.")
-    assert "cgroup confirms" in reason
+    assert "The job had reached the cgroup's limit" in reason
 
 
 def test_cuda_out_of_memory_gets_advice(cluster):

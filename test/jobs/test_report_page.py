@@ -20,6 +20,7 @@ JOBS = {
     "1-rank": {"hosts": 1, "slow": None, "restarts": 0},
     "2-ranks-5-seconds": {"seconds": 5},
     "1000-ranks-5-days": {"hosts": 125, "each": 8, "seconds": 432_000, "restarts": 30, "slow": 617},
+    "16-gpus": {"each": 8, "has_gpus": True},
 }
 # For each chart: the size of each shape or bar, and the labels that are cut or lie on another.
 MEASURE = """
@@ -68,6 +69,7 @@ def test_the_charts_can_be_read_at_any_width(tab, page, job):
         assert tab.evaluate(OVERFLOW) == 0
         charts = tab.evaluate(MEASURE)
         assert ("lateness" in charts) == (job != "1-rank")
+        assert ("gpu-memory" in charts) == (job == "16-gpus")
         assert charts.keys() >= {"categories", "steps", "memory"}
         for name, chart in charts.items():
             assert any(wide > 40 and high > 10 for wide, high in chart["shapes"]), (name, width)

@@ -7,6 +7,7 @@ from itertools import pairwise
 
 from trainlaunch.record.format import (
     FORMAT,
+    Gpu,
     Lateness,
     Memory,
     Record,
@@ -24,7 +25,9 @@ GIB = 2**30
 PLACE = "data.py:41 in decode"
 
 
-def trained(hosts=2, each=1, seconds=600.0, restarts=1, slow=1, name="algo-{}", **changes):
+def trained(
+    hosts=2, each=1, seconds=600.0, restarts=1, slow=1, name="algo-{}", has_gpus=False, **changes
+):
     """Rank `slow` is 30% late from halfway. `changes` are to the leader's `training`."""
     chance = random.Random(0)
     names = tuple(name.format(n + 1) for n in range(hosts))
@@ -63,9 +66,12 @@ def trained(hosts=2, each=1, seconds=600.0, restarts=1, slow=1, name="algo-{}", 
     for host in names:
         base, leak = chance.uniform(18, 26), 0.17 * (host == names[-1])
         used = tuple(int(GIB * min(2 + 2 * n, base + leak * n)) for n in range(200))
-        memory = Memory(64 * GIB, tuple(seconds * (n + 1) / 200 for n in range(200)), used)
+        times = tuple(seconds * (n + 1) / 200 for n in range(200))
+        memory = Memory(96 * GIB, times, tuple(it + 8 * GIB for it in used), used, 64 * GIB)
+        gpus = tuple(Gpu(n, 80 * GIB, times, (0.9,) * 200, used) for n in range(each * has_gpus))
         facts = FORMAT, "0.1.0", "job", host, names, "ml.c5.9xlarge", 1.8e9
-        records.append(Record(*facts, None, tuple(phases), StoredVerdict(), memory=memory))
+        record = Record(*facts, None, tuple(phases), StoredVerdict())
+        records.append(replace(record, memory=memory, gpus=gpus))
     return [replace(records[0], training=replace(training, **changes)), *records[1:]]
 
 

@@ -6,9 +6,9 @@ import pytest
 from harness.cluster import write_files
 from harness.gpus import IDLE, MIG, StandInGpus
 
-from trainlaunch.hardware.counters import oom_kills
 from trainlaunch.hardware.gpus import missing_kernels
 from trainlaunch.hardware.machine import discover_machine, parse_neuron_ls
+from trainlaunch.hardware.memory import oom_kills
 
 TRN1 = {"neuron_device": 0, "nc_count": 2, "connected_to": None, "numa_node": "-1"}
 TRN2 = {"neuron_device": 0, "nc_count": 4, "logical_neuroncore_config": 2, "neuroncore_ids": [0]}

@@ -8,9 +8,10 @@ import pytest
 
 from trainlaunch.coordinator.controller import PhaseReports, judge
 from trainlaunch.coordinator.messages import Done
+from trainlaunch.diagnose.broken import RankDevice
 from trainlaunch.diagnose.cause import Cause, RankExit
 from trainlaunch.diagnose.evidence import RankState
-from trainlaunch.diagnose.failure import ExitEvidence, RankDevice, explain
+from trainlaunch.diagnose.failure import ExitEvidence, explain
 from trainlaunch.diagnose.native import read_logs, read_words
 from trainlaunch.diagnose.native_table import ROWS
 from trainlaunch.diagnose.tracebacks import Crash, Frame

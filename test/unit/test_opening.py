@@ -6,7 +6,7 @@ import pytest
 from harness.cluster import write_files
 
 from trainlaunch.errors import JobError
-from trainlaunch.hardware.counters import FreeMemory, read_free_memory
+from trainlaunch.hardware.memory import FreeMemory, read_free_memory
 from trainlaunch.job.settings import parse_setting
 from trainlaunch.restart.warm.opening import Ownership, opening_imports
 from trainlaunch.restart.warm.ready import preload_advice
@@ -159,7 +159,7 @@ def test_whose_code_a_file_is(tmp_path, monkeypatch):
 )
 def test_the_tightest_limit_counts_and_the_file_cache_is_available(tmp_path, files):
     write_files(tmp_path, files)
-    assert read_free_memory(tmp_path) == FreeMemory(available=400, total=1000)
+    assert read_free_memory(tmp_path) == FreeMemory(400, 1000, used_by_cgroup=600)
 
 
 @pytest.mark.parametrize(

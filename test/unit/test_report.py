@@ -204,7 +204,7 @@ def test_a_new_record_has_the_keys_of_its_format():
         "Stretch": "start end attempt steps stepping input paused",
         "Lateness": "host ranks shares",
         "AttemptSteps": "first_step lost_steps",
-        "Memory": "total times used",
+        "Memory": "total times used own limit",
         "Gpu": "index total times load used",
         "Finding": "kind rank host step message",
     }

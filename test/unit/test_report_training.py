@@ -10,6 +10,7 @@ from pages.jobs import GIB, stored, trained
 
 from trainlaunch.metrics.wording import closing_line, starvation_line, straggler_line
 from trainlaunch.record.format import (
+    Gpu,
     Lateness,
     Memory,
     Seconds,
@@ -142,6 +143,15 @@ def test_memory_singles_out_the_fullest_hosts_and_keeps_the_others_peaks():
     chart = memory_chart(records, TIME)
     assert [host.name for host, _ in chart.lines] == ["algo-1", "algo-6", "algo-5"]
     assert "990 900 990 600 1000 600 1000 900" in chart.band
+
+
+def test_memory_is_the_jobs_own_against_its_limit_with_gpus_beside_it():
+    (record,) = trained(1, slow=None)
+    memory = Memory(1000 * GIB, (50.0,), (500 * GIB,), own=(9 * GIB,), limit=10 * GIB)
+    gpu = Gpu(3, 80 * GIB, (50.0,), (1.0,), (60 * GIB,))
+    page = as_page(Overview([replace(record, memory=memory, gpus=(gpu,))], []))
+    assert "algo-1, peak 9 GiB of 10 GiB" in page
+    assert "GPU 3 on algo-1, peak 60 GiB of 80 GiB" in page
 
 
 def test_8000_ranks_make_a_small_page_that_shows_the_odd_hosts():

@@ -11,7 +11,7 @@ from trainlaunch.diagnose.cause import Cause, RankExit, StepRange
 from trainlaunch.diagnose.evidence import RankState, Registration
 from trainlaunch.diagnose.stall import Stall
 from trainlaunch.diagnose.verdict import Verdict
-from trainlaunch.metrics.reports import Metrics
+from trainlaunch.metrics.reports import HostFinding, Metrics
 
 # By host, the public facts that a phase has produced, such as a port or a public key.
 Facts = dict[str, dict[str, str]]
@@ -179,5 +179,5 @@ class Finished:
 
 News = Registrations | RendezvousWarning | Failed | Finished
 
-# Metrics bypass the coordinator, and go straight to the leader's `Progress`.
-Message = Report | Decision | News | Metrics
+# The last two bypass the coordinator, and go straight to the leader's `Progress`.
+Message = Report | Decision | News | Metrics | HostFinding

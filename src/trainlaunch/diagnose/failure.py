@@ -3,11 +3,13 @@
 import re
 import signal
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from trainlaunch.diagnose import exceptions
+from trainlaunch.diagnose import allocation, exceptions
+from trainlaunch.diagnose.broken import RankDevice, blame_broken_device
 from trainlaunch.diagnose.cause import Cause, Failure, clip
+from trainlaunch.diagnose.kernel_asserts import explain_assert
 from trainlaunch.diagnose.native import (
     Complaint,
     NativeError,
@@ -23,7 +25,8 @@ from trainlaunch.diagnose.native import (
     telling_lines,
     without_afterthoughts,
 )
-from trainlaunch.diagnose.native_table import CUDA, NEURON
+from trainlaunch.diagnose.native_table import CUDA
+from trainlaunch.diagnose.shortage import FullDisk, JobMemory, explain_full_disk, explain_kill
 from trainlaunch.diagnose.tracebacks import (
     Blame,
     Crash,
@@ -44,12 +47,9 @@ _BAD_ARGUMENTS = re.compile(
     r"not used by the HfArgumentParser|Could not override '|hydra\.cc/docs/.*override_grammar"
 )
 _FATAL_SIGNALS = {signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE}
-# multiprocessing reports a killed worker in these words.
-_CHILD_KILLED = re.compile("signal:? (Killed|SIGKILL)")
-_OUT_OF_MEMORY = (
-    "The container's memory cgroup confirms it. Lower the batch size or the data-loader workers, "
-    "or choose a larger instance."
-)
+# multiprocessing, subprocess, shells and process pools report a killed child in these words.
+_CHILD_KILLED = re.compile(r"\b(Killed|SIGKILL|(code|status) (137|-9)|terminated abruptly)\b")
+_KILLED_FOR_MEMORY = "Out of memory: the kernel killed a process."
 _LAST_LINES = 40
 _NOTE = 200
 _SILENT_ABOUT_CHILD = ("CalledProcessError", "ChildFailedError")
@@ -57,29 +57,6 @@ _SILENT_ABOUT_CHILD = ("CalledProcessError", "ChildFailedError")
 _GENERIC = re.compile(
     r"Exception|SystemError|.*(CalledProcessError|ChildFailedError|ExitedException)"
 )
-_NO_RESTART = (
-    "No restart in place can mend that, so the job fails now. SageMaker repairs hosts only after a "
-    "job has failed"
-)
-_GPU_REPAIR = (
-    ": it checks the GPUs, reboots or replaces the host, and starts the job again. On another "
-    "cluster, take the host out of service."
-)
-_NEURON_REPAIR = ", and documents that for GPUs alone. If it does not, start the job on new hosts."
-_NEURON_DEVICE = re.compile(r"(?:\[ND |\[MLA |Neuron Device |\bnd)(\d+)")
-_PCI_ADDRESS = re.compile(r"Xid \(PCI:([\w:.]+)\)")
-
-
-@dataclass(frozen=True)
-class RankDevice:
-    """Which device a rank probably uses, for when the error message names none."""
-
-    local_rank: int | None = None
-    # The job can see these devices. Each is named by the host's own number, or by its UUID.
-    visible: tuple[str, ...] = ()
-
-    def name(self, index: int) -> str:
-        return self.visible[index] if index < len(self.visible) else str(index)
 
 
 @dataclass(frozen=True)
@@ -104,6 +81,13 @@ class ExitEvidence:
     last_words: tuple[str, str] | None = None
     # True if the cgroup counted an out-of-memory kill, and None if its counter cannot be read.
     oom_killed: bool | None = None
+    # True if the ranks ran on for a while after the latest such kill.
+    has_outlived_kill: bool = False
+    # These say what the job's processes held shortly before, and which disk had no room.
+    memory: JobMemory | None = None
+    full_disk: FullDisk | None = None
+    # This is the rank's last step. It is 0 if steps are not counted, or none was finished.
+    step: int = 0
     script_reason: str = ""
     # The message calls the rank's program by this name.
     program: str = SCRIPT
@@ -144,7 +128,7 @@ def explain(evidence: ExitEvidence) -> Cause:
     complaint = native.complaint if native else None
     if crash and exceptions.trigger(crash).refusal:
         complaint = Complaint.MISMATCH
-    headline, advice = _headline_and_advice(seen, native, evidence.oom_killed, fault)
+    headline, advice = _headline_and_advice(seen, native, evidence, fault)
     cause = Cause(
         headline=headline,
         host=evidence.host,
@@ -160,7 +144,9 @@ def explain(evidence: ExitEvidence) -> Cause:
         retry=not _would_repeat(evidence, crash, headline),
         on_device=bool(native and native.row.on_device),
     )
-    return _blame_broken_device(cause, errors, evidence.placement) or cause
+    if broken := blame_broken_device(cause, errors, evidence.placement):
+        return broken
+    return cause if cause.is_secondary else _with_shortage(cause, crash, evidence)
 
 
 def explain_launcher(
@@ -192,14 +178,6 @@ def cause_of_error(error: BaseException, host: str) -> Cause:
     )
 
 
-def as_lost(cause: Cause, lost: Mapping[int, str]) -> Cause:
-    """Blame a GPU that has fallen off the bus, as its ranks see only an unspecified failure."""
-    gpu = min(lost)
-    why = f'its driver says "{lost[gpu].strip("[]")}".'
-    seen = f"The rank had failed with: {cause.brief}" if cause.headline else ""
-    return _as_broken(replace(cause, advice=seen), f"GPU {gpu}", why)
-
-
 def exit_code(status: int) -> int:
     return 128 - status if status < 0 else status
 
@@ -228,7 +206,7 @@ def _explain_own_check(crash: Crash, blame: Blame, evidence: ExitEvidence) -> Ca
     """A preflight test has failed. Its traceback shows only our own code, and is left out."""
     output = _detail("", evidence) if blame.with_output else ""
     cause = Cause(crash.message, evidence.host, evidence.rank, detail=output)
-    broken = _blame_broken_device(cause, _native_errors(crash), evidence.placement)
+    broken = blame_broken_device(cause, _native_errors(crash), evidence.placement)
     return broken or replace(cause, finding=blame)
 
 
@@ -260,14 +238,37 @@ def _exit_symptoms(evidence: ExitEvidence, fault: str) -> _Symptoms:
     return _Symptoms(headline, frames, fault, errors, note, killed)
 
 
+def _with_shortage(cause: Cause, crash: Crash | None, evidence: ExitEvidence) -> Cause:
+    """Reword a failure for lack of memory or disk. The traceback keeps the library's own words."""
+    last, memory = crash or evidence.exit_call, evidence.memory
+    # An exit in an `except` block is put down to the exception that it was handling.
+    error = exceptions.trigger(crash) if crash else last and last.origin
+    if last and error and not error.survived and allocation.is_failed_allocation(error):
+        return allocation.explain(
+            cause, error, last.holdings, memory, evidence.step, evidence.code_folder
+        )
+    if not memory or cause.headline.startswith(_KILLED_FOR_MEMORY):
+        return cause
+    if evidence.full_disk:
+        return explain_full_disk(cause, evidence.full_disk, memory)
+    # A child's sudden death reaches its parent as all sorts of errors.
+    if evidence.oom_killed and not evidence.has_outlived_kill:
+        headline = f"{_KILLED_FOR_MEMORY}\nThen: {cause.headline}"
+        return replace(cause, headline=headline, advice=explain_kill(memory))
+    return cause
+
+
 def _headline_and_advice(
-    seen: _Symptoms, native: NativeError | None, oom_killed: bool | None, fault: str
+    seen: _Symptoms, native: NativeError | None, evidence: ExitEvidence, fault: str
 ) -> tuple[str, str]:
-    headline = seen.headline
+    headline, oom_killed = seen.headline, evidence.oom_killed
     if native and native.from_log and native.line not in headline:
         headline = f"{native.line}\nThen: {headline}"
     if oom_killed and (seen.killed or _CHILD_KILLED.search(headline)):
-        return f"Out of memory: the kernel killed a process. {headline}", _OUT_OF_MEMORY
+        advice = explain_kill(evidence.memory) if evidence.memory else ""
+        return f"{_KILLED_FOR_MEMORY} {headline}", advice
+    if native and native.row.library == CUDA and (asserted := explain_assert(evidence.stderr)):
+        return headline, asserted
     return headline, _advice(native, seen.killed, oom_killed, fault)
 
 
@@ -392,50 +393,3 @@ def _signal_name(number: int) -> str:
         return signal.Signals(number).name
     except ValueError:
         return f"signal {number}"
-
-
-def _blame_broken_device(
-    cause: Cause, errors: Sequence[NativeError], placement: RankDevice
-) -> Cause | None:
-    """If any of the errors shows a broken device, give a cause that names the device."""
-    if not (errors := [error for error in errors if error.is_broken]):
-        return None
-    first = errors[0]
-    on_neuron = first.row.library == NEURON
-    kind = "NeuronCore" if on_neuron else "GPU"
-    named = next(filter(None, (_named_device(error, placement) for error in errors)), "")
-    notes = [first.row.advice]
-    if named:
-        device = named
-    elif len(placement.visible) == 1:
-        device = f"{kind} {placement.name(0)}"
-    elif placement.local_rank is not None:
-        device = f"{kind} {placement.name(placement.local_rank)}"
-        notes.append("The message names no device, so that is the one of its local rank.")
-    else:
-        device = f"A {kind}"
-    cause = replace(cause, advice=" ".join(filter(None, notes)))
-    return _as_broken(cause, device, first.line, on_neuron=on_neuron)
-
-
-def _as_broken(cause: Cause, device: str, why: str, *, on_neuron: bool = False) -> Cause:
-    repair = _NEURON_REPAIR if on_neuron else _GPU_REPAIR
-    return replace(
-        cause,
-        headline=f"{device} on {cause.host} is broken: {why}",
-        advice=f"{_NO_RESTART}{repair} {cause.advice}".strip(),
-        broken=device,
-        is_secondary=False,
-        timed_out=False,
-        gave_up=False,
-        retry=False,
-    )
-
-
-def _named_device(error: NativeError, placement: RankDevice) -> str:
-    if error.gpu is not None:
-        return f"GPU {placement.name(error.gpu)}"
-    if found := _PCI_ADDRESS.search(error.line):
-        return f"GPU {found[1]}"
-    found = _NEURON_DEVICE.search(error.line) if error.row.library == NEURON else None
-    return f"Neuron device {found[1]}" if found else ""

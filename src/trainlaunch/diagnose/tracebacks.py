@@ -94,6 +94,37 @@ class Blame:
 
 
 @dataclass(frozen=True)
+class Holder:
+    """A variable of `function`, or an attribute below one, and the memory that it keeps alive."""
+
+    name: str
+    file: str
+    function: str
+    size: int
+    # It has `count` tensors or arrays. Of its bytes, `in_graph` are saved for their backward pass.
+    count: int
+    in_graph: int = 0
+    # It is a sum of this many numbers, whose graphs it keeps.
+    terms: int = 0
+
+
+@dataclass(frozen=True)
+class Holdings:
+    """The bytes that a rank held on the device where an allocation failed."""
+
+    # `model` counts weights, gradients and optimizer state, and `variables` all other finds.
+    model: int
+    variables: int
+    # These are the largest of the variables, and the sizes of the model's largest tensors.
+    holders: tuple[Holder, ...] = ()
+    weight_sizes: tuple[int, ...] = ()
+    is_complete: bool = True
+    # These two are about the CPU's memory. A `ulimit` of 0 means that there is none.
+    resident: int = 0
+    ulimit: int = 0
+
+
+@dataclass(frozen=True)
 class Crash:
     """An exception, as the probe reported it or as it was read from a traceback."""
 
@@ -119,6 +150,11 @@ class Crash:
     # Our own exceptions carry these, in the attribute that the probe calls EVIDENCE.
     refusal: Refusal | None = None
     finding: Blame | None = None
+    # The probe adds these to the exception that ends a rank. Any of `paths` may name a file that
+    # was being written, relative to `cwd`.
+    holdings: Holdings | None = None
+    paths: tuple[str, ...] = ()
+    cwd: str = ""
 
 
 def last_traceback(output: str) -> Crash | None:

@@ -1,11 +1,10 @@
-"""Reads the kernel's counters: the work that processes do, network traffic, and free memory.
+"""Reads the kernel's counters: the work that processes do, and network traffic.
 
 Nothing here touches a disk, so a stalled file system cannot block a caller. psutil is used wherever
 it gives a counter at a cost that we can afford.
 """
 
 import os
-import re
 import socket
 import struct
 import time
@@ -35,12 +34,6 @@ _OPEN = 1 << 1 | 1 << 4 | 1 << 5 | 1 << 8
 _INODE, _ATTRIBUTES, _BYTES = 68, 72, 120
 # A packet has at most this many bytes of headers.
 _HEADERS = 90
-
-# Where cgroups v2 and v1 give the limit, the usage, and the file cache within that usage.
-_MEMORY_FILES = (
-    ("memory.max", "memory.current", r"^(?:in)?active_file (\d+)"),
-    ("memory.limit_in_bytes", "memory.usage_in_bytes", r"^total_(?:in)?active_file (\d+)"),
-)
 
 Key = TypeVar("Key")
 
@@ -92,14 +85,6 @@ class Traffic:
     sockets: Mapping[str, int] = field(default_factory=dict)
     # Through all interfaces, without the packets' headers.
     total: int = 0
-
-
-@dataclass(frozen=True)
-class FreeMemory:
-    """The memory that this container can use, in bytes."""
-
-    available: int
-    total: int
 
 
 class ProcessTable:
@@ -194,43 +179,6 @@ def read_traffic() -> Traffic:
             headers = _HEADERS * (net.packets_recv + net.packets_sent)
             total = net.bytes_recv + net.bytes_sent - headers
     return Traffic(sockets, total)
-
-
-def read_free_memory(root: Path = Path("/")) -> FreeMemory:
-    """The memory under the tightest limit, which is the machine's or that of one of our cgroups."""
-    machine = psutil.virtual_memory()
-    rooms = [FreeMemory(machine.available, machine.total)]
-    for folder in _groups(root):
-        for limit, usage, cache in _MEMORY_FILES:
-            with suppress(OSError, ValueError):
-                if (total := int((folder / limit).read_text())) < machine.total:
-                    cached = re.findall(cache, (folder / "memory.stat").read_text(), re.MULTILINE)
-                    used = int((folder / usage).read_text()) - sum(map(int, cached))
-                    rooms.append(FreeMemory(total - used, total))
-    return FreeMemory(min(room.available for room in rooms), min(room.total for room in rooms))
-
-
-def oom_kills(root: Path = Path("/")) -> int | None:
-    """How many processes of our cgroup the kernel has killed for memory, or None if unknown."""
-    for folder in _groups(root):
-        for name in ("memory.oom_control", "memory.events"):
-            with suppress(OSError):
-                counters = (folder / name).read_text()
-                if count := re.search(r"^oom_kill (\d+)", counters, re.MULTILINE):
-                    return int(count[1])
-    return None
-
-
-def _groups(root: Path) -> Iterator[Path]:
-    """The folders of our cgroup and its parents. In a container, the top one is often our own."""
-    with suppress(OSError):
-        lines = (root / "proc/self/cgroup").read_text().splitlines()
-        groups = [line.split(":", 2) for line in lines]
-        mount = root / "sys/fs/cgroup"
-        places = [(mount / "memory", path) for _, kind, path in groups if "memory" in kind]
-        for top, path in places + [(mount, path) for _, kind, path in groups if not kind]:
-            own = Path(path.lstrip("/"))
-            yield from (top / folder for folder in (own, *own.parents))
 
 
 def _tcp_sockets() -> Iterator[tuple[str, int]]:

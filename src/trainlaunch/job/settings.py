@@ -268,6 +268,11 @@ class Settings:
     check_order: bool = _setting(
         False, boolean, "Fail at the first collective on which ranks disagree."
     )
+    on_nan: str = _setting(
+        "warn",
+        choice("warn", "fail", "ignore"),
+        "When the weights are no longer finite: `warn`, `fail` the attempt, or `ignore`.",
+    )
     max_restarts: int = _setting(
         0,
         whole_number(0),
@@ -351,6 +356,11 @@ def read_settings(hyperparameters: Mapping[str, object], environ: Mapping[str, s
     settings = Settings(**found)
     if settings.check_order and not settings.probe:
         raise JobError("check_order works inside the script, which probe=false forbids. Unset one.")
+    if settings.on_nan == "fail" and not (settings.probe and settings.progress):
+        raise JobError(
+            "on_nan=fail needs the steps to be followed, which probe=false and progress=false "
+            "forbid. Unset one."
+        )
     return settings
 
 

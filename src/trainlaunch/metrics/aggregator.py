@@ -11,9 +11,9 @@ from operator import or_
 from typing import NamedTuple
 
 from trainlaunch.diagnose.cause import StepRange
-from trainlaunch.metrics.findings import new_findings
+from trainlaunch.metrics.findings import NAN, new_findings
 from trainlaunch.metrics.history import History, Resumption
-from trainlaunch.metrics.reports import GpuLoad, Metrics, Totals
+from trainlaunch.metrics.reports import GpuLoad, HostFinding, Metrics, Totals
 from trainlaunch.metrics.stragglers import Slowdowns
 from trainlaunch.metrics.wording import resumption_line, saving_advice
 from trainlaunch.probe.link import SETTLED_AFTER
@@ -70,6 +70,8 @@ class _AttemptAccount:
     marks: list[_Mark] = field(default_factory=list)
     # A later attempt has done this many of the steps again.
     lost_steps: int = 0
+    # The hosts' findings so far, by kind and subject.
+    found: dict[tuple[str, str], str] = field(default_factory=dict)
 
     @property
     def step_range(self) -> StepRange:
@@ -158,6 +160,23 @@ class Aggregator:
             lines += map(LogLine, self._slowdowns.follow(self._history, self._steps, now))
             lines += self._finding_lines()
         return lines
+
+    def hear_finding(self, host: str, found: HostFinding) -> list[LogLine]:
+        key, attempt = (found.kind, found.subject), self._attempts[-1] if self._attempts else None
+        if not attempt or found.attempt != attempt.number or key in attempt.found:
+            return []
+        attempt.found[key] = found.message
+        # DDP spreads a NaN to every rank, so the host that tells first is not at fault.
+        where = None if found.kind == NAN else host
+        finding = Finding(found.kind, found.rank, where, self._steps, found.message)
+        self.findings = (*self.findings, finding)[-_MOST_FINDINGS:]
+        return [LogLine(found.message)]
+
+    @property
+    def nan(self) -> str:
+        """The latest word on the last attempt's weights, if they have not always been finite."""
+        found = self._attempts[-1].found if self._attempts else {}
+        return next((found[key] for key in reversed(found) if key[0] == NAN), "")
 
     def note_halt(self, now: float, *, hung_for: float | None = None) -> None:
         attempt = self._attempts[-1]

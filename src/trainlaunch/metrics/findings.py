@@ -1,4 +1,4 @@
-"""The table of findings. Each is a pure function from the latest windows to what it has found."""
+"""The table of findings. Each is a pure function from the latest readings to what it has found."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -6,13 +6,16 @@ from dataclasses import dataclass
 from statistics import fmean, median
 
 from trainlaunch.diagnose.wording import name_ranks
+from trainlaunch.metrics import warnings
+from trainlaunch.metrics.growth import HostHistory
 from trainlaunch.metrics.history import History, Profile, profile_of, waiting_together
-from trainlaunch.metrics.reports import PAIRED_RANKS
+from trainlaunch.metrics.reports import PAIRED_RANKS, HostFinding
 from trainlaunch.metrics.samples import SYNC
 from trainlaunch.metrics.stragglers import find_starvation
 from trainlaunch.metrics.wording import started_over_message
 from trainlaunch.record.format import Finding
 
+NAN = "nan"
 # Uneven work, an idle GPU and a single line are reported from these shares of a step on.
 _UNEVEN, _IDLE, _WORTH_A_LINE = 0.1, 0.4, 0.1
 # torch notes only every 100 ms that NCCL has finished a call, which blurs the end of each wait.
@@ -129,6 +132,17 @@ RULES = {
     "gpu_idle": Rule(_gpu_idle),
     "gpu_throttled": Rule(_gpu_throttled, for_each_rank=True),
 }
+# Each host applies these to its own readings, which are too many to send to the leader.
+HOST_RULES = {
+    "memory_growth": warnings.memory_growth,
+    "disk_filling": warnings.disk_filling,
+    NAN: warnings.nan,
+}
+
+
+def host_findings(history: HostHistory, attempt: int) -> Iterator[HostFinding]:
+    for kind, find in HOST_RULES.items():
+        yield from (HostFinding(attempt, kind, *found) for found in find(history))
 
 
 def new_findings(history: History, earlier: tuple[Finding, ...], step: int) -> Iterator[Finding]:

@@ -84,3 +84,15 @@ class Metrics:
     first_steps: tuple[int, ...] = ()
     # This is "transformers" or "lightning" if that library runs the training loop.
     trainer: str = ""
+
+
+@dataclass(frozen=True)
+class HostFinding:
+    """What a host has found in its own readings. The leader logs it and keeps it in the record."""
+
+    attempt: int
+    kind: str
+    # Of all hosts' findings with the same kind and subject, only an attempt's first is kept.
+    subject: str
+    rank: int | None
+    message: str

@@ -36,7 +36,7 @@ _WORKER_SIGNALS = "torch.utils.data._utils.signal_handling"
 _C10D = "torch.distributed.distributed_c10d"
 _AGENTS = "torch.distributed.elastic.rendezvous.static_tcp_rendezvous"
 # These letters, in the variable's `duties`, ask for more than the plain probe.
-CHECK_ORDER, COUNT_STEPS = "o", "s"
+CHECK_ORDER, COUNT_STEPS, LOOK_FOR_NAN = "o", "s", "n"
 # The script waits the first number of seconds for the supervisor, and other processes the second.
 _WELCOME_PATIENCE, _PATIENCE = 30.0, 2.0
 
@@ -151,7 +151,7 @@ class Bootstrap:
             with Contained("steps cannot be counted with this torch"):
                 from .steps import Steps
 
-                self._steps = Steps(torch, self._start_probe)
+                self._steps = Steps(torch, self._start_probe, LOOK_FOR_NAN in self._duties)
 
     def _watch_ranks(self, module: Any) -> None:
         from . import registration

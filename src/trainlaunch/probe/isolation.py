@@ -26,6 +26,7 @@ __all__ = [
     "contained",
     "get_ident",
     "get_native_id",
+    "is_installed",
     "main_thread",
     "now",
     "sleep",
@@ -47,6 +48,11 @@ def now() -> float:
 
 def wall_time() -> float:
     return clock_gettime(CLOCK_REALTIME)
+
+
+def is_installed(file: str) -> bool:
+    """Say whether a file belongs to Python, to a library or to the probe, and not to the script."""
+    return file.startswith((_LIBRARY, FOLDER, "<frozen ")) or "-packages/" in file
 
 
 class Contained:

@@ -221,6 +221,11 @@ class StepNumber:
         self._has_written = False
         self._checksum = ""
 
+    @property
+    def latest(self) -> int:
+        """The optimizer's step number or, if it has none, our count."""
+        return (self._offset or 0) + self._steps
+
     def before_update(self, optimizer: Any, parameter: int) -> None:
         """`parameter` tells apart the groups that DeepSpeed steps one by one."""
         key, state = (id(optimizer), parameter), id(vars(optimizer).get("state"))

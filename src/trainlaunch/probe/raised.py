@@ -9,7 +9,7 @@ import itertools
 import os
 import sys
 
-from .isolation import main_thread, wall_time
+from .isolation import is_installed, main_thread, wall_time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -57,6 +57,11 @@ def describe_unfinished(*, numbered: bool) -> dict[str, object] | None:
     if numbered:
         vars(_chain(error)[-1]).setdefault(_SERIAL, next(_serials))
     return _describe(error, is_live=is_live, may_call=False)
+
+
+def frames_by_link(error: BaseException) -> list[tuple[BaseException, list[FrameType]]]:
+    """Give each exception of the chain with its frames, the outermost first."""
+    return [(link, [frame for frame, _ in _walk(link)]) for link in _chain(error)]
 
 
 def describe_frame(code: CodeType, line: int | None) -> dict[str, object]:
@@ -184,8 +189,8 @@ def _has_plain_message(error: BaseException) -> bool:
     """Say whether `str(error)` runs none of the script's code."""
     module = getattr(type(error).__str__, "__module__", "builtins")
     file = getattr(sys.modules.get(module), "__file__", None) or _LIBRARY
-    is_installed = module != "__main__" and (file.startswith(_LIBRARY) or "-packages/" in file)
-    return is_installed and all(type(it).__module__ == "builtins" for it in error.args)
+    is_plain = all(type(it).__module__ == "builtins" for it in error.args)
+    return module != "__main__" and is_installed(file) and is_plain
 
 
 def _plain_arguments(error: BaseException) -> str:

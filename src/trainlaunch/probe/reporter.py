@@ -11,8 +11,9 @@ import faulthandler
 import os
 import sys
 import threading
+from collections.abc import Callable
 
-from . import exits, raised, recorder, threads
+from . import exits, post_mortem, raised, recorder, threads
 from .isolation import contained, now, sleep, wall_time
 from .link import COUNTERS, HISTORY_WITH_LINES, HOLD, IMPORTS, RESUME, STACK, STACK_SIGNAL, Link
 from .meter import Meter
@@ -35,6 +36,8 @@ class Probe:
     def __init__(self, link: Link, *, in_worker: bool = False, samples: bool = False) -> None:
         self.link = link
         self.meter = Meter(link)
+        # This is called when the script has ended, and is told whether it has ended well.
+        self.at_end: Callable[[bool], None] = lambda _: None
         self._pid = os.getpid()
         self._in_worker, self._samples = in_worker, samples
         self._batches = 0
@@ -81,7 +84,7 @@ class Probe:
             # Leave out the last collective, which may be a barrier just before the exit.
             progress += recorder.collective_times()[-2:-1]
         self.tell(
-            exit=raised.describe(error),
+            exit=post_mortem.examine(error),
             status=error.code & 0xFF if isinstance(error.code, int) else 1,
             at=now(),
             since_progress=wall_time() - max(progress, default=0),
@@ -97,10 +100,11 @@ class Probe:
         with contained:
             error = raised.uncaught() if error is None else error
             self.meter.flush(_FLUSH_PATIENCE)
+            self.at_end(error is None)
             if error is None:
                 self.tell(failing=False)
             else:
-                answer, crash = self._answer(HISTORY_WITH_LINES), raised.describe(error)
+                answer, crash = self._answer(HISTORY_WITH_LINES), post_mortem.examine(error)
                 self.tell(answer=answer, crash=crash, failing=not raised.hook_may_have_exited())
                 _unblock_mpi_finalize()
         # Give the supervisor time to read this, and to look at the ranks that a launcher may kill

@@ -16,6 +16,7 @@ from . import raised
 from .isolation import Contained, get_ident, now
 from .meter import BATCHES, UPDATES, StepNumber
 from .reporter import Probe
+from .weights import Weights
 
 # We mark each loader's iterator with this attribute, to tell one pass over the data from another.
 # `id` would not do, as Python reuses ids.
@@ -28,9 +29,10 @@ _Note = Callable[..., None]
 class Steps:
     """Counts optimizer updates as steps, or batches if no optimizer can be hooked."""
 
-    def __init__(self, torch: Any, probe: Callable[[], Probe | None]) -> None:
+    def __init__(self, torch: Any, probe: Callable[[], Probe | None], looks_for_nan: bool) -> None:
         self._torch = torch
         self._probe = probe
+        self._looks_for_nan = looks_for_nan
         frames = torch._C._dynamo.eval_frame
         self._is_dynamo_on = getattr(frames, "get_eval_frame_callback", lambda: True)
         self._faults = Contained("steps are no longer counted")
@@ -51,6 +53,7 @@ class Steps:
         self._is_compiled = False
         self._thread = get_ident()
         self._number = StepNumber(self._torch)
+        self._weights = Weights(self._torch, self._probe) if self._looks_for_nan else None
         # These hold the first parameter of each optimizer in the latest step and in the one before.
         self._updated: dict[int, None] = {}
         self._updated_before: dict[int, None] = {}
@@ -106,6 +109,13 @@ class Steps:
         hooks = sys.modules["torch.optim.optimizer"]
         hooks.register_optimizer_step_pre_hook(Hook(*self._guarded(self._note_beginning)))
         hooks.register_optimizer_step_post_hook(Hook(*self._guarded(self._note_update)))
+        if self._looks_for_nan:
+            # A script's `main` frees its weights as it returns, and we must not keep them alive.
+            torch.optim.Optimizer.__del__, _ = self._guarded(self._note_freed)
+
+    def _note_freed(self, optimizer: Any) -> None:
+        if self._weights and self._weights.is_pending(optimizer) and get_ident() == self._thread:
+            self._weights.note_freed(optimizer)
 
     def _note_beginning(self, optimizer: Any) -> None:
         self._has_begun = True
@@ -116,6 +126,8 @@ class Steps:
         has_begun, self._has_begun = self._has_begun, False
         if not has_begun:
             return
+        if self._weights:
+            self._weights.note_update(optimizer)
         key, updated = _first_parameter(optimizer), self._updated
         self._is_compiled, self._optimizer_exists = False, True
         if updated and key not in updated:
@@ -131,6 +143,8 @@ class Steps:
         self._thread = get_ident()
         self._number.begin_step(optimizer)
         self._number.after_update(optimizer, key)
+        if self._weights:
+            self._weights.note_step(self._number.latest)
         self._step(UPDATES)
 
     def _note_compiled(self) -> None:

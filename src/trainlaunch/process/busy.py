@@ -92,6 +92,11 @@ class WriteRate:
         self._updated = time.monotonic()
         self._until = self._updated + _HEAD_START * bool(self._offsets)
 
+    @property
+    def files(self) -> list[str]:
+        """The files that were open for writing at the last sample."""
+        return list(self._offsets)
+
     def update(self) -> bool:
         """Take a sample, and return whether the process is writing."""
         now, offsets, stored = time.monotonic(), self._read_offsets(), self._read_stored()

@@ -14,11 +14,13 @@ from operator import or_
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from trainlaunch import serial
 from trainlaunch.background import all_of
 from trainlaunch.diagnose.cause import StepRange
 from trainlaunch.diagnose.stall import Cadence
 from trainlaunch.hardware.counters import scheduling
 from trainlaunch.hardware.load import Load
+from trainlaunch.metrics.growth import NanSpell
 from trainlaunch.metrics.reports import Metrics
 from trainlaunch.metrics.windows import MeterReader, ReportedStep, WindowBuilder, host_metrics
 from trainlaunch.probe.link import COUNTERS, SETTLED_AFTER, WORKER
@@ -46,6 +48,8 @@ class Meters:
         # If no step is ever counted, the log uses these to say why.
         self.has_torch_since = math.inf
         self.has_loader = self.is_compiled = False
+        self.nan: NanSpell | None = None
+        self.on_nan: Callable[[], None] = lambda: None
         self._attempt = attempt
         self._code = code
         self._readers = WeakKeyDictionary[ProbeLink, MeterReader]()
@@ -62,6 +66,11 @@ class Meters:
         seconds = round(time.monotonic() - self._launched, 3)
         return reduce(or_, self._ranges.values(), StepRange(seconds=seconds))
 
+    def step_of(self, rank: int) -> int:
+        """The number of a rank's last step, which is its optimizer's if that has one."""
+        steps = self._ranges.get(rank, StepRange())
+        return steps.last_step or steps.steps
+
     def hear(self, probe: ProbeLink, message: Mapping[str, Any]) -> None:
         with self._guard():
             self._note_message(probe, message)
@@ -71,6 +80,9 @@ class Meters:
             self.has_torch_since = min(self.has_torch_since, time.monotonic())
         self.has_loader |= "has_loader" in message
         self.is_compiled |= "compiled" in message
+        if "nan" in message:
+            self.nan = serial.load(NanSpell, message["nan"])
+            self.on_nan()
         if "samples" not in message:
             return
         if not (reader := self._readers.get(probe)):
@@ -85,11 +97,11 @@ class Meters:
         if "range" in message and (builder := self._builders.get(probe)):
             self._note_range(builder, message["range"])
 
-    def note_gpus(self, loads: Sequence[Load]) -> None:
+    def note_gpus(self, loads: Sequence[Load]) -> dict[int, int]:
         """Give each rank a reading of its GPU, which is inferred, as ranks do not name theirs.
 
         Several ranks take the fullest GPUs, in order. A single rank, or ranks that outnumber the
-        GPUs, take the busiest one.
+        GPUs, take the busiest one. Return the rank of each GPU that has only one, by its index.
         """
         live = (builder for probe, builder in self._builders.items() if not probe.closed.is_set())
         builders = sorted(live, key=lambda builder: builder.rank)
@@ -100,6 +112,8 @@ class Meters:
             own = [max(loads, key=lambda it: (it.utilization or 0, it.used or 0))] * len(builders)
         for builder, load in zip(builders, own, strict=False):
             builder.add_reading(load)
+        ranks = {load.index: builder.rank for builder, load in zip(builders, own, strict=False)}
+        return ranks if len(ranks) == len(builders) else {}
 
     def report(self) -> Metrics | None:
         queued = {builder: self._share_queued(probe) for probe, builder in self._builders.items()}

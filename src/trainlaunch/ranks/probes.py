@@ -290,15 +290,12 @@ class ProbeServer:
             self._serve, f"\0{self._address}", limit=LINE_LIMIT, backlog=4096
         )
 
-    def variables(
-        self, slot: int, python_path: str, *, checks_order: bool, counts: bool
-    ) -> dict[str, str]:
+    def variables(self, slot: int, python_path: str, duties: str) -> dict[str, str]:
         """The variables that make every Python below a keeper load the bootstrap hook."""
         entries = python_path.split(os.pathsep) if python_path else []
         # The job's first entry stays first, unless its own `sitecustomize` would hide ours.
         shadowed = entries and any(Path(entries[0]).glob("sitecustomize*"))
         entries.insert(0 if shadowed else 1, bootstrap.SITE)
-        duties = bootstrap.CHECK_ORDER * checks_order + bootstrap.COUNT_STEPS * counts
         return {
             "PYTHONPATH": os.pathsep.join(entries),
             bootstrap.VARIABLE: bootstrap.variable(slot, self._address, duties),

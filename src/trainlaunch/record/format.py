@@ -269,6 +269,9 @@ class Memory:
     # Times are seconds since the host began. `used` has the peak since the previous time.
     times: tuple[float, ...] = ()
     used: tuple[int, ...] = ()
+    # Those are of the whole machine. The job itself used `own` at the same times, and had `limit`.
+    own: tuple[int, ...] = ()
+    limit: int = 0
 
 
 @dataclass(frozen=True)
@@ -286,7 +289,7 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Finding:
-    """A problem in a running job. `kind` is a key of `metrics.findings.RULES`."""
+    """A problem in a running job. `kind` is a key of a table in `metrics.findings`."""
 
     kind: str
     # Both are None if the finding is about the whole job.

@@ -14,7 +14,7 @@ from typing import IO
 
 from trainlaunch import __version__
 from trainlaunch.errors import JobError
-from trainlaunch.record.format import FOLDER, FORMAT, Memory, Record, Training
+from trainlaunch.record.format import FOLDER, FORMAT, Gpu, Memory, Record, Training
 from trainlaunch.serial import load
 
 DEFAULT_PARENT = Path("trainlaunch-output")
@@ -149,7 +149,7 @@ def _checked(record: Record) -> Record:
         raise ValueError("its times are impossible")
     if record.training and not _possible_training(record.training):
         raise ValueError("its figures of training are impossible")
-    if record.memory and not _possible_memory(record.memory):
+    if not all(map(_possible_memory, filter(None, (record.memory, *record.gpus)))):
         raise ValueError("its figures of memory are impossible")
     return record
 
@@ -173,9 +173,10 @@ def _possible_training(training: Training) -> bool:
     )
 
 
-def _possible_memory(memory: Memory) -> bool:
-    paired = len(memory.times) == len(memory.used)
-    return paired and _possible((memory.total, *memory.used), memory.times)
+def _possible_memory(memory: Memory | Gpu) -> bool:
+    own, limit = (memory.own, memory.limit) if isinstance(memory, Memory) else ((), 0)
+    paired = len(memory.times) == len(memory.used) == len(own or memory.used)
+    return paired and _possible((memory.total, limit, *memory.used, *own), memory.times)
 
 
 def _possible(counts: Sequence[int], times: Sequence[float]) -> bool:

@@ -1,4 +1,4 @@
-"""Lays out the page's four charts, which charts.html draws.
+"""Lays out the page's charts, which charts.html draws.
 
 Positions are shares of a plot's width and height, so that shapes stretch with the window. The
 fields that hold a shape are SVG paths.
@@ -19,6 +19,8 @@ _MOST_INTERVALS = 5
 _TIME_UNITS = ((4 * 86400, 86400, "d"), (3 * 3600, 3600, "h"), (180, 60, "min"), (1, 1, "s"))
 
 Point = tuple[float, float]
+# A name, a limit in bytes, some times, and the bytes in use at those.
+_Series = tuple[str, int, Sequence[float], Sequence[int]]
 
 _MEANINGS = {
     "prepare": "join, download, install",
@@ -227,12 +229,27 @@ def lateness_chart(training: Training) -> LatenessChart | None:
 
 
 def memory_chart(records: Sequence[Record], time: Axis) -> MemoryChart | None:
+    """Older records have only the whole machine's memory, and not the job's own."""
+    memories = [(record.host, record.memory) for record in records if record.memory]
+    return _memory_chart(
+        [(host, it.limit or it.total, it.times, it.own or it.used) for host, it in memories], time
+    )
+
+
+def gpu_chart(records: Sequence[Record], time: Axis) -> MemoryChart | None:
+    gpus = [(record.host, gpu) for record in records for gpu in record.gpus]
+    return _memory_chart(
+        [(f"GPU {it.index} on {host}", it.total, it.times, it.used) for host, it in gpus], time
+    )
+
+
+def _memory_chart(series: Sequence[_Series], time: Axis) -> MemoryChart | None:
     hosts = []
-    for record in records:
-        if (memory := record.memory) and memory.times and memory.total:
-            times, used = zip(*sorted(zip(memory.times, memory.used, strict=True)), strict=True)
-            shares = tuple(amount / memory.total for amount in used)
-            hosts.append(HostMemory(record.host, memory.total, max(used), times, shares))
+    for name, total, *readings in series:
+        if total and (points := sorted(zip(*readings, strict=True))):
+            times, used = zip(*points, strict=True)
+            shares = tuple(amount / total for amount in used)
+            hosts.append(HostMemory(name, total, max(used), times, shares))
     if not hosts:
         return None
     hosts.sort(key=lambda host: -host.peak / host.total)

@@ -27,6 +27,9 @@ _BRIEFS = {
     "uneven_work": "uneven work",
     "gpu_idle": "an idle GPU",
     "gpu_throttled": "a slow GPU",
+    "memory_growth": "growing memory",
+    "disk_filling": "a filling disk",
+    "nan": "NaN weights",
 }
 
 TIME_COLUMNS = ("Phase", "Shortest", "Longest", "Longest on")

@@ -9,6 +9,7 @@ from trainlaunch.job.text import readable_size
 from trainlaunch.record.reading import printable
 from trainlaunch.report.charts import (
     categories,
+    gpu_chart,
     lateness_chart,
     memory_chart,
     step_chart,
@@ -104,6 +105,7 @@ def _charts(overview: Overview) -> dict[str, object]:
         "steps": training and step_chart(training, overview.leader.phases, time),
         "lateness": training and lateness_chart(training),
         "memory": memory_chart(records, time),
+        "gpu_memory": gpu_chart(records, time),
     }
 
 

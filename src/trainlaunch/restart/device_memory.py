@@ -6,8 +6,8 @@ import time
 from collections.abc import Sequence
 
 from trainlaunch.background import in_background, pauses
+from trainlaunch.diagnose.broken import as_lost
 from trainlaunch.diagnose.cause import Cause, Failure
-from trainlaunch.diagnose.failure import as_lost
 from trainlaunch.hardware.load import Load, LoadReader
 
 log = logging.getLogger("trainlaunch")

@@ -12,15 +12,17 @@ halts all hosts, and `shutdown.py` ends their ranks. Finally `Failures.summary` 
 
 import math
 import signal
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from trainlaunch.coordinator.events import Unwinding
 from trainlaunch.coordinator.messages import Done
 from trainlaunch.diagnose import exceptions
+from trainlaunch.diagnose.broken import RankDevice, as_lost
 from trainlaunch.diagnose.cause import NO_RANK, Cause, RankExit
-from trainlaunch.diagnose.failure import SCRIPT, ExitEvidence, RankDevice, as_lost, explain
+from trainlaunch.diagnose.failure import SCRIPT, ExitEvidence, explain
 from trainlaunch.diagnose.native import complaint_of
+from trainlaunch.diagnose.shortage import FullDisk
 from trainlaunch.diagnose.tracebacks import Crash, awaited_function, last_traceback, user_frames
 from trainlaunch.diagnose.verdict import TERMINATED
 from trainlaunch.hardware.devices import visible_ids
@@ -32,6 +34,7 @@ from trainlaunch.ranks.rank import Descendant, Lifecycle, Rank
 from trainlaunch.runners.plan import Plan
 from trainlaunch.supervisor.outcome import script_reason
 from trainlaunch.supervisor.reporter import Halting, Reporter
+from trainlaunch.supervisor.shortages import Shortages
 
 
 class Failures:
@@ -44,7 +47,7 @@ class Failures:
         halting: Halting,
         reporter: Reporter,
         missing_probes: MissingProbes,
-        oom_kills: Callable[[], int | None],
+        shortages: Shortages,
     ) -> None:
         self.causes: dict[Rank, Cause] = {}
         self._job = job
@@ -52,7 +55,9 @@ class Failures:
         self._reporter = reporter
         self._missing_probes = missing_probes
         self._plan = plan
-        self._oom_kills, self._earlier_oom_kills = oom_kills, oom_kills()
+        self._shortages = shortages
+        # A rank's exit may free the disk, so each rank keeps what was found when it first failed.
+        self._full_disks: dict[Rank, FullDisk | None] = {}
         # Only the first rank with each kind of cause is reported to the leader.
         self._reported: dict[tuple[bool, ...], Rank] = {}
 
@@ -220,14 +225,22 @@ class Failures:
             timed_out=bool(cause and cause.timed_out),
         )
 
+    def _full_disk(self, rank: Rank, stderr: str) -> FullDisk | None:
+        if rank not in self._full_disks and rank.has_failed and not _lost_a_peer(rank):
+            error = rank.error or (rank.exit_call.error if rank.exit_call else None)
+            self._full_disks[rank] = self._shortages.full_disk(error, stderr)
+        return self._full_disks.get(rank)
+
     def _explain(self, tree: ProcessTree, rank: Rank) -> Cause:
         """Collect all the evidence of a rank's end, and turn it into a `Cause`."""
-        job, entry, probe, kills = self._job, tree.entry, rank.own_probe, self._oom_kills()
+        job, entry, probe = self._job, tree.entry, rank.own_probe
         for relay in rank.process.relays:
             relay.read_ahead()
         stdout, stderr = rank.output()
         # If the rank is still running or we ended it, report its exception and not our signal.
         is_ours = rank.running or rank.was_cut_short
+        last_words = rank.output(since=_relevant_output_since(tree, rank))
+        full_disk = self._full_disk(rank, last_words[1])
         evidence = ExitEvidence(
             host=job.host,
             rank=rank.number,
@@ -240,8 +253,12 @@ class Failures:
             worker_faults=tree.worker_faults,
             stdout=stdout,
             stderr=stderr,
-            last_words=rank.output(since=_relevant_output_since(tree, rank)),
-            oom_killed=None if kills is None else kills != self._earlier_oom_kills,
+            last_words=last_words,
+            oom_killed=self._shortages.has_had_a_kill(),
+            has_outlived_kill=self._shortages.has_outlived_kill(),
+            memory=self._shortages.memory_at_peak(of_shared=full_disk is not None),
+            full_disk=full_disk,
+            step=self._shortages.step_of(rank.number),
             script_reason=script_reason(job.paths),
             program=program_of(self._plan) or SCRIPT,
             placement=self._placement(rank),

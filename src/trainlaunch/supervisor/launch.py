@@ -33,6 +33,7 @@ from trainlaunch.runners.plan import TRAINING, Plan
 from trainlaunch.startup import FINISH_SIGNAL
 from trainlaunch.supervisor.failures import Failures
 from trainlaunch.supervisor.reporter import Halting, Reporter
+from trainlaunch.supervisor.shortages import Shortages
 from trainlaunch.supervisor.shutdown import BlockedRanks, ShutdownContext, TreeShutdown
 from trainlaunch.supervisor.starter import Starter
 
@@ -85,8 +86,11 @@ class Launch:
         self._registrations: tuple[Registration, ...] = ()
         self._kills = KillLog(job.host, reporter.redact)
         self._missing_probes = MissingProbes(self._trees, self._kills)
+        self.shortages = Shortages(
+            job.host, str(plan.cwd), self._trees, starter.meters, starter.oom_kills
+        )
         self._failures = Failures(
-            job, plan, halting, reporter, self._missing_probes, starter.oom_kills
+            job, plan, halting, reporter, self._missing_probes, self.shortages
         )
         self._watch = Watch(job, plan, self._trees, starter.meters, reporter.redact)
 

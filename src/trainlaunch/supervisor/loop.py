@@ -40,7 +40,7 @@ from trainlaunch.diagnose.verdict import Result, Verdict, as_unfinished, decide,
 from trainlaunch.job.job import Job
 from trainlaunch.job.secrets import Redactor
 from trainlaunch.job.settings import Settings
-from trainlaunch.metrics.reports import Metrics
+from trainlaunch.metrics.reports import HostFinding, Metrics
 from trainlaunch.planning import choose_runner, shares_fate
 from trainlaunch.probe.keeper import end_with_parent
 from trainlaunch.process.console import Console
@@ -133,7 +133,7 @@ class Supervisor:
             self._handle(await self._events.get())
 
     def _handle(self, event: Event) -> None:
-        if isinstance(event, Heard) and isinstance(event.message, Metrics):
+        if isinstance(event, Heard) and isinstance(event.message, Metrics | HostFinding):
             self._progress.hear(event.host, event.message)
             return
         self._state, orders = advance(self._state, with_host_names(event, self._job))

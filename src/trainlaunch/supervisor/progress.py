@@ -7,18 +7,21 @@ job, so all that calls them does so inside `_guard`.
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from trainlaunch.coordinator.messages import Halt
-from trainlaunch.diagnose.cause import StepRange
+from trainlaunch.diagnose.cause import Cause, StepRange
 from trainlaunch.diagnose.stall import Cadence
+from trainlaunch.hardware.load import Load
 from trainlaunch.job.job import Job
 from trainlaunch.job.secrets import Redactor
 from trainlaunch.metrics.aggregator import Aggregator, LogLine, report_interval
-from trainlaunch.metrics.reports import Metrics
+from trainlaunch.metrics.findings import NAN
+from trainlaunch.metrics.reports import HostFinding, Metrics
 from trainlaunch.metrics.wording import (
     closing_line,
     gpu_sentence,
@@ -30,19 +33,24 @@ from trainlaunch.record.format import Record, Training
 from trainlaunch.runners.plan import TRAINING, Plan
 from trainlaunch.supervisor.record_writer import RecordWriter
 from trainlaunch.supervisor.resources import Resources
+from trainlaunch.supervisor.shortages import Shortages
 
 log = logging.getLogger("trainlaunch")
 
 _RECORD_EVERY = 10.0
 # We say that a script makes no steps only when it imported torch at least this many seconds ago.
 _SET_UP = 5.0
+_AFTER_NAN = (
+    "on_nan=fail has ended the attempt. A checkpoint that was saved since has such weights too. "
+    "Lower the learning rate, clip the gradients, or check the last batches."
+)
 
 
 class Progress:
     def __init__(
         self,
         job: Job,
-        send: Callable[[Metrics], None],
+        send: Callable[[Metrics | HostFinding], None],
         record_writer: RecordWriter,
         redact: Redactor,
     ) -> None:
@@ -57,6 +65,10 @@ class Progress:
         # The meters are those of the latest launch. The task exists only while that launch runs.
         self._meters: Meters | None = None
         self._reporting: asyncio.Task[None] | None = None
+        # These are the latest launch's readings, and the tasks that take them.
+        self._shortages: Shortages | None = None
+        self._reading: list[asyncio.Task[None]] = []
+        self._resources.on_gpus = self._note_gpus
         self._cadence = Cadence()
         self._tasks: list[asyncio.Task[None]] = []
         self._said: set[str] = set()
@@ -72,16 +84,28 @@ class Progress:
             self._tasks.append(self._spawn(work()))
 
     def begin_launch(self, plan: Plan, attempt: int) -> Meters | None:
-        if not (self._is_on and self._job.settings.probe and plan.stage == TRAINING):
+        if not (self._is_on and plan.stage == TRAINING):
             return None
-        self._cadence = Cadence(self._cadence)
-        self._meters = meters = Meters(attempt, plan.code_folder, self._cadence, self._guard)
-        self._resources.on_gpus = meters.note_gpus
-        self._reporting = self._spawn(self._keep_reporting(meters))
         with self._guard():
             if self._aggregator:
                 self._aggregator.begin_attempt(attempt, self._record_writer.now())
+        if not self._job.settings.probe:
+            return None
+        self._cadence = Cadence(self._cadence)
+        self._meters = meters = Meters(attempt, plan.code_folder, self._cadence, self._guard)
+        self._reporting = self._spawn(self._keep_reporting(meters))
         return meters
+
+    def follow(self, shortages: Shortages, attempt: int, fail: Callable[[Cause], None]) -> None:
+        """Take readings until the launch ends, and report what they show."""
+        if not self._is_on:
+            return
+        self._shortages = shortages
+        look = partial(self._look_for_findings, shortages, attempt, fail)
+        for work in (shortages.follow_memory(look), shortages.follow_disks()):
+            self._reading.append(self._spawn(work))
+        if self._meters:
+            self._meters.on_nan = look
 
     def note_halt(self, halt: Halt) -> None:
         if self._aggregator and self._reporting:
@@ -96,6 +120,9 @@ class Progress:
 
     async def end_launch(self) -> StepRange | None:
         """Give the steps of this host's ranks, if they were counted."""
+        while self._reading:
+            self._reading.pop().cancel()
+        self._resources.own_memory = 0
         reporting, self._reporting = self._reporting, None
         if not (reporting and self._meters):
             return None
@@ -107,11 +134,14 @@ class Progress:
                 self._say(self._aggregator.note_end(self._record_writer.now()))
         return None if self._has_failed else self._meters.step_range
 
-    def hear(self, host: str, metrics: Metrics) -> None:
+    def hear(self, host: str, report: Metrics | HostFinding) -> None:
         if not (aggregator := self._aggregator) or self._is_over:
             return
         with self._guard():
-            self._say(aggregator.hear(host, metrics, self._record_writer.now()))
+            if isinstance(report, HostFinding):
+                self._say(aggregator.hear_finding(host, report))
+                return
+            self._say(aggregator.hear(host, report, self._record_writer.now()))
             if self.on_unequal and len(aggregator.first_steps) > 1:
                 tell, self.on_unequal = self.on_unequal, None
                 tell(aggregator.first_steps)
@@ -127,6 +157,25 @@ class Progress:
                 log.info("%s", closing_line(training))
             elif has_succeeded:
                 self._say_if_uncounted(_SET_UP)
+            if self._aggregator.nan:
+                log.warning("%s", self._aggregator.nan)
+
+    def _note_gpus(self, loads: Sequence[Load]) -> None:
+        ranks = self._meters.note_gpus(loads) if self._meters else {}
+        if self._shortages:
+            self._shortages.note_gpus(loads, ranks)
+
+    def _look_for_findings(
+        self, shortages: Shortages, attempt: int, fail: Callable[[Cause], None]
+    ) -> None:
+        self._resources.own_memory = shortages.used if self._reading else 0
+        for found in shortages.new_findings(attempt):
+            # The leader notes a finding with the steps that it knows of, so those go first.
+            if self._meters:
+                self._report(self._meters)
+            self._tell_leader(found)
+            if found.kind == NAN and self._job.settings.on_nan == "fail":
+                fail(Cause(found.message, self._job.host, advice=_AFTER_NAN, retry=True))
 
     def _say(self, lines: list[LogLine]) -> None:
         for text, is_warning in lines:
@@ -159,10 +208,14 @@ class Progress:
             await asyncio.sleep(report_interval(len(self._job.peers)))
 
     def _report(self, meters: Meters) -> None:
-        if (metrics := meters.report()) and self._aggregator:
-            self.hear(self._job.host, metrics)
-        elif metrics and not self._has_failed:
-            self._send(metrics)
+        if metrics := meters.report():
+            self._tell_leader(metrics)
+
+    def _tell_leader(self, report: Metrics | HostFinding) -> None:
+        if self._aggregator:
+            self.hear(self._job.host, report)
+        elif not self._has_failed:
+            self._send(report)
 
     async def _keep_logging(self) -> None:
         every, earlier, due = self._job.settings.progress, Training(), time.monotonic()

@@ -8,6 +8,7 @@ import psutil
 
 from trainlaunch.background import in_background
 from trainlaunch.hardware.load import Load, LoadReader
+from trainlaunch.hardware.memory import read_free_memory
 from trainlaunch.job.job import Job
 from trainlaunch.record.format import Gpu, Memory
 
@@ -52,16 +53,20 @@ class Series:
 class Resources:
     def __init__(self, job: Job, now: Callable[[], float]) -> None:
         self.on_gpus: Callable[[Sequence[Load]], None] = lambda _: None
+        # The job itself uses this many bytes at present.
+        self.own_memory = 0
         self._now = now
         # Neuron's tool takes seconds for each reading, so NeuronCores are not followed.
         self._load_reader = LoadReader(job.machine, job.environ) if job.machine.gpus else None
-        self._memory, self._total = Series(), 0
+        self._memory, self._own, self._total = Series(), Series(), 0
+        self._limit = read_free_memory().total
         # For each GPU's index, this holds its load, its bytes in use, and its total bytes.
         self._gpus: dict[int, tuple[Series, Series, int]] = {}
         self._is_closed = False
 
     def memory(self) -> Memory:
-        return Memory(self._total, self._memory.times, self._memory.peaks)
+        machine = self._memory
+        return Memory(self._total, machine.times, machine.peaks, self._own.peaks, self._limit)
 
     def gpus(self) -> tuple[Gpu, ...]:
         return tuple(
@@ -84,9 +89,10 @@ class Resources:
             self._load_reader.close()
 
     def _note_memory(self) -> None:
-        memory = psutil.virtual_memory()
+        memory, now = psutil.virtual_memory(), self._now()
         self._total = memory.total
-        self._memory.add(self._now(), memory.total - memory.available)
+        self._memory.add(now, memory.total - memory.available)
+        self._own.add(now, self.own_memory)
 
     def _note_gpus(self, loads: Sequence[Load]) -> None:
         now = self._now()

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 import psutil
 
 from trainlaunch.diagnose.cause import Cause
-from trainlaunch.hardware.counters import oom_kills
+from trainlaunch.hardware.memory import oom_kills
 from trainlaunch.job.job import Job
-from trainlaunch.probe import as_main, quick_exit
+from trainlaunch.probe import as_main, bootstrap, quick_exit
 from trainlaunch.process.keepers import Process
 from trainlaunch.process.scratch import require_scratch
 from trainlaunch.ranks.meters import Meters
@@ -132,12 +132,11 @@ class Starter:
             env[quick_exit.VARIABLE] = str(self._ready.failure_mark)
         if not job.settings.probe:
             return env
-        return env | self._probes.variables(
-            number,
-            env.get("PYTHONPATH", ""),
-            checks_order=plan.checks_order,
-            counts=bool(self.meters),
-        )
+        duties = bootstrap.CHECK_ORDER * plan.checks_order
+        if self.meters:
+            duties += bootstrap.COUNT_STEPS
+            duties += bootstrap.LOOK_FOR_NAN * (job.settings.on_nan != "ignore")
+        return env | self._probes.variables(number, env.get("PYTHONPATH", ""), duties)
 
     def _in_use(self) -> set[Process]:
         return {process for process in self._keepers.processes if not process.is_standby}

@@ -231,6 +231,8 @@ class Work:
         self.launch = Launch(
             self._job, plan, self._starter, self._stopping, self._halting, reporter
         )
+        if plan.stage == TRAINING:
+            self._progress.follow(self.launch.shortages, phase.attempt, reporter.trouble)
         try:
             done = await self.launch.run(phase.attempt)
         finally:

@@ -6,6 +6,7 @@ import threading
 import time
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
 MARKS = Path("/opt/ml/marks")
@@ -13,10 +14,14 @@ MARKS = Path("/opt/ml/marks")
 FAULTY_STEP = 6
 
 _steps = 0
+_kept = []
 
 
 def strike():
-    """Call it once in each step. It counts them in `steps.RANK`, a line for each attempt."""
+    """Call it once in each step, and multiply by the result.
+
+    It counts the steps in `steps.RANK`, a line for each attempt.
+    """
     global _steps
     _steps += 1
     rank, last = dist.get_rank(), dist.get_world_size() - 1
@@ -26,7 +31,7 @@ def strike():
     attempt = len(tally.read_text().split())
     planned = os.environ["TEST_FAULTS"].split(",")[attempt - 1 : attempt]
     if _steps != FAULTY_STEP:
-        return
+        return 1
     while planned == ["awaited_crash"] and not (MARKS / "crash.0").exists():
         time.sleep(0.05)
     if planned in (["crash"], ["awaited_crash"]) and rank == last:
@@ -39,6 +44,10 @@ def strike():
         # The slow rank is its host's first, which gets the signal even if it passes none on.
         if planned == ["stop"] or rank == dist.get_world_size() // 2:
             _await_sigterm(received)
+    if planned == ["leak"] and rank == last:
+        _kept.extend(torch.ones(2**22) for _ in range(20))
+        torch.empty(2**45)
+    return float("nan") if planned == ["nan"] and rank == last else 1
 
 
 def _record_signals(rank):

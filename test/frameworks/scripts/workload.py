@@ -21,8 +21,9 @@ class Net(torch.nn.Module):
         self.weight = torch.nn.Parameter(torch.linspace(-1, 1, 32).reshape(8, 4))
 
     def forward(self, inputs, labels):
-        faults.strike()
-        return {"loss": torch.nn.functional.mse_loss(torch.tanh(inputs @ self.weight), labels)}
+        scale = faults.strike()
+        outputs = torch.tanh(inputs @ self.weight * scale)
+        return {"loss": torch.nn.functional.mse_loss(outputs, labels)}
 
 
 def dataset():

@@ -422,7 +422,7 @@ class Probe:
         pass
 
 
-hooks = steps.Steps(torch, lambda: probe) if sys.argv[1:] else None
+hooks = steps.Steps(torch, lambda: probe, looks_for_nan=True) if sys.argv[1:] else None
 results = {}
 for name, (train, expected) in CASES.items():
     torch.manual_seed(0)

@@ -24,7 +24,7 @@ import psutil
 
 from trainlaunch.background import in_background
 from trainlaunch.diagnose.wording import duration
-from trainlaunch.hardware.counters import oom_kills, read_free_memory
+from trainlaunch.hardware.memory import oom_kills, read_free_memory
 from trainlaunch.job.job import Job
 from trainlaunch.job.text import readable_size
 from trainlaunch.probe import as_main, bootstrap, quick_exit
