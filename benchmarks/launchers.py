@@ -16,7 +16,7 @@ import realistic
 from contenders import ALL_REDUCE, VENVS, prepare
 from harness import Cluster, dropin, sandbox
 from incumbent_mpi import bake_in_ssh
-from training import categories, stalls, step_cost, stragglers, traceml
+from training import categories, running_out, stalls, step_cost, stragglers, traceml
 
 from trainlaunch.bundle.build import build_bundle
 from trainlaunch.diagnose.evidence import Call, RankState
@@ -327,11 +327,15 @@ TRAINING = {
     "healthy": stalls.healthy,
     "hangs": stalls.hangs,
     "traceml": traceml.measure,
+    "running_out": running_out.failures,
+    "running_out-peers": running_out.peers,
+    "ahead": running_out.warnings,
+    "levelling_off": running_out.clean,
 }
 # A first run of each of these decides its contenders.
 PUBLIC = {"nanogpt": public.NANOGPT, "trl": public.TRL}
 RUNS = 5
-ON_REQUEST = ("traceml", "goodput", *PUBLIC)
+ON_REQUEST = ("traceml", "running_out-peers", "goodput", *PUBLIC)
 
 
 def run(titles, contenders):
