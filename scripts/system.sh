@@ -37,6 +37,8 @@ lacking() {
                 ;;
             *)
                 want g++
+                want aws awscli
+                want curl
                 want git
                 want nft nftables
                 want ps procps

@@ -54,6 +54,7 @@ def pytest_configure(config):
         given = os.environ.get("PYTEST_ADDOPTS", "")
         os.environ["PYTEST_ADDOPTS"] = f"-o tmp_path_retention_policy=failed {given}"
         sandbox.enter(keep="pytest-of-*")
+    os.environ["XDG_STATE_HOME"] = "/tmp/state"  # The tests' jobs are not this user's latest.
     if CI and not sandbox.has_namespaces():
         raise pytest.UsageError("With CI=true the tests need the right to make namespaces.")
     config.addinivalue_line("markers", "needs_root: it becomes another user")

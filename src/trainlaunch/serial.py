@@ -13,17 +13,18 @@ from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 T = TypeVar("T")
+_PLAIN = {type(None), str, int, float, bool}
 
 
 def dump(value: Any) -> Any:
-    if value is None or type(value) in (str, int, float, bool):
+    if type(value) in _PLAIN:
         return value
     if isinstance(value, Enum):
         return value.value
     if isinstance(value, Path):
         return str(value)
     if isinstance(value, tuple | list):
-        return [dump(item) for item in value]
+        return list(value if _PLAIN.issuperset(map(type, value)) else map(dump, value))
     if isinstance(value, Mapping):
         return {key: dump(item) for key, item in value.items()}
     kind: type = type(value)
@@ -43,7 +44,11 @@ def _load(kind: Any, data: object) -> Any:
     if origin is types.UnionType:  # Only `X | None` is in use.
         return None if data is None else _load(arguments[0], data)
     if origin is tuple and isinstance(data, list | tuple):
-        return tuple(_load(arguments[0], item) for item in data)
+        # A large job's records hold millions of numbers, which are checked all at once.
+        item = arguments[0]
+        if {item}.issuperset(map(type, data)) and (item is not float or math.isfinite(sum(data))):
+            return tuple(data)
+        return tuple(_load(item, it) for it in data)
     if origin is dict and isinstance(data, dict):
         return {_load(str, key): _load(arguments[1], item) for key, item in data.items()}
     if isinstance(kind, type) and is_dataclass(kind) and isinstance(data, dict):

@@ -158,6 +158,9 @@ def observe(job):
 
 def _steady(text):
     """Without what differs between any two runs: a made-up id, and temporary names."""
+    text = re.sub(
+        r"_\d{8}-\d{6}-[0-9a-f]{6}(?=_\w{8}/attempt_)", "", text
+    )  # We add the job's name.
     text = re.sub(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", "ID", text)
     text = re.sub(r"torchelastic_\w{8}/", "torchelastic_X/", text)
     return re.sub(r"_\w{8}/attempt_", "_X/attempt_", text)

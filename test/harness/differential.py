@@ -519,10 +519,14 @@ def under_us(script, folder, mode):
         job = cluster.start(script.text, hyperparameters=quiet, **MODES[mode])
         host = _see_out(script, job, MODES[mode].get("ranks", 1))
     assert not re.search("start(s|ing) cold", host.log, re.IGNORECASE), host.log
-    stderr = host.stderr
-    if (host.base / "output/failure").exists():
-        stderr = stderr.replace(f"trainlaunch: error: {host.failure.rstrip()}\n".encode(), b"")
+    stderr = _without_our_ending(host.stderr)
     return Outcome.of(host.code, host.stdout, stderr, host.base / "model", "/opt/ml/code")
+
+
+def _without_our_ending(stderr):
+    details = rb"(?ms)^trainlaunch: (warning: )?The details of the failure:.*?(?=^trainlaunch: )"
+    last_lines = rb"(?m)^trainlaunch: .*\n((?!trainlaunch: ).*\n)*.*For more, run: .*\n"
+    return re.sub(last_lines, b"", re.sub(details, b"", stderr))
 
 
 def _with_libraries(folder):
@@ -558,11 +562,8 @@ def restarted_by_us(script, folder, mode):
         job[0].wait_for_log("ranks are ready")
         Path(env["CRASH"]).touch()
         host = _see_out(script, job)
-    stderr = host.stderr
-    if (host.base / "output/failure").exists():
-        stderr = stderr.replace(f"trainlaunch: error: {host.failure.rstrip()}\n".encode(), b"")
     assert "Dropped" not in host.log, host.log
-    stderr = re.sub(rb"(?m)^trainlaunch: The job .*\n(  .*\n)*\nAttempt 1: .*\n", b"", stderr)
+    stderr = _without_our_ending(host.stderr)
     stderr = re.sub(rb"(?m)^trainlaunch: Job .*\n(  .*\n)*", b"", stderr)
     stderr = re.sub(rb"(?m)^trainlaunch: warning: .*\n(  .*\n)*  Restarting.*\n", b"", stderr)
     return Outcome.of(host.code, host.stdout, stderr, host.base / "model", "/opt/ml/code")

@@ -24,5 +24,5 @@ def prepare(cluster, script, *options, hosts=1, **layout):
 
 
 def last_words(host):
-    """The reason, as the log ends with it."""
-    return host.stderr.decode().rpartition("trainlaunch: error: ")[2]
+    """The reason, as the log ends with it, without the line about the report."""
+    return host.stderr.decode().rpartition("trainlaunch: error: ")[2].rpartition("\n  ")[0] + "\n"

@@ -8,7 +8,7 @@ from dataclasses import replace
 from trainlaunch.diagnose.cause import StepRange
 from trainlaunch.hardware.load import Load
 from trainlaunch.metrics.aggregator import Aggregator
-from trainlaunch.metrics.windows import MeterReader, WindowBuilder, host_metrics
+from trainlaunch.metrics.windows import MeterReader, ReportedStep, WindowBuilder, host_metrics
 from trainlaunch.probe.meter import INTERVAL, next_sample
 
 CODE, TORCH = "/code", "/lib/site-packages/torch"
@@ -97,6 +97,13 @@ class Rank:
             self.builder.add_worker_samples(self.reader.samples(message, in_worker=True))
 
 
+def unsampled(job, steps):
+    """Let a job of one rank make these steps at once, and give them as its meter would."""
+    job.now += steps * job.step * job.seeded.lognormvariate(0, job.jitter)
+    job.steps += steps
+    return ReportedStep(steps, job.ranks[0].clock + job.now, 0.02 * steps * job.step)
+
+
 class Job:
     """`extra(step, rank)` gives the seconds of a rank's work beyond its forward pass, by name."""
 
@@ -156,13 +163,13 @@ class Job:
         for host in hosts or self.hosts:
             if metrics := self.metrics(host):
                 said = self.aggregator.hear(host, metrics, self.now)
-                self.lines += [(self.now, line) for line, _ in said]
+                self.lines += [(self.now, line.text) for line in said]
 
     def end(self, hung=None):
         if hung is not None:
             self.aggregator.note_halt(self.now, hung_for=30 * hung)
         self.report()
-        self.lines += [(self.now, line) for line, _ in self.aggregator.note_end(self.now)]
+        self.lines += [(self.now, line.text) for line in self.aggregator.note_end(self.now)]
         return self
 
     @property

@@ -240,7 +240,7 @@ def test_ranks_that_spin_in_mpi_get_a_warning_and_no_kill(cluster):
         script, runner="mpi", hosts=2, settings={"hang_timeout": 2}, command=stalls.sooner()
     )
     job[0].wait_for_log("The job runs on, as a rank is busy")
-    assert "Rank 1 on algo-2 (running)\n    train.py:5 in <module>" in job[0].log
+    assert "Rank 1 on algo-2\n    train.py:5 in <module>" in job[0].log
     job[1].signal(10)
     job.expect(0)
 

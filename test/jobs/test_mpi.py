@@ -93,7 +93,8 @@ def assert_quiet_after(end_of_banner, job):
     for host in job.hosts:
         after_banner = host.log.rpartition(end_of_banner)[2].splitlines()
         assert [line for line in after_banner if "setpgid" not in line] == [
-            "trainlaunch: The job succeeded."
+            "trainlaunch: The job succeeded.",
+            "  For more, run: trainlaunch report output.tar.gz",
         ]
 
 

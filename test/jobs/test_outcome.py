@@ -130,8 +130,11 @@ def test_an_exit_names_its_message_and_the_exception_that_it_hides(cluster):
 @pytest.mark.parametrize(
     ("death", "said"),
     [
-        ("ctypes.string_at(0)", "SIGSEGV\n  rank 0 on algo-1, train.py:5 in decode\n"),
-        ("os.kill(os.getpid(), 9)", "SIGKILL\n  rank 0 on algo-1\n  It was killed from outside"),
+        ("ctypes.string_at(0)", "SIGSEGV\n  rank 0 on algo-1, train.py:5 in decode[,\n]"),
+        (
+            "os.kill(os.getpid(), 9)",
+            "SIGKILL\n  rank 0 on algo-1(, at step .)?\n  It was killed from outside",
+        ),
     ],
     ids=["segfault", "killed"],
 )
@@ -348,7 +351,7 @@ def test_the_cgroup_confirms_out_of_memory(cluster):
 def test_cuda_out_of_memory_gets_advice(cluster):
     script = "import torch\nraise torch.cuda.OutOfMemoryError('CUDA out of memory. Tried 2 GiB')"
     reason = cluster.run(script).expect(1)[0].reason
-    assert reason.startswith("OutOfMemoryError: CUDA out of memory")
+    assert reason.startswith("Rank 0 ran out of GPU memory at train.py:2.")
     assert "Lower the batch size" in reason
 
 
@@ -388,7 +391,7 @@ def test_a_script_that_fills_the_disk_still_gets_its_reason(cluster, command):
     job[0].command += command
     job[0].env["F"] = "/opt/ml/output/failure"
     job[0].setup.append("mount -t tmpfs -o size=1m tmpfs /opt/ml/output")
-    assert job.start().expect(1)[0].stdout.startswith(b"OSError: [Errno 28] No space left")
+    assert job.start().expect(1)[0].stdout.startswith(b"The disk at /opt/ml/output is full")
 
 
 @WAYS_IN

@@ -101,12 +101,13 @@ def test_log_bars_shows_a_redraw_though_no_other_follows(cluster):
 
 def test_our_own_output_is_short(cluster):
     log = cluster.run("pass", runner="torchrun", ranks=2).expect(0)[0].log
-    banner, runner, shape, command, end = log.splitlines()
+    banner, runner, shape, command, end, more = log.splitlines()
     assert banner.startswith("trainlaunch: Job test-job on algo-1 (ml.c5.xlarge)")
     assert runner == "  runner:  torchrun, because sagemaker_torch_distributed_enabled is on"
     assert shape == "  shape:   1 x 2 (hosts x ranks)"
     assert command.endswith("python train.py")
     assert end == "trainlaunch: The job succeeded."
+    assert more == "  For more, run: trainlaunch report output.tar.gz"
 
 
 @pytest.mark.parametrize("command", [ENTRYPOINT, STOCK], ids=["entrypoint", "stock"])

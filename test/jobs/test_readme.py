@@ -28,4 +28,4 @@ def test_the_quick_start_works_as_written(tmp_path):
         for line in shown:
             # The host's name and the times differ from run to run.
             line = line.replace(" on vm,", f" on {socket.gethostname()},")
-            assert re.sub(r", at [\d.]+ s a step.*", "", line) in done.stdout
+            assert re.sub(r"^[\d-]+ [\d:]+ |, at [\d.]+ ms a step.*", "", line) in done.stdout

@@ -6,6 +6,7 @@ import subprocess
 import tarfile
 
 from harness.cluster import BIN
+from harness.waiting import wait_until
 
 from trainlaunch.record.reading import read_records
 from trainlaunch.serial import dump
@@ -53,7 +54,7 @@ def test_the_archive_of_a_job_with_a_killed_host(cluster, tmp_path):
     with tarfile.open(tmp_path / "output.tar.gz", "w:gz") as archive:
         for host in job.hosts:
             archive.add(host.base / "output/data", ".")
+    wait_until(lambda: "test-job: unknown\n" in trainlaunch("report", tmp_path / "output.tar.gz"))
     text = trainlaunch("report", tmp_path / "output.tar.gz")
-    assert text.startswith("test-job: unfinished\n")
-    assert "Unfinished record from algo-2: killed or still running in train, attempt 1." in text
+    assert "Stale record from algo-2: killed or cut off in train, attempt 1." in text
     assert trainlaunch("report", job[0].base).count("No record from algo-2") == 1

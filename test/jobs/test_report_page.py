@@ -3,6 +3,7 @@
 import struct
 import subprocess
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -54,7 +55,9 @@ def tab():
 @pytest.fixture
 def page(tmp_path):
     def write(records):
-        (tmp_path / "page.html").write_text(as_page(Overview(records, [])), encoding="utf-8")
+        (tmp_path / "page.html").write_text(
+            as_page(Overview(records, [], time.time())), encoding="utf-8"
+        )
         return tmp_path / "page.html"
 
     return write

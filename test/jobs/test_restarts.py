@@ -150,7 +150,9 @@ def test_the_first_cause_leads_when_restarts_fail_before_a_step(cluster):
     script = f"    import sys\n    '--resume' in sys.argv and open('step-20/model.pt'){script}"
     host = cluster.run(script, settings={"max_restarts": 7, **RESUME}).expect(137)[0]
     lead = host.reason.partition("\n\n")[0]
-    assert lead.startswith("The script was killed by SIGKILL\n  rank 0 on algo-1 (attempt 1 of 8)")
+    assert lead.startswith(
+        "The script was killed by SIGKILL\n  rank 0 on algo-1, at step 20 (attempt 1 of 8)"
+    )
     assert "Then attempts 2 to 4 failed before their first step: FileNotFoundError" in lead
     assert "The last checkpoint may be unfinished" in lead
     assert "In attempt 4:\nTraceback" in host.reason

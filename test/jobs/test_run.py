@@ -76,7 +76,7 @@ def test_channels_settings_arguments_and_outputs(tmp_path):
     assert run.returncode == 3
     assert out == f"[algo-1 rank 0] {BIN}/python\n[algo-1 rank 0] --hosts --\n"
     assert (tmp_path / "out/model/a").read_text() == "rows"
-    assert Path(err.rpartition("reason:")[2].strip()).read_text().startswith("The script exited")
+    assert Path(err.rpartition("reason:")[2].split()[0]).read_text().startswith("The script exited")
 
 
 def test_variables_reach_every_host_as_they_are_and_secrets_are_masked(tmp_path):

@@ -79,7 +79,7 @@ def test_a_leaking_worker_is_warned_of_twice_and_named_at_the_kill(cluster):
     assert "will run out of memory in about" in first["message"]
     assert "will run out of memory in only" in urgent["message"]
     assert re.search(grew, first["message"])
-    assert host.log.count("will run out of memory") == 2
+    assert host.log.count("warning: The job on algo-1 will run out of memory") == 2
 
 
 @pytest.mark.parametrize(

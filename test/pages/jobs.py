@@ -9,7 +9,9 @@ from trainlaunch.record.format import (
     FORMAT,
     Gpu,
     Lateness,
+    Line,
     Memory,
+    RankStatus,
     Record,
     Seconds,
     StoredCause,
@@ -69,10 +71,30 @@ def trained(
         times = tuple(seconds * (n + 1) / 200 for n in range(200))
         memory = Memory(96 * GIB, times, tuple(it + 8 * GIB for it in used), used, 64 * GIB)
         gpus = tuple(Gpu(n, 80 * GIB, times, (0.9,) * 200, used) for n in range(each * has_gpus))
-        facts = FORMAT, "0.1.0", "job", host, names, "ml.c5.9xlarge", 1.8e9
+        facts = FORMAT, "0.1.0", "job", host, names, "ml.c5.9xlarge", 1.75e9
         record = Record(*facts, None, tuple(phases), StoredVerdict())
         records.append(replace(record, memory=memory, gpus=gpus))
     return [replace(records[0], training=replace(training, **changes)), *records[1:]]
+
+
+def running(hosts, each, stuck=None, **options):
+    """The job still trains, but rank `stuck` has made no step for 100 s."""
+    chance, records = random.Random(0), []
+    lines = (Line("train.py:58 in train", "compute", 0.6), Line("", "wait", 0.25))
+    for n, record in enumerate(trained(hosts, each, lines=lines, **options)):
+        now, ranks = record.seconds, []
+        for rank in range(n * each, (n + 1) * each):
+            place = f"model.py:{chance.randrange(40)} in forward"
+            own = (
+                (PLACE, 900, now - 100)
+                if rank == stuck
+                else (place, 1000 + n % 5, now - chance.random())
+            )
+            ranks.append(RankStatus(rank, "running", *own, 4 * GIB, 0.9))
+        phases = (*record.phases[:-1], replace(record.phases[-1], verdict=None))
+        live = {"updated": record.started + now, "ranks": tuple(ranks)}
+        records.append(replace(record, phases=phases, verdict=None, **live))
+    return records
 
 
 def stored(folder, records):

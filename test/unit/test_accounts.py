@@ -197,7 +197,7 @@ def test_input_does_not_lag_behind_when_the_slow_host_reports_later():
 def test_the_pace_is_right_when_updates_follow_a_pass_over_the_data():
     earlier = Training(200, Seconds(steps=4), basis="batches")
     line = progress_line(Training(35, Seconds(startup=4, steps=1.75)), earlier)
-    assert line.startswith("Trained 35 steps so far, lately at 0.0500 s a step")
+    assert line.startswith("Trained 35 steps so far, lately at 0.05 s a step")
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def test_a_hang_reads_well_at_1000_ranks():
     assert reason(Verdict(1, explain_hang(states, "No progress"))) == (
         "No progress: rank 777 did not arrive, and ranks 0-776, 778-999 wait in all_reduce #7 at "
         "train.py:1 in step.\n  rank 777 on algo-98, train.py:50 in step\n\n"
-        "Rank 777 on algo-98 (running)\n    train.py:50 in step\n"
+        "Rank 777 on algo-98\n    train.py:50 in step\n"
         "Ranks 0-776, 778-999 on algo-1, algo-2, algo-3 and 122 more (waiting)\n"
         "    train.py:1 in step\n"
     )

@@ -10,6 +10,7 @@ import re
 import shutil
 import sys
 import tarfile
+import time
 from dataclasses import fields, is_dataclass, replace
 from html.parser import HTMLParser
 from pathlib import Path
@@ -81,7 +82,7 @@ def record(host="algo-1", verdict=SUCCESS, ranks=(), hosts=HOSTS, end=10.0, **ch
     train = StoredPhase("train", 1.0, end if verdict else 1.0, 1, verdict, tuple(ranks))
     phases = (StoredPhase("prepare", 0.0, 1.0), train)
     whole = Record(
-        FORMAT, "0.1.0", "job", host, hosts, "ml.c5.xlarge", 1.8e9, None, phases, verdict
+        FORMAT, "0.1.0", "job", host, hosts, "ml.c5.xlarge", 1.75e9, None, phases, verdict
     )
     return replace(whole, **changes)
 
@@ -185,18 +186,22 @@ def test_a_new_record_has_the_keys_of_its_format():
     assert FORMAT == 1
     assert keys_of(Record, {}) == {
         "Record": "format version job host hosts instance_type started plan phases verdict "
-        "training memory gpus findings",
+        "training memory gpus findings updated ranks stall",
         "PlanSummary": "runner why local_ranks world_size command engine env warnings",
         "StoredPhase": "name start end attempt verdict ranks",
         "StoredVerdict": "exit_code cause stop aftermath killed",
         "StoredCause": "headline host rank place advice detail script_reason exit_code echo retry "
-        "hung timed_out unwinding gave_up finding broken on_device",
+        "hung timed_out unwinding gave_up finding broken on_device step",
         "StoredBlame": "advice host rank with_output",
         "StoredRank": "rank host state place stack inside calls reached groups workers refused "
         "handling overrun claim peers held_up uses_nccl connects",
         "StoredCall": "stream number operation tensors signature pending place peer",
         "StoredRegistration": "rank size address stage launcher of_agent",
-        "Training": "steps seconds stragglers basis starvation stretches lateness attempts",
+        "Training": "steps seconds stragglers basis starvation stretches lateness attempts lines "
+        "recent_step_time",
+        "Line": "place kind share",
+        "RankStatus": "rank state place step stepped_at memory gpu_load",
+        "StoredStall": "since cause",
         "Seconds": "prepare startup steps input pauses stalled restart finish lost",
         "Straggler": "rank host cause place slowdown ranks now_and_then in_worker named_at "
         "last_seen_at",
@@ -250,7 +255,7 @@ def test_the_text_has_the_plan_times_attempts_and_stacks(report):
 
 
 def test_the_timeline_places_each_host_by_its_start(report, tmp_path):
-    store(tmp_path, record(), record("algo-2", started=1.8e9 + 10))
+    store(tmp_path, record(), record("algo-2", started=1.75e9 + 10))
     assert report(tmp_path, "--html", "page.html") == "Wrote page.html\n"
     page = Page("page.html")
     bars = {bar["title"]: bar["style"] for bar in page.having("bar")}
@@ -368,11 +373,11 @@ def test_records_of_an_earlier_job_and_copies_are_left_out(report, tmp_path):
 
 
 def test_success_is_not_claimed_for_missing_or_unfinished_hosts(report, tmp_path):
-    assert report(store(tmp_path, record())).startswith("job: unfinished\n")
+    assert report(store(tmp_path, record())).startswith("job: unknown\n")
     text = report(store(tmp_path, record("algo-2", None)))
-    assert text.startswith("job: unfinished\n")
+    assert text.startswith("job: unknown\n")
     assert "No record from algo-3" in text
-    assert "Unfinished record from algo-2: killed or still running in train, attempt 1." in text
+    assert "Stale record from algo-2: killed or cut off in train, attempt 1." in text
 
 
 def test_hosts_that_end_apart_give_the_first_failure_that_is_no_echo(report, tmp_path):
@@ -443,7 +448,7 @@ def test_the_page_has_no_script_and_no_outside_resource(report):
     ],
 )
 def test_real_ranks_part_where_the_verdict_says(sample, attempt, parting, disagree, columns):
-    found = Overview(*read_records(SAMPLES / "format-1" / sample)).attempts[attempt]
+    found = Overview(*read_records(SAMPLES / "format-1" / sample), time.time()).attempts[attempt]
     assert f"#{parting}" in found.summary
     (comparison,) = compare(found.ranks)
     assert (comparison.parting, comparison.disagree) == (parting, disagree)
@@ -460,7 +465,7 @@ def test_a_thousand_ranks_take_two_columns(tmp_path):
     failed = record(
         verdict=StoredVerdict(1, StoredCause("Ranks disagree", "algo-78")), ranks=states
     )
-    (tmp_path / "page.html").write_text(as_page(Overview([failed], [])))
+    (tmp_path / "page.html").write_text(as_page(Overview([failed], [], time.time())))
     page = Page(tmp_path / "page.html")
     assert "ranks 0-616, 618-999" in page.text
     assert "#20ranks disagreeall_reduce(float[4])train.py:9 in fbroadcast(float[4])" in page.text
@@ -494,7 +499,7 @@ def test_each_group_is_compared_among_its_members():
 def test_of_many_groups_those_that_part_are_shown():
     states = [rank(n, [call(1, group=str(n // 2 + 1))], (str(n // 2 + 1),)) for n in range(99)]
     states.append(rank(99, [], ("50",)))
-    page = as_page(Overview([record(verdict=StoredVerdict(1), ranks=states)], []))
+    page = as_page(Overview([record(verdict=StoredVerdict(1), ranks=states)], [], time.time()))
     assert page.index("Group 50 (nccl)") < page.index("Group 1 (nccl)")
     assert "Not shown: 47 more groups. Ranks part in 0 of them." in page
 

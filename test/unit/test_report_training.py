@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import time
 from dataclasses import replace
 
 import pytest
@@ -33,7 +34,7 @@ TIME = time_axis(100)
 
 
 def shown(records):
-    overview = Overview(records, [])
+    overview = Overview(records, [], time.time())
     return as_text(overview), as_page(overview).replace("&#39;", "'").partition("<body>")[2]
 
 
@@ -44,10 +45,10 @@ def test_the_answer_follows_the_outcome_and_its_cause():
     parts = [
         "job: failed (exit code 1)",
         "Out of memory",
-        closing_line(training),
         straggler_line(training.stragglers[0]),
         f"last seen to be slow at step {training.steps}.",
         starvation_line(training.starvation),
+        closing_line(training),
         "Longest on",
     ]
     text, page = shown(records)
@@ -109,7 +110,8 @@ def test_step_time_breaks_at_pauses_and_marks_restarts_and_stragglers():
     straggler = Straggler(3, "algo-1", "gc", "", 1, named_at=15)
     phases = [StoredPhase("preflight", 2, 3, 2), StoredPhase("train", 5, 40, 1)]
     phases += [StoredPhase("train", 50, 51, 2), StoredPhase("train", 52, 100, 3)]
-    chart = step_chart(Training(20, stragglers=(straggler,), stretches=stretches), phases, TIME)
+    leader = replace(trained()[0], phases=tuple(phases))
+    chart = step_chart(Training(20, stragglers=(straggler,), stretches=stretches), leader, TIME)
     assert chart.line == "M100 565 200 565M600 130 800 130"
     assert chart.input == "M600 783 800 783 800 1000 600 1000"
     assert chart.pauses == "M200 1000 200 0 300 0 300 1000z"
@@ -120,7 +122,7 @@ def test_step_time_breaks_at_pauses_and_marks_restarts_and_stragglers():
 
 def test_one_very_long_step_does_not_flatten_the_rest():
     stretches = (Stretch(0, 90, 1, 1, 90, 0, 0), Stretch(90, 100, 1, 100, 10, 0, 0))
-    assert step_chart(Training(101, stretches=stretches), (), TIME).plot.y.high < 0.4
+    assert step_chart(Training(101, stretches=stretches), trained()[0], TIME).plot.y.high < 0.4
     assert "steps of up to 1 min 30 s" in shown(trained(stretches=stretches))[1]
 
 
@@ -149,7 +151,7 @@ def test_memory_is_the_jobs_own_against_its_limit_with_gpus_beside_it():
     (record,) = trained(1, slow=None)
     memory = Memory(1000 * GIB, (50.0,), (500 * GIB,), own=(9 * GIB,), limit=10 * GIB)
     gpu = Gpu(3, 80 * GIB, (50.0,), (1.0,), (60 * GIB,))
-    page = as_page(Overview([replace(record, memory=memory, gpus=(gpu,))], []))
+    page = as_page(Overview([replace(record, memory=memory, gpus=(gpu,))], [], time.time()))
     assert "algo-1, peak 9 GiB of 10 GiB" in page
     assert "GPU 3 on algo-1, peak 60 GiB of 80 GiB" in page
 
@@ -157,7 +159,7 @@ def test_memory_is_the_jobs_own_against_its_limit_with_gpus_beside_it():
 def test_8000_ranks_make_a_small_page_that_shows_the_odd_hosts():
     records = trained(1000, 8, slow=4617)
     del records[700]
-    overview = Overview(records, [])
+    overview = Overview(records, [], time.time())
     assert {"algo-1", "algo-578", "algo-701", "algo-1000"} < Timeline(overview).lanes.keys()
     page = as_page(overview)
     assert len(page) < 100_000

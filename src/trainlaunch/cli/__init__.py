@@ -23,7 +23,8 @@ _COMMANDS = {
     "run": "run a script on this machine as SageMaker would",
     "plan": "show what each host would run, and why",
     "doctor": "check this image or machine, and say how to mend it",
-    "report": "show a finished job, as text or as one page",
+    "status": "show a job as it is now, with each rank's step and line",
+    "report": "show all that is known of a job, as text, as JSON or as one page",
     "bundle": "write one file that runs trainlaunch in an image without it",
 }
 

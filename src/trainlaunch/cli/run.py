@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import logging
 import os
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from trainlaunch.local.description import Description
 from trainlaunch.local.layout import Layout
 from trainlaunch.local.processes import run_hosts
 from trainlaunch.process.console import Console
+from trainlaunch.record.latest import note_latest
 from trainlaunch.source.entry import find_entry
 
 log = logging.getLogger("trainlaunch")
@@ -53,6 +55,7 @@ def main(options: argparse.Namespace) -> int:
     layout = Layout.create(options.output, separate_disks=options.separate_disks)
     if layout.separate_disks:
         layout.disks.set_up(description.hosts)
+    note_latest(layout.root, os.environ)
     console = Console()
     _show_distribution(description)
     if containers:
@@ -107,4 +110,5 @@ def _show_results(code: int, description: Description, layout: Layout) -> None:
     if failure := next((path for path in failures if code and path.exists()), None):
         places["reason"] = failure
     lines = "".join(f"\n  {name + ':':13}{path}" for name, path in places.items())
+    lines += f"\n  For more, run: trainlaunch report {shlex.quote(str(layout.root))}"
     log.info("The job ended with exit code %d.%s", code, lines)

@@ -22,6 +22,7 @@ from trainlaunch.process.console import Console
 from trainlaunch.process.keepers import Keepers, keepers_address
 from trainlaunch.startup import TORCHRUN
 from trainlaunch.supervisor.outcome import Outcome, TerminationLog
+from trainlaunch.supervisor.torchrun.own_options import help_text, take_settings
 from trainlaunch.supervisor.torchrun.rendezvous import CannotSupervise, RendezvousClient, Stopped
 
 log = logging.getLogger("trainlaunch")
@@ -32,28 +33,36 @@ def configure(_: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> NoReturn:
-    supervise(partial(_run, options.script_args), TerminationLog)
+    arguments, settings = take_settings(options.script_args)
+    supervise(partial(_run, arguments, settings), TerminationLog)
 
 
 async def _run(
-    arguments: Sequence[str], console: Console, redact: Redactor, outcome: Outcome
+    arguments: Sequence[str],
+    given: dict[str, str],
+    console: Console,
+    redact: Redactor,
+    outcome: Outcome,
 ) -> int:
     environ, began = dict(os.environ), time.monotonic()
-    redact.learn(environ)
+    console.shows_times = True
+    redact.learn([environ, given])
     redact.learn(arguments)
     if bootstrap.VARIABLE in environ:
         _hand_over(arguments, "it runs below another trainlaunch, which supervises it", console)
-    settings = read_settings({}, environ)
+    settings = read_settings({}, environ | given)
     redact.learn(settings.restart_args)
     screen = with_terminal(Placement(), hosts=1)
     console.terminals, console.window = screen.terminals, screen.window
     keepers = Keepers(keepers_address(), console)
     await keepers.open()
     client = RendezvousClient(keepers)
-    await client.start(arguments, settings.max_restarts)
+    await client.start(arguments, settings.max_restarts, help_text())
     # The rest of the supervisor is imported only now, while the launcher imports torch.
+    from trainlaunch.background import in_background
     from trainlaunch.diagnose.verdict import summary
     from trainlaunch.hardware.machine import discover_machine
+    from trainlaunch.record.latest import note_latest
     from trainlaunch.supervisor.head_start import HeadStart
     from trainlaunch.supervisor.loop import Supervisor
     from trainlaunch.supervisor.torchrun.job import make_job, prepare
@@ -71,7 +80,8 @@ async def _run(
         return result
 
     age = time.monotonic() - began
-    job = make_job(result, settings, client.socket.detach(), environ, machine, age)
+    job = make_job(result, settings, client.socket.detach(), environ | given, machine, age)
+    in_background(partial(note_latest, job.paths.base, environ))
     console.log_bars = settings.log_bars
     if result.options.redirects or settings.log_prefix:
         console.terminals = ()

@@ -281,6 +281,8 @@ def judge(reports: PhaseReports, stop: str) -> Verdict:
     killed = [process for it in done for process in it.killed]
     ranges = [it.step_range for it in done if it.step_range]
     step_range = reduce(or_, ranges) if ranges else None
+    if verdict.cause and step_range and (verdict.cause.hung or verdict.cause.rank is None):
+        verdict = replace(verdict, cause=replace(verdict.cause, step=step_range.latest))
     return replace(verdict, killed=tuple(killed[:_MOST_KILLED]), step_range=step_range)
 
 

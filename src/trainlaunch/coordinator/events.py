@@ -41,6 +41,11 @@ class HostConfig:
     def is_leader(self) -> bool:
         return self.host == self.leader
 
+    @property
+    def judges(self) -> bool:
+        """True if this host comes to its verdicts by itself, and not from the leader."""
+        return self.is_leader or not self.shares_fate
+
 
 class Timer(Enum):
     JOIN_REMINDER = auto()

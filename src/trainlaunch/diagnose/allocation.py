@@ -70,11 +70,10 @@ def explain(
     error: Crash,
     held: Holdings | None,
     memory: JobMemory | None,
-    step: int,
     code_folder: str,
 ) -> Cause:
     """Reword `cause`, whose `error` is a failed allocation, unless nothing more is known of it."""
-    who, advice = f"Rank {cause.rank}", _account(error, held, step, code_folder, cause.advice)
+    who, advice = f"Rank {cause.rank}", _account(error, held, cause.step, code_folder, cause.advice)
     if any(frame.function == "_worker_loop" for frame in error.frames):
         # The rank has only raised its worker's exception again, so its own variables say nothing.
         who = f"A data-loader worker of rank {cause.rank}"
@@ -83,7 +82,7 @@ def explain(
         return cause
     where = place(error.frames, code_folder)
     headline = f"{who} ran out of {'GPU memory' if _is_on_gpu(error) else 'memory'}"
-    headline += f" at step {step}" * bool(step)
+    headline += f" at step {cause.step}" * bool(cause.step)
     headline += f", asking for {readable_size(asked)}" if (asked := _asked_for(error)) else ""
     headline += f" at {re.split(',? in ', where)[0]}" * bool(where)
     return replace(cause, headline=f"{headline}.", place=where, advice=advice)

@@ -53,10 +53,12 @@ class Cause:
     broken: str = ""
     # True for a timeout that the runtime blames on the rank's own device, and not on a collective.
     on_device: bool = False
+    # The rank, or else the job, had come to this step. It is 0 if no step was counted.
+    step: int = 0
 
     @property
     def brief(self) -> str:
-        return clip(self.headline.partition("\n")[0], _BRIEF)
+        return first_line(self.headline)
 
     def cleaned(self, redact: Callable[[str], str]) -> "Cause":
         """Redact the texts and then shorten them, so that no cut leaves half of a secret.
@@ -119,6 +121,11 @@ class StepRange:
         """Unlike `last_step`, this does not fall when a script goes on with a new optimizer."""
         return (self.first_step or 0) + self.steps
 
+    @property
+    def latest(self) -> int:
+        """The number of the last step, which is the optimizer's if that has one."""
+        return self.last_step or self.steps
+
     def __or__(self, other: "StepRange") -> "StepRange":
         """Combine the ranges of two ranks, or of two hosts."""
         both = (self, other)
@@ -148,6 +155,10 @@ def _shortened(message: str, limit: int) -> str:
         else:
             kept.append(sentence)
     return clip(first + "".join(reversed(kept)), limit)
+
+
+def first_line(text: str) -> str:
+    return clip(text.partition("\n")[0], _BRIEF)
 
 
 def clip(text: str, limit: int) -> str:

@@ -50,6 +50,8 @@ _FATAL_SIGNALS = {signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, 
 # multiprocessing, subprocess, shells and process pools report a killed child in these words.
 _CHILD_KILLED = re.compile(r"\b(Killed|SIGKILL|(code|status) (137|-9)|terminated abruptly)\b")
 _KILLED_FOR_MEMORY = "Out of memory: the kernel killed a process."
+# torch puts this before each line of a rank's traceback.
+_RANK_PREFIX = re.compile(r"(?m)^\[rank\d+\]: ?")
 _LAST_LINES = 40
 _NOTE = 200
 _SILENT_ABOUT_CHILD = ("CalledProcessError", "ChildFailedError")
@@ -143,6 +145,7 @@ def explain(evidence: ExitEvidence) -> Cause:
         gave_up=not crash and code <= 128,
         retry=not _would_repeat(evidence, crash, headline),
         on_device=bool(native and native.row.on_device),
+        step=evidence.step,
     )
     if broken := blame_broken_device(cause, errors, evidence.placement):
         return broken
@@ -244,9 +247,7 @@ def _with_shortage(cause: Cause, crash: Crash | None, evidence: ExitEvidence) ->
     # An exit in an `except` block is put down to the exception that it was handling.
     error = exceptions.trigger(crash) if crash else last and last.origin
     if last and error and not error.survived and allocation.is_failed_allocation(error):
-        return allocation.explain(
-            cause, error, last.holdings, memory, evidence.step, evidence.code_folder
-        )
+        return allocation.explain(cause, error, last.holdings, memory, evidence.code_folder)
     if not memory or cause.headline.startswith(_KILLED_FOR_MEMORY):
         return cause
     if evidence.full_disk:
@@ -376,7 +377,7 @@ def _detail(trace: str, evidence: ExitEvidence) -> str:
     parts = [trace.strip()]
     for stream, output in (("stderr", evidence.stderr), ("stdout", evidence.stdout)):
         # The traceback stands above already.
-        output = output.replace(trace, "") if trace else output
+        output = _RANK_PREFIX.sub("", output).replace(trace.strip(), "") if trace else output
         if lines := "\n".join(output.splitlines()[-_LAST_LINES:]).strip():
             parts.append(f"Last {stream} of rank {evidence.rank}:\n{lines[-8000:]}")
     return "\n\n".join(filter(None, parts))

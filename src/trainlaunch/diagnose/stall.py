@@ -33,6 +33,10 @@ class StallTimer:
     def has_stalled(self) -> bool:
         return self._stalled_since is not None
 
+    @property
+    def progressed_at(self) -> float:
+        return self._progressed
+
     def note_progress(self, time: float) -> None:
         self._progressed = max(self._progressed, time)
 
@@ -75,10 +79,11 @@ class Cadence:
     def __init__(self, earlier: "Cadence | None" = None) -> None:
         # The latest step ended at this time.
         self.latest = 0.0
+        # Each rank's latest step ended at these.
+        self.ends: dict[int, float] = {}
         # An earlier attempt's gaps still count, as its checkpoints and evaluations will come again.
         self._longest: float = earlier._longest if earlier else 0.0
         self._steps: dict[int, int] = {}
-        self._ends: dict[int, float] = {}
 
     @property
     def longest_gap(self) -> float | None:
@@ -87,6 +92,6 @@ class Cadence:
 
     def add(self, rank: int, steps: int, end: float) -> None:
         """Note that a rank has made `steps` steps in all, the last of which ended at `end`."""
-        self._longest = max(self._longest, end - self._ends.get(rank, end))
-        self._steps[rank], self._ends[rank] = steps, end
+        self._longest = max(self._longest, end - self.ends.get(rank, end))
+        self._steps[rank], self.ends[rank] = steps, end
         self.latest = max(self.latest, end)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import TYPE_CHECKING
 
-from trainlaunch.diagnose.cause import NO_RANK, Cause, RankExit, StepRange, clip
+from trainlaunch.diagnose.cause import NO_RANK, Cause, RankExit, StepRange, clip, first_line
 from trainlaunch.diagnose.stall import Stall
 from trainlaunch.diagnose.wording import name_ranks
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:  # This file is imported early, where start-up time counts.
 
 TERMINATED = 128 + signal.SIGTERM
 KILLED = 128 + signal.SIGKILL
+SUCCEEDED = "The job succeeded."
 _MOST_KILLED = 8
 _NOTHING_SAVED = (
     "Warning: no file in the model or checkpoint folder changed after the stop. If the script "
@@ -187,7 +188,7 @@ def reason(verdict: Verdict, attempt: str = "", attempts: Sequence[Verdict] = ()
         f"Attempt {number}: {one_line(cause)}" for number, cause in enumerate(causes, start=1)
     )
     detail = verdict.cause.detail if verdict.cause else ""
-    lead = summary(verdict, attempt) or "The job succeeded."
+    lead = summary(verdict, attempt) or SUCCEEDED
     return "\n\n".join(filter(None, (lead, history, detail))) + "\n"
 
 
@@ -201,8 +202,15 @@ def stall_warning(cause: Cause, level: Stall, *, may_end: bool) -> str:
     return reason(Verdict(cause=cause)) + outlook
 
 
-def one_line(cause: Cause) -> str:
-    return f"{cause.brief} ({_where(cause)})"
+def state_after(verdict: "Verdict | StoredVerdict") -> str:
+    """Give the word that `status` and the last event have for a job's end."""
+    if verdict.completed:
+        return "succeeded"
+    return "stopped" if verdict.stop and not verdict.cause else "failed"
+
+
+def one_line(cause: "Cause | StoredCause") -> str:
+    return f"{first_line(cause.headline)} ({_where(cause)})"
 
 
 def _precedence(cause: Cause) -> tuple[bool, ...]:
@@ -224,7 +232,9 @@ def _secondary_failures(cause: Cause, exits: Sequence[RankExit]) -> str:
 def _where(cause: "Cause | StoredCause") -> str:
     host = f"on {clip(cause.host, 80)}"
     who = host if cause.rank is None else f"rank {cause.rank} {host}"
-    return f"{who}, {cause.place}" if cause.place else who
+    when = f"at step {cause.step}"
+    is_news = cause.step and when not in cause.headline
+    return ", ".join(filter(None, (who, cause.place, when if is_news else "")))
 
 
 def _indent(text: str) -> str:

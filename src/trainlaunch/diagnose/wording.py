@@ -21,6 +21,24 @@ def duration(seconds: float) -> str:
     return f"{minutes // 60} h {minutes % 60} min"
 
 
+def step_time(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{float(f'{seconds * 1000:.3g}'):g} ms"
+    return f"{seconds:.3g} s" if seconds < 59.95 else duration(seconds)
+
+
+def percent(share: float) -> str:
+    return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def times(count: int) -> str:
+    return {1: "once", 2: "twice"}.get(count, f"{count} times")
+
+
 def name_ranks(ranks: Sequence[int], most: int = 8) -> str:
     """Give "rank 3" or "ranks 0-2, 4", with at most `most` ranges."""
     spans: list[list[int]] = []
@@ -62,9 +80,10 @@ def grouped_stacks(states: "Sequence[RankState | StoredRank]") -> str:
         ranks = name_ranks([state.rank for state in group]).capitalize()
         hosts = name_hosts(list(dict.fromkeys(state.host for state in group)), most=3)
         waits = first.state == "running" and (first.inside or any(c.pending for c in first.calls))
-        condition = "waiting" if waits else first.state
+        # A live rank may well be asleep, so it is not called running.
+        condition = " (waiting)" if waits else f" ({first.state})" * (first.state != "running")
         lines = [*first.stack, *(f"worker: {worker}" for worker in first.workers)]
-        blocks.append("\n    ".join((f"{ranks} on {hosts} ({condition})", *lines)))
+        blocks.append("\n    ".join((f"{ranks} on {hosts}{condition}", *lines)))
     if rest := groups[_MOST_STACKS:]:
         blocks.append(f"And {sum(map(len, rest))} ranks with {len(rest)} other stacks.")
     return "\n".join(blocks)

@@ -65,6 +65,9 @@ _NAME = re.compile(
 _ENCLOSED = r""""(?:\\.|[^"\\])*"?|'(?:\\.|[^'\\])*'?|[\[{(][^\]})]*.?"""
 _PART = re.compile(r"""[^\s,;:=&"'()\[\]{}]+""")
 
+# A webhook's path is its secret, and the command of `on_event` may spell one out.
+_WEB_PATH = re.compile(r"""https?://[^/\s]+/([^\s"'\\;|&<>()]{12,})""")
+
 # These secrets are recognised by their form, in any text.
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s\"']+(?=@)")
 _URL_PARAMETER = re.compile(
@@ -106,6 +109,8 @@ class Redactor:
         for credentials in _URL_CREDENTIALS.findall(text):
             password = credentials.partition(":")[2]
             self.add([password, unquote(password)])
+        if "on_event" in f"{name} {text}".lower():
+            self.add(_WEB_PATH.findall(text))
         if found := _JSON.search(text):
             with suppress(ValueError, RecursionError):
                 self.learn(json.loads(found[0]), text[: found.start()] or name)

@@ -273,6 +273,12 @@ class Settings:
         choice("warn", "fail", "ignore"),
         "When the weights are no longer finite: `warn`, `fail` the attempt, or `ignore`.",
     )
+    on_event: str | None = _setting(
+        None,
+        text,
+        "A shell command that the leader runs for each event, such as a restart or the job's end. "
+        "It gets the event as JSON on its standard input.",
+    )
     max_restarts: int = _setting(
         0,
         whole_number(0),

@@ -14,7 +14,7 @@ from trainlaunch.job.placement import Placement
 from trainlaunch.job.settings import VARIABLE_PREFIX
 from trainlaunch.local.description import Description
 from trainlaunch.local.layout import Layout
-from trainlaunch.record.reading import DEFAULT_PARENT
+from trainlaunch.record.latest import DEFAULT_PARENT
 
 # Each host copies the code from here, as it would download it on SageMaker.
 SOURCE = Path("/opt/ml/source")

@@ -18,7 +18,8 @@ from trainlaunch.job.paths import Paths
 from trainlaunch.local.description import Description
 from trainlaunch.local.disks import Disks
 from trainlaunch.record import format
-from trainlaunch.record.reading import DEFAULT_PARENT, RUN_MARK, parse_record
+from trainlaunch.record.latest import DEFAULT_PARENT, RUN_MARK
+from trainlaunch.record.reading import parse_record
 
 log = logging.getLogger("trainlaunch")
 

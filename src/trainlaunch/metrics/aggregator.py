@@ -4,18 +4,19 @@ All times are seconds since the leader began.
 """
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import pairwise
 from operator import or_
-from typing import NamedTuple
+from statistics import median
 
 from trainlaunch.diagnose.cause import StepRange
 from trainlaunch.metrics.findings import NAN, new_findings
 from trainlaunch.metrics.history import History, Resumption
+from trainlaunch.metrics.lines import BusiestLines
 from trainlaunch.metrics.reports import GpuLoad, HostFinding, Metrics, Totals
 from trainlaunch.metrics.stragglers import Slowdowns
-from trainlaunch.metrics.wording import resumption_line, saving_advice
+from trainlaunch.metrics.wording import LogLine, resumption_line, saving_advice
 from trainlaunch.probe.link import SETTLED_AFTER
 from trainlaunch.record.format import UPDATES, AttemptSteps, Finding, Seconds, Stretch, Training
 
@@ -25,11 +26,6 @@ _MOST_FINDINGS = 32
 _MOST_MARKS = 400
 # A hang is noticed within this many seconds of its timeout, so any earlier time was still work.
 _NOTICING_A_HANG = 10.0
-
-
-class LogLine(NamedTuple):
-    text: str
-    is_warning: bool = True
 
 
 @dataclass(frozen=True)
@@ -122,6 +118,7 @@ class Aggregator:
         self._attempts: list[_AttemptAccount] = []
         self._history = History()
         self._slowdowns = Slowdowns()
+        self._lines = BusiestLines()
         # Marks are kept at least this many seconds apart.
         self._spacing = 0.0
         self._trainer = ""
@@ -151,13 +148,14 @@ class Aggregator:
         attempt = self._attempts[-1]
         attempt.reports[host], attempt.ranges[host] = (metrics.totals, now), metrics.step_range
         self._trainer = metrics.trainer
+        self._lines.add(metrics.windows, now)
         lines = self._resumption_lines() if metrics.step_range.steps >= SETTLED_AFTER else []
         if not self.first_steps.issuperset(metrics.first_steps):
             self.first_steps.update(metrics.first_steps)
             lines += self._finding_lines()
         if self._history.add(host, metrics.windows):
             self._add_up()
-            lines += map(LogLine, self._slowdowns.follow(self._history, self._steps, now))
+            lines += self._slowdowns.follow(self._history, self._steps, now)
             lines += self._finding_lines()
         return lines
 
@@ -170,13 +168,13 @@ class Aggregator:
         where = None if found.kind == NAN else host
         finding = Finding(found.kind, found.rank, where, self._steps, found.message)
         self.findings = (*self.findings, finding)[-_MOST_FINDINGS:]
-        return [LogLine(found.message)]
+        return [LogLine(found.message, finding=finding)]
 
-    @property
-    def nan(self) -> str:
-        """The latest word on the last attempt's weights, if they have not always been finite."""
-        found = self._attempts[-1].found if self._attempts else {}
-        return next((found[key] for key in reversed(found) if key[0] == NAN), "")
+    def note_stall(self) -> None:
+        """The hosts' next reports will say so too, but the record is written before those come."""
+        reports = self._attempts[-1].reports if self._attempts else {}
+        for host, (totals, heard) in reports.items():
+            reports[host] = replace(totals, is_stalled=True), heard
 
     def note_halt(self, now: float, *, hung_for: float | None = None) -> None:
         attempt = self._attempts[-1]
@@ -192,6 +190,7 @@ class Aggregator:
         self._add_up()
         attempts = self._attempts
         stretches = [stretch for attempt in attempts for stretch in attempt.stretches()]
+        recent = [profile.step for profile in self._history.recent.values() if profile.steps]
         return Training(
             steps=self._steps,
             seconds=_book_time(attempts, now),
@@ -201,6 +200,8 @@ class Aggregator:
             stretches=tuple(stretches[-2 * _MOST_MARKS :]),
             lateness=self._slowdowns.lateness(),
             attempts=tuple(AttemptSteps(a.step_range.first_step, a.lost_steps) for a in attempts),
+            lines=self._lines.lines(),
+            recent_step_time=round(median(recent), 6) if recent else 0.0,
         )
 
     @property
@@ -231,7 +232,7 @@ class Aggregator:
         new = tuple(new_findings(self._history, self.findings, self._steps))
         new = new[: _MOST_FINDINGS - len(self.findings)]
         self.findings += new
-        return [LogLine(finding.message) for finding in new]
+        return [LogLine(finding.message, finding=finding) for finding in new]
 
     def _resumption_lines(self) -> list[LogLine]:
         """Say once for each restart which step it began from, and what was lost."""

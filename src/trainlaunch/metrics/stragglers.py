@@ -21,13 +21,14 @@ from trainlaunch.metrics.history import (
     profile_of,
     waiting_together,
 )
-from trainlaunch.metrics.wording import recovery_line, starvation_line, straggler_line
+from trainlaunch.metrics.wording import LogLine, recovery_line, starvation_line, straggler_line
 from trainlaunch.record.format import (
     COMPUTE,
     GC,
     INPUT,
     IO,
     UNKNOWN,
+    Finding,
     Lateness,
     Starvation,
     Straggler,
@@ -65,14 +66,17 @@ class Slowdowns:
     def begin_attempt(self) -> None:
         self._logged = None
 
-    def follow(self, history: History, steps: int, now: float) -> list[str]:
+    def follow(self, history: History, steps: int, now: float) -> list[LogLine]:
         """Take in the round that has just ended, and give the lines that are new for the log."""
         _, count = history.lengths[-1]
         for rank, share in _shares_of_work(history.rounds[-1]).items():
             ranks = self._lateness[history.hosts[rank]]
             compared, summed = ranks.get(rank, (0, 0.0))
             ranks[rank] = compared + count, summed + count * share
-        return [*self._follow_straggler(history, steps, now), *self._follow_starvation(history)]
+        return [
+            *self._follow_straggler(history, steps, now),
+            *self._follow_starvation(history, steps),
+        ]
 
     def lateness(self) -> tuple[Lateness, ...]:
         return tuple(
@@ -80,12 +84,12 @@ class Slowdowns:
             for host, ranks in self._lateness.items()
         )
 
-    def _follow_straggler(self, history: History, steps: int, now: float) -> Iterator[str]:
+    def _follow_straggler(self, history: History, steps: int, now: float) -> Iterator[LogLine]:
         logged, held_at = self._logged or (None, 0.0)
         if not (found := _find_straggler(history)):
             if logged and _has_recovered(logged.rank, history):
                 self._logged = None
-                yield recovery_line(logged)
+                yield LogLine(recovery_line(logged), is_warning=False)
             return
         found = replace(found, named_at=steps, last_seen_at=steps)
         if logged and {found.rank, *found.ranks} & {logged.rank, *logged.ranks}:
@@ -101,14 +105,16 @@ class Slowdowns:
             self.stragglers.remove(min(self.stragglers, key=_cost))
         self.stragglers.append(found)
         self._logged = found, now
-        yield straggler_line(found)
+        text = straggler_line(found)
+        yield LogLine(text, finding=Finding("straggler", found.rank, found.host, steps, text))
 
-    def _follow_starvation(self, history: History) -> Iterator[str]:
+    def _follow_starvation(self, history: History, steps: int) -> Iterator[LogLine]:
         if found := find_starvation(history):
             self.starvation = found
             if _has_changed(found.share, self._logged_starvation):
                 self._logged_starvation = found.share
-                yield starvation_line(found)
+                text = starvation_line(found)
+                yield LogLine(text, finding=Finding("starvation", None, None, steps, text))
 
 
 def _find_straggler(history: History) -> Straggler | None:

@@ -5,9 +5,12 @@ or `name: number`. Nor does a sentence begin with a number, as the log's prefix 
 """
 
 from collections.abc import Sequence
+from decimal import Decimal
+from typing import NamedTuple
 
-from trainlaunch.diagnose.wording import duration, name_ranks
+from trainlaunch.diagnose.wording import duration, name_ranks, step_time
 from trainlaunch.metrics.history import Resumption
+from trainlaunch.metrics.samples import WAIT
 from trainlaunch.record.format import (
     BATCHES,
     COLLECTIVES,
@@ -15,6 +18,8 @@ from trainlaunch.record.format import (
     GC,
     INPUT,
     IO,
+    Finding,
+    Line,
     Starvation,
     Straggler,
     Training,
@@ -27,6 +32,11 @@ _CAUSES = {
     GC: "collects garbage",
     IO: "waits for I/O",
 }
+_DOINGS = {
+    INPUT: "waiting for input",
+    IO: "I/O",
+    WAIT: "waiting for other ranks",
+}
 _OWN_OPTIONS = {
     "transformers": " Trainer resumes with resume_from_checkpoint, as an argument of train().",
     "lightning": " Lightning resumes with ckpt_path, as an argument of fit().",
@@ -35,6 +45,13 @@ _OWN_OPTIONS = {
 _MUCH_LOST = 0.1
 # The advice is to save after this share of the time between failures, half of which is then lost.
 _SAVE_AFTER = 0.05
+
+
+class LogLine(NamedTuple):
+    text: str
+    is_warning: bool = True
+    # The line may tell of a finding, which is then an event too.
+    finding: Finding | None = None
 
 
 def progress_line(training: Training, earlier: Training) -> str:
@@ -46,7 +63,9 @@ def progress_line(training: Training, earlier: Training) -> str:
     lately = f"and none in the last {now.total - before.total:.0f} s"
     if steps > 0 and stepping > 0:
         share = min(1, waited / stepping)
-        lately = f"lately at {_step_time(stepping / steps)}, with {share:.0%} waiting for input"
+        lately = (
+            f"lately at {_in_seconds(stepping / steps)} a step, with {share:.0%} waiting for input"
+        )
     return (
         f"Trained {_count(training)} so far{_BASES.get(training.basis, '')}, {lately}. "
         f"The job has spent {now.shares()['steps']:.0%} of its time training."
@@ -71,13 +90,13 @@ def uncounted_line(*, is_compiled: bool) -> str:
     )
 
 
-def closing_line(training: Training) -> str:
+def closing_line(training: Training, *, is_over: bool = True) -> str:
     shares = sorted(training.seconds.shares().items(), key=lambda item: -item[1])
     parts = ", ".join(f"{share:.0%} {name}" for name, share in shares if share >= 0.005)
     lost = sum(attempt.lost_steps for attempt in training.attempts)
     return (
-        f"Trained {_count(training)} in all{_BASES.get(training.basis, '')}, at "
-        f"{_step_time(training.step_time)}. "
+        f"Trained {_count(training)} {'in all' if is_over else 'so far'}"
+        f"{_BASES.get(training.basis, '')}, at {step_time(training.step_time)} a step. "
         f"The job's {duration(training.seconds.total)} were {parts}."
     ) + (f" Restarts lost {lost} of those steps." if lost else "")
 
@@ -93,6 +112,11 @@ def straggler_line(straggler: Straggler) -> str:
         return f"{who} {effect}, for a reason that its stacks do not show."
     where = _where(straggler.place, straggler.in_worker)
     return f"{who} {effect}: it {_CAUSES[straggler.cause]}{where}."
+
+
+def what_a_line_does(line: Line) -> str:
+    doing = _DOINGS.get(line.kind, "")
+    return f"{line.place} ({doing})" if line.place and doing else line.place or doing
 
 
 def recovery_line(straggler: Straggler) -> str:
@@ -154,6 +178,6 @@ def _count(training: Training) -> str:
     return f"{training.steps} step{'s' * (training.steps != 1)}"
 
 
-def _step_time(seconds: float) -> str:
+def _in_seconds(seconds: float) -> str:
     """The unit is always seconds, with no exponent, so that one metric pattern reads every line."""
-    return f"{seconds:.{2 if seconds >= 1 else 4 if seconds >= 0.01 else 6}f} s a step"
+    return f"{Decimal(f'{seconds:.3g}'):f} s"

@@ -15,7 +15,9 @@ from .isolation import Contained, now, sleep
 from .reporter import Probe
 
 # Looks take this share of the time. But one is due after so many seconds and steps in any case.
-_SHARE, _LATEST_SECONDS, _LATEST_STEPS = 0.001, 8.0, 8
+_SHARE, _LATEST_SECONDS, _LATEST_STEPS = 0.0002, 8.0, 8
+# So that a short job gets a narrow range of steps too, one is due when their count has grown so.
+_GROWTH = 1.5
 _MOST_REMEMBERED, _MOST_SPELLS = 100_000, 5
 _PATIENCE, _POLL = 2.0, 0.001
 
@@ -42,7 +44,7 @@ class Weights:
         # These weights are not finite. `_spell` has the fields of a `metrics.growth.NanSpell`.
         self._broken: set[int] = set()
         self._spell = {"number": 0}
-        self._step = self._steps_since = 0
+        self._step = self._steps = self._steps_since = 0
         self._looked_at, self._costs = -math.inf, (0.0, 0.0)
 
     def note_update(self, optimizer: Any) -> None:
@@ -50,6 +52,7 @@ class Weights:
 
     def note_step(self, step: int) -> None:
         self._step = step
+        self._steps += 1
         self._steps_since += 1
         start = now()
         waited = start - self._looked_at
@@ -57,6 +60,7 @@ class Weights:
         is_due = waited * _SHARE >= min(self._costs) or (
             waited >= _LATEST_SECONDS and self._steps_since >= _LATEST_STEPS
         )
+        is_due |= self._steps >= _GROWTH * (self._steps - self._steps_since)
         if self._looks:
             self._try(self._read)
         if is_due and not self._looks and self._try(self._look_at_all):

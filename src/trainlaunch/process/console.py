@@ -37,6 +37,8 @@ class Console(logging.Handler):
         self.log_bars: float | None = None
         self.terminals: tuple[int, ...] = ()
         self.window: tuple[int, ...] = (0, 0)
+        # SageMaker puts a time before each line, and most other platforms do not.
+        self.shows_times = False
         self._lines: queue.Queue[bytes] = queue.Queue()
         threading.Thread(target=self._write_lines, daemon=True).start()
         log = logging.getLogger("trainlaunch")
@@ -71,7 +73,8 @@ class Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         level = "" if record.levelno == logging.INFO else f"{record.levelname.lower()}: "
         redact = str if getattr(record, "masked", False) else self.redact
-        line = f"trainlaunch: {level}{redact(record.getMessage().rstrip())}\n"
+        when = time.strftime("%Y-%m-%d %H:%M:%S ") if self.shows_times else ""
+        line = f"{when}trainlaunch: {level}{redact(record.getMessage().rstrip())}\n"
         self._lines.put(line.encode(errors="backslashreplace"))
 
     def deliver(self, patience: float, out_of_time: Callable[[], bool] = bool) -> str:

@@ -67,6 +67,28 @@ class Process:
     exited: asyncio.Event = field(default_factory=asyncio.Event)
     keeper_gone: asyncio.Event = field(default_factory=asyncio.Event)
 
+    async def start(
+        self, argv: Sequence[str], env: Mapping[str, str], cwd: Path, streams: list[int]
+    ) -> None:
+        """Have the keeper start a command. Its three standard `streams` are closed here."""
+        with suppress(OSError), self.link.get_extra_info("socket").dup() as link:
+            socket.send_fds(link, [b" "], streams)
+            command = {"argv": list(argv), "env": dict(env), "cwd": str(cwd)}
+            self.link.write(json.dumps(command).encode() + b"\n")
+        for fd in streams:
+            os.close(fd)
+        await any_of(self.started, self.keeper_gone)
+        if self.folder_is_at_fault:
+            raise JobError(
+                f"Could not enter {cwd} to start {argv[0]}: {self.error}. Check that it "
+                "exists, and that the script does not delete it."
+            )
+        if not self.pid:
+            raise JobError(
+                f"Could not start {argv[0]} in {cwd}: {self.error}. Check that it exists, is "
+                "built for this machine and, for a script, that its #! line is right."
+            )
+
     def signal(self, number: int) -> None:
         if self.handle:
             signals.send([self.handle], number)
@@ -111,6 +133,7 @@ class Keepers:
         self._running: dict[int, Process] = {}
         self._reaped = asyncio.Event()
         self._own_keepers: set[int] = set()
+        self._unlisted: set[int] = set()
         self._lost_a_keeper = False
         self._orphans = Orphans()
         # The leader raises its own limit of open files, but its children keep the original one.
@@ -135,8 +158,11 @@ class Keepers:
         await self.run(process, argv, {**env, ADDRESS_VARIABLE: self.address}, cwd, ours=True)
         return process
 
-    async def new_keeper(self, program: str) -> Process:
-        """Start a keeper, and wait until it has connected. `program` is for the error message."""
+    async def new_keeper(self, program: str, *, is_listed: bool = True) -> Process:
+        """Start a keeper, and wait until it has connected. `program` is for the error message.
+
+        One that is not listed in `processes` is left alone when an attempt is cleaned up.
+        """
         pid = os.posix_spawn(
             COMMAND[0],
             [*COMMAND, SETSID],
@@ -148,6 +174,8 @@ class Keepers:
         with suppress(OSError):
             resource.prlimit(pid, resource.RLIMIT_NOFILE, self._file_limit)
         self._own_keepers.add(pid)
+        if not is_listed:
+            self._unlisted.add(pid)
         self._expected[pid] = asyncio.Future()
         process = await self._expected[pid]
         if process is None:
@@ -169,23 +197,7 @@ class Keepers:
         process.divert()
         for relay in process.relays if process.is_held else ():
             relay.hold()
-        with suppress(OSError), process.link.get_extra_info("socket").dup() as link:
-            socket.send_fds(link, [b" "], [0, *streams])
-            command = {"argv": list(argv), "env": dict(env), "cwd": str(cwd)}
-            process.link.write(json.dumps(command).encode() + b"\n")
-        for fd in streams:
-            os.close(fd)
-        await any_of(process.started, process.keeper_gone)
-        if process.folder_is_at_fault:
-            raise JobError(
-                f"Could not enter {cwd} to start {argv[0]}: {process.error}. Check that it "
-                "exists, and that the script does not delete it."
-            )
-        if not process.pid:
-            raise JobError(
-                f"Could not start {argv[0]} in {cwd}: {process.error}. Check that it exists, is "
-                "built for this machine and, for a script, that its #! line is right."
-            )
+        await process.start(argv, env, cwd, [os.dup(0), *streams])
 
     async def end(self, processes: Sequence[Process]) -> None:
         """Kill these processes and all that they started, and pass on the rest of their output."""
@@ -262,7 +274,9 @@ class Keepers:
             process.is_fork = True
             self.spares.put_nowait(process)
             return
-        self.processes.append(process)
+        if process.keeper.pid not in self._unlisted:
+            self.processes.append(process)
+        self._unlisted.discard(process.keeper.pid)
         if not self._arrived(process.keeper.pid, process):
             self.arrivals.put_nowait(process)
 

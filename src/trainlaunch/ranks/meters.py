@@ -50,6 +50,8 @@ class Meters:
         self.has_loader = self.is_compiled = False
         self.nan: NanSpell | None = None
         self.on_nan: Callable[[], None] = lambda: None
+        # This has the latest load of each rank's GPU.
+        self.gpu_loads: dict[int, float | None] = {}
         self._attempt = attempt
         self._code = code
         self._readers = WeakKeyDictionary[ProbeLink, MeterReader]()
@@ -67,9 +69,7 @@ class Meters:
         return reduce(or_, self._ranges.values(), StepRange(seconds=seconds))
 
     def step_of(self, rank: int) -> int:
-        """The number of a rank's last step, which is its optimizer's if that has one."""
-        steps = self._ranges.get(rank, StepRange())
-        return steps.last_step or steps.steps
+        return self._ranges.get(rank, StepRange()).latest
 
     def hear(self, probe: ProbeLink, message: Mapping[str, Any]) -> None:
         with self._guard():
@@ -112,6 +112,7 @@ class Meters:
             own = [max(loads, key=lambda it: (it.utilization or 0, it.used or 0))] * len(builders)
         for builder, load in zip(builders, own, strict=False):
             builder.add_reading(load)
+            self.gpu_loads[builder.rank] = load.utilization
         ranks = {load.index: builder.rank for builder, load in zip(builders, own, strict=False)}
         return ranks if len(ranks) == len(builders) else {}
 

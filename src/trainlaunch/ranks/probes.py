@@ -26,7 +26,14 @@ import psutil
 from trainlaunch import start
 from trainlaunch.background import any_of, briefly
 from trainlaunch.diagnose.evidence import Counters, Registration, Snapshot
-from trainlaunch.diagnose.tracebacks import Crash, Frame, dumped_stack, with_text
+from trainlaunch.diagnose.tracebacks import (
+    Crash,
+    Frame,
+    awaited_function,
+    dumped_stack,
+    synchronizes,
+    with_text,
+)
 from trainlaunch.probe import as_main, bootstrap
 from trainlaunch.probe.link import COUNTERS, MARK, RESUME, SCRIPT, STACK_SIGNAL, WORKER
 from trainlaunch.process import signals
@@ -316,6 +323,15 @@ class ProbeServer:
                 probe.order(RESUME)
                 await probe.read(reader, self.measure)
         link.close()
+
+
+def is_in_a_collective(counters: Counters) -> bool:
+    if not counters.stack:
+        return False
+    # Under NCCL, any line that needs the GPU may wait for a collective that was issued earlier.
+    if counters.pending == "nccl" or awaited_function(counters.stack):
+        return True
+    return bool(counters.pending) and synchronizes(counters.stack, line_at(counters.stack[-1]))
 
 
 def line_at(frame: Frame) -> str:

@@ -22,10 +22,8 @@ from trainlaunch.diagnose.native import dying_words, python_dump
 from trainlaunch.diagnose.stall import Stall, StallTimer
 from trainlaunch.diagnose.tracebacks import (
     Frame,
-    awaited_function,
     dumped_stack,
     place,
-    synchronizes,
     user_frames,
 )
 from trainlaunch.hardware.counters import ProcessTable, Traffic, Usage, growth, read_traffic
@@ -38,7 +36,7 @@ from trainlaunch.probe.link import HISTORY, HISTORY_WITH_LINES, STACK, WORKER
 from trainlaunch.process import signals
 from trainlaunch.process.busy import Rates, busiest_thread, rates_between
 from trainlaunch.ranks.meters import Meters
-from trainlaunch.ranks.probes import ANSWER_TIMEOUT, ProbeLink, line_at, warn_once
+from trainlaunch.ranks.probes import ANSWER_TIMEOUT, ProbeLink, is_in_a_collective, warn_once
 from trainlaunch.ranks.process_tree import ProcessTree
 from trainlaunch.ranks.rank import Rank
 from trainlaunch.runners.plan import Plan
@@ -223,12 +221,7 @@ class Activity:
         """Whether the rank is in a collective, and has not moved since the last sample."""
         counters = rank.main_probe.counters if rank.main_probe else Counters()
         before, self._positions[rank] = self._positions.get(rank), counters.position
-        if not counters.stack or counters.position != before:
-            return False
-        # Under NCCL, any line that needs the GPU may wait for a collective that was issued earlier.
-        if counters.pending == "nccl" or awaited_function(counters.stack):
-            return True
-        return bool(counters.pending) and synchronizes(counters.stack, line_at(counters.stack[-1]))
+        return counters.position == before and is_in_a_collective(counters)
 
     def _note(self, usages: dict[Rank, Usage], traffic: Traffic, waits: dict[Rank, bool]) -> None:
         before, self._usages = self._usages, usages

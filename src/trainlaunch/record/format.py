@@ -50,6 +50,7 @@ class StoredCause:
     finding: StoredBlame | None = None
     broken: str = ""
     on_device: bool = False
+    step: int = 0
 
 
 @dataclass(frozen=True)
@@ -242,6 +243,16 @@ class AttemptSteps:
 
 
 @dataclass(frozen=True)
+class Line:
+    """A line that takes `share` of a step. The wait for other ranks is one line, with no place."""
+
+    place: str
+    # This is INPUT, COMPUTE, IO or "wait" (for other ranks).
+    kind: str
+    share: float
+
+
+@dataclass(frozen=True)
 class Training:
     """The leader's figures for the whole job."""
 
@@ -254,6 +265,13 @@ class Training:
     stretches: tuple[Stretch, ...] = ()
     lateness: tuple[Lateness, ...] = ()
     attempts: tuple[AttemptSteps, ...] = ()
+    # These two are about the latest steps.
+    lines: tuple[Line, ...] = ()
+    recent_step_time: float = 0.0
+
+    @property
+    def pace(self) -> float:
+        return self.recent_step_time or self.step_time
 
     @property
     def step_time(self) -> float:
@@ -301,6 +319,30 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class RankStatus:
+    """Where a rank of the latest launch was when its host last looked. None means unknown."""
+
+    rank: int
+    # This is "running", "waiting" (for other ranks), "not answering", "failed" or "exited".
+    state: str
+    place: str = ""
+    step: int | None = None
+    # The step ended this many seconds after the host began.
+    stepped_at: float | None = None
+    # The bytes include those of the rank's data-loader workers and other children.
+    memory: int | None = None
+    gpu_load: float | None = None
+
+
+@dataclass(frozen=True)
+class StoredStall:
+    """A stall that the log has explained. `since` is in seconds since the host began."""
+
+    since: float
+    cause: StoredCause
+
+
+@dataclass(frozen=True)
 class Record:
     format: int
     version: str
@@ -319,3 +361,16 @@ class Record:
     memory: Memory | None = None
     gpus: tuple[Gpu, ...] = ()
     findings: tuple[Finding, ...] = ()
+    # The rest says how a job is while it runs. `updated` is Unix time, and 0 in older records.
+    updated: float = 0.0
+    ranks: tuple[RankStatus, ...] = ()
+    stall: StoredStall | None = None
+
+    @property
+    def seconds(self) -> float:
+        """The host had run for this long when it wrote the record."""
+        return self.phases[-1].end if self.phases else 0.0
+
+    @property
+    def written_at(self) -> float:
+        return self.updated or self.started + self.seconds

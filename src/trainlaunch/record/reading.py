@@ -8,7 +8,6 @@ import re
 import tarfile
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import IO
 
@@ -16,10 +15,6 @@ from trainlaunch import __version__
 from trainlaunch.errors import JobError
 from trainlaunch.record.format import FOLDER, FORMAT, Gpu, Memory, Record, Training
 from trainlaunch.serial import load
-
-DEFAULT_PARENT = Path("trainlaunch-output")
-# `trainlaunch run` touches this file in its output folder when it starts.
-RUN_MARK = Path("hosts/.trainlaunch")
 
 _PLACES = (f"output/data/{FOLDER}", f"data/{FOLDER}", FOLDER)
 _LARGEST = 64 * 2**20
@@ -113,17 +108,6 @@ def parse_record(file: IO[bytes]) -> Record | str:
         return f"is damaged: {error}."
 
 
-def latest_run(folder: Path) -> Path | None:
-    """Find the latest run in a folder of runs. Give None for an empty folder or a job's own."""
-    with suppress(OSError):
-        is_a_job = job_files(folder) or (folder / RUN_MARK).exists()
-        if not (is_a_job or _first_record(sorted(folder.glob("*.json")))):
-            inside = [*folder.iterdir(), *(folder / DEFAULT_PARENT).glob("*")]
-            starts = [(start, run) for run in inside if (start := _start(run))]
-            return max(starts)[1] if starts else None
-    return None
-
-
 def printable(text: str) -> str:
     """Escape the characters that a terminal would obey, as a record's text comes from a script."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
@@ -144,18 +128,23 @@ def _checked(record: Record) -> Record:
         raise ValueError(f"there is no format {record.format}")
     if record.host not in record.hosts:
         raise ValueError("its host is not one of the job's")
-    spans = ((0, record.started), *((phase.start, phase.end) for phase in record.phases))
+    moments = record.started, record.updated, record.stall.since if record.stall else 0
+    spans = (*((0, at) for at in moments), *((phase.start, phase.end) for phase in record.phases))
     if not all(0 <= start <= end < _LATEST for start, end in spans):
         raise ValueError("its times are impossible")
     if record.training and not _possible_training(record.training):
         raise ValueError("its figures of training are impossible")
     if not all(map(_possible_memory, filter(None, (record.memory, *record.gpus)))):
         raise ValueError("its figures of memory are impossible")
+    counts = [n or 0 for it in record.ranks for n in (it.rank, it.step, it.memory)]
+    if not _possible(counts, [n or 0 for it in record.ranks for n in (it.stepped_at, it.gpu_load)]):
+        raise ValueError("its figures of ranks are impossible")
     return record
 
 
 def _possible_training(training: Training) -> bool:
     counts, times = [training.steps], [*vars(training.seconds).values()]
+    times += training.recent_step_time, *(line.share for line in training.lines)
     shares = [training.starvation.share] if training.starvation else []
     for stretch in training.stretches:
         counts.append(stretch.steps)
@@ -181,20 +170,5 @@ def _possible_memory(memory: Memory | Gpu) -> bool:
 
 def _possible(counts: Sequence[int], times: Sequence[float]) -> bool:
     """A time that rounding has left just below zero is no reason to lose a record."""
-    return all(0 <= n < 2**63 for n in counts) and all(-1 < time < _LATEST for time in times)
-
-
-def _start(run: Path) -> float | None:
-    """Give a run's start. One with no record counts too, or an older run would seem the latest."""
-    with suppress(OSError):
-        record = _first_record(job_files(run))
-        return record.started if record else (run / RUN_MARK).stat().st_mtime
-    return None
-
-
-def _first_record(files: list[Path]) -> Record | None:
-    for path in filter(Path.is_file, files):
-        with suppress(OSError), path.open("rb") as file:
-            if isinstance(found := parse_record(file), Record):
-                return found
-    return None
+    are_counts = not counts or 0 <= min(counts) <= max(counts) < 2**63
+    return are_counts and (not times or -1 < min(times) <= max(times) < _LATEST)

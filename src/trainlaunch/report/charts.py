@@ -6,12 +6,19 @@ fields that hold a shape are SVG paths.
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 
-from trainlaunch.record.format import Record, Seconds, StoredPhase, Stretch, Training
-from trainlaunch.report.overview import counted, culprit, signed_percent, worst_stragglers
+from trainlaunch.diagnose.wording import counted
+from trainlaunch.record.format import Record, Seconds, Stretch, Training
+from trainlaunch.report.overview import (
+    culprit,
+    ending,
+    signed_percent,
+    stragglers_of,
+    worst_stragglers,
+)
 
 # With more intervals, an axis's labels would overlap on a phone.
 _MOST_INTERVALS = 5
@@ -101,8 +108,9 @@ class StepChart:
     area: str
     input: str
     pauses: str
-    # The tallest box in `pauses` stands for this share of a stretch.
-    most_paused: float
+    # These boxes cover the steps that were done again, and the stalls that no step has ended.
+    lost: str
+    stalls: str
     # This is the longest step time, if the plot cuts it off.
     cut_off: float | None
     restarts: list[Flag]
@@ -168,7 +176,7 @@ def categories(seconds: Seconds) -> list[Category]:
     ]
 
 
-def step_chart(training: Training, phases: Sequence[StoredPhase], time: Axis) -> StepChart | None:
+def step_chart(training: Training, leader: Record, time: Axis) -> StepChart | None:
     stretches = sorted(training.stretches, key=lambda stretch: stretch.start)
     step_times = sorted(stretch.stepping / stretch.steps for stretch in stretches if stretch.steps)
     if not step_times:
@@ -178,7 +186,7 @@ def step_chart(training: Training, phases: Sequence[StoredPhase], time: Axis) ->
     plot = Plot(time, time_axis(1.15 * min(step_times[-1], 3 * usual)))
     line = area = waiting = ""
     # The line breaks where no step was made.
-    for (_, stepped), group in groupby(stretches, lambda one: (one.attempt, one.steps > 0)):
+    for (_, stepped), group in groupby(stretches, lambda one: (one.attempt, _is_timed(one))):
         if stepped:
             run = [(at, one) for one in group for at in (one.start, one.end)]
             floor = [(run[-1][0], 0.0), (run[0][0], 0.0)]
@@ -188,17 +196,17 @@ def step_chart(training: Training, phases: Sequence[StoredPhase], time: Axis) ->
             if any(one.input > 0 for _, one in run):
                 waiting += plot.line([(at, one.input / one.steps) for at, one in run] + floor)
     paused = [(one, share) for one in stretches if (share := _paused(one)) >= _LEAST_PAUSE]
-    most = max((share for _, share in paused), default=1)
-    strip = Plot(time, Axis(0, most))
-    restarts = (phase for phase in phases if phase.name == "train" and phase.attempt > 1)
+    strip = Plot(time, Axis(0, 1))
+    restarts = (phase for phase in leader.phases if phase.name == "train" and phase.attempt > 1)
     named = (one for one in worst_stragglers(training) if one.named_at)
     return StepChart(
         plot,
         line,
         area,
         waiting,
-        "".join(strip.box(one.start, one.end, 0, max(share, most / 8)) for one, share in paused),
-        most,
+        "".join(strip.box(one.start, one.end, 0, max(share, 1 / 8)) for one, share in paused),
+        "".join(strip.box(*span, 0, 1) for span in _lost(training, stretches)),
+        "".join(strip.box(*span, 0, 1) for span in _stalls(training, leader, stretches)),
         step_times[-1] if step_times[-1] > plot.y.high else None,
         _flags((time.at(phase.start), f"attempt {phase.attempt}") for phase in restarts),
         _flags((time.at(_time_of(one.named_at, stretches)), culprit(one)) for one in named),
@@ -206,11 +214,13 @@ def step_chart(training: Training, phases: Sequence[StoredPhase], time: Axis) ->
 
 
 def lateness_chart(training: Training) -> LatenessChart | None:
-    named = {rank for one in training.stragglers for rank in (one.rank, *one.ranks)}
+    # A straggler keeps the figure that the page's sentence about it has.
+    slowest_last = reversed(stragglers_of(training))
+    named = {rank: one.slowdown for one in slowest_last for rank in (one.rank, *one.ranks)}
     rows = {
         rank: LatenessRow(f"rank {rank}", host.host, share, share, rank in named)
         for host in training.lateness
-        for rank, share in zip(host.ranks, host.shares, strict=True)
+        for rank, share in zip(host.ranks, map(named.get, host.ranks, host.shares), strict=True)
     }
     if len(rows) < 2:
         return None
@@ -263,13 +273,37 @@ def _memory_chart(series: Sequence[_Series], time: Axis) -> MemoryChart | None:
     return MemoryChart(plot, lines, others, plot.line(_band(others)) + "z" if others else "")
 
 
+def _lost(training: Training, stretches: Sequence[Stretch]) -> Iterator[Point]:
+    """Give the start and the end of the steps that each attempt has lost."""
+    for number, attempt in enumerate(training.attempts, 1):
+        own = [one for one in stretches if one.attempt == number and one.steps]
+        if attempt.lost_steps and own:
+            kept = max(0, sum(one.steps for one in own) - attempt.lost_steps)
+            yield _time_of(kept, own), own[-1].end
+
+
+def _stalls(training: Training, leader: Record, stretches: Sequence[Stretch]) -> Iterator[Point]:
+    if leader.stall:
+        yield leader.stall.since, leader.seconds
+    for phase in leader.phases:
+        if phase.name == "train" and ending(phase.verdict) == "hung":
+            ends = (one.end for one in stretches if one.attempt == phase.attempt)
+            # While a rank was still busy after the last step, the time counts as a pause.
+            yield max([*ends, phase.start, phase.end - training.seconds.stalled]), phase.end
+
+
+def _is_timed(stretch: Stretch) -> bool:
+    """An attempt's first step counts as its start, so a stretch of that step alone has no time."""
+    return stretch.steps > 0 and stretch.stepping > 0
+
+
 def _paused(stretch: Stretch) -> float:
     return min(1, stretch.paused / max(stretch.end - stretch.start, 1e-3))
 
 
 def _time_of(step: int, stretches: Sequence[Stretch]) -> float:
     for stretch in stretches:
-        if step <= stretch.steps:
+        if stretch.steps and step <= stretch.steps:
             return stretch.start + (stretch.end - stretch.start) * step / stretch.steps
         step -= stretch.steps
     return stretches[-1].end

@@ -4,8 +4,16 @@ from dataclasses import dataclass
 
 import jinja2
 
-from trainlaunch.diagnose.wording import duration, name_hosts, name_ranks
+from trainlaunch.diagnose.wording import (
+    counted,
+    duration,
+    name_hosts,
+    name_ranks,
+    percent,
+    step_time,
+)
 from trainlaunch.job.text import readable_size
+from trainlaunch.metrics.wording import what_a_line_does
 from trainlaunch.record.reading import printable
 from trainlaunch.report.charts import (
     categories,
@@ -20,16 +28,15 @@ from trainlaunch.report.overview import (
     TIME_COLUMNS,
     Overview,
     Span,
-    counted,
     ending,
-    percent,
     signed_percent,
     worst_stragglers,
 )
+from trainlaunch.report.ranks import rank_table
 
 _KINDS = (
     *("join", "prepare", "succeeded", "slowed", "failed", "hung", "stopped", "linger"),
-    "unfinished",
+    *("running", "stalled", "unknown"),
 )
 _MOST_LANES = 16
 
@@ -47,7 +54,7 @@ class Bar:
 class Timeline:
     def __init__(self, overview: Overview) -> None:
         self._overview = overview
-        closed = all(span.closed for row in overview.spans.values() for span in row)
+        closed = all(span.closed or span.is_live for row in overview.spans.values() for span in row)
         # Leave room for a phase that has no end.
         self.seconds = (overview.seconds or 1) * (1 if closed else 1.15)
         self.lanes = {
@@ -58,14 +65,16 @@ class Timeline:
         self.kinds = sorted(kinds, key=_KINDS.index)
 
     def _bar(self, span: Span) -> Bar:
-        end = span.end if span.closed else self.seconds
+        end = span.end if span.closed or span.is_live else self.seconds
         left, width = span.start / self.seconds, (end - span.start) / self.seconds
         return Bar(span, self._kind(span), left, width)
 
     def _kind(self, span: Span) -> str:
         if span.phase.attempt or not span.closed or (span.verdict and span.verdict.cause):
-            kind, trained = ending(span.verdict), self._overview.training_summary
-            slowed = span.phase.name == "train" and trained and trained.findings
+            kind, trained = ending(span.verdict, is_live=span.is_live), self._overview.training
+            if kind == "running" and self._overview.stall:
+                return "stalled"
+            slowed = span.phase.name == "train" and trained and trained.stragglers
             return "slowed" if slowed and kind == "succeeded" else kind
         return span.phase.name if span.phase.name in _KINDS else "prepare"
 
@@ -81,8 +90,9 @@ def as_page(overview: Overview) -> str:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    words = (counted, duration, ending, name_hosts, name_ranks, percent, signed_percent)
-    templates.globals |= {one.__name__: one for one in (*words, compare, readable_size)}
+    words = (counted, duration, name_hosts, name_ranks, percent, signed_percent)
+    layouts = (compare, rank_table, readable_size, step_time, what_a_line_does)
+    templates.globals |= {one.__name__: one for one in (*words, *layouts)}
     return templates.get_template("page.html").render(
         overview=overview,
         timeline=Timeline(overview),
@@ -102,7 +112,7 @@ def _charts(overview: Overview) -> dict[str, object]:
     time = time_axis(max(ends, default=0))
     return {
         "categories": training and categories(training.seconds),
-        "steps": training and step_chart(training, overview.leader.phases, time),
+        "steps": training and step_chart(training, overview.leader, time),
         "lateness": training and lateness_chart(training),
         "memory": memory_chart(records, time),
         "gpu_memory": gpu_chart(records, time),

@@ -9,7 +9,7 @@ import asyncio
 import logging
 import math
 import signal
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -28,7 +28,9 @@ from trainlaunch.process.signals import KillLog, Stopping
 from trainlaunch.ranks.missing_probes import MissingProbes
 from trainlaunch.ranks.process_tree import ProcessTree
 from trainlaunch.ranks.rank import Rank
+from trainlaunch.ranks.status import ask_for_places, status_of
 from trainlaunch.ranks.watch import Watch
+from trainlaunch.record.format import RankStatus
 from trainlaunch.runners.plan import TRAINING, Plan
 from trainlaunch.startup import FINISH_SIGNAL
 from trainlaunch.supervisor.failures import Failures
@@ -68,6 +70,7 @@ class Launch:
         self._job = job
         self._plan = plan
         self._starter = starter
+        self._meters = starter.meters
         self._stopping = stopping
         self._halting = halting
         self._reporter = reporter
@@ -169,6 +172,18 @@ class Launch:
 
     def look_for_exceptions(self) -> None:
         self._spawn(self._failures.look_for_exceptions(self._trees))
+
+    async def ask_for_places(self) -> None:
+        if not (self._is_over or self._halting.begun.is_set()):
+            await ask_for_places(self._watch.ranks)
+
+    def statuses(self, clock: Callable[[float], float]) -> tuple[RankStatus, ...]:
+        facts = self._meters, self.shortages.latest, self._plan.code_folder, clock
+        return tuple(status_of(rank, *facts) for rank in self._watch.ranks)
+
+    @property
+    def progressed_at(self) -> float:
+        return self._watch.timer.progressed_at
 
     def still_trains(self) -> bool:
         return self._watch.still_trains()

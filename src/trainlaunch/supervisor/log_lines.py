@@ -2,6 +2,7 @@
 
 import logging
 import shlex
+from dataclasses import replace
 
 from trainlaunch import __version__
 from trainlaunch.coordinator.events import (
@@ -69,6 +70,7 @@ def log_order(order: Order, config: HostConfig) -> None:
         case FailedElsewhere(cause):
             log.warning("Another host has failed: %s", one_line(cause), extra=MASKED)
         case StallFound(_, level, cause):
+            cause = cause if config.judges else replace(cause, detail="")
             text = stall_warning(cause, level, may_end=bool(settings.hang_timeout))
             log.warning("%s", text, extra=MASKED)
         case StallOver(_, seconds):

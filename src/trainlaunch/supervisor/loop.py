@@ -19,6 +19,8 @@ from trainlaunch.coordinator.events import (
     Heard,
     HostConfig,
     Leave,
+    LinkEnd,
+    LinkEnded,
     LookForExceptions,
     Order,
     OutcomeWritten,
@@ -30,7 +32,16 @@ from trainlaunch.coordinator.events import (
     TimerRang,
 )
 from trainlaunch.coordinator.machine import State, advance
-from trainlaunch.coordinator.messages import Begin, Gone, Halt, Inquiry, StallFound, Stop, Trouble
+from trainlaunch.coordinator.messages import (
+    Begin,
+    Gone,
+    Halt,
+    Inquiry,
+    StallFound,
+    StallOver,
+    Stop,
+    Trouble,
+)
 from trainlaunch.coordinator.transport.channel import Channel
 from trainlaunch.coordinator.transport.endpoint import Endpoint
 from trainlaunch.diagnose.failure import cause_of_error
@@ -38,7 +49,7 @@ from trainlaunch.diagnose.restarts import with_leading_cause
 from trainlaunch.diagnose.stall import Stall
 from trainlaunch.diagnose.verdict import Result, Verdict, as_unfinished, decide, in_stage, reason
 from trainlaunch.job.job import Job
-from trainlaunch.job.secrets import Redactor
+from trainlaunch.job.secrets import MASKED, Redactor
 from trainlaunch.job.settings import Settings
 from trainlaunch.metrics.reports import HostFinding, Metrics
 from trainlaunch.planning import choose_runner, shares_fate
@@ -47,9 +58,12 @@ from trainlaunch.process.console import Console
 from trainlaunch.process.inherited import outlast_log_readers
 from trainlaunch.process.scratch import remove_scratch
 from trainlaunch.process.signals import Stopping
+from trainlaunch.record.format import RankStatus
 from trainlaunch.startup import FORWARDED_SIGNALS
+from trainlaunch.supervisor.ending import account, brief_findings, last_line
 from trainlaunch.supervisor.head_start import HeadStart
 from trainlaunch.supervisor.log_lines import log_order, name_attempt
+from trainlaunch.supervisor.notifier import Notifier
 from trainlaunch.supervisor.outcome import Outcome, log_outcome
 from trainlaunch.supervisor.progress import Progress
 from trainlaunch.supervisor.record_writer import RecordWriter
@@ -61,6 +75,7 @@ log = logging.getLogger("trainlaunch")
 # After a stop, the log and the record get this long even if the grace has run out.
 _AFTER_GRACE = 5.0
 _STALLED_DISK = 10.0
+RECORD_EVERY = 4.0
 
 
 class Supervisor:
@@ -91,7 +106,11 @@ class Supervisor:
         self._channel = Channel(config, self._post, self._still_trains)
         self._stopping = Stopping(job.settings.stop_grace)
         self._record_writer = RecordWriter(job, redact)
-        self._progress = Progress(job, self._channel.send, self._record_writer, redact)
+        self._record_writer.ranks = self._rank_statuses
+        self._notifier = Notifier(job, head_start.keepers, self._latest_step)
+        self._progress = Progress(
+            job, self._channel.send, self._record_writer, redact, self._notifier
+        )
         self._work = Work(
             job,
             prepare,
@@ -105,20 +124,23 @@ class Supervisor:
     async def run(self) -> int:
         """Run the job to its end, and return the exit code."""
         self._spawn(self._handle_events())
-        verdict, why = _conclude(await self._finishes.get(), self._job.settings)
+        finish = await self._finishes.get()
+        verdict, attempt = _conclude(finish, self._job.settings)
         if not self._job.exit_rules.stop_may_succeed:
             verdict = as_unfinished(verdict)
+        why = reason(verdict, attempt, (*finish.failed_attempts, finish.verdict))
         # Write the outcome first, as a slow log may block us until the platform kills us.
         written = in_background(lambda: self._outcome.write(verdict, why))
-        self._progress.close(has_succeeded=not (verdict.cause or verdict.stop))
+        self._progress.close()
         self._record_writer.close(verdict)
         await self._work.end_attempt()
-        log_outcome(verdict, why)
+        self._announce_end(verdict, attempt, finish.failed_attempts)
         await self._work.store()
         await self._await_disk(written)
         self._post(OutcomeWritten())
         await self._may_leave.wait()
         await self._channel.leave()
+        await self._notifier.close(self._stopping)
         await self._head_start.keepers.close()
         remove_scratch(self._head_start.scratch)
         await self._deliver_output(verdict)
@@ -129,6 +151,7 @@ class Supervisor:
         self._install_signal_handlers()
         await self._work.open()
         self._progress.start()
+        self._spawn(self._keep_record())
         while True:
             self._handle(await self._events.get())
 
@@ -136,10 +159,13 @@ class Supervisor:
         if isinstance(event, Heard) and isinstance(event.message, Metrics | HostFinding):
             self._progress.hear(event.host, event.message)
             return
+        if isinstance(event, LinkEnded) and event.how is not LinkEnd.GOODBYE:
+            self._notifier.note_lost(event.host)
         self._state, orders = advance(self._state, with_host_names(event, self._job))
         for order in orders:
             log_order(order, self._state.config)
             self._carry_out(order)
+            self._notifier.note(order)
 
     def _carry_out(self, order: Order) -> None:
         work, launch, channel = self._work, self._work.launch, self._channel
@@ -157,8 +183,12 @@ class Supervisor:
             case Halt():
                 self._progress.note_halt(order)
                 work.halt(order)
-            case StallFound(level=Stall.STILL | Stall.STUCK):
-                self._progress.note_stall()
+            case StallFound(_, level, cause) if launch:
+                if level is not Stall.BUSY:
+                    self._progress.note_stall()
+                self._record_writer.note_stall(cause, launch.progressed_at)
+            case StallOver():
+                self._record_writer.note_stall(None)
             case Stop(_, name):
                 self._stopping.begin()
                 if self._job.exit_rules.passes_signal_on or name == signal.SIGINT.name:
@@ -175,6 +205,32 @@ class Supervisor:
                 self._finishes.put_nowait(order)
             case Leave():
                 self._may_leave.set()
+
+    def _announce_end(self, verdict: Verdict, attempt: str, failed: tuple[Verdict, ...]) -> None:
+        config, found = self._state.config, brief_findings(self._record_writer.record)
+        text = account(verdict, attempt, failed, found)
+        # All hosts' logs may go to one file, so only a host that has judged gives the details.
+        if verdict.cause and verdict.cause.detail and config.judges:
+            # They are no error of their own, but a log that shows only errors must have them.
+            level = min(max(logging.INFO, log.getEffectiveLevel()), logging.ERROR)
+            log.log(level, "The details of the failure:\n%s", verdict.cause.detail, extra=MASKED)
+        self._progress.log_summary(has_succeeded=verdict.completed)
+        log_outcome(verdict, text + last_line(verdict, self._job))
+        self._notifier.note_end(verdict, text)
+
+    async def _keep_record(self) -> None:
+        """Keep the record fresh, as that is how `trainlaunch status` knows that the job lives."""
+        while not self._record_writer.record.verdict:
+            self._record_writer.write()
+            await asyncio.sleep(RECORD_EVERY)
+            if self._work.launch:
+                await self._work.launch.ask_for_places()
+
+    def _rank_statuses(self) -> tuple[RankStatus, ...]:
+        return self._work.launch.statuses(self._record_writer.clock) if self._work.launch else ()
+
+    def _latest_step(self) -> int:
+        return max((rank.step or 0 for rank in self._rank_statuses()), default=0)
 
     def _install_signal_handlers(self) -> None:
         loop = asyncio.get_running_loop()
@@ -246,7 +302,7 @@ class Supervisor:
 
 
 def _conclude(finish: Finish, settings: Settings) -> tuple[Verdict, str]:
-    """Return the job's verdict as the user gets it, and the reason that puts it into words."""
+    """Give the job's verdict as the user gets it, and name the attempt that it is about."""
     verdict, phase = finish.verdict, finish.last_phase
     if phase.outline and phase.is_before_training:
         verdict = in_stage(verdict, phase.outline.stage)
@@ -254,4 +310,4 @@ def _conclude(finish: Finish, settings: Settings) -> tuple[Verdict, str]:
     if verdict.cause and finish.failed_attempts:
         number, verdict = with_leading_cause(attempts, has_args=bool(settings.restart_args))
         phase = replace(phase, attempt=number)
-    return verdict, reason(verdict, name_attempt(phase, settings), attempts)
+    return verdict, name_attempt(phase, settings)

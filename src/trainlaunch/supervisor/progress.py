@@ -19,10 +19,11 @@ from trainlaunch.diagnose.stall import Cadence
 from trainlaunch.hardware.load import Load
 from trainlaunch.job.job import Job
 from trainlaunch.job.secrets import Redactor
-from trainlaunch.metrics.aggregator import Aggregator, LogLine, report_interval
+from trainlaunch.metrics.aggregator import Aggregator, report_interval
 from trainlaunch.metrics.findings import NAN
 from trainlaunch.metrics.reports import HostFinding, Metrics
 from trainlaunch.metrics.wording import (
+    LogLine,
     closing_line,
     gpu_sentence,
     progress_line,
@@ -31,13 +32,13 @@ from trainlaunch.metrics.wording import (
 from trainlaunch.ranks.meters import Meters
 from trainlaunch.record.format import Record, Training
 from trainlaunch.runners.plan import TRAINING, Plan
+from trainlaunch.supervisor.notifier import Notifier
 from trainlaunch.supervisor.record_writer import RecordWriter
 from trainlaunch.supervisor.resources import Resources
 from trainlaunch.supervisor.shortages import Shortages
 
 log = logging.getLogger("trainlaunch")
 
-_RECORD_EVERY = 10.0
 # We say that a script makes no steps only when it imported torch at least this many seconds ago.
 _SET_UP = 5.0
 _AFTER_NAN = (
@@ -53,11 +54,13 @@ class Progress:
         send: Callable[[Metrics | HostFinding], None],
         record_writer: RecordWriter,
         redact: Redactor,
+        notifier: Notifier,
     ) -> None:
         self._job = job
         self._send = send
         self._record_writer = record_writer
         self._redact = redact
+        self._notifier = notifier
         self._is_on = bool(job.settings.progress)
         is_leader = self._is_on and job.host == job.peers[0]
         self._aggregator = Aggregator() if is_leader else None
@@ -80,7 +83,7 @@ class Progress:
         if not self._is_on:
             return
         self._record_writer.with_figures = self._with_figures
-        for work in (self._resources.follow, self._keep_record, self._keep_logging):
+        for work in (self._resources.follow, self._keep_logging):
             self._tasks.append(self._spawn(work()))
 
     def begin_launch(self, plan: Plan, attempt: int) -> Meters | None:
@@ -117,6 +120,8 @@ class Progress:
     def note_stall(self) -> None:
         if self._meters:
             self._meters.note_stall()
+        if self._aggregator:
+            self._aggregator.note_stall()
 
     async def end_launch(self) -> StepRange | None:
         """Give the steps of this host's ranks, if they were counted."""
@@ -146,19 +151,19 @@ class Progress:
                 tell, self.on_unequal = self.on_unequal, None
                 tell(aggregator.first_steps)
 
-    def close(self, *, has_succeeded: bool) -> None:
-        """Stop following the job, and log the summary of its training."""
+    def close(self) -> None:
         self._is_over = True
         with self._guard():
             self._resources.close()
+
+    def log_summary(self, *, has_succeeded: bool) -> None:
+        with self._guard():
             if not self._aggregator:
                 return
             if (training := self._aggregator.training(self._record_writer.now())).steps:
                 log.info("%s", closing_line(training))
             elif has_succeeded:
                 self._say_if_uncounted(_SET_UP)
-            if self._aggregator.nan:
-                log.warning("%s", self._aggregator.nan)
 
     def _note_gpus(self, loads: Sequence[Load]) -> None:
         ranks = self._meters.note_gpus(loads) if self._meters else {}
@@ -168,7 +173,9 @@ class Progress:
     def _look_for_findings(
         self, shortages: Shortages, attempt: int, fail: Callable[[Cause], None]
     ) -> None:
-        self._resources.own_memory = shortages.used if self._reading else 0
+        self._resources.own_memory = (
+            shortages.latest.used if shortages.latest and self._reading else 0
+        )
         for found in shortages.new_findings(attempt):
             # The leader notes a finding with the steps that it knows of, so those go first.
             if self._meters:
@@ -178,8 +185,11 @@ class Progress:
                 fail(Cause(found.message, self._job.host, advice=_AFTER_NAN, retry=True))
 
     def _say(self, lines: list[LogLine]) -> None:
-        for text, is_warning in lines:
+        for text, is_warning, found in lines:
             log.log(logging.WARNING if is_warning else logging.INFO, "%s", text)
+            if found:
+                facts = {name: it for name, it in vars(found).items() if name != "message"}
+                self._notifier.tell("finding", self._redact(text), **facts)
         if lines:
             self._record_writer.write()
 
@@ -246,13 +256,6 @@ class Progress:
         if is_uncounted and line not in self._said:
             self._said.add(line)
             log.info("%s", line)
-
-    async def _keep_record(self) -> None:
-        while True:
-            await asyncio.sleep(_RECORD_EVERY)
-            if self._is_over:
-                return
-            self._record_writer.write()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
         def check(task: "asyncio.Task[None]") -> None:

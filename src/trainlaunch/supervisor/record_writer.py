@@ -21,6 +21,7 @@ from trainlaunch.record.format import (
     FOLDER,
     FORMAT,
     PlanSummary,
+    RankStatus,
     Record,
     StoredBlame,
     StoredCall,
@@ -28,6 +29,7 @@ from trainlaunch.record.format import (
     StoredPhase,
     StoredRank,
     StoredRegistration,
+    StoredStall,
     StoredVerdict,
 )
 from trainlaunch.runners.environment import CONTRACT
@@ -48,10 +50,16 @@ class RecordWriter:
         self._origin = time.monotonic() - job.age
         # `Progress` sets this to add the figures of training, memory and GPUs before each write.
         self.with_figures: Callable[[Record, float], Record] = lambda record, _: record
+        # The supervisor sets this to give the ranks of the latest launch.
+        self.ranks: Callable[[], tuple[RankStatus, ...]] = tuple
         started = time.time() - job.age
         self._record = Record(
             FORMAT, __version__, job.name, job.host, job.hosts, job.instance_type, started
         )
+
+    @property
+    def record(self) -> Record:
+        return self._record
 
     def planned(self, plan: Plan) -> None:
         redact = self._redact
@@ -82,20 +90,30 @@ class RecordWriter:
             *earlier, last = self._record.phases
             failed = tuple(map(stored_rank, ranks)) if verdict.cause else ()
             judged = replace(last, verdict=stored_verdict(verdict), ranks=failed)
-            self._record = replace(self._record, phases=(*earlier, judged))
+            self._record = replace(self._record, phases=(*earlier, judged), stall=None)
             if verdict.exit_code == 0:
                 self._begin(phase.name)
 
     def close(self, verdict: Verdict) -> None:
-        self._record = replace(self._record, verdict=stored_verdict(verdict))
+        self._record = replace(self._record, verdict=stored_verdict(verdict), stall=None)
         self.write()
 
     def now(self) -> float:
-        return round(time.monotonic() - self._origin, 3)
+        return self.clock(time.monotonic())
+
+    def clock(self, monotonic: float) -> float:
+        return round(monotonic - self._origin, 3)
+
+    def note_stall(self, cause: Cause | None, since: float = 0.0) -> None:
+        """`since` is a monotonic time. With no cause, the stall is over."""
+        stall = StoredStall(self.clock(since), _stored_cause(cause)) if cause else None
+        self._record = replace(self._record, stall=stall)
+        self.write()
 
     def write(self) -> None:
         now = self._extend()
-        self._record = self.with_figures(self._record, now)
+        record = replace(self._record, updated=round(time.time(), 3), ranks=self.ranks())
+        self._record = self.with_figures(record, now)
         if not self.writing:
             self.writing.add(asyncio.create_task(self._catch_up()))
 
@@ -192,6 +210,7 @@ def _stored_cause(cause: Cause) -> StoredCause:
         finding=blame,
         broken=cause.broken,
         on_device=cause.on_device,
+        step=cause.step,
     )
 
 

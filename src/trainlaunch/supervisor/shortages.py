@@ -67,9 +67,8 @@ class Shortages:
         self._found: set[tuple[str, str]] = set()
 
     @property
-    def used(self) -> int:
-        """The bytes that the job used at the last reading."""
-        return self._readings[-1].used if self._readings else 0
+    def latest(self) -> JobMemory | None:
+        return self._readings[-1] if self._readings else None
 
     async def follow_memory(self, on_reading: Callable[[], None]) -> None:
         while True:

@@ -18,6 +18,7 @@ from trainlaunch.job.paths import Paths, make_private
 from trainlaunch.job.placement import Placement
 from trainlaunch.job.settings import VARIABLE_PREFIX, Settings, variable_warnings
 from trainlaunch.planning import with_stages
+from trainlaunch.record.latest import TEMPORARY_PREFIX
 from trainlaunch.runners import torchrun
 from trainlaunch.runners.plan import Plan, Request, Variable
 from trainlaunch.source.entry import Entry
@@ -87,7 +88,7 @@ def record_paths(channel: ChannelInfo, log_dir: str) -> Paths:
     """A job's hosts on one machine choose the same folder, so that `report` shows them all."""
     if log_dir not in ("", os.devnull):
         return Paths(Path(log_dir, channel.job).absolute(), Path.cwd(), is_sagemakers=False)
-    base = Path(tempfile.gettempdir(), f"trainlaunch-{channel.job}")
+    base = Path(tempfile.gettempdir(), f"{TEMPORARY_PREFIX}{channel.job}")
     try:
         make_private(base)
     except OSError:  # Another user has that name. Only the job's hosts can work this one out.
@@ -162,6 +163,7 @@ def _as_given(plan: Plan, request: Request, result: RendezvousResult) -> Plan:
         unset=(),
         launcher=(*TORCHRUN, *result.arguments),
         rejoin={
+            "job": request.job.name,
             "standalone": False,
             "rdzv_backend": "static",
             "rdzv_endpoint": f"{address}:{result.master_port}",

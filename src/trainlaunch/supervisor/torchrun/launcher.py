@@ -38,6 +38,8 @@ def main() -> NoReturn:
         link.quit(obstacle=f"{sys.executable} cannot import torch.distributed.run")
     parser = run.get_args_parser()
     parser.prog = "trainlaunch torchrun"
+    torchruns_help = parser.format_help
+    parser.format_help = lambda: f"{torchruns_help()}\n{link.order['help']}\n"
     if "PET_MAX_RESTARTS" not in os.environ:
         parser.set_defaults(max_restarts=link.order.get("max_restarts", 0))
     args = parser.parse_args(link.order["argv"][3:])
@@ -94,6 +96,7 @@ def _agent(base: Any, args: Namespace, link: StandbyLink | None) -> Any:
                 spec.rdzv_handler.num_nodes_waiting = lambda: 0
                 link.tell(idle=dump(_result(link.order["argv"], args, group, self.handshake)))
                 link.wait_for_go()
+            _name_log_folder(self._logs_specs, self.handshake.channel.job if link else args.job)
             spec.entrypoint, spec.args = KEEPER[0], KEEPER[1:]
             # So torchrun numbers this attempt's logs as we do, and has no restart of its own left.
             spec.max_restarts = int(os.environ[ATTEMPT_VARIABLE]) - 1
@@ -108,6 +111,12 @@ def _agent(base: Any, args: Namespace, link: StandbyLink | None) -> Any:
             _exit()
 
     return Agent
+
+
+def _name_log_folder(logs: Any, job: str) -> None:
+    """torchrun names its folder RUN_ID_RANDOM. Put the job's name between, as ours has that."""
+    if make := getattr(logs, "_make_log_dir", None):
+        logs._make_log_dir = lambda parent, run_id: make(parent, f"{run_id}_{job}")
 
 
 def _result(argv: list[str], args: Namespace, group: Any, handshake: Handshake) -> RendezvousResult:

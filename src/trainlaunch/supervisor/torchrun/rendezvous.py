@@ -48,8 +48,8 @@ class RendezvousClient:
         self._stop = ""
         self._is_over = False
 
-    async def start(self, arguments: Sequence[str], max_restarts: int) -> None:
-        order = {"channel": dump(self._channel), "max_restarts": max_restarts}
+    async def start(self, arguments: Sequence[str], max_restarts: int, own_help: str) -> None:
+        order = {"channel": dump(self._channel), "max_restarts": max_restarts, "help": own_help}
         argv = (*TORCHRUN, *arguments)
         await self.launcher.start_torchrun(
             argv, os.environ, Path.cwd(), {**order, "is_spare": False}
