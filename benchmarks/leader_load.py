@@ -26,6 +26,8 @@ from trainlaunch.job.secrets import Redactor
 from trainlaunch.job.settings import Settings
 from trainlaunch.metrics.aggregator import report_interval
 from trainlaunch.runners.plan import TRAINING
+from trainlaunch.supervisor.loop import RECORD_EVERY
+from trainlaunch.supervisor.notifier import Notifier
 from trainlaunch.supervisor.progress import Progress
 from trainlaunch.supervisor.record_writer import RecordWriter
 
@@ -80,7 +82,8 @@ async def lead(endpoint, folder):
         machine=SimpleNamespace(gpus=0),
         paths=SimpleNamespace(kept=folder, make_folder=lambda path: path.mkdir(exist_ok=True)),
     )
-    progress = Progress(job, print, RecordWriter(job, Redactor()), Redactor())
+    writer = RecordWriter(job, Redactor())
+    progress = Progress(job, print, writer, Redactor(), Notifier(job, None, int))
     heard = []
 
     def post(event):
@@ -93,7 +96,9 @@ async def lead(endpoint, folder):
     progress.begin_launch(SimpleNamespace(stage=TRAINING, code_folder=str(folder)), 1)
     await asyncio.sleep(INTERVAL + 5)
     start, cpu, before = time.monotonic(), time.process_time(), len(heard)
-    await asyncio.sleep(ROUNDS * INTERVAL)
+    while time.monotonic() < start + ROUNDS * INTERVAL:
+        writer.write()
+        await asyncio.sleep(RECORD_EVERY)
     share = (time.process_time() - cpu) / (time.monotonic() - start)
     size = next(folder.glob("*/*.json")).stat().st_size
     print(f"{len(heard) - before} reports of {RANKS} ranks in {ROUNDS * INTERVAL:g} s")
