@@ -1,5 +1,6 @@
 """Jobs whose hosts run a torchrun command line, and have no SageMaker job to read."""
 
+import re
 import shutil
 
 from harness import needs
@@ -25,4 +26,5 @@ def prepare(cluster, script, *options, hosts=1, **layout):
 
 def last_words(host):
     """The reason, as the log ends with it, without the line about the report."""
-    return host.stderr.decode().rpartition("trainlaunch: error: ")[2].rpartition("\n  ")[0] + "\n"
+    reason = host.stderr.decode().rpartition("trainlaunch: error: ")[2]
+    return re.sub(r"(?m)^  .*For more, run: .*\n", "", reason)
