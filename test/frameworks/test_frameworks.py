@@ -180,7 +180,7 @@ def test_a_hang_is_named_with_its_rank_and_line(cluster, script):
         assert headline.startswith("No progress for"), job.logs()
         assert f"rank {script.ranks - 1} did not arrive" in headline
         assert script.waits_in in headline
-        assert culprit == f"  rank {script.ranks - 1} on algo-2, {HANG_PLACE}"
+        assert culprit == f"  rank {script.ranks - 1} on algo-2, {HANG_PLACE}, at step 5"
 
 
 @rows()

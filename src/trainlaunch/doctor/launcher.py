@@ -96,6 +96,7 @@ def check_collectives(system: System) -> Iterator[Diagnostic]:
         remarks = Path(folder, "remarks")
         remarks.touch()
         environ[REMARKS_VARIABLE] = str(remarks)
+        environ["XDG_STATE_HOME"] = folder  # This is not to become the user's latest job.
         result = replace(system, environ=environ, timeout=system.timeout * 2).run(
             *(*SELF, "run", str(script), f"--output={folder}/output"),
             *("--runner=torchrun", f"--processes-per-host={ranks}"),
