@@ -113,7 +113,8 @@ def test_a_straggler_is_named_and_a_stop_lets_all_save(cluster):
     job.wait_for_marks("saving", 3).mark("go")
     assert job.expect(143).marks("saved") == {0: 1, 1: 1, 2: 1}
     reason = "The job was stopped (SIGTERM on algo-2).\n  Ranks 0-2 ended cleanly.\n"
-    assert {last_words(host) for host in job.hosts} == {reason}
+    assert last_words(job[1]) == last_words(job[2]) == reason
+    assert last_words(job[0]).startswith(f"{reason}  Found while it ran:\n    Rank 2 on algo-3")
     assert told.read_text() == reason
     assert "stopped (exit code 143)" in report(re.search("records: (.*)", job[0].log)[1])
 
@@ -218,7 +219,7 @@ def test_preflight_and_ready_ranks_work_with_torchruns_logs(cluster):
     for host in job.hosts:
         assert "Starting the preflight" in host.log
         assert "no effect under trainlaunch torchrun: TRAINLAUNCH_RUNNER." in host.log
-        assert "trainlaunch: The job succeeded.\n\nAttempt 1: ValueError" in host.log
+        assert "restarted once, after:\n    Attempt 1: ValueError" in host.log
         for count in (0, 1):
             (file,) = host.base.glob(f"code/logs/4711_*/attempt_{count}/0/stdout.log")
             assert f"attempt {count} device=0\n" in file.read_text()

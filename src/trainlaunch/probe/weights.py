@@ -88,9 +88,10 @@ class Weights:
         if not (self._is_over or self._faults.has_failed):
             cuda = self._torch.cuda
             native = self._torch._C
-            # The script's modes, such as a counter of operations, are not to see ours.
+            # Neither the script's modes nor its profiler are to see our operations.
             with self._faults, native.DisableTorchFunction(), native._DisableTorchDispatch():
-                if not (cuda.is_initialized() and cuda.is_current_stream_capturing()):
+                is_capturing = cuda.is_initialized() and cuda.is_current_stream_capturing()
+                if not (is_capturing or native._autograd._profiler_enabled()):
                     act()
                     return True
         return False
