@@ -291,7 +291,7 @@ def test_a_trainer_that_starts_over_is_told_its_own_option(cluster, option):
             return output.sum()
     """
     log = cluster.run(script + STARTING_OVER[option], settings={"max_restarts": 1}).expect(0)[0].log
-    (warning,) = (line for line in log.splitlines() if "Attempt 2 started over. 4 steps" in line)
+    (warning,) = re.findall(r"warning: Attempt 2 started over\. 4 steps.*", log)
     assert [name for name in STARTING_OVER if name in warning] == [option]
 
 
