@@ -216,16 +216,19 @@ def test_another_hosts_next_save_is_warned_of_by_the_leader(cluster):
 @pytest.mark.full
 def test_a_gpu_that_fills_is_warned_of(cluster, tmp_path):
     script = """
-        import time, torch
+        import time, marks, torch
         optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
         while not time.sleep(0.1):
             optimizer.step()
+            marks.mark("stepped")
     """
     gpus = StandInGpus(tmp_path / "driver", COMPUTING)
-    host = cluster.start(script, env=gpus.environ)[0]
+    gpus.set(0, used=40_000)
+    host = cluster.start(script, env=gpus.environ).wait_for_marks("stepped")[0]
+    before = gpus.readings
 
     def is_warned_of():
-        gpus.set(0, used=min(80_000, 40_000 + 1500 * gpus.readings))
+        gpus.set(0, used=min(80_000, 40_000 + 1500 * (gpus.readings - before)))
         return "GPU 0 on algo-1, of rank 0, will run out of memory" in host.log
 
     wait_until(is_warned_of, lambda: host.log)
