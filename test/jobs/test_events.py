@@ -147,9 +147,10 @@ def stand_in(answer):
             server.shutdown()
 
 
-def run_the_manuals(program, tmp_path, **variables):
+def run_the_manuals(program, tmp_path, *options, **variables):
     manual = (ROOT / "docs/watching.md").read_text()
     (command,) = re.findall(rf"TRAINLAUNCH_ON_EVENT='({program} .*)'", manual)
+    command = " ".join((command, *options))
     (tmp_path / "train.py").write_text("raise ValueError('a \"quoted\" $word')")
     env = {"PATH": f"{BIN}:{os.environ['PATH']}", "HOME": str(tmp_path), **variables}
     run = [BIN / "trainlaunch", "run", "train.py", "--env", f"TRAINLAUNCH_ON_EVENT={command}"]
@@ -171,9 +172,11 @@ def test_the_manuals_sns_topic(tmp_path):
     answer = b"<PublishResponse><PublishResult/></PublishResponse>"
     topic = "arn:aws:sns:us-east-1:111122223333:jobs"
     with stand_in(answer) as (url, bodies):
-        aws = {"ENDPOINT_URL": url, "EC2_METADATA_DISABLED": "true", "DEFAULT_REGION": "us-east-1"}
+        aws = {"EC2_METADATA_DISABLED": "true", "DEFAULT_REGION": "us-east-1"}
         aws |= {"ACCESS_KEY_ID": "testing", "SECRET_ACCESS_KEY": "testing"}
-        run_the_manuals("aws", tmp_path, TOPIC_ARN=topic, **{f"AWS_{k}": v for k, v in aws.items()})
+        variables = {f"AWS_{name}": value for name, value in aws.items()}
+        # Debian 12's CLI ignores AWS_ENDPOINT_URL, and would call the real service.
+        run_the_manuals("aws", tmp_path, "--endpoint-url", url, TOPIC_ARN=topic, **variables)
     sent = [parse_qs(body) for body in bodies]
     assert [it["TopicArn"] for it in sent] == [[topic]] * 2
     assert [json.loads(it["Message"][0])["event"] for it in sent] == ["started", "failed"]
