@@ -28,6 +28,7 @@ from trainlaunch.diagnose.native import (
 from trainlaunch.diagnose.native_table import CUDA
 from trainlaunch.diagnose.shortage import FullDisk, JobMemory, explain_full_disk, explain_kill
 from trainlaunch.diagnose.tracebacks import (
+    RANK_PREFIX,
     Blame,
     Crash,
     Frame,
@@ -51,7 +52,6 @@ _FATAL_SIGNALS = {signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, 
 _CHILD_KILLED = re.compile(r"\b(Killed|SIGKILL|(code|status) (137|-9)|terminated abruptly)\b")
 _KILLED_FOR_MEMORY = "Out of memory: the kernel killed a process."
 # torch puts this before each line of a rank's traceback.
-_RANK_PREFIX = re.compile(r"(?m)^\[rank\d+\]: ?")
 _LAST_LINES = 40
 _NOTE = 200
 _SILENT_ABOUT_CHILD = ("CalledProcessError", "ChildFailedError")
@@ -377,7 +377,7 @@ def _detail(trace: str, evidence: ExitEvidence) -> str:
     parts = [trace.strip()]
     for stream, output in (("stderr", evidence.stderr), ("stdout", evidence.stdout)):
         # The traceback stands above already.
-        output = _RANK_PREFIX.sub("", output).replace(trace.strip(), "") if trace else output
+        output = RANK_PREFIX.sub("", output).replace(trace.strip(), "") if trace else output
         if lines := "\n".join(output.splitlines()[-_LAST_LINES:]).strip():
             parts.append(f"Last {stream} of rank {evidence.rank}:\n{lines[-8000:]}")
     return "\n\n".join(filter(None, parts))

@@ -7,7 +7,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from trainlaunch.diagnose.evidence import Registration
-from trainlaunch.diagnose.wording import name_hosts, name_missing, name_ranks
+from trainlaunch.diagnose.wording import capitalized, name_hosts, name_missing, name_ranks
 
 _LOOPBACK = ("localhost", "127.", "0.0.0.0:", "::1:", "[::1]:", ":::", "[::]:")
 _MOST_PARTIES = 3
@@ -60,7 +60,7 @@ class Obstacle:
 
     @property
     def text(self) -> str:
-        return f"{self.finding[:1].upper()}{self.finding[1:]}. {self.advice}".strip()
+        return f"{capitalized(self.finding)}. {self.advice}".strip()
 
 
 class _Store(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from trainlaunch.diagnose.cause import Cause
-from trainlaunch.diagnose.wording import duration
+from trainlaunch.diagnose.wording import capitalized, duration
 from trainlaunch.hardware.disks import Disk
 from trainlaunch.hardware.memory import SHARED_MEMORY, FreeMemory
 from trainlaunch.job.text import readable_size
@@ -84,7 +84,7 @@ def who_has_grown(memory: JobMemory) -> str:
         return ""
     alike = sum(it.grown > first.grown / 2 for it in memory.processes) - 1
     return (
-        f"{_capital(first.name)} grew to {readable_size(first.size)} in "
+        f"{capitalized(first.name)} grew to {readable_size(first.size)} in "
         f"{duration(first.seconds)}, by {pace(first.grown / first.seconds)}."
     ) + f" So did {alike} more of the job's processes on this host." * bool(alike)
 
@@ -153,7 +153,3 @@ def _how_to_make_room(full: FullDisk, memory: JobMemory) -> str:
         f"It has {readable_size(full.disk.free)} free now, so a quota applies, or the unfinished "
         f"file has been removed. {remedy}"
     )
-
-
-def _capital(text: str) -> str:
-    return text[:1].upper() + text[1:]

@@ -15,7 +15,7 @@ _LINK = re.compile(
     r"(?m)^(The above exception was the|During handling of the) .* exception.*:\s*\Z"
 )
 _MOST_BLOCKS = 16
-_RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)
+RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)
 _FRAME = re.compile(r'\s*File "(.+)", line (\d+)(?:,? in (.+))?')
 _EXCEPTION = re.compile(r"([A-Za-z_][\w.<>]*)(?:: ?(.*))?", re.DOTALL)
 _LIBRARY = re.compile(
@@ -159,7 +159,7 @@ class Crash:
 
 def last_traceback(output: str) -> Crash | None:
     """Return the last exception in some output, looking through a nested torchrun's summary."""
-    blocks = _RANK_PREFIX.sub("", output).split(_START)[1:]
+    blocks = RANK_PREFIX.sub("", output).split(_START)[1:]
     crashes: list[Crash] = []
     origin = None
     for block in blocks[-_MOST_BLOCKS:]:
@@ -200,7 +200,7 @@ def dumped_stack(dump: str, thread: str | None = "Current thread") -> tuple[Fram
 
 
 def is_frame_line(line: str) -> bool:
-    found = _FRAME.fullmatch(line := _RANK_PREFIX.sub("", line))
+    found = _FRAME.fullmatch(line := RANK_PREFIX.sub("", line))
     return bool(found and line.startswith("  ") and "://" not in found[1])
 
 

@@ -67,7 +67,7 @@ class _AttemptAccount:
     # A later attempt has done this many of the steps again.
     lost_steps: int = 0
     # The hosts' findings so far, by kind and subject.
-    found: dict[tuple[str, str], str] = field(default_factory=dict)
+    found: set[tuple[str, str]] = field(default_factory=set)
 
     @property
     def step_range(self) -> StepRange:
@@ -163,7 +163,7 @@ class Aggregator:
         key, attempt = (found.kind, found.subject), self._attempts[-1] if self._attempts else None
         if not attempt or found.attempt != attempt.number or key in attempt.found:
             return []
-        attempt.found[key] = found.message
+        attempt.found.add(key)
         # DDP spreads a NaN to every rank, so the host that tells first is not at fault.
         where = None if found.kind == NAN else host
         finding = Finding(found.kind, found.rank, where, self._steps, found.message)

@@ -36,7 +36,7 @@ class Weights:
         self._torch, self._probe = torch, probe
         self._faults = Contained("the weights are no longer checked for NaN")
         self._is_over = False
-        # These optimizers have made an update since they last had all their weights looked at.
+        # These optimizers have made an update, and have not been freed.
         self._optimizers: dict[int, weakref.ref[Any]] = {}
         self._looks: list[_Look] = []
         # For the id of each weight, this has the last step at which it was seen to be finite.
@@ -44,7 +44,7 @@ class Weights:
         # These weights are not finite. `_spell` has the fields of a `metrics.growth.NanSpell`.
         self._broken: set[int] = set()
         self._spell = {"number": 0}
-        self._step = self._steps = self._steps_since = 0
+        self._step = self._steps = self._steps_at_look = 0
         self._looked_at, self._costs = -math.inf, (0.0, 0.0)
 
     def note_update(self, optimizer: Any) -> None:
@@ -53,18 +53,17 @@ class Weights:
     def note_step(self, step: int) -> None:
         self._step = step
         self._steps += 1
-        self._steps_since += 1
         start = now()
         waited = start - self._looked_at
         # The lesser of two costs is used, as a first or an interrupted look takes much longer.
         is_due = waited * _SHARE >= min(self._costs) or (
-            waited >= _LATEST_SECONDS and self._steps_since >= _LATEST_STEPS
+            waited >= _LATEST_SECONDS and self._steps - self._steps_at_look >= _LATEST_STEPS
         )
-        is_due |= self._steps >= _GROWTH * (self._steps - self._steps_since)
+        is_due |= self._steps >= _GROWTH * self._steps_at_look
         if self._looks:
             self._try(self._read)
         if is_due and not self._looks and self._try(self._look_at_all):
-            self._steps_since, self._looked_at = 0, now()
+            self._steps_at_look, self._looked_at = self._steps, now()
             self._costs = self._costs[1], self._looked_at - start
 
     def is_pending(self, optimizer: Any) -> bool:
