@@ -11,11 +11,12 @@ TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
 # Only an unpacked bundle has this folder, with the packages that an image may lack.
 CARRIED = os.path.join(os.path.dirname(__file__), "_carried")
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
-FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
-# This signal has the launcher of `trainlaunch torchrun` finish its logs and exit. No scheduler
-# sends it.
-FINISH_SIGNAL = signal.SIGURG
+if sys.platform != "win32":  # `report` also runs on Windows, which lacks these signals.
+    STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+    FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+    # This signal has the launcher of `trainlaunch torchrun` finish its logs and exit. No scheduler
+    # sends it.
+    FINISH_SIGNAL = signal.SIGURG
 
 
 def is_bundled() -> bool:

@@ -23,6 +23,7 @@ from trainlaunch.diagnose.cause import Cause
 from trainlaunch.diagnose.evidence import Call, RankState, Registration
 from trainlaunch.diagnose.tracebacks import Blame
 from trainlaunch.diagnose.verdict import Verdict
+from trainlaunch.errors import JobError
 from trainlaunch.record.format import (
     FORMAT,
     PlanSummary,
@@ -316,6 +317,16 @@ def test_a_cut_archive_gives_what_it_has(report, tmp_path):
     text = report(archive)
     assert "No record from algo-2, algo-3" in text
     assert "output.tar.gz is not a whole tar archive" in text
+
+
+def test_a_damaged_xz_archive_is_an_error(report, tmp_path):
+    folder = store(tmp_path / "trainlaunch", record())
+    (folder / "a").write_bytes(random.Random(0).randbytes(10**6))
+    archive = Path(shutil.make_archive(tmp_path / "output", "xztar", tmp_path, "trainlaunch"))
+    data = archive.read_bytes()
+    archive.write_bytes(data[: 10**5] + bytes(10**5) + data[2 * 10**5 :])
+    with pytest.raises(JobError, match="is not a whole tar archive"):
+        read_records(archive)
 
 
 def test_a_source_without_records_is_an_error(report, tmp_path):

@@ -7,7 +7,7 @@ import sys
 from typing import NoReturn
 
 from trainlaunch import __version__
-from trainlaunch.errors import JobError
+from trainlaunch.errors import JobError, lacking
 from trainlaunch.startup import (
     hold_signals,
     leave_ascii,
@@ -27,10 +27,30 @@ _COMMANDS = {
     "report": "show all that is known of a job, as text, as JSON or as one page",
     "bundle": "write one file that runs trainlaunch in an image without it",
 }
+_ANYWHERE = {"status", "report", "bundle"}
 
 
 def main() -> NoReturn:
-    arguments = sys.argv[1:]
+    try:
+        sys.exit(_run(sys.argv[1:]))
+    except (JobError, ModuleNotFoundError) as error:
+        if not (known := error if isinstance(error, JobError) else lacking(error)):
+            raise
+        print(f"trainlaunch: error: {_masked(str(known))}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:
+        sys.stderr.close()  # Python would complain again as it flushes stdout.
+        sys.exit(141)
+
+
+def _run(arguments: list[str]) -> int:
+    if sys.platform != "linux" and arguments and arguments[0] in _COMMANDS.keys() - _ANYWHERE:
+        raise JobError(
+            f"trainlaunch {arguments[0]} needs Linux. Run it in a container or under WSL, or "
+            "submit the job with attach."
+        )
     if arguments[:1] in (["train"], ["torchrun"]):
         hold_signals()
     leave_ascii()
@@ -55,15 +75,8 @@ def main() -> NoReturn:
         parser.exit(2, f"trainlaunch: error: {_without_dashes(arguments[0], unknown)}\n")
     if unknown:
         parser.error(_masked(f"unrecognized arguments: {' '.join(unknown)}"))
-    try:
-        sys.exit(options.main(options))
-    except JobError as error:
-        parser.exit(2, f"trainlaunch: error: {_masked(str(error))}\n")
-    except KeyboardInterrupt:
-        sys.exit(130)
-    except BrokenPipeError:
-        sys.stderr.close()  # Python would complain again as it flushes stdout.
-        sys.exit(141)
+    code: int = options.main(options)
+    return code
 
 
 def _masked(message: str) -> str:

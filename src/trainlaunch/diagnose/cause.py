@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from trainlaunch.diagnose.tracebacks import Blame, is_frame_line
-from trainlaunch.probe.link import SETTLED_AFTER
+from trainlaunch.probe.settling import SETTLED_AFTER
 
 # This stands for a rank that never started, or for an entry point that only starts ranks.
 NO_RANK = -1

@@ -18,7 +18,7 @@ if TYPE_CHECKING:  # This file is imported early, where start-up time counts.
     from trainlaunch.record.format import StoredCause, StoredVerdict
 
 TERMINATED = 128 + signal.SIGTERM
-KILLED = 128 + signal.SIGKILL
+KILLED = 128 + 9  # Windows, where `report` also runs, has no SIGKILL.
 SUCCEEDED = "The job succeeded."
 _MOST_KILLED = 8
 _NOTHING_SAVED = (

@@ -17,7 +17,7 @@ from trainlaunch.metrics.lines import BusiestLines
 from trainlaunch.metrics.reports import GpuLoad, HostFinding, Metrics, Totals
 from trainlaunch.metrics.stragglers import Slowdowns
 from trainlaunch.metrics.wording import LogLine, resumption_line, saving_advice
-from trainlaunch.probe.link import SETTLED_AFTER
+from trainlaunch.probe.settling import SETTLED_AFTER
 from trainlaunch.record.format import UPDATES, AttemptSteps, Finding, Seconds, Stretch, Training
 
 # Hosts report less often in a larger job, so that the leader's load stays bounded.

@@ -35,9 +35,6 @@ IMPORTS = b"i"
 HOLD, RESUME = b"w", b"r"
 # This signal makes faulthandler dump the main thread's stack, even while the GIL is held.
 STACK_SIGNAL: int = _signal.SIGRTMAX - 3
-# The step number that a rank says it began from is final after this many steps. The very first step
-# may be no part of the training, as torch's checkpointing makes one of its own before it loads.
-SETTLED_AFTER = 3
 
 _PART = 2**14
 _HIGHEST_DESCRIPTOR = 2**14

@@ -26,7 +26,8 @@ from .isolation import (
     get_native_id,
     now,
 )
-from .link import SETTLED_AFTER, Link
+from .link import Link
+from .settling import SETTLED_AFTER
 
 # A step is one of these two things. `record.format` uses the same words.
 UPDATES, BATCHES = "optimizer", "batches"

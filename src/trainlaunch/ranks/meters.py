@@ -23,7 +23,8 @@ from trainlaunch.hardware.load import Load
 from trainlaunch.metrics.growth import NanSpell
 from trainlaunch.metrics.reports import Metrics
 from trainlaunch.metrics.windows import MeterReader, ReportedStep, WindowBuilder, host_metrics
-from trainlaunch.probe.link import COUNTERS, SETTLED_AFTER, WORKER
+from trainlaunch.probe.link import COUNTERS, WORKER
+from trainlaunch.probe.settling import SETTLED_AFTER
 from trainlaunch.ranks.probes import ProbeLink, line_at
 
 # We wait only this long for an ended rank's last messages, as its child may keep the link open.

@@ -1,6 +1,7 @@
 """Finds a job's records when the user names no folder, or names a folder of many jobs."""
 
 import os
+import sys
 import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
@@ -29,9 +30,12 @@ def note_latest(folder: Path, environ: Mapping[str, str]) -> None:
 def latest_of_user(*others: Path) -> Path | None:
     """Find the job that this user began last. `others` are further folders that may have it."""
     folders = [_link(os.environ), *others]
-    for folder in Path(tempfile.gettempdir()).glob(f"{TEMPORARY_PREFIX}*"):
-        with suppress(OSError):
-            folders += [folder] * (folder.lstat().st_uid == os.geteuid())
+    # Only Linux runs jobs, and it may have no temporary folder.
+    with suppress(OSError):
+        for folder in Path(tempfile.gettempdir()).glob(f"{TEMPORARY_PREFIX}*"):
+            with suppress(OSError):
+                is_ours = sys.platform == "linux" and folder.lstat().st_uid == os.geteuid()
+                folders += [folder] * is_ours
     latest = _latest(folders)
     return latest.resolve() if latest and latest.is_symlink() else latest
 

@@ -4,6 +4,7 @@ A record that is damaged is named and left out, and the other hosts' records are
 """
 
 import json
+import lzma
 import re
 import tarfile
 import zlib
@@ -83,7 +84,7 @@ def in_archive(packed: IO[bytes], name: str) -> _Found:
                 wanted = str(path.parent) in _PLACES and path.suffix == ".json"
                 if wanted and member.isfile() and (file := archive.extractfile(member)):
                     yield path.name, parse_record(file)
-    except (tarfile.TarError, EOFError, zlib.error, OSError):
+    except (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, OSError):
         yield name, "is not a whole tar archive. Download it again, or give a folder."
 
 
