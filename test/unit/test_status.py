@@ -139,3 +139,11 @@ def test_set_is_ours_only_before_the_script(line, kept):
 def test_a_bad_setting_is_refused(pair, message):
     with pytest.raises(JobError, match=message):
         take_settings(["--set", pair, "train.py"])
+
+
+@pytest.mark.parametrize(
+    "line", ["--server_port=8080", "--rdzv-backend hyperpod", "--inprocess-restart"]
+)
+def test_hyperpodruns_options_are_named_as_not_supported(line):
+    with pytest.raises(JobError, match="hyperpodrun, which is not supported"):
+        take_settings(["--nnodes", "2", *line.split(), "train.py"])

@@ -37,7 +37,7 @@ from trainlaunch.diagnose.tracebacks import (
     place,
     user_frames,
 )
-from trainlaunch.errors import JobError
+from trainlaunch.errors import JobError, lacking
 
 SCRIPT = "The script"
 
@@ -51,7 +51,12 @@ _FATAL_SIGNALS = {signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, 
 # multiprocessing, subprocess, shells and process pools report a killed child in these words.
 _CHILD_KILLED = re.compile(r"\b(Killed|SIGKILL|(code|status) (137|-9)|terminated abruptly)\b")
 _KILLED_FOR_MEMORY = "Out of memory: the kernel killed a process."
-# torch puts this before each line of a rank's traceback.
+_GLOO_ON_LOOPBACK = re.compile(r"connectFullMesh failed.*remote=\[(127\.[\d.]+|::1)\]")
+_OWN_NAME_IS_LOOPBACK = (
+    "A host's own name resolves to the loopback address {} there, so Gloo told the others to reach "
+    "it at that. Set GLOO_SOCKET_IFNAME to the hosts' network interface, such as eth0, or take "
+    "that line out of each host's /etc/hosts."
+)
 _LAST_LINES = 40
 _NOTE = 200
 _SILENT_ABOUT_CHILD = ("CalledProcessError", "ChildFailedError")
@@ -91,6 +96,8 @@ class ExitEvidence:
     # This is the rank's last step. It is 0 if steps are not counted, or none was finished.
     step: int = 0
     script_reason: str = ""
+    # True if the job's hosts are on several machines, which do not share a loopback.
+    has_other_machines: bool = False
     # The message calls the rank's program by this name.
     program: str = SCRIPT
     placement: RankDevice = field(default_factory=RankDevice)
@@ -149,6 +156,9 @@ def explain(evidence: ExitEvidence) -> Cause:
     )
     if broken := blame_broken_device(cause, errors, evidence.placement):
         return broken
+    if evidence.has_other_machines and (own := _GLOO_ON_LOOPBACK.search(seen.trace or headline)):
+        advice = _OWN_NAME_IS_LOOPBACK.format(own[1])
+        return replace(cause, advice=advice, is_secondary=False, retry=False)
     return cause if cause.is_secondary else _with_shortage(cause, crash, evidence)
 
 
@@ -156,7 +166,7 @@ def explain_launcher(
     runner: str, host: str, status: int, output: str, *, ranks_were_running: bool
 ) -> Cause:
     crash = last_traceback(output)
-    said = f"{crash.kind}: {crash.message}" if crash else _mpirun_message(output)
+    said = exceptions.summarize(crash)[0] if crash else _mpirun_message(output)
     complaint = complaint_of(exceptions.trigger(crash)) if crash else complaint_in(output)
     return Cause(
         f"The {runner} launcher {ending(status)}. {said}".strip(),
@@ -171,6 +181,7 @@ def explain_launcher(
 def cause_of_error(error: BaseException, host: str) -> Cause:
     if isinstance(error, Failure):
         return error.cause
+    error = lacking(error) or error
     if isinstance(error, JobError):
         return Cause(str(error), host)
     return Cause(

@@ -260,6 +260,7 @@ class Failures:
             full_disk=full_disk,
             step=self._shortages.step_of(rank.number),
             script_reason=script_reason(job.paths),
+            has_other_machines=_has_other_machines(job),
             program=program_of(self._plan) or SCRIPT,
             placement=self._placement(rank),
         )
@@ -273,6 +274,11 @@ class Failures:
             cause = replace(cause, exit_code=1)
         is_numbered = not isinstance(rank, Descendant) or rank.is_numbered
         return cause if is_numbered else replace(cause, rank=None)
+
+
+def _has_other_machines(job: Job) -> bool:
+    """Under torchrun, hosts that share a machine differ only in the number after their name."""
+    return not job.placement.local_run and len({it.partition("#")[0] for it in job.hosts}) > 1
 
 
 def _find_culprit(tree: ProcessTree) -> Rank:

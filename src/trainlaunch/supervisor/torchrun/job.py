@@ -10,6 +10,7 @@ from dataclasses import replace
 from itertools import filterfalse
 from pathlib import Path
 
+from trainlaunch.errors import JobError
 from trainlaunch.hardware.devices import usable_devices
 from trainlaunch.hardware.machine import Machine
 from trainlaunch.job.job import ExitRules, Job
@@ -88,7 +89,13 @@ def record_paths(channel: ChannelInfo, log_dir: str) -> Paths:
     """A job's hosts on one machine choose the same folder, so that `report` shows them all."""
     if log_dir not in ("", os.devnull):
         return Paths(Path(log_dir, channel.job).absolute(), Path.cwd(), is_sagemakers=False)
-    base = Path(tempfile.gettempdir(), f"{TEMPORARY_PREFIX}{channel.job}")
+    try:
+        base = Path(tempfile.gettempdir(), f"{TEMPORARY_PREFIX}{channel.job}")
+    except OSError:
+        raise JobError(
+            "There is no temporary folder for the job's records. Give --log-dir, or set TMPDIR to "
+            "a folder that can be written."
+        ) from None
     try:
         make_private(base)
     except OSError:  # Another user has that name. Only the job's hosts can work this one out.

@@ -13,6 +13,7 @@ import signal
 import sys
 import time
 from argparse import Namespace
+from contextlib import suppress
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -21,6 +22,7 @@ from trainlaunch.restart.warm.link import ATTEMPT_VARIABLE, StandbyLink
 from trainlaunch.restart.warm.torchrun import await_store, leave_out_tensors
 from trainlaunch.serial import dump, load
 from trainlaunch.startup import FINISH_SIGNAL, FORWARDED_SIGNALS, STOP_SIGNALS, hold_signals
+from trainlaunch.supervisor.torchrun.endpoint import Meeting, is_listening
 from trainlaunch.supervisor.torchrun.handshake import Handshake
 from trainlaunch.supervisor.torchrun.result import ChannelInfo, RendezvousResult, TorchrunOptions
 
@@ -28,6 +30,7 @@ _WHOLE_TORCH = "_TRAINLAUNCH_WHOLE_TORCH"
 # Only a host that is supervised alone gets to torchrun's exit barrier. The others have yet to read
 # from its store that the barrier is complete.
 _STORE_LINGER = 1.0
+_TRUE = ("1", "true", "t", "yes", "y")
 
 
 def main() -> NoReturn:
@@ -52,8 +55,9 @@ def main() -> NoReturn:
             address, _, port = args.rdzv_endpoint.rpartition(":")
             await_store(address.strip("[]"), int(port))
     elif not args.standalone:
-        meeting = args.rdzv_endpoint or f"{args.master_addr}:{args.master_port or 29500}"
-        link.tell(meeting=meeting, signals=stop_signals(args))
+        link.tell(signals=stop_signals(args))
+        with suppress(ValueError, OSError):  # torchrun will say what is wrong with the endpoint.
+            link.tell(meeting=dump(_meeting(args)))
     launcher: Any = sys.modules["torch.distributed.launcher.api"]
     launcher.LocalElasticAgent = _agent(launcher.LocalElasticAgent, args, None if rejoin else link)
     run.run(args)
@@ -75,6 +79,22 @@ def _import_torchrun() -> ModuleType | None:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def _meeting(args: Namespace) -> Meeting:
+    utils = importlib.import_module("torch.distributed.elastic.rendezvous.utils")
+    is_static = args.rdzv_backend == "static"
+    endpoint = args.rdzv_endpoint
+    if is_static and not endpoint:
+        endpoint = f"{args.master_addr}:{args.master_port or 29500}"
+    host, port = utils.parse_rendezvous_endpoint(endpoint, default_port=29400)
+    given = utils._parse_rendezvous_config(args.rdzv_conf).get("is_host")
+    if is_static:
+        opens = args.node_rank == 0
+    else:
+        opens = given.lower() in _TRUE if given else utils._matches_machine_hostname(host)
+    nodes = int(args.nnodes.partition(":")[0])
+    return Meeting(host, port, nodes, is_static, opens, opens and is_listening("localhost", port))
 
 
 def _agent(base: Any, args: Namespace, link: StandbyLink | None) -> Any:

@@ -1,5 +1,6 @@
 """Our one option on torchrun's command line: `--set NAME=VALUE`."""
 
+import re
 import textwrap
 from collections.abc import Sequence
 
@@ -11,6 +12,9 @@ _SET = "--set"
 FLAGS = (
     *("-h", "--help", "--standalone", "-m", "--module", "--no-python", "--run-path"),
     "--virtual-local-rank",
+)
+_OF_HYPERPODRUN = re.compile(
+    r"--((server|pre-train|post-train|inprocess)-.*|rdzv-backend=hyperpod)"
 )
 _MAIN_SETTINGS = ("hang_timeout", "on_nan", "on_event", "restart_args", "warm_start", "preflight")
 
@@ -26,6 +30,11 @@ def take_settings(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
         is_flag = any(flag.startswith(option.replace("_", "-")) for flag in FLAGS)
         has_value = sign or (len(option) > 2 and not option.startswith("--"))
         values = [rest.pop(0)] if rest and not (has_value or is_flag) else []
+        if _OF_HYPERPODRUN.fullmatch(f"{option.replace('_', '-')}={''.join(values) or value}"):
+            raise JobError(
+                f"{option} is for hyperpodrun, which is not supported: HyperPod's training "
+                "operator talks to that agent alone. Use torchrun's options instead."
+            )
         if option == _SET:
             variables |= _variable("".join(values) or value)
         else:
