@@ -6,6 +6,7 @@ import os
 import pytest
 from harness import mounts, wait_until
 from harness.bare import make_bare_python
+from harness.cases import in_full
 from harness.cluster import write_files
 from harness.gpus import IDLE, StandInGpus
 from sources import make_wheel, offline_pip, tar_gz
@@ -100,9 +101,10 @@ def test_the_script_sees_nothing_of_ours(prepare, cluster):
     assert {name: value for name, value in variables.items() if name.startswith("SM_")} == contract
 
 
-def test_what_awss_entrypoint_sets_is_kept_and_a_tuners_job_gets_the_stop(prepare):
+@pytest.mark.parametrize(("how", "path"), [("bash", "/lib"), in_full("source", "/compat:/lib")])
+def test_what_awss_entrypoint_sets_is_kept_and_a_tuners_job_gets_the_stop(prepare, how, path):
     scripts = {
-        "start_with_right_hostname.sh": "train\nexit",
+        "start_with_right_hostname.sh": f"{how} /usr/local/bin/start_cuda_compat.sh\ntrain\nexit",
         "start_cuda_compat.sh": "echo older; export LD_LIBRARY_PATH=/compat:$LD_LIBRARY_PATH",
         "hf_optimizations.sh": "own=1; export FAST=${FAST:-1} SAFE=${SAFE:-1}; return",
     }
@@ -120,7 +122,7 @@ def test_what_awss_entrypoint_sets_is_kept_and_a_tuners_job_gets_the_stop(prepar
     job.signal()
     assert job.expect(0).marks("saved") == {0: None}
     names = ("LD_LIBRARY_PATH", "FAST", "SAFE", "own", "BASH_ENV")
-    assert list(map(variables.get, names)) == ["/compat:/lib", "1", "0", None, None]
+    assert list(map(variables.get, names)) == [path, "1", "0", None, None]
 
 
 def test_a_stop_before_it_has_unpacked_is_not_lost(prepare):

@@ -4,11 +4,13 @@ import copy
 
 import pytest
 import sagemaker
+from sagemaker import image_uris
 from sagemaker.estimator import Estimator
 from sagemaker.huggingface import HuggingFace
 from sagemaker.inputs import FileSystemInput, TrainingInput
 from sagemaker.instance_group import InstanceGroup
 from sagemaker.pytorch import PyTorch
+from sagemaker.remote_function import remote
 from sagemaker.tensorflow import TensorFlow
 from sagemaker.tuner import HyperparameterTuner, IntegerParameter
 from sagemaker.workflow.parameters import ParameterInteger, ParameterString
@@ -48,8 +50,8 @@ def fit(aws, estimator, inputs=None):
     return aws.last("CreateTrainingJob")
 
 
-def settings_of(hyperparameters):
-    return read_settings(decode_hyperparameters(hyperparameters), {})
+def settings_of(hyperparameters, environ=()):
+    return read_settings(decode_hyperparameters(hyperparameters), dict(environ))
 
 
 def tuner_of(estimator, **options):
@@ -113,9 +115,34 @@ def test_a_tuner_starts_it_through_the_images_shell(aws, make):
     tuner_of(estimator, autotune=True).fit({"train": DATA}, wait=False)
     definition = aws.last("CreateHyperParameterTuningJob")["TrainingJobDefinition"]
     assert list(aws.check(definition, tuned=True)) == ["train"]
-    assert settings_of(definition["StaticHyperParameters"]).max_restarts == 2
+    # A warm start must have as many hyperparameters as its parents, which may not be attached.
+    assert "trainlaunch" not in str(definition["StaticHyperParameters"])
+    assert settings_of({}, definition["Environment"]).max_restarts == 2
     assert definition["Environment"]["TEAM"] == "a"
     assert estimator.environment == {"TEAM": "a"}
+
+
+def test_a_tuner_without_room_for_our_variable_is_refused(aws, make):
+    estimator = attach(make(environment={f"V{n}": "a" for n in range(48)}))
+    with pytest.raises(ValueError, match="has 49 variables, and SageMaker allows 48"):
+        tuner_of(estimator).fit(DATA, wait=False)
+
+
+def test_jobs_that_are_bound_to_fail_are_refused(aws, make, tmp_path):
+    recipe = tmp_path / "recipe.yaml"
+    recipe.write_text("run: {model_type: amazon.nova-lite, model_name_or_path: nova, replicas: 1}")
+    machine = {"role": aws.role, "instance_type": "ml.p5.48xlarge", "instance_count": 1}
+    refused = {
+        "needs Python 3.10": make(image_uri=None, framework_version="1.13.1", py_version="py39"),
+        "built-in algorithm": Estimator(image_uris.retrieve("pca", "us-east-1"), **machine),
+        "recipes are not": PyTorch(training_recipe=str(recipe), image_uri=aws.image, **machine),
+        "@remote": remote(
+            lambda: 1, image_uri=aws.image, role=aws.role, instance_type="ml.m5.large"
+        ),
+    }
+    for said, job in refused.items():
+        with pytest.raises(ValueError, match=said):
+            attach(job)
 
 
 def test_a_tuner_of_several_estimators_changes_only_the_attached(aws, make):
@@ -154,7 +181,9 @@ def test_a_pipeline_step(aws, make, form):
         request = aws.step("CreateTrainingJob", TrainingJobName="a")
     assert list(aws.check(request, tuned=form == "tuner")) == ["training"]
     given = request.get("HyperParameters") or request["StaticHyperParameters"]
-    assert settings_of(given) == Settings(max_restarts=3, processes_per_host=4)
+    assert settings_of(given, request.get("Environment", ())) == Settings(
+        max_restarts=3, processes_per_host=4
+    )
 
 
 def test_mistakes_are_refused_at_attach_and_change_nothing(aws, make):

@@ -11,6 +11,7 @@ from sagemaker.core.training.configs import Compute, InputData, SourceCode
 from sagemaker.core.workflow.parameters import ParameterInteger, ParameterString
 from sagemaker.core.workflow.pipeline_context import PipelineSession
 from sagemaker.train import ModelTrainer
+from sagemaker.train.configs import OutputDataConfig
 from sagemaker.train.distributed import MPI, Torchrun
 from sagemaker.train.tuner import HyperparameterTuner
 
@@ -43,8 +44,8 @@ def train(aws, trainer, inputs=None):
     return aws.last("CreateTrainingJob")
 
 
-def settings_of(hyperparameters):
-    return read_settings(decode_hyperparameters(hyperparameters), {})
+def settings_of(hyperparameters, environ=()):
+    return read_settings(decode_hyperparameters(hyperparameters), dict(environ))
 
 
 def tuner_of(trainer, **options):
@@ -92,12 +93,23 @@ def test_every_instance_group_gets_the_bundle(aws, make):
     assert ours["InstanceGroupNames"] == ["feed", "fit"]
 
 
+@pytest.mark.parametrize(
+    ("place", "is_encrypted"), [("s3://jobs/a", True), ("s3://other/a", False)]
+)
+def test_the_outputs_key_is_only_for_the_outputs_bucket(aws, make, place, is_encrypted):
+    aws.s3.create_bucket(Bucket="other")
+    output = OutputDataConfig(s3_output_path="s3://jobs/out", kms_key_id="alias/team")
+    attach(make(output_data_config=output), bundle_location=place).train(wait=False)
+    assert ("SSEKMSKeyId" in aws.uploads()[-1]) == is_encrypted
+
+
 def test_a_tuner_starts_it_through_the_images_shell(aws, make):
     trainer = attach(make(distributed=Torchrun(), environment={"TEAM": "a"}), max_restarts=2)
     tuner_of(trainer).tune(DATA, wait=False)
     definition = aws.last("CreateHyperParameterTuningJob")["TrainingJobDefinition"]
     assert set(aws.check(definition, tuned=True)) == {"train", "sm_drivers"}
-    assert settings_of(definition["StaticHyperParameters"]).max_restarts == 2
+    assert "trainlaunch" not in str(definition["StaticHyperParameters"])
+    assert settings_of({}, definition["Environment"]).max_restarts == 2
     assert definition["Environment"]["TEAM"] == "a"
     assert trainer.environment == {"TEAM": "a"}
     ranges = {"sagemaker_trainlaunch_max_restrts": IntegerParameter(1, 2)}
@@ -133,7 +145,9 @@ def test_a_pipeline_step(aws, make, tuned):
         request = aws.step("CreateTrainingJob", TrainingJobName="a")
     assert "train" in aws.check(request, tuned=tuned)
     given = request.get("HyperParameters") or request["StaticHyperParameters"]
-    assert settings_of(given) == Settings(max_restarts=3, processes_per_host=4)
+    assert settings_of(given, request.get("Environment", ())) == Settings(
+        max_restarts=3, processes_per_host=4
+    )
 
 
 def test_mistakes_are_refused_at_attach_and_change_nothing(aws, make):

@@ -89,15 +89,46 @@ def test_the_bundle_is_sent_once_and_again_if_it_is_not_what_it_should_be(s3, ca
         assert s3.get_object(Bucket="versions", Key=key)["Body"].read() == build_bundle()
         return len(s3.list_object_versions(Bucket="versions")["Versions"])
 
-    assert [versions_after("s3://versions/a"), versions_after("s3://versions")] == [1, 1]
+    assert [versions_after("s3://versions/"), versions_after("s3://versions")] == [1, 1]
     s3.put_object(Bucket="versions", Key=key, Body=build_bundle() + b"more")
-    assert versions_after("s3://versions/b/") == 3
+    assert versions_after("s3://versions") == 3
     assert "has the wrong checksum" in caplog.text
 
 
 def test_bundle_location(s3):
     [ours] = attach(attach(request(), bundle_location="s3://jobs/team/"))["InputDataConfig"]
     assert ours["DataSource"]["S3DataSource"]["S3Uri"].startswith("s3://jobs/team/trainlaunch/")
+
+
+def ecr(name, region="us-east-1"):
+    return {"TrainingImage": f"763104351884.dkr.ecr.{region}.amazonaws.com/{name}"}
+
+
+def test_the_bundle_stays_under_the_outputs_prefix(s3):
+    source = attach(request())["InputDataConfig"][0]["DataSource"]["S3DataSource"]
+    assert source["S3Uri"].startswith("s3://jobs/output/job/trainlaunch/")
+
+
+@pytest.mark.parametrize(
+    ("image", "said"),
+    [
+        (ecr("pca:1"), "built-in algorithm"),
+        (ecr("sagemaker-xgboost:1.7-1"), "another framework"),
+        (ecr("nova-fine-tune-repo:SM-TJ-SFT-latest"), "recipes are not supported"),
+        (ecr("pytorch-training:1.13.1-gpu-py39"), "needs Python 3.10"),
+        (ecr("huggingface-pytorch-training:1.7-transformers4.6-gpu-py36-cu110"), "has py36"),
+        (ecr("pytorch-training:2.8-gpu-py312", "eu-west-1"), "is in us-east-1"),
+    ],
+)
+def test_an_image_that_cannot_work_is_refused(s3, image, said):
+    with pytest.raises(ValueError, match=said):
+        attach(request(algorithm=image))
+
+
+@pytest.mark.parametrize("name", ["pytorch-training:2.0-gpu-py310", "pca:1", "team/knn:py39"])
+def test_images_that_can_work(s3, name):
+    job = request(algorithm=ecr(name), HyperParameters={"sagemaker_program": "train.py"})
+    assert attach(job)["AlgorithmSpecification"]["ContainerArguments"] == ["train"]
 
 
 def test_each_kms_key_has_its_own_copy(s3):

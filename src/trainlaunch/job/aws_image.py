@@ -14,6 +14,7 @@ import shutil
 import socket
 import subprocess
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,6 +29,8 @@ _SCRIPTS = Path("/usr/local/bin")
 _WRAPPER = "start_with_right_hostname.sh"
 # The first script adds cuda/compat under an older driver. The second sets Hugging Face's defaults.
 _CUDA_COMPAT, _HUGGING_FACE = "start_cuda_compat.sh", "hf_optimizations.sh"
+_ENTRYPOINTS = (_WRAPPER, "sagemaker_entrypoint.sh")
+_SOURCES_CUDA_COMPAT = re.compile(rf"(?m)^[^#\n]*(?<!\S)(source|\.) +\S*{re.escape(_CUDA_COMPAT)}")
 _SOURCE = 'for script; do source "$script"; done >&2; env -0'
 _SHELL_VARIABLES = ("_", "OLDPWD", "PWD", "SHLVL")
 _SCRIPT_TIMEOUT = 60
@@ -48,7 +51,7 @@ def aws_variables(config: Config, environ: Mapping[str, str]) -> dict[str, str]:
     """Return the variables that the image's entrypoint would have set."""
     # cuda/compat breaks the consumer GPUs of a developer's machine.
     is_local = str(config.resources.get("current_instance_type")).startswith("local")
-    names = [_HUGGING_FACE] if is_local else [_CUDA_COMPAT, _HUGGING_FACE]
+    names = [_CUDA_COMPAT] * (not is_local and _sources_cuda_compat()) + [_HUGGING_FACE]
     scripts = [str(_SCRIPTS / name) for name in names if (_SCRIPTS / name).is_file()]
     variables = _set_by(scripts, environ) if scripts else {}
     host = config.resources["current_host"]
@@ -114,6 +117,15 @@ def twice_read(text: str, variables: Mapping[str, str]) -> list[str]:
     if once == [outer] or len(once) != 1:
         return [text]
     return shell_words(once[0], variables)
+
+
+def _sources_cuda_compat() -> bool:
+    """Most entrypoints run the script in a child shell, where it changes nothing for the job."""
+    for name in _ENTRYPOINTS:
+        with suppress(OSError):
+            if _SOURCES_CUDA_COMPAT.search((_SCRIPTS / name).read_text(errors="replace")):
+                return True
+    return False
 
 
 def _set_by(scripts: list[str], environ: Mapping[str, str]) -> dict[str, str]:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from trainlaunch.job.attached import CHANNEL
 from trainlaunch.sdk import estimator, model_trainer
+from trainlaunch.sdk.images import region_of
 from trainlaunch.sdk.request import (
     Request,
     as_hyperparameters,
@@ -43,6 +44,12 @@ def attach(job: AnyJob, /, *, bundle_location: str | None = None, **settings: An
         estimator.attach(job, settings, bundle_location)
     elif model_trainer.CLASS in classes:
         model_trainer.attach(job, settings, bundle_location)
+    elif hasattr(job, "job_settings"):
+        raise ValueError(
+            "@remote and RemoteExecutor are not supported: the SDK runs such a function with an "
+            "entrypoint of its own. Put it in a script, and attach to an estimator or a "
+            "ModelTrainer."
+        )
     else:
         raise TypeError(
             "attach takes an estimator of SDK v2, a ModelTrainer of SDK v3 or the dict of a "
@@ -67,14 +74,14 @@ def _attach_to_request(
     check({**request, "HyperParameters": hyperparameters})
     output = request.get("OutputDataConfig") or {}
     own = Place.of(output.get("S3OutputPath"))
-    if not (
-        place := Place.of(location or _earlier_location(request)) or (own and Place(own.bucket))
-    ):
+    # A role is often allowed only the job's own prefix.
+    if not (place := Place.of(location or _earlier_location(request)) or own):
         raise ValueError(
             "The request names no bucket. Set S3OutputPath in OutputDataConfig to an s3:// prefix."
         )
-    kms_key = output.get("KmsKeyId") if own and own.bucket == place.bucket else None
-    request |= changes(request, upload(boto3.client("s3"), place, kms_key))
+    kms_key = place.key_for(output.get("S3OutputPath"), output.get("KmsKeyId"))
+    region = region_of(specification(request).get("TrainingImage"))
+    request |= changes(request, upload(boto3.client("s3"), place, kms_key, region))
     if hyperparameters:
         request["HyperParameters"] = hyperparameters
 

@@ -1,20 +1,22 @@
 """Implements `attach` for the estimators of SDK v2."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
 from trainlaunch.job.documents import decode_value
 from trainlaunch.sdk import hooks
+from trainlaunch.sdk.images import RECIPE
 from trainlaunch.sdk.request import (
     ENTRYPOINT,
     Request,
     as_hyperparameters,
     check,
+    for_tuning,
     our_channel,
     our_metrics,
     tuned_settings,
-    tuning_environment,
     users_channels,
 )
 from trainlaunch.sdk.sending import Place, bundle, local_folder, upload
@@ -34,6 +36,8 @@ def attach(estimator: Any, settings: Mapping[str, object], location: str | None)
             f"trainlaunch runs PyTorch scripts, and cannot stand in for the image of this "
             f"{type(estimator).__name__}. Use a PyTorch, HuggingFace or plain Estimator."
         )
+    if any(getattr(estimator, f"is_{kind}_recipe", False) for kind in ("nova_or_eval", "llmft")):
+        raise ValueError(RECIPE)
     if not hasattr(estimator, "container_entry_point"):
         raise ValueError("This SDK cannot set an entrypoint. Install sagemaker 2.200 or later.")
     added = as_hyperparameters(settings)
@@ -48,8 +52,8 @@ def attach(estimator: Any, settings: Mapping[str, object], location: str | None)
     if isinstance(estimator, estimators.Framework):
         added = {name: decode_value(name, value) for name, value in added.items()}
     estimator._hyperparameters = {**estimator._hyperparameters, **added}
-    earlier = getattr(estimator, hooks.MARK, hooks.Attachment(None))
-    setattr(estimator, hooks.MARK, hooks.Attachment(location or earlier.bundle_location))
+    earlier = getattr(estimator, hooks.MARK, hooks.Attachment())
+    setattr(estimator, hooks.MARK, earlier.with_more(location, added))
 
 
 def _amend_job(arguments: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -64,8 +68,10 @@ def _amend_job(arguments: dict[str, Any], given: Mapping[str, Any]) -> dict[str,
 def _amend_tuning(arguments: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     if not hasattr(estimator := given["estimator"], hooks.MARK):
         return arguments
-    environment = tuning_environment(_request(estimator, arguments))
-    return _amended(estimator, arguments, tuned=True) | {"environment": environment}
+    settings = getattr(estimator, hooks.MARK).settings
+    static, environment = for_tuning(_request(estimator, arguments), settings)
+    changed = {"static_hyperparameters": static, "environment": environment}
+    return _amended(estimator, arguments, tuned=True) | changed
 
 
 def _check_ranges(static: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -85,10 +91,10 @@ def _amended(estimator: Any, arguments: dict[str, Any], *, tuned: bool) -> dict[
         source["FileUri"] = f"file://{local_folder(root)}"
         channel = our_channel(request, "") | {"DataSource": {"FileDataSource": source}}
     else:
-        place, output = _place(estimator), Place.of(estimator.output_path)
-        kms_key = None if output and output.bucket != place.bucket else estimator.output_kms_key
-        s3 = session.boto_session.client("s3")
-        channel = our_channel(request, upload(s3, place, kms_key, tuned=tuned))
+        place, s3 = _place(estimator), session.boto_session.client("s3")
+        kms_key = place.key_for(estimator.output_path, estimator.output_kms_key)
+        uri = upload(s3, place, kms_key, session.boto_region_name, tuned=tuned)
+        channel = our_channel(request, uri)
     return arguments | {
         "input_config": [*users_channels(request), channel],
         "metric_definitions": [
@@ -109,6 +115,12 @@ def _place(estimator: Any) -> Place:
     return Place(session.default_bucket(), getattr(session, "default_bucket_prefix", None) or "")
 
 
+def _image(estimator: Any) -> object:
+    with suppress(Exception):  # The SDK will say what is wrong when the job is sent.
+        return estimator.training_image_uri()
+    return None
+
+
 def _request(estimator: Any, arguments: Mapping[str, Any]) -> Request:
     """Translate to the API's spelling. `arguments` are the SDK's for a job, as far as known yet."""
     groups = [group._to_request_dict() for group in estimator.instance_groups or ()]
@@ -119,6 +131,7 @@ def _request(estimator: Any, arguments: Mapping[str, Any]) -> Request:
     }
     return {
         "AlgorithmSpecification": {
+            "TrainingImage": arguments.get("image_uri") or _image(estimator),
             "AlgorithmName": getattr(estimator, "algorithm_arn", None),
             "ContainerEntrypoint": estimator.container_entry_point,
             "ContainerArguments": estimator.container_arguments,
@@ -127,6 +140,7 @@ def _request(estimator: Any, arguments: Mapping[str, Any]) -> Request:
         "HyperParameters": arguments.get(
             "hyperparameters", arguments.get("static_hyperparameters")
         ),
+        "HasScript": estimator.entry_point,
         "Environment": estimator.environment,
         "InputDataConfig": arguments.get("input_config"),
         "ResourceConfig": arguments.get("hpo_resource_config", resources),

@@ -5,7 +5,7 @@ also change an object after `attach`, so only the finished request shows what th
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import wraps
 from typing import Any
@@ -20,7 +20,12 @@ MARK = "_trainlaunch"
 class Attachment:
     """What `attach` remembers about an estimator or a ModelTrainer."""
 
-    bundle_location: str | None
+    bundle_location: str | None = None
+    # These are the names of the hyperparameters that it has added.
+    settings: frozenset[str] = frozenset()
+
+    def with_more(self, bundle_location: str | None, settings: Iterable[str]) -> "Attachment":
+        return Attachment(bundle_location or self.bundle_location, self.settings.union(settings))
 
 
 def amend(owner: type, name: str, change: Callable[[Any, dict[str, Any]], Any]) -> None:

@@ -7,16 +7,17 @@ from typing import Any
 
 from trainlaunch.job import attached
 from trainlaunch.sdk import hooks
+from trainlaunch.sdk.images import RECIPE
 from trainlaunch.sdk.request import (
     ENTRYPOINT,
     Request,
     as_hyperparameters,
     changes,
     check,
+    for_tuning,
     our_channel,
     our_metrics,
     tuned_settings,
-    tuning_environment,
 )
 from trainlaunch.sdk.sending import Place, bundle, local_folder, upload
 
@@ -26,7 +27,10 @@ _DRIVERS = ("torchrun_driver.py", "mpi_driver.py")
 
 def attach(trainer: Any, settings: Mapping[str, object], location: str | None) -> None:
     trainers, tuners = (import_module(f"sagemaker.train.{n}") for n in ("model_trainer", "tuner"))
-    hyperparameters = {**(trainer.hyperparameters or {}), **as_hyperparameters(settings)}
+    if any(getattr(trainer, f"_is_{kind}_recipe", False) for kind in ("nova", "llmft")):
+        raise ValueError(RECIPE)
+    added = as_hyperparameters(settings)
+    hyperparameters = {**(trainer.hyperparameters or {}), **added}
     _checked_request(trainer, hyperparameters, trainer.input_data_config, None)
     bundle()
     hooks.amend(trainers.ModelTrainer, "_create_training_job_args", _amend_job)
@@ -35,8 +39,8 @@ def attach(trainer: Any, settings: Mapping[str, object], location: str | None) -
     hooks.keep_settings_static(tuners.HyperparameterTuner)
     trainer.hyperparameters = hyperparameters
     # pydantic allows no new attributes, except among the private ones, which copies also get.
-    earlier = _attachment(trainer) or hooks.Attachment(None)
-    trainer.__pydantic_private__[hooks.MARK] = hooks.Attachment(location or earlier.bundle_location)
+    earlier = _attachment(trainer) or hooks.Attachment()
+    trainer.__pydantic_private__[hooks.MARK] = earlier.with_more(location, added)
 
 
 def _amend_job(arguments: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -68,7 +72,9 @@ def _amend_tuning(definition: Any, given: Mapping[str, Any]) -> Any:
     algorithm, channels = definition.algorithm_specification, definition.input_data_config or []
     metrics = algorithm.metric_definitions or []
     request = _checked_request(trainer, definition.static_hyper_parameters, channels, metrics)
-    definition.environment = tuning_environment(request)
+    as_sent = {**request, "HyperParameters": definition.static_hyper_parameters}
+    static, definition.environment = for_tuning(as_sent, _attachment(trainer).settings)
+    definition.static_hyper_parameters = static
     channel = _shape("Channel", our_channel(request, _upload(trainer, tuned=True)))
     definition.input_data_config = [*channels, channel]
     algorithm.metric_definitions = [*metrics, *_metrics(request, tuned=True)]
@@ -102,10 +108,12 @@ def _checked_request(trainer: Any, hyperparameters: Any, channels: Any, metrics:
     resources = trainer.compute._to_resource_config()
     request = {
         "AlgorithmSpecification": {
+            "TrainingImage": trainer.training_image,
             "AlgorithmName": trainer.algorithm_name,
             "MetricDefinitions": _plain(metrics or []),
         },
         "HyperParameters": {name: encode(value) for name, value in (hyperparameters or {}).items()},
+        "HasScript": trainer.source_code,
         "Environment": trainer.environment,
         "InputDataConfig": [_as_channel(channel) for channel in _plain(channels or [])],
         "ResourceConfig": _plain(resources),
@@ -128,8 +136,11 @@ def _upload(trainer: Any, *, tuned: bool = False) -> str:
         resolve = getattr(trainer, "_resolve_staging_bucket", None)
         bucket, prefix = resolve() if resolve else (session.default_bucket(), None)
         place = Place(bucket, "/".join(filter(None, (prefix, session.default_bucket_prefix))))
-    kms_key = getattr(trainer.output_data_config, "kms_key_id", None)
-    return upload(session.boto_session.client("s3"), place, kms_key, tuned=tuned)
+    output = (
+        getattr(trainer.output_data_config, it, None) for it in ("s3_output_path", "kms_key_id")
+    )
+    s3 = session.boto_session.client("s3")
+    return upload(s3, place, place.key_for(*output), session.boto_region_name, tuned=tuned)
 
 
 def _metrics(request: Request, *, tuned: bool) -> list[Any]:

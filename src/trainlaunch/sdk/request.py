@@ -1,14 +1,15 @@
 """Checks a training request, and works out what `attach` adds to it.
 
-Requests are spelled as in SageMaker's API, and each SDK's module translates to and from that. A
-request that would fail, or lose something of the user's, is refused before it is paid for.
+Requests are spelled as in SageMaker's API, and each SDK's module translates to and from that. It
+also sets `HasScript`, as the SDKs name the script late. A request that would fail, or lose
+something of the user's, is refused before it is paid for.
 """
 
 import json
 import logging
 import shlex
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -26,6 +27,7 @@ from trainlaunch.job.settings import (
     read_settings,
     variable_warnings,
 )
+from trainlaunch.sdk.images import check_image
 
 Request = Mapping[str, Any]
 
@@ -41,7 +43,12 @@ _MOST_METRICS, _MOST_TUNED_METRICS = 40, 20
 log = logging.getLogger("trainlaunch")
 
 _MOST_CHANNELS, _MOST_HYPERPARAMETERS = 20, 100
+_MOST_TUNED_VARIABLES, _LONGEST_VARIABLE = 48, 512
 _COUNT = "processes_per_host"
+_NAME_A_SCRIPT = (
+    *("sagemaker_program", f"{HYPERPARAMETER_PREFIX}module"),
+    *("SAGEMAKER_PROGRAM", f"{VARIABLE_PREFIX}MODULE"),
+)
 _COUNT_VARIABLE = VARIABLE_PREFIX + _COUNT.upper()
 
 
@@ -138,16 +145,36 @@ def our_metrics(request: Request, *, tuned: bool = False) -> list[dict[str, str]
     return wanted[:room]
 
 
-def tuning_environment(request: Request) -> dict[str, Any]:
-    """Return the job's variables, with the one that starts trainlaunch in a tuning job."""
-    environment = request.get("Environment") or {}
+def for_tuning(
+    request: Request, settings: Collection[str]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return a tuning job's static hyperparameters and its variables.
+
+    `settings` are the hyperparameters that `attach` has added. They become variables, because a
+    warm start must have as many hyperparameters as its parents.
+    """
+    static, environment = dict(request["HyperParameters"] or {}), request.get("Environment") or {}
     if attached.HOOK_VARIABLE in environment:
         raise ValueError(
             f"A tuning job cannot name an entrypoint, so trainlaunch starts through the variable "
             f"{attached.HOOK_VARIABLE}, which this job sets too. Take it out of the job's "
             "environment, and source that file in a shell script of your own."
         )
-    return {**environment, attached.HOOK_VARIABLE: attached.HOOK_PATH}
+    environment = {**environment, attached.HOOK_VARIABLE: attached.HOOK_PATH}
+    for name in sorted(static.keys() & settings):
+        text = static[name]
+        if isinstance(text, str):
+            value = decode_value(name, text)
+            text = value if isinstance(value, str) else json.dumps(value)
+        if not isinstance(text, str) or len(text) <= _LONGEST_VARIABLE:
+            environment[VARIABLE_PREFIX + name.removeprefix(HYPERPARAMETER_PREFIX).upper()] = text
+            del static[name]
+    if (count := len(environment)) > _MOST_TUNED_VARIABLES:
+        raise ValueError(
+            f"With the settings and {attached.HOOK_VARIABLE}, the tuning job has {count} "
+            f"variables, and SageMaker allows {_MOST_TUNED_VARIABLES}. Set some in the script."
+        )
+    return static, environment
 
 
 def check(request: Request, ranks: int | None = None) -> None:
@@ -156,6 +183,9 @@ def check(request: Request, ranks: int | None = None) -> None:
     `ranks` is the number of ranks on each host, if the client passes one outside the request.
     """
     _check_entrypoint(specification(request))
+    given = {*(request.get("HyperParameters") or ()), *(request.get("Environment") or ())}
+    has_script = request.get("HasScript") or not given.isdisjoint(_NAME_A_SCRIPT)
+    check_image(specification(request).get("TrainingImage"), has_script=bool(has_script))
     names = [channel.get("ChannelName") for channel in users_channels(request)]
     if attached.CHANNEL in (str(name).lower() for name in names):
         raise ValueError(f"attach needs the channel name {attached.CHANNEL!r}. Rename yours.")

@@ -30,6 +30,11 @@ class Place:
     def of(cls, uri: object) -> "Place | None":
         return cls(*split_s3_url(uri)) if isinstance(uri, str) and _S3.fullmatch(uri) else None
 
+    def key_for(self, output: object, kms_key: object) -> object:
+        """The output's KMS key is for the output's bucket. Another may demand a key of its own."""
+        own = Place.of(output)
+        return None if own and own.bucket != self.bucket else kms_key
+
 
 @cache
 def bundle() -> bytes:
@@ -40,13 +45,20 @@ def bundle() -> bytes:
         raise ValueError(str(error)) from None
 
 
-def upload(s3: Any, place: Place, kms_key: object = None, *, tuned: bool = False) -> str:
+def upload(
+    s3: Any, place: Place, kms_key: object, region: str | None, *, tuned: bool = False
+) -> str:
     """Upload the bundle, and return the channel's URI.
 
     The folder is named for the bundle's content, so jobs share it.
     """
     from botocore.exceptions import ClientError
 
+    if region and (actual := _region_of(s3, place.bucket)) not in (None, region):
+        raise ValueError(
+            f"SageMaker reads a channel only from the job's region, {region}, and s3://"
+            f"{place.bucket} is in {actual}. Give attach a bundle_location in {region}."
+        )
     digest = hashlib.sha256(bundle()).hexdigest()
     has_key = kms_key and isinstance(kms_key, str)
     # Each KMS key gets a copy, since another job's role may not be able to use this key.
@@ -65,9 +77,21 @@ def upload(s3: Any, place: Place, kms_key: object = None, *, tuned: bool = False
         except ClientError as error:
             raise ValueError(
                 f"Cannot put {name} in s3://{place.bucket}/{folder}: {error}. Give attach a "
-                "bundle_location that you can write and the job's role can read."
+                "bundle_location that you can write and the job's role can read and list."
             ) from error
     return f"s3://{place.bucket}/{folder}/"
+
+
+def _region_of(s3: Any, bucket: str) -> str | None:
+    """S3 names the region even to a user who may not list the bucket."""
+    from botocore.exceptions import ClientError
+
+    try:
+        answer = s3.head_bucket(Bucket=bucket)
+    except ClientError as error:
+        answer = error.response
+    region = answer.get("ResponseMetadata", {}).get("HTTPHeaders", {}).get("x-amz-bucket-region")
+    return str(region) if region else None
 
 
 def _is_there(s3: Any, where: dict[str, str], data: bytes) -> bool:
