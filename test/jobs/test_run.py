@@ -279,3 +279,44 @@ def test_the_installed_package_trains(tmp_path, source):
     assert job.returncode == 0, err
     assert own_lines(out)[0].startswith("sum 1")
     assert str(packages) in out
+
+
+def test_with_separate_disks_each_host_has_its_own_code(tmp_path):
+    script = """
+        import os, time, helper
+        if os.environ["SM_CURRENT_HOST"] == "algo-1":
+            open("model.pt", "w").close()
+            open(f"{os.environ['TEST_FOLDER']}/saved", "w").close()
+        while not os.path.exists(f"{os.environ['TEST_FOLDER']}/saved"):
+            time.sleep(0.05)
+        print(*sorted(set(os.listdir()) - {"__pycache__"}))
+    """
+    code = tmp_path / "code"
+    write_files(code, {"train.py": script, "helper.py": "", ".venv/pyvenv.cfg": ""})
+    options = ["--hosts=2", "--runner=process", "--separate-disks", "--output=code/out"]
+    for _ in range(2):
+        run = start(tmp_path, "code/train.py", *options, f"--env=TEST_FOLDER={tmp_path}")
+        out, err = run.communicate()
+        assert sorted(out.splitlines()) == [
+            "algo-1 | helper.py model.pt train.py",
+            "algo-2 | helper.py train.py",
+        ], err
+        assert sorted(os.listdir(code)) == [".venv", "helper.py", "out", "train.py"]
+        assert f"beside the code:\n  {code}/out/hosts/algo-1/code/model.pt\n" in err
+        assert "The model folder is empty, so SageMaker would keep no model." in err
+        assert not list(code.glob("out/**/train.py"))
+
+
+def test_the_hosts_get_their_own_cores_and_a_model_gets_no_warning(tmp_path):
+    script = """
+        import os
+        print(*os.sched_getaffinity(0))
+        open(f"{os.environ['SM_MODEL_DIR']}/model.pt", "w").close()
+    """
+    write_files(tmp_path, {"train.py": script})
+    out, err = start(tmp_path, "train.py", "--hosts=2", "--runner=process").communicate()
+    first, second = (set(line.partition("| ")[2].split()) for line in out.splitlines())
+    cores = len(os.sched_getaffinity(0))
+    assert len(first) == len(second) == max(1, cores // 2)
+    assert first.isdisjoint(second) or cores == 1
+    assert "warning" not in err

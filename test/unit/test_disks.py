@@ -15,7 +15,7 @@ HOSTS = ("algo-1", "algo-2")
 
 def begin(root):
     layout = Layout.create(root, separate_disks=True)
-    layout.disks.set_up(HOSTS)
+    layout.disks.set_up(HOSTS, None, set())
     return layout
 
 

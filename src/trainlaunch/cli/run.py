@@ -6,10 +6,12 @@ import logging
 import os
 import shlex
 from collections.abc import Mapping
+from importlib.util import find_spec
 from pathlib import Path
 
 from trainlaunch.cli.describe import add_job_options, describe
 from trainlaunch.errors import JobError
+from trainlaunch.folders import snapshot
 from trainlaunch.hardware.devices import usable_devices
 from trainlaunch.hardware.machine import discover_machine
 from trainlaunch.job.settings import VARIABLE_PREFIX
@@ -31,7 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--separate-disks",
         action="store_true",
-        help="give each host its own model, output and checkpoint folders, as on SageMaker",
+        help="give each host its own code, model, output and checkpoint folders, as on SageMaker",
     )
     parser.add_argument("--image", help="run each host in a container, through Docker Compose")
     parser.add_argument("--gpus", action="store_true", help="give the containers the GPUs")
@@ -49,12 +51,16 @@ def main(options: argparse.Namespace) -> int:
         from trainlaunch.local.compose import ComposeRun
 
         containers = ComposeRun(description, options.image, gpus)
+    elif not find_spec("sagemaker_training"):  # Every host would say so, and leave folders.
+        raise ModuleNotFoundError(name="sagemaker_training")
     elif f"{VARIABLE_PREFIX}INSTALL" not in environ:
         # Install nothing by default, since this is the user's own Python and not a container's.
         description = description.with_defaults(sagemaker_trainlaunch_install="none")
     layout = Layout.create(options.output, separate_disks=options.separate_disks)
     if layout.separate_disks:
-        layout.disks.set_up(description.hosts)
+        # Containers make their own copies of the code.
+        code_folder = None if containers else description.code
+        layout.disks.set_up(description.hosts, code_folder, layout.not_code(description.code))
     note_latest(layout.root, os.environ)
     console = Console()
     _show_distribution(description)
@@ -64,6 +70,7 @@ def main(options: argparse.Namespace) -> int:
         code = asyncio.run(run_hosts(description, layout, console, gpus))
     if layout.separate_disks:
         layout.disks.gather()
+        layout.disks.remove_code()
     _show_results(code, description, layout)
     console.deliver(description.settings(os.environ).stop_grace)
     return code
@@ -101,6 +108,10 @@ def _show_distribution(description: Description) -> None:
 
 
 def _show_results(code: int, description: Description, layout: Layout) -> None:
+    if not code and not snapshot(layout.model):
+        log.warning(
+            "The model folder is empty, so SageMaker would keep no model. Save it in SM_MODEL_DIR."
+        )
     places = {"model": layout.model, "outputs": layout.data}
     if any(layout.checkpoints.iterdir()):
         places["checkpoints"] = layout.checkpoints

@@ -14,7 +14,6 @@ from trainlaunch.job.placement import Placement
 from trainlaunch.job.settings import VARIABLE_PREFIX
 from trainlaunch.local.description import Description
 from trainlaunch.local.layout import Layout
-from trainlaunch.record.latest import DEFAULT_PARENT
 
 # Each host copies the code from here, as it would download it on SageMaker.
 SOURCE = Path("/opt/ml/source")
@@ -75,7 +74,12 @@ def compose_file(
     # For a variable without a value, Compose passes on the value from its own environment.
     settings = {name: None for name in environ if name.startswith(VARIABLE_PREFIX)}
     terminal = _TERMINAL_VARIABLES if project.placement.terminals else ()
+    # A lone rank would start a thread for each of the machine's cores, on every host.
+    has_one_rank = (description.settings(environ).processes_per_host or 1) == 1
+    share = str(max(1, len(os.sched_getaffinity(0)) // description.host_count))
+    is_shared = description.host_count > 1 and has_one_rank and not any(project.gpus)
     variables = {
+        **({"OMP_NUM_THREADS": share} if is_shared else {}),
         **settings,
         **{name: None for name in terminal if name in environ},
         **{name: _Reference(_carrier(name)) for name in description.variables},
@@ -123,19 +127,8 @@ def _folders(host: str, description: Description, layout: Layout) -> list[Servic
 
 def _left_out(code: Path, layout: Layout) -> list[Service]:
     """Return empty mounts that hide the outputs and virtual environments among the code."""
-    root = layout.root.resolve()
-    own = [path.resolve() for path in (layout.model, layout.checkpoints, layout.hosts)]
-    environments = [marker.parent for marker in code.glob("*/pyvenv.cfg")]
-    found = {
-        folder
-        for folder in (code / DEFAULT_PARENT, *(own if root == code else [root]), *environments)
-        if code in folder.parents and folder.is_dir() and not folder.is_symlink()
-    }
-    return [
-        {"type": "tmpfs", "target": str(SOURCE / folder.relative_to(code))}
-        for folder in sorted(found)
-        if found.isdisjoint(folder.parents)
-    ]
+    hidden = sorted(layout.not_code(code))
+    return [{"type": "tmpfs", "target": str(SOURCE / it.relative_to(code))} for it in hidden]
 
 
 def _ownership_services(

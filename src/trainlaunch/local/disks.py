@@ -1,7 +1,7 @@
 """Gives each host its own output folders under `--separate-disks`, and merges them afterwards.
 
-The run's folders play the part of S3. Each host starts with a copy of the checkpoints. What the
-hosts wrote is gathered at the end or, if `run` was killed, at the start of the next run.
+The run's folders play the part of S3. Each host starts with a copy of the code and checkpoints.
+What the hosts wrote is gathered at the end or, if `run` was killed, at the start of the next run.
 """
 
 import filecmp
@@ -17,7 +17,9 @@ from pathlib import Path
 
 from trainlaunch.errors import JobError
 from trainlaunch.folders import Snapshot, snapshot
+from trainlaunch.job.paths import Paths
 from trainlaunch.serial import dump, load
+from trainlaunch.source.fetch import copy_folder
 
 log = logging.getLogger("trainlaunch")
 
@@ -41,7 +43,7 @@ class Disks:
     folders: Mapping[Path, Path]
     checkpoints: Path
 
-    def set_up(self, hosts: Sequence[str]) -> None:
+    def set_up(self, hosts: Sequence[str], code: Path | None, not_code: set[Path]) -> None:
         manifest = _Manifest(tuple(hosts))
         (place,) = (place for place, folder in self.folders.items() if folder == self.checkpoints)
         made = []
@@ -49,6 +51,10 @@ class Disks:
             for own, _ in self._own_folders(hosts):
                 own.mkdir(parents=True)
                 made.append(own)
+            for own in self._code_folders(hosts) if code else ():
+                made.append(own)
+                copy_folder(code or own, own, not_code)
+                manifest.duplicates |= {self._key(own / k): v for k, v in snapshot(own).items()}
             for name in snapshot(self.checkpoints):
                 for copy in (self.hosts / host / place / name for host in hosts):
                     copy.parent.mkdir(parents=True, exist_ok=True)
@@ -62,8 +68,8 @@ class Disks:
             if not isinstance(error, OSError):
                 raise
             raise JobError(
-                f"Cannot give each host a copy of {self.checkpoints}: {error}. Make room or "
-                "correct the permissions, or leave out --separate-disks."
+                f"Cannot give each host a copy of the code and of {self.checkpoints}: {error}. "
+                "Make room or correct the permissions, or leave out --separate-disks."
             ) from None
 
     def gather(self, *, deletions: bool = True) -> None:
@@ -91,22 +97,40 @@ class Disks:
         with suppress(OSError):  # Then the next run gathers again.
             self._save(manifest)
         if left:
-            more = f"\n  and {len(left) - _MOST_NAMED:,} more" * (len(left) > _MOST_NAMED)
-            log.warning("These stay on their hosts alone:%s%s", "".join(left[:_MOST_NAMED]), more)
+            log.warning("These stay on their hosts alone:%s", _few(left))
 
     def clear(self) -> None:
         """Remove the last run's duplicates from the hosts, and nothing else."""
         # If the last run was killed, a missing file may have been deleted by the user since then.
         self.gather(deletions=False)
         if manifest := self._load():
-            for own, _ in self._own_folders(manifest.hosts):
-                for name, stamp in snapshot(own).items():
-                    if manifest.duplicates.get(self._key(own / name)) == stamp:
-                        (own / name).unlink()
-                for folder, _, _ in os.walk(own, topdown=False):
-                    with suppress(OSError):
-                        os.rmdir(folder)
+            owns = [own for own, _ in self._own_folders(manifest.hosts)]
+            self._remove_duplicates(manifest, [*owns, *self._code_folders(manifest.hosts)])
             self._manifest_file.unlink()
+
+    def remove_code(self) -> None:
+        """Remove the hosts' copies of the code, and name what the script has written among them."""
+        if not (manifest := self._load()):
+            return
+        copies = self._code_folders(manifest.hosts)
+        with suppress(OSError):  # Then the next run removes them.
+            self._remove_duplicates(manifest, copies)
+        if left := [f"\n  {own / name}" for own in copies for name in snapshot(own)]:
+            log.warning("SageMaker would not keep these, which are beside the code:%s", _few(left))
+
+    def _remove_duplicates(self, manifest: _Manifest, folders: Sequence[Path]) -> None:
+        for own in folders:
+            for name, stamp in snapshot(own).items():
+                is_bytecode = Path(name).parent.name == "__pycache__"
+                if is_bytecode or manifest.duplicates.get(self._key(own / name)) == stamp:
+                    (own / name).unlink()
+            for folder, _, _ in os.walk(own, topdown=False):
+                with suppress(OSError):
+                    os.rmdir(folder)
+
+    def _code_folders(self, hosts: Sequence[str]) -> list[Path]:
+        folders = (Paths(self.hosts / host).code for host in hosts)
+        return [folder for folder in folders if not folder.is_symlink()]
 
     def _pass_deletions_on(
         self, manifest: _Manifest, own: Path, folder: Path, present: Snapshot
@@ -142,6 +166,11 @@ class Disks:
         draft = self._manifest_file.with_suffix(".part")
         draft.write_text(json.dumps(dump(manifest)))
         draft.replace(self._manifest_file)
+
+
+def _few(lines: Sequence[str]) -> str:
+    more = f"\n  and {len(lines) - _MOST_NAMED:,} more" * (len(lines) > _MOST_NAMED)
+    return "".join(lines[:_MOST_NAMED]) + more
 
 
 def _gather_one(target: Path, files: list[Path], began: int) -> Iterator[tuple[Path, str]]:

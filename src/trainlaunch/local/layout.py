@@ -78,6 +78,18 @@ class Layout:
     def paths(self, host: str) -> Paths:
         return Paths(self.hosts / host)
 
+    def not_code(self, code: Path) -> set[Path]:
+        """Find the outputs and virtual environments among the code, which a host does not get."""
+        root = self.root.resolve()
+        own = [path.resolve() for path in (self.model, self.checkpoints, self.hosts)]
+        environments = [marker.parent for marker in code.glob("*/pyvenv.cfg")]
+        found = {
+            folder
+            for folder in (code / DEFAULT_PARENT, *(own if root == code else [root]), *environments)
+            if code in folder.parents and folder.is_dir() and not folder.is_symlink()
+        }
+        return {folder for folder in found if found.isdisjoint(folder.parents)}
+
     def write_config(self, host: str, files: config.Config) -> None:
         paths = self.paths(host)
         for folder in (paths.config, paths.channels, paths.output):
@@ -101,7 +113,7 @@ class Layout:
         if self.separate_disks:
             results = dict(zip(results, self._results(self.paths(host)), strict=True))
         return {
-            paths.code: description.code,
+            paths.code: self.paths(host).code if self.separate_disks else description.code,
             **results,
             **{paths.channels / name: path for name, path in description.channels.items()},
         }

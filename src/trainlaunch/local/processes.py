@@ -30,7 +30,7 @@ _FOREIGN = ("SAGEMAKER_PROGRAM", "SAGEMAKER_SUBMIT_DIRECTORY")
 async def run_hosts(description: Description, layout: Layout, console: Console, gpus: int) -> int:
     """Start the hosts, pass our signals on to them, and return the job's exit code."""
     orphans = Orphans()
-    hosts = description.hosts
+    hosts, cores = description.hosts, sorted(os.sched_getaffinity(0))
     processes: list[asyncio.subprocess.Process] = []
     relays = []
     received: list[int] = []
@@ -55,9 +55,12 @@ async def run_hosts(description: Description, layout: Layout, console: Console, 
             env = {**shared, "SAGEMAKER_BASE_DIR": str(paths.base)}
             if gpus >= len(hosts) > 1:
                 env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus_of_host(index, len(hosts), gpus, env))
+            # The host inherits this thread's cores, and torch starts a thread for each of them.
+            os.sched_setaffinity(0, cores_of_host(index, len(hosts), cores))
             process, own = await start_host(
                 (*SELF, "train"), host, hosts, console, env, lend_terminal=len(hosts) == 1
             )
+            os.sched_setaffinity(0, cores)
             processes.append(process)
             relays += own
             if set(received) & set(STOP_SIGNALS):
@@ -130,6 +133,13 @@ def _reserve_port(held: ExitStack) -> int:
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     holder.bind(("", 0))
     return int(holder.getsockname()[1])
+
+
+def cores_of_host(index: int, hosts: int, cores: Sequence[int]) -> Sequence[int]:
+    """Return a host's share of the cores. If there are too few, hosts take turns at them."""
+    each = max(1, len(cores) // hosts)
+    first = index * each % len(cores)
+    return cores[first : first + each]
 
 
 def gpus_of_host(index: int, hosts: int, gpus: int, environ: Mapping[str, str]) -> list[str]:

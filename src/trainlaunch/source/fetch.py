@@ -54,7 +54,7 @@ def fetch_code(
                     download_code(source, file, region, endpoint_url)
                     _place_file(file, source, staging)
             elif local.is_dir():
-                _copy_folder(local.resolve(), staging, folder.resolve())
+                copy_folder(local.resolve(), staging, {folder.resolve()})
             elif local.is_file():
                 with local.open("rb") as file:
                     _place_file(file, str(local), staging)
@@ -159,11 +159,11 @@ def _place_file(file: IO[bytes], name: str, staging: Path) -> None:
     target.chmod(os.fstat(file.fileno()).st_mode & 0o755 | 0o644)
 
 
-def _copy_folder(source: Path, target: Path, destination: Path) -> None:
+def copy_folder(source: Path, target: Path, without: set[Path]) -> None:
     def left_out(folder: str, names: list[str]) -> list[str]:
-        """Leave out pipes and sockets, and the destination, which may lie inside the source."""
+        """Leave out pipes and sockets, and the folders of `without`."""
         paths = [Path(folder, name) for name in names if not Path(folder, name).is_symlink()]
-        return [p.name for p in paths if p == destination or not (p.is_file() or p.is_dir())]
+        return [p.name for p in paths if p in without or not (p.is_file() or p.is_dir())]
 
     shutil.copytree(source, target, symlinks=True, ignore=left_out, dirs_exist_ok=True)
     target.chmod(0o755)
