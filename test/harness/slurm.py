@@ -23,7 +23,10 @@ SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 ProctrackType=proctrack/{tracking}
 NodeName=node-[1-2] CPUs=2
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
 PartitionName=all Nodes=ALL Default=YES
+PartitionName=urgent Nodes=ALL PriorityTier=2
 """
 _FREEZER = "/sys/fs/cgroup/freezer"
 

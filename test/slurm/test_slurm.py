@@ -1,5 +1,6 @@
 """examples/slurm/train.sbatch, as it is, on two nodes of two ranks each."""
 
+import re
 import signal
 from contextlib import closing
 
@@ -40,6 +41,12 @@ SAVE = """
     time.sleep(3)  # The save.
     marks.mark("saved", got)
 """
+RESUME = """
+    import os, marks
+    if os.path.exists(f"{marks.SHARED}/saved.{marks.RANK}"):
+        marks.mark("resumed")
+        raise SystemExit
+""" + SAVE.format(name="SIGTERM")
 each_tracking = pytest.mark.parametrize("slurm", ["linuxproc", "cgroup"], indirect=True)
 
 
@@ -110,11 +117,37 @@ def test_scancel_lets_every_rank_save(slurm):
     expect_stop(slurm, "CANCELLED", signal.SIGTERM)
 
 
-def test_ranks_save_ahead_of_the_time_limit(slurm):
-    slurm.submit(SAVE.format(name="SIGTERM"))
+def expect_resumption(slurm):
+    job = f"JobId={slurm.id}"
+    is_requeued = re.compile(r"(?s)JobState=PENDING.*Restarts=1").search
+    slurm.wait_until(lambda: is_requeued(slurm.run("scontrol", "show", "job", slurm.id)))
+    # It would wait for two minutes. In the very same second, Slurm would refuse its credentials.
+    slurm.run("scontrol", "update", job, "StartTime=now+5", "TimeLimit=60")
+    assert slurm.wait() == ("COMPLETED", "0:0"), slurm.logs()
+    assert slurm.hosts.marks("resumed") == on_every_rank(None)
+    assert "The job was stopped (SIGTERM" in slurm.output
+    assert "The job succeeded." in slurm.output
+
+
+def test_a_job_saves_ahead_of_its_time_limit_and_is_requeued(slurm):
+    slurm.submit(RESUME)
     slurm.wait_for_marks("ready")
     # Two minutes are less than the script's warning time, so the next check sends the signal.
     slurm.run("scontrol", "update", f"JobId={slurm.id}", "TimeLimit=2")
+    expect_resumption(slurm)
+
+
+def test_a_job_that_is_preempted_saves_and_is_requeued(slurm):
+    slurm.submit(RESUME)
+    slurm.wait_for_marks("ready")
+    slurm.run("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--wrap=true")
+    expect_resumption(slurm)
+
+
+def test_a_job_that_its_owner_stops_is_not_requeued(slurm):
+    slurm.submit(SAVE.format(name="SIGTERM"))
+    slurm.wait_for_marks("ready")
+    slurm.run("scancel", "--signal=TERM", slurm.id)
     expect_stop(slurm, "FAILED", signal.SIGTERM)
 
 
