@@ -1,9 +1,14 @@
 """Hosts under `trainlaunch torchrun` that cannot meet, and what each can tell alone."""
 
-import pytest
-from harness import dropin
-from harness.cases import in_full
+import json
+import subprocess
 
+import pytest
+from harness import dropin, wait_until
+from harness.cases import in_full
+from harness.cluster import BIN
+
+LOGS = "--log-dir=/opt/ml/checkpoints/logs"
 JOIN = "import torch.distributed as dist\ndist.init_process_group('gloo')\ndist.barrier()"
 
 
@@ -40,12 +45,31 @@ def test_a_host_says_why_it_waits(cluster, options, said):
     assert host.code is None
 
 
+def status(job):
+    logs = job.shared / "logs"
+    done = subprocess.run([BIN / "trainlaunch", "status", "--json", logs], capture_output=True)
+    return json.loads(done.stdout or "{}")
+
+
+def test_status_shows_a_job_whose_hosts_do_not_meet(cluster):
+    job = dropin.prepare(cluster, JOIN, *c10d("algo-9"), LOGS, hosts=2)
+    host = job[0].start()
+    wait_until(lambda: "algo-9 does not resolve" in status(job).get("message", ""))
+    assert status(job)["state"] == "running"
+    host.signal()
+    job.expect(143)
+    assert status(job)["state"] == "stopped"
+
+
 def test_a_host_that_is_early_gets_no_warning_and_waits(cluster):
-    job = dropin.prepare(cluster, JOIN, *c10d("algo-2"), hosts=2)
+    job = dropin.prepare(cluster, JOIN, *c10d("algo-2"), LOGS, hosts=2)
     job[1].setup.append("until [ -e /opt/ml/checkpoints/go.0 ]; do sleep 0.1; done")
     job.start()[0].wait_for_log("algo-2 refuses the connection, so its torchrun has not started")
+    wait_until(lambda: status(job).get("message") == "Waiting for the other hosts.")
     job.mark("go")
     assert "trainlaunch: warning" not in job.expect(0)[0].log
+    assert len(list(job.shared.glob("logs/*/trainlaunch"))) == 1
+    assert (status(job)["state"], len(status(job)["hosts"])) == ("succeeded", 2)
 
 
 @pytest.mark.full
@@ -61,7 +85,7 @@ def test_an_endpoint_that_torchrun_does_not_know_as_its_own(cluster):
 
 
 def test_a_port_that_another_job_has(cluster):
-    job = dropin.prepare(cluster, JOIN, "--master-addr=algo-1", "--master-port=29511")
+    job = dropin.prepare(cluster, JOIN, "--master-addr=algo-1", "--master-port=29511", LOGS)
     job[0].setup += [
         "python -m http.server 29511 > /dev/null 2>&1 &",
         "until bash -c ': > /dev/tcp/127.0.0.1/29511' 2> /dev/null; do sleep 0.1; done",
@@ -69,6 +93,7 @@ def test_a_port_that_another_job_has(cluster):
     log = job.start().expect(1)[0].log
     assert "Port 29511 of this host was in use before this job began" in log
     assert "another --master-port" in log
+    assert "Port 29511 of this host was in use" in status(job)["message"]
 
 
 def test_hosts_whose_own_names_are_loopback_addresses(cluster):

@@ -218,7 +218,7 @@ def test_preflight_and_ready_ranks_work_with_torchruns_logs(cluster):
     assert all("ready_rank" in command for command in job.marks("parent1").values())
     for host in job.hosts:
         assert "Starting the preflight" in host.log
-        assert "no effect under trainlaunch torchrun: TRAINLAUNCH_RUNNER." in host.log
+        assert "no effect under trainlaunch torchrun: runner." in host.log
         assert "restarted once, after:\n    Attempt 1: ValueError" in host.log
         for count in (0, 1):
             (file,) = host.base.glob(f"code/logs/4711_*/attempt_{count}/0/stdout.log")

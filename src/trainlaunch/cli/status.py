@@ -3,13 +3,13 @@
 import argparse
 import sys
 import time
-from contextlib import suppress
-from itertools import count
+from collections.abc import Iterator
 
 from trainlaunch.cli.source import add_source, choose, read_overview
 from trainlaunch.errors import JobError
 from trainlaunch.record.reading import printable
 from trainlaunch.report.data import status_json
+from trainlaunch.report.overview import Overview
 from trainlaunch.report.text import status_text
 
 _EVERY = 2.0
@@ -22,29 +22,33 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one line of JSON")
 
 
-def _await_records(given: str) -> str:
-    """A job that has just been submitted has no record until its hosts have met."""
-    for turn in count():
-        with suppress(JobError):
-            read_overview(source := choose(given, prefers_here=False))
-            break
-        if not turn:
-            print(f"Waiting for a record in {printable(given)}.", file=sys.stderr, flush=True)
-        time.sleep(_EVERY)
-    return source
+def _follow(given: str | None) -> Iterator[Overview]:
+    """A job that has just been submitted has no record, and it gets a new one as its hosts meet."""
+    source, has_said = "", False
+    while True:
+        began = time.monotonic()
+        try:
+            source = source or choose(given, prefers_here=False)
+            yield read_overview(source)
+        except JobError:
+            if not (given or source):
+                raise
+            if not has_said:
+                print(f"Waiting for a record in {printable(given or source)}.", file=sys.stderr)
+            source, has_said = "", True
+        # A large job's records take long to read, and a login node is shared.
+        time.sleep(max(_EVERY, 3 * (time.monotonic() - began)))
 
 
 def main(options: argparse.Namespace) -> int:
-    source = _await_records(options.source) if options.watch and options.source else None
-    source = source or choose(options.source, prefers_here=False)
-    redraws = options.watch and not options.json
-    while True:
-        began = time.monotonic()
-        overview = read_overview(source)
-        text = status_json(overview) if options.json else status_text(overview)
-        print(_CLEAR * (redraws and sys.stdout.isatty()) + text, flush=True)
-        if not options.watch or overview.verdict:
-            return 0
-        print("\n" * redraws, end="")
-        # A large job's records take long to read, and a login node is shared.
-        time.sleep(max(_EVERY, 3 * (time.monotonic() - began)))
+    show = status_json if options.json else status_text
+    if not options.watch:
+        print(show(read_overview(choose(options.source, prefers_here=False))))
+        return 0
+    clear = _CLEAR if sys.stdout.isatty() and not options.json else ""
+    for overview in _follow(options.source):
+        gap = "" if options.json or overview.verdict else "\n"
+        print(clear + show(overview) + gap, flush=True)
+        if overview.verdict:
+            break
+    return 0

@@ -13,7 +13,8 @@ from functools import partial
 from typing import NoReturn
 
 from trainlaunch.cli.supervising import end_early, supervise
-from trainlaunch.diagnose.verdict import judge_stop
+from trainlaunch.diagnose.cause import Failure
+from trainlaunch.diagnose.verdict import Result, decide, judge_stop, summary
 from trainlaunch.job.placement import Placement, with_terminal
 from trainlaunch.job.secrets import Redactor
 from trainlaunch.job.settings import read_settings
@@ -60,14 +61,15 @@ async def _run(
     await client.start(arguments, settings.max_restarts, help_text())
     # The rest of the supervisor is imported only now, while the launcher imports torch.
     from trainlaunch.background import in_background
-    from trainlaunch.diagnose.verdict import summary
     from trainlaunch.hardware.machine import discover_machine
     from trainlaunch.record.latest import note_latest
     from trainlaunch.supervisor.head_start import HeadStart
     from trainlaunch.supervisor.loop import Supervisor
     from trainlaunch.supervisor.torchrun.job import make_job, prepare
+    from trainlaunch.supervisor.torchrun.waiting import Waiting
 
     machine = discover_machine(environ)
+    waiting = Waiting(client, environ, time.monotonic() - began)
     try:
         result = await client.result()
     except CannotSupervise as why:
@@ -75,7 +77,13 @@ async def _run(
     except Stopped as stop:
         await keepers.close()
         verdict = judge_stop(f"{stop} on {socket.gethostname()}", (), ())
+        waiting.end(verdict)
         return end_early(verdict, summary(verdict), console, outcome)
+    except Failure as failure:
+        cause = await waiting.explained(failure.cause)
+        waiting.end(decide(Result.FAILED, cause.cleaned(redact)))
+        raise Failure(cause) from None
+    waiting.met()
     if isinstance(result, int):
         return result
 

@@ -43,6 +43,13 @@ _BRIEFS = {
     "nan": "NaN weights",
 }
 
+_DOING = {
+    "": "Starting",
+    "join": "Waiting for the other hosts",
+    "prepare": "Preparing",
+    "linger": "Waiting for background children",
+}
+
 TIME_COLUMNS = ("Phase", "Shortest", "Longest", "Longest on")
 
 
@@ -215,8 +222,9 @@ class Overview:
                 f"{duration(max(0, self.now - self.updated))} ago, and none says how the job "
                 "ended. Its hosts were killed, or can no longer write here."
             )
-        facts = [f"In {self.leader.phases[-1].name}"] if self.leader.phases else ["Starting"]
-        if facts == ["In train"]:
+        phase = self.leader.phases[-1].name if self.leader.phases else ""
+        facts = [_DOING.get(phase, f"In the {phase}")]
+        if phase == "train":
             facts = [f"In attempt {self.attempt}"]
             if self.ranks and all(rank.state in ("exited", "failed") for rank in self.ranks):
                 return f"{facts[0]}, with no rank running."

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from trainlaunch import __version__
 from trainlaunch.background import in_background
@@ -16,6 +17,7 @@ from trainlaunch.diagnose.cause import Cause
 from trainlaunch.diagnose.evidence import Call, RankState
 from trainlaunch.diagnose.verdict import Verdict
 from trainlaunch.job.job import Job
+from trainlaunch.job.paths import Paths
 from trainlaunch.job.secrets import Redactor
 from trainlaunch.record.format import (
     FOLDER,
@@ -44,7 +46,6 @@ class RecordWriter:
         # While a write is under way, its task is in this set.
         self.writing: set[asyncio.Task[None]] = set()
         self._paths = job.paths
-        self._path = job.paths.kept / FOLDER / f"{job.host}.json"
         self._redact = redact
         self._warnings = job.warnings
         self._origin = time.monotonic() - job.age
@@ -139,20 +140,26 @@ class RecordWriter:
         try:
             while saved is not self._record:
                 saved = self._record
-                await in_background(partial(self._save, saved))
+                await in_background(partial(save, saved, self._paths))
         finally:
             self.writing.clear()
 
-    def _save(self, record: Record) -> None:
-        draft = self._path.with_suffix(".part")
-        # A job must not fail because its record cannot be written.
-        with suppress(OSError):
-            self._paths.make_folder(self._path.parent)
-            try:
-                draft.write_text(json.dumps(dump(record)))
-                draft.replace(self._path)
-            finally:
-                draft.unlink(missing_ok=True)
+
+def record_path(paths: Paths, host: str) -> Path:
+    return paths.kept / FOLDER / f"{host}.json"
+
+
+def save(record: Record, paths: Paths) -> None:
+    path = record_path(paths, record.host)
+    draft = path.with_suffix(".part")
+    # A job must not fail because its record cannot be written.
+    with suppress(OSError):
+        paths.make_folder(path.parent)
+        try:
+            draft.write_text(json.dumps(dump(record)))
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 def stored_verdict(verdict: Verdict) -> StoredVerdict:

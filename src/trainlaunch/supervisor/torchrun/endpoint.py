@@ -20,7 +20,8 @@ class Meeting:
     is_static: bool
     # Whether torchrun means to open the store here, and whether that port was in use before.
     opens_store: bool
-    was_taken: bool = False
+    was_taken: bool
+    log_dir: str
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"

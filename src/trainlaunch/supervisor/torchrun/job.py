@@ -109,8 +109,8 @@ def _settings(
     options, warnings = result.options, variable_warnings(environ)
     settings, ignored = _without(given, _IGNORED)
     if ignored:
-        names = ", ".join(VARIABLE_PREFIX + name.upper() for name in ignored)
-        warnings.append(f"These have no effect under trainlaunch torchrun: {names}.")
+        names = ", ".join(ignored)
+        warnings.append(f"These settings have no effect under trainlaunch torchrun: {names}.")
     settings = replace(
         settings,
         runner="torchrun",

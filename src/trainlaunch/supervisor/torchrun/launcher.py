@@ -94,7 +94,8 @@ def _meeting(args: Namespace) -> Meeting:
     else:
         opens = given.lower() in _TRUE if given else utils._matches_machine_hostname(host)
     nodes = int(args.nnodes.partition(":")[0])
-    return Meeting(host, port, nodes, is_static, opens, opens and is_listening("localhost", port))
+    was_taken = opens and is_listening("localhost", port)
+    return Meeting(host, port, nodes, is_static, opens, was_taken, args.log_dir or "")
 
 
 def _agent(base: Any, args: Namespace, link: StandbyLink | None) -> Any:

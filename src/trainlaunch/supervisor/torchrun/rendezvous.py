@@ -1,9 +1,7 @@
 """Starts the user's torchrun, and waits for its first rendezvous. There is no Job yet."""
 
 import asyncio
-import logging
 import os
-import re
 import secrets
 import signal
 import socket
@@ -11,24 +9,19 @@ import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
-from trainlaunch.background import any_of, in_background
+from trainlaunch.background import any_of
 from trainlaunch.diagnose.cause import Failure
 from trainlaunch.process.keepers import Keepers
 from trainlaunch.restart.warm.standby import Standby
 from trainlaunch.serial import dump, load
 from trainlaunch.startup import STOP_SIGNALS, TORCHRUN, is_under_nohup
-from trainlaunch.supervisor.torchrun.endpoint import Meeting, Reading, read_endpoint, taken
+from trainlaunch.supervisor.torchrun.endpoint import Meeting
 from trainlaunch.supervisor.torchrun.result import ChannelInfo, RendezvousResult
 
-log = logging.getLogger("trainlaunch")
-
-_LOOK_EVERY = 4.0
-_ALL_ALIKE = "Check that all have started, with the same --nnodes and --rdzv-id."
 # How torchrun ends after --help, and after a mistake in its options.
 _USAGE_CODES = (0, 2)
 
@@ -47,15 +40,17 @@ class RendezvousClient:
         # Take any free port, so that jobs can share a machine. Only the leader listens on it.
         self.socket = _bound_socket()
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
-        self._channel = ChannelInfo(name, self.socket.getsockname()[1], secrets.token_hex(32))
+        self.channel = ChannelInfo(name, self.socket.getsockname()[1], secrets.token_hex(32))
         self._stopped = asyncio.Event()
-        self._is_meeting = asyncio.Event()
-        self._reading: Reading | None = None
+        # The launcher names the endpoint before it begins to wait there, except with --standalone.
+        self.is_meeting = asyncio.Event()
+        self.meeting: Meeting | None = None
+        self.has_met = False
         self._stop = ""
         self._is_over = False
 
     async def start(self, arguments: Sequence[str], max_restarts: int, own_help: str) -> None:
-        order = {"channel": dump(self._channel), "max_restarts": max_restarts, "help": own_help}
+        order = {"channel": dump(self.channel), "max_restarts": max_restarts, "help": own_help}
         argv = (*TORCHRUN, *arguments)
         await self.launcher.start_torchrun(
             argv, os.environ, Path.cwd(), {**order, "is_spare": False}
@@ -66,10 +61,7 @@ class RendezvousClient:
         """Return the result, or an exit code if torchrun has only printed its usage."""
         launcher, process = self.launcher, self.launcher.process
         assert process
-        awaited = launcher.idle, self._stopped, process.exited, process.keeper_gone
-        explaining = asyncio.create_task(self._explain_wait())
-        await any_of(*awaited)
-        explaining.cancel()
+        await any_of(launcher.idle, self._stopped, process.exited, process.keeper_gone)
         self._is_over = True
         asyncio.get_running_loop().remove_reader(self.socket)
         if self._stop:
@@ -81,37 +73,13 @@ class RendezvousClient:
             raise CannotSupervise(why)
         if process.status in _USAGE_CODES:
             return process.status
-        raise await self._failure(process.status or -signal.SIGKILL, process.output())
-
-    async def _explain_wait(self) -> None:
-        """Log why the hosts have not met, and again whenever that changes. This ends nothing."""
-        await self._is_meeting.wait()
-        meeting, told = load(Meeting, self.launcher.news["meeting"]), {""}
-        while not (self._reading and self._reading.is_final):
-            await asyncio.sleep(_LOOK_EVERY)
-            self._reading = reading = await in_background(partial(read_endpoint, meeting))
-            # The launcher says who `leads` once the hosts have met.
-            if reading.text not in told and "leads" not in self.launcher.news:
-                told.add(reading.text)
-                level = logging.WARNING if reading.is_amiss else logging.INFO
-                log.log(level, "Waiting for the other hosts at %s. %s", meeting, reading.text)
-
-    async def _failure(self, status: int, output: str) -> Failure:
         from trainlaunch.diagnose.failure import explain_launcher
 
-        host = socket.gethostname()
-        cause = explain_launcher("torchrun", host, status, output, ranks_were_running=False)
-        advice = ""
-        if self._is_meeting.is_set() and re.search("Rendezvous|Dist", cause.headline):
-            meeting = load(Meeting, self.launcher.news["meeting"])
-            # Our own store has gone with the launcher, so an earlier reading says more.
-            why = self._reading.text if self._reading else ""
-            if meeting.was_taken:
-                why = taken(meeting)
-            elif not (why or meeting.opens_store):
-                why = (await in_background(partial(read_endpoint, meeting))).text
-            advice = f"The hosts did not meet at {meeting}. {why or _ALL_ALIKE}"
-        return Failure(replace(cause, advice=advice, detail=""))
+        status, host = process.status or -signal.SIGKILL, socket.gethostname()
+        cause = explain_launcher(
+            "torchrun", host, status, process.output(), ranks_were_running=False
+        )
+        raise Failure(replace(cause, advice="", detail=""))
 
     def _stop_on(self, numbers: Iterable[signal.Signals]) -> None:
         for number in filterfalse(is_under_nohup, numbers):
@@ -128,14 +96,16 @@ class RendezvousClient:
     def _hear(self, news: dict[str, Any]) -> None:
         self._stop_on(signal.Signals[name] for name in news.get("signals", ()))
         if "meeting" in news:
-            self._is_meeting.set()
+            self.meeting = load(Meeting, news["meeting"])
+            self.is_meeting.set()
+        self.has_met |= "leads" in news
         if news.get("leads"):
             self.socket.listen(socket.SOMAXCONN)
             asyncio.get_running_loop().add_reader(self.socket, self._answer_check)
 
     def _answer_check(self) -> None:
         with suppress(OSError), self.socket.accept()[0] as link:
-            link.send(self._channel.job.encode())
+            link.send(self.channel.job.encode())
 
 
 def _bound_socket() -> socket.socket:
