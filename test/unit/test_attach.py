@@ -125,10 +125,20 @@ def test_an_image_that_cannot_work_is_refused(s3, image, said):
         attach(request(algorithm=image))
 
 
-@pytest.mark.parametrize("name", ["pytorch-training:2.0-gpu-py310", "pca:1", "team/knn:py39"])
+@pytest.mark.parametrize(
+    "name",
+    ["pytorch-training:2.0-gpu-py310", "pytorch-training:24.05-py3", "pca:1", "team/knn:py39"],
+)
 def test_images_that_can_work(s3, name):
     job = request(algorithm=ecr(name), HyperParameters={"sagemaker_program": "train.py"})
     assert attach(job)["AlgorithmSpecification"]["ContainerArguments"] == ["train"]
+
+
+@pytest.mark.parametrize("name", ["object-detection:1", "pytorch-training:2.4-gpu-py3"])
+def test_an_image_of_the_users_own_may_have_any_name(s3, name):
+    image = {"TrainingImage": f"111122223333.dkr.ecr.us-east-1.amazonaws.com/{name}"}
+    job = attach(request(algorithm=image))
+    assert job["AlgorithmSpecification"]["ContainerArguments"] == ["train"]
 
 
 def test_each_kms_key_has_its_own_copy(s3):

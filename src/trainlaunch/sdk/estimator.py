@@ -140,6 +140,7 @@ def _request(estimator: Any, arguments: Mapping[str, Any]) -> Request:
         "HyperParameters": arguments.get(
             "hyperparameters", arguments.get("static_hyperparameters")
         ),
+        "RoleArn": arguments.get("role") or estimator.role,
         "HasScript": estimator.entry_point,
         "Environment": estimator.environment,
         "InputDataConfig": arguments.get("input_config"),

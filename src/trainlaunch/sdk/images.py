@@ -14,10 +14,11 @@ _OTHER_FRAMEWORK = re.compile(
 )
 _RECIPE = re.compile(r"nova-[\w-]+-repo")
 _PYTORCH = re.compile(r"(huggingface-)?pytorch-(trcomp-)?training(-neuronx?)?|sagemaker-pytorch")
-_OLD_PYTHON = re.compile(r"\bpy(2|3\d?)\b")
+_OLD_PYTHON = re.compile(r"-(?:cpu|gpu|neuronx?)-(py(?:2|3\d?))\b")
 _IN_ECR = re.compile(
-    r"\d+\.dkr\.ecr[\w-]*\.(?P<region>[\w-]+)\.[\w.-]+/(?P<name>[^:@]+)(?P<tag>.*)"
+    r"(?P<account>\d+)\.dkr\.ecr[\w-]*\.(?P<region>[\w-]+)\.[\w.-]+/(?P<name>[^:@]+)(?P<tag>.*)"
 )
+_ROLE = re.compile(r"arn:[\w-]+:iam::(?P<account>\d+):")
 
 RECIPE = (
     "Nova's and LLMFT's recipes are not supported: their images start the training in a way of "
@@ -31,9 +32,14 @@ def region_of(image: object) -> str | None:
     return found["region"] if found else None
 
 
-def check_image(image: object, *, has_script: bool) -> None:
-    """A user's own repository may be called `pca` too, but a built-in algorithm has no script."""
-    if not (found := _IN_ECR.fullmatch(image) if isinstance(image, str) else None):
+def check_image(image: object, role: object, *, has_script: bool) -> None:
+    """A user's own repository may have any of these names, so the role's account is left alone.
+
+    The SDKs also take a role's name, and give its ARN only as they send the job.
+    """
+    found = _IN_ECR.fullmatch(image) if isinstance(image, str) else None
+    own = _ROLE.match(role) if isinstance(role, str) else None
+    if not (found and own) or found["account"] == own["account"]:
         return
     name = found["name"]
     if _RECIPE.fullmatch(name):
@@ -46,5 +52,5 @@ def check_image(image: object, *, has_script: bool) -> None:
     if _PYTORCH.fullmatch(name) and (python := _OLD_PYTHON.search(found["tag"])):
         raise ValueError(
             f"trainlaunch needs Python 3.10 or later, and the image {name}{found['tag']} has "
-            f'{python[0]}. Choose a newer image, as with py_version="py312".'
+            f'{python[1]}. Choose a newer image, as with py_version="py312".'
         )

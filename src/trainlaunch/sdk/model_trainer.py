@@ -113,6 +113,7 @@ def _checked_request(trainer: Any, hyperparameters: Any, channels: Any, metrics:
             "MetricDefinitions": _plain(metrics or []),
         },
         "HyperParameters": {name: encode(value) for name, value in (hyperparameters or {}).items()},
+        "RoleArn": trainer.role,
         "HasScript": trainer.source_code,
         "Environment": trainer.environment,
         "InputDataConfig": [_as_channel(channel) for channel in _plain(channels or [])],

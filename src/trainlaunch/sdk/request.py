@@ -185,7 +185,8 @@ def check(request: Request, ranks: int | None = None) -> None:
     _check_entrypoint(specification(request))
     given = {*(request.get("HyperParameters") or ()), *(request.get("Environment") or ())}
     has_script = request.get("HasScript") or not given.isdisjoint(_NAME_A_SCRIPT)
-    check_image(specification(request).get("TrainingImage"), has_script=bool(has_script))
+    image = specification(request).get("TrainingImage")
+    check_image(image, request.get("RoleArn"), has_script=bool(has_script))
     names = [channel.get("ChannelName") for channel in users_channels(request)]
     if attached.CHANNEL in (str(name).lower() for name in names):
         raise ValueError(f"attach needs the channel name {attached.CHANNEL!r}. Rename yours.")
