@@ -302,6 +302,8 @@ def test_with_separate_disks_each_host_has_its_own_code(tmp_path):
             "algo-2 | helper.py train.py",
         ], err
         assert sorted(os.listdir(code)) == [".venv", "helper.py", "out", "train.py"]
+        assert f"a copy of {code} (2 files, " in err
+        assert "), without .venv/, out/.\n" in err
         assert f"beside the code:\n  {code}/out/hosts/algo-1/code/model.pt\n" in err
         assert "The model folder is empty, so SageMaker would keep no model." in err
         assert not list(code.glob("out/**/train.py"))

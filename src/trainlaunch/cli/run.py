@@ -57,12 +57,12 @@ def main(options: argparse.Namespace) -> int:
         # Install nothing by default, since this is the user's own Python and not a container's.
         description = description.with_defaults(sagemaker_trainlaunch_install="none")
     layout = Layout.create(options.output, separate_disks=options.separate_disks)
+    console = Console()
     if layout.separate_disks:
         # Containers make their own copies of the code.
         code_folder = None if containers else description.code
         layout.disks.set_up(description.hosts, code_folder, layout.not_code(description.code))
     note_latest(layout.root, os.environ)
-    console = Console()
     _show_distribution(description)
     if containers:
         code = asyncio.run(containers.run(layout, console))

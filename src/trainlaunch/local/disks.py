@@ -8,22 +8,28 @@ import filecmp
 import json
 import logging
 import os
+import re
 import shutil
+import stat
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from trainlaunch.diagnose.wording import counted
 from trainlaunch.errors import JobError
-from trainlaunch.folders import Snapshot, snapshot
+from trainlaunch.folders import Snapshot, snapshot, walk
 from trainlaunch.job.paths import Paths
+from trainlaunch.job.text import readable_size
 from trainlaunch.serial import dump, load
 from trainlaunch.source.fetch import copy_folder
 
 log = logging.getLogger("trainlaunch")
 
 _MOST_NAMED = 5
+_MUCH_CODE = 100 * 2**20
+_BYTECODE = re.compile(r"/__pycache__/[^/]+\.pyc$")
 
 
 @dataclass
@@ -51,10 +57,12 @@ class Disks:
             for own, _ in self._own_folders(hosts):
                 own.mkdir(parents=True)
                 made.append(own)
-            for own in self._code_folders(hosts) if code else ():
-                made.append(own)
-                copy_folder(code or own, own, not_code)
-                manifest.duplicates |= {self._key(own / k): v for k, v in snapshot(own).items()}
+            if code:
+                _announce_copy(code, not_code)
+                for own in self._code_folders(hosts):
+                    made.append(own)
+                    copy_folder(code, own, not_code)
+                    manifest.duplicates |= self._listing(own)
             for name in snapshot(self.checkpoints):
                 for copy in (self.hosts / host / place / name for host in hosts):
                     copy.parent.mkdir(parents=True, exist_ok=True)
@@ -120,10 +128,9 @@ class Disks:
 
     def _remove_duplicates(self, manifest: _Manifest, folders: Sequence[Path]) -> None:
         for own in folders:
-            for name, stamp in snapshot(own).items():
-                is_bytecode = Path(name).parent.name == "__pycache__"
-                if is_bytecode or manifest.duplicates.get(self._key(own / name)) == stamp:
-                    (own / name).unlink()
+            for key, stamp in self._listing(own).items():
+                if manifest.duplicates.get(key) == stamp or _BYTECODE.search(key):
+                    os.unlink(os.path.join(self.hosts, key))
             for folder, _, _ in os.walk(own, topdown=False):
                 with suppress(OSError):
                     os.rmdir(folder)
@@ -150,6 +157,10 @@ class Disks:
                 if not (self.hosts / host / place).is_symlink():
                     yield self.hosts / host / place, folder
 
+    def _listing(self, own: Path) -> Snapshot:
+        prefix = self._key(own)
+        return {f"{prefix}/{name}": stamp for name, stamp in snapshot(own).items()}
+
     def _key(self, file: Path) -> str:
         return str(file.relative_to(self.hosts))
 
@@ -166,6 +177,18 @@ class Disks:
         draft = self._manifest_file.with_suffix(".part")
         draft.write_text(json.dumps(dump(manifest)))
         draft.replace(self._manifest_file)
+
+
+def _announce_copy(code: Path, not_code: set[Path]) -> None:
+    left_out = sorted(str(folder.relative_to(code)) for folder in not_code)
+    found = walk(code, lambda name: name not in left_out)
+    sizes = [status.st_size for _, status in found if stat.S_ISREG(status.st_mode)]
+    log.info(
+        "Each host gets a copy of %s (%s, %s)%s.%s",
+        *(code, counted(len(sizes), "file"), readable_size(sum(sizes))),
+        f", without {', '.join(f'{name}/' for name in left_out)}" * bool(left_out),
+        " Data belongs in a --channel, which is not copied." * (sum(sizes) > _MUCH_CODE),
+    )
 
 
 def _few(lines: Sequence[str]) -> str:

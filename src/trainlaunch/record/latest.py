@@ -1,5 +1,6 @@
 """Finds a job's records when the user names no folder, or names a folder of many jobs."""
 
+import json
 import os
 import sys
 import tempfile
@@ -50,7 +51,7 @@ def latest_run(folder: Path) -> Path | None:
 
 def is_a_job(folder: Path) -> bool:
     is_marked = job_files(folder) or (folder / RUN_MARK).exists()
-    return bool(is_marked or _first_record(sorted(folder.glob("*.json"))))
+    return bool(is_marked or _has_record(sorted(folder.glob("*.json"))))
 
 
 def _link(environ: Mapping[str, str]) -> Path:
@@ -66,15 +67,18 @@ def _latest(runs: list[Path]) -> Path | None:
 
 def _start(run: Path) -> float | None:
     """Give a run's start. One with no record counts too, or an older run would seem the latest."""
+    # A folder may hold thousands of jobs, so their records are not checked here.
+    for path in filter(Path.is_file, job_files(run)):
+        with suppress(OSError, ValueError, RecursionError, LookupError, TypeError):
+            return float(json.loads(path.read_bytes())["started"])
     with suppress(OSError):
-        record = _first_record(job_files(run))
-        return record.started if record else (run / RUN_MARK).stat().st_mtime
+        return (run / RUN_MARK).stat().st_mtime
     return None
 
 
-def _first_record(files: list[Path]) -> Record | None:
+def _has_record(files: list[Path]) -> bool:
     for path in filter(Path.is_file, files):
         with suppress(OSError), path.open("rb") as file:
-            if isinstance(found := parse_record(file), Record):
-                return found
-    return None
+            if isinstance(parse_record(file), Record):
+                return True
+    return False

@@ -5,6 +5,7 @@ A record that is damaged is named and left out, and the other hosts' records are
 
 import json
 import lzma
+import os
 import re
 import tarfile
 import zlib
@@ -53,7 +54,7 @@ def latest_job(
         raise JobError(
             f"{source} has no job record that can be read. Each host writes one to "
             f"output/data/{FOLDER}/, which SageMaker packs into output.tar.gz. Under trainlaunch "
-            f"torchrun, the log names the folder once the hosts have met.{listed}"
+            f"torchrun, the log names the folder.{listed}"
         )
     # An output folder that is used again may still hold the records of an earlier job's hosts.
     readable.sort(key=lambda pair: -pair[1].started)
@@ -69,7 +70,8 @@ def latest_job(
 
 def job_files(folder: Path) -> list[Path]:
     """List the JSON files in the folder where a job keeps its records."""
-    listings = (sorted((folder / place).glob("*.json")) for place in _PLACES)
+    places = filter(os.path.isdir, (os.path.join(folder, place) for place in _PLACES))
+    listings = (sorted(Path(place).glob("*.json")) for place in places)
     files: list[Path] = next(filter(None, listings), [])
     # If a local run gives each host its own disk, the records stay there until the run ends.
     on_hosts = sorted(folder.glob(f"hosts/*/output/data/{FOLDER}/*.json"))

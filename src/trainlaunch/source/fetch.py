@@ -62,9 +62,6 @@ def fetch_code(
                 raise JobError(f"There is no code at {local}: it is a device or pipe. {_REMEDY}")
             _move_into(staging, folder)
         return folder
-    except shutil.Error as failures:
-        _, _, why = failures.args[0][0]
-        raise JobError(f"Cannot fetch the code from {source}: {why}. {_CHECK}") from None
     except OSError as error:
         path = re.sub(rf"/{re.escape(_STAGING_PREFIX)}[^/]+", "", str(error.filename or code))
         raise JobError(
@@ -160,12 +157,20 @@ def _place_file(file: IO[bytes], name: str, staging: Path) -> None:
 
 
 def copy_folder(source: Path, target: Path, without: set[Path]) -> None:
-    def left_out(folder: str, names: list[str]) -> list[str]:
-        """Leave out pipes and sockets, and the folders of `without`."""
-        paths = [Path(folder, name) for name in names if not Path(folder, name).is_symlink()]
-        return [p.name for p in paths if p in without or not (p.is_file() or p.is_dir())]
-
-    shutil.copytree(source, target, symlinks=True, ignore=left_out, dirs_exist_ok=True)
+    """Leave out pipes and sockets, and the folders of `without`. The first error ends the copy."""
+    target.mkdir(parents=True, exist_ok=True)
+    left_out = {os.path.relpath(folder, source) for folder in without}
+    folders = []
+    for name, status in walk(source, lambda name: name not in left_out, strict=True):
+        pair = os.path.join(source, name), os.path.join(target, name)
+        if stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
+            shutil.copy2(*pair, follow_symlinks=False)
+        elif stat.S_ISDIR(status.st_mode) and name not in left_out:
+            os.mkdir(pair[1])
+            folders.append(pair)
+    # Filling a folder changes its time, and a read-only one could not be filled.
+    for pair in reversed(folders):
+        shutil.copystat(*pair)
     target.chmod(0o755)
     for name, status in walk(target):
         if stat.S_ISDIR(status.st_mode):
