@@ -1,6 +1,7 @@
 """Hosts under `trainlaunch torchrun` that cannot meet, and what each can tell alone."""
 
 import json
+import shlex
 import subprocess
 
 import pytest
@@ -35,7 +36,7 @@ def address_of(job, name):
         (c10d("algo-9"), "warning: Waiting for the other hosts at algo-9:29400. The name algo-9"),
         in_full(c10d("192.0.2.1:1234"), "This host cannot reach 192.0.2.1 ("),
         in_full(c10d("localhost"), "localhost is a loopback address"),
-        in_full(c10d("algo-1"), "The store is open, and not all hosts have come."),
+        in_full(c10d("algo-1"), "The port is open, and not all hosts have come."),
         in_full(("--master-addr=algo-1", "--node-rank=1"), "Give --node-rank=0 to the host"),
     ],
 )
@@ -94,6 +95,27 @@ def test_a_port_that_another_job_has(cluster):
     assert "Port 29511 of this host was in use before this job began" in log
     assert "another --master-port" in log
     assert "Port 29511 of this host was in use" in status(job)["message"]
+
+
+@pytest.mark.full
+def test_a_host_does_not_join_another_jobs_store(cluster):
+    script = "import marks\nmarks.mark('up')\nmarks.await_marks('go')"
+    job = dropin.prepare(cluster, script, "--master-addr=algo-1", hosts=2)
+    for rank, host in enumerate(job.hosts):
+        host.command.insert(2, f"--node-rank={rank}")
+    late = "until [ -e /opt/ml/checkpoints/up.1 ]; do sleep 0.1; done"
+    job[1].setup.append(f"({late}; cd {job[1].cwd}; {shlex.join(job[1].command)}) &")
+    job.start()[1].wait_for_log("The hosts of this store have met already")
+    job.mark("go")
+    job.expect(0)
+
+
+@pytest.mark.full
+def test_a_leader_whose_name_the_others_do_not_know(cluster):
+    job = dropin.prepare(cluster, "pass", *dropin.C10D, hosts=2)
+    (own := job.root / "own-hosts").write_text(f"{address_of(job, 'algo-2')} algo-2\n")
+    job[1].setup.append(f"mount --bind {own} /etc/hosts")
+    job.start()[1].wait_for_log("the name algo-1 does not resolve here")
 
 
 def test_hosts_whose_own_names_are_loopback_addresses(cluster):

@@ -129,8 +129,9 @@ def expect_resumption(slurm):
     assert "The job succeeded." in slurm.output
 
 
-def test_a_job_saves_ahead_of_its_time_limit_and_is_requeued(slurm):
-    slurm.submit(RESUME)
+@pytest.mark.parametrize("grace", [110, 8], ids=["in time", "killed after its save"])
+def test_a_job_saves_ahead_of_its_time_limit_and_is_requeued(slurm, grace):
+    slurm.submit(RESUME + "    time.sleep(60)" * (grace < 60), f"--set=stop_grace={grace}")
     slurm.wait_for_marks("ready")
     # Two minutes are less than the script's warning time, so the next check sends the signal.
     slurm.run("scontrol", "update", f"JobId={slurm.id}", "TimeLimit=2")

@@ -76,8 +76,10 @@ def read_endpoint(meeting: Meeting) -> Reading:
             is_amiss=False,
             is_final=True,
         )
-    text = "The store is open, and not all hosts have come. All need the same --nnodes"
-    return Reading(f"{text}{'' if meeting.is_static else ' and --rdzv-id'}.", False, is_final=True)
+    text = "The port is open, and not all hosts have come. All need the same --nnodes"
+    text += "." if meeting.is_static else " and --rdzv-id."
+    text += "" if meeting.opens_store else f" Check too that no other job or program has {meeting}."
+    return Reading(text, is_amiss=False, is_final=True)
 
 
 def _without_store(meeting: Meeting, addresses: list[str], error: OSError) -> Reading:
@@ -94,7 +96,9 @@ def _without_store(meeting: Meeting, addresses: list[str], error: OSError) -> Re
             f"uses another port than {port}.",
             is_amiss=False,
         )
-    remedy = "Give --node-rank=0 to the host that --master-addr names."
+    remedy = (
+        "Give --node-rank=0 to the host that --master-addr names, unless it is yet to start here."
+    )
     if not meeting.is_static:
         remedy = (
             f"torchrun does not know {host} as its own. Use the name {socket.gethostname()} in "

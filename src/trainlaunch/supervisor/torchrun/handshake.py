@@ -29,6 +29,11 @@ class Handshake:
         self.addresses: tuple[str, ...] = ()
         self.no_channel = ""
         self._store, self._node_rank, self._nodes = store, node_rank, nodes
+        if store.check([self._keys("address")[node_rank]]):
+            raise RuntimeError(
+                f"The hosts of this store have met already, with another node of rank {node_rank}. "
+                "If they are another job, give all hosts of this one another --master-port."
+            )
         if node_rank == 0:
             store.set(f"{_PREFIX}/channel", json.dumps(dump(own)))
         store.set(self._keys("host")[node_rank], socket.gethostname())
@@ -55,7 +60,12 @@ class Handshake:
         own = _check_connection(master_addr, self.channel) if self._node_rank else master_addr
         self._store.set(keys[self._node_rank], own)
         addresses = self._read(keys)
-        if cut_off := [host for host, at in zip(self.hosts, addresses, strict=True) if not at]:
+        if not (own or _resolves(master_addr)):
+            self.no_channel = (
+                f"the name {master_addr} does not resolve here. The ranks need it too, so give its "
+                "host --local-addr with its IP address"
+            )
+        elif cut_off := [host for host, at in zip(self.hosts, addresses, strict=True) if not at]:
             port = self.channel.port
             self.no_channel = f"{name_hosts(cut_off)} cannot reach TCP port {port} of {master_addr}"
         else:
@@ -73,6 +83,12 @@ def distinct(names: Sequence[str]) -> tuple[str, ...]:
     names = [name.replace("/", "_") or "node" for name in names]
     counts = Counter(names)
     return tuple(f"{name}#{n}" if counts[name] > 1 else name for n, name in enumerate(names))
+
+
+def _resolves(name: str) -> bool:
+    with suppress(OSError, UnicodeError):
+        return bool(socket.getaddrinfo(name, None))
+    return False
 
 
 def _check_connection(address: str, channel: ChannelInfo) -> str:
