@@ -139,6 +139,14 @@ def test_with_no_setting_each_stall_is_explained_and_so_is_its_end(cluster):
         assert since_first_stall(host).count("rank 1 did not arrive") == 2
 
 
+def test_a_job_that_is_stopped_in_a_stall_says_so_at_its_end(cluster):
+    body = "train(25)\nstall_kinds.sleep() if marks.RANK else train(1)"
+    job = start_stepping(cluster, body, hosts=2, runner=ANY_LAUNCHER)
+    job[0].wait_for_log("No progress for 2 s: rank 1 did not arrive")
+    job.signal()
+    assert "stalled before the stop. No progress for 2 s: rank 1 did not" in job.wait()[0].reason
+
+
 @pytest.mark.any_backend
 def test_auto_explains_a_hang_and_later_ends_it(cluster):
     body = """

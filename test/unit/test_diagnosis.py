@@ -6,7 +6,7 @@ import pytest
 
 from trainlaunch.diagnose.cause import Cause
 from trainlaunch.diagnose.evidence import RankState, Recorded, Registration, Snapshot, rank_state
-from trainlaunch.diagnose.hang import behind_secondary, explain_hang, find_misorder
+from trainlaunch.diagnose.hang import behind_secondary, explain_hang, find_misorder, where_late
 from trainlaunch.diagnose.tracebacks import Frame, awaited_function
 from trainlaunch.diagnose.verdict import Verdict, reason
 
@@ -48,6 +48,19 @@ def test_when_all_have_arrived_nobody_is_said_to_be_absent():
     cause = explain_hang([state(n, nccl(1, pending=True)) for n in range(2)], "No progress")
     assert "every rank is waiting" in cause.headline
     assert "network" in cause.advice
+
+
+def test_a_rank_that_hangs_after_its_peers_have_finished():
+    states = [RankState(0, "algo-1", "exited"), RankState(1, "algo-1", "holds the GIL")]
+    cause = explain_hang(states, "No progress")
+    assert cause.headline.startswith("No progress: rank 0 finished, and no other rank is in a")
+    assert cause.rank == 1
+
+
+def test_ranks_that_a_stop_has_parted_are_not_told_to_save_faster():
+    advice = where_late([state(0, nccl(1, "broadcast")), state(1, nccl(1))])
+    assert ("only set a flag" in advice, "save faster" in advice) == (True, False)
+    assert where_late([state(0)]).endswith("in step. If it was saving, save faster or less.")
 
 
 def standing(rank, file, function, **fields):

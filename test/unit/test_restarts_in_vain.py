@@ -89,6 +89,9 @@ def test_the_checkpoint_is_suspected_only_of_a_new_failure_that_it_could_cause()
     refused = failed(NONE, headline="unrecognized arguments: --resum", retry=False)
     aftermath = with_leading_cause([trained, refused], has_args=True)[1].aftermath
     assert (aftermath.endswith("Check restart_args."), "checkpoint" in aftermath) == (True, False)
+    missing = failed(NONE, headline="FileNotFoundError: ckpt.pt")
+    aftermath = with_leading_cause([trained, missing], has_args=True)[1].aftermath
+    assert "Check restart_args. The last checkpoint may be unfinished, or none had" in aftermath
 
 
 def test_a_rank_that_has_made_only_the_checkpointers_own_step_does_not_give_the_first():

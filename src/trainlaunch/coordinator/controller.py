@@ -39,7 +39,7 @@ from trainlaunch.diagnose.hang import (
 )
 from trainlaunch.diagnose.restarts import given_up
 from trainlaunch.diagnose.stall import Stall
-from trainlaunch.diagnose.verdict import Verdict, first_cause, judge_failure, judge_stop
+from trainlaunch.diagnose.verdict import Verdict, first_cause, judge_failure, judge_stop, one_line
 
 # After a secondary failure, we wait this many seconds for the real cause.
 CAUSE_PATIENCE = 2.0
@@ -67,8 +67,8 @@ class PhaseReports:
     evidence: Mapping[str, Evidence] | None = None
     # This level has been explained, so only a higher one or a hang starts an inquiry.
     explained: Stall = Stall.MOVING
-    # The level and the stacks of the latest warning. Progress clears it.
-    warned_of: tuple[Stall, str] | None = None
+    # Progress clears the latest warning.
+    warned_of: StallFound | None = None
 
 
 @dataclass
@@ -196,10 +196,10 @@ class Controller:
             cause = replace(cause, advice=advice)
         reports.explained = level
         # The same stacks again mean that a rank has only been busy for a while in between.
-        if reports.warned_of != (level, cause.detail):
-            reports.warned_of = level, cause.detail
-            cause = with_cleanup(cause, states, inferred=True).cleaned(str)
-            yield StallFound(self.phase.number, level, cause)
+        cause, last = with_cleanup(cause, states, inferred=True).cleaned(str), reports.warned_of
+        if not last or (last.level, last.cause.detail) != (level, cause.detail):
+            reports.warned_of = StallFound(self.phase.number, level, cause)
+            yield reports.warned_of
 
     # When every host is done, the phase is judged, and the next one begins.
 
@@ -268,8 +268,13 @@ def judge(reports: PhaseReports, stop: str) -> Verdict:
     states = [state for it in done for state in it.states]
     if stop and not reports.is_halted:
         verdict = judge_stop(stop, causes, exits, wrote=any(it.wrote for it in done))
-        if any(exit.killed for exit in exits) and (late := where_late(states)):
-            verdict = replace(verdict, aftermath=f"{verdict.aftermath}\n{late}")
+        notes = [verdict.aftermath]
+        if any(exit.killed for exit in exits):
+            notes.append(where_late(states))
+        # People stop a job because it hangs, and then ask the report why it did.
+        if verdict.stop and reports.warned_of:
+            notes.append(f"It had stalled before the stop. {one_line(reports.warned_of.cause)}")
+        verdict = replace(verdict, aftermath="\n".join(filter(None, notes)))
     else:
         inferred = None
         if (first := first_cause(causes)) and first.is_secondary:

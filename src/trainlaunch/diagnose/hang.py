@@ -36,6 +36,11 @@ _NCCL_DEBUG = "NCCL_DEBUG=INFO shows how far NCCL gets."
 _NO_PROBE = "Without the probe, it is not known where the ranks stand."
 _STUCK_DEVICE = "A GPU or a link has probably failed."
 _SAME_ORDER = "All ranks of a group must call the same collectives, in one order, on like tensors."
+_STOP_TOGETHER = (
+    "A signal finds the ranks at different points, so its handler should only set a flag that they "
+    "agree on after a step. docs/frameworks.md shows how."
+)
+_SAVE_FASTER = "If it was saving, save faster or less."
 _MOST_PARTIES = 3
 
 # A party is the ranks that made one call alike. The key is the call's signature.
@@ -59,7 +64,9 @@ def explain_hang(states: Sequence[RankState], lead: str) -> Cause:
         finding += _who_waits(wait)
         suspects, advice = wait.ranks, _when_all_came(wait, states)
     else:
-        finding = "no rank is in a collective that torch records"
+        done = [state.rank for state in states if state.state == "exited"]
+        finding = f"{name_ranks(done, most=4)} finished, and no other" if done else "no"
+        finding += " rank is in a collective that torch records"
         suspects = [state for state in running if not state.held_up] or running
         advice = _unrecorded([state for state in running if state.held_up])
     # Ranks that wait for one other look alike, so the one with the rarest stack is the best lead.
@@ -97,15 +104,15 @@ def behind_secondary(secondary: Cause, states: Sequence[RankState]) -> Cause | N
 
 
 def where_late(states: Sequence[RankState]) -> str:
-    """Say what the ranks were doing when `stop_grace` ran out."""
+    """Say what the ranks were doing when `stop_grace` ran out, and what would help."""
     states = _one_world(states)
     late = [state for state in states if state.state not in ("exited", "failed") and state.place]
     if late and (misorder := find_misorder(late)):
-        return misorder.headline
+        return f"{misorder.headline} {_STOP_TOGETHER}"
     busy = [state for state in late if not awaited(state)]
     notes = [f"rank {state.rank} is at {state.place}" for state in busy[:1]]
     notes += [_who_waits(wait) for wait in Waits(late).current[:2]]
-    return f"Shortly before that: {', and '.join(notes)}." if notes else ""
+    return f"Shortly before that: {', and '.join(notes)}. " * bool(notes) + _SAVE_FASTER
 
 
 def with_cleanup(cause: Cause, states: Sequence[RankState], *, inferred: bool) -> Cause:

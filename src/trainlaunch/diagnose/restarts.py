@@ -75,10 +75,10 @@ def with_leading_cause(
     if len(failures) > number + 1:
         who = f"attempts {number + 1} to {len(failures)} failed before their"
     sequel = f"Then {who} first step: {one_line(cause)}."
-    if cause.retry:
-        sequel += " The last checkpoint may be unfinished or missing."
-    elif has_args:
+    if has_args:
         sequel += " Check restart_args."
+    if cause.retry:
+        sequel += " The last checkpoint may be unfinished, or none had been saved yet."
     detail = f"{leading.cause.detail}\n\nIn attempt {len(failures)}:\n{cause.detail}".strip()
     return number, replace(
         last,

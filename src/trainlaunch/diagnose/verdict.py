@@ -125,7 +125,7 @@ def judge_stop(
     if late := [exit for exit in running if exit.killed]:
         ranks = [exit.rank for exit in late if exit.rank != NO_RANK]
         who = name_ranks(ranks).capitalize() if ranks else "The entry point"
-        aftermath = f"{who} did not end within stop_grace, and got SIGKILL. Save faster, or less."
+        aftermath = f"{who} did not end within stop_grace, and got SIGKILL."
         # The late rank may have been stuck handling an exception since before the request.
         stuck = next((cause for cause in causes if cause.unwinding), None)
         return decide(Result.LATE, stuck, stop, aftermath)

@@ -39,7 +39,7 @@ _DOINGS = {
 }
 _OWN_OPTIONS = {
     "transformers": " Trainer resumes with resume_from_checkpoint, as an argument of train().",
-    "lightning": " Lightning resumes with ckpt_path, as an argument of fit().",
+    "lightning": ' Lightning needs fit(ckpt_path="last") and ModelCheckpoint(save_last=True).',
 }
 # We advise saving more often once restarts have lost this share of the time in steps.
 _MUCH_LOST = 0.1
