@@ -37,7 +37,7 @@ def watch_exits(listener: Callable[[SystemExit, bool], None]) -> None:
         exit_at_once = _like_builtin(_os_exit, _exit_at_once)
         vars(os)["_exit"] = vars(sys.modules["posix"])["_exit"] = exit_at_once
         if sys.version_info < (3, 12):
-            vars(sys)["exit"] = _like_builtin(_sys_exit, _exit_with_an_object)
+            vars(sys)["exit"] = _like_builtin(_sys_exit, _exit_with_an_object())
     _listeners[:] = [listener]
 
 
@@ -125,13 +125,27 @@ def _like_builtin(original: Any, function: Callable[..., None]) -> Any:
     return functools.update_wrapper(type("function", (), members)(), original)
 
 
-def _exit_with_an_object(status: Any = None, /) -> None:
-    """Before 3.12, `sys.exit` makes no exception object unless something catches it."""
-    try:
-        _sys_exit(status)
-    except SystemExit as error:
-        error.__traceback__ = None  # Keep our frame out of the script's traceback.
-        raise
+class _ExitObject:
+    """ctypes converts an argument of this type from an exit status to the SystemExit for it."""
+
+    @staticmethod
+    def from_param(status: Any) -> object:
+        try:
+            _sys_exit(status)
+        except SystemExit as error:
+            return ctypes.py_object(error.with_traceback(None))
+
+
+def _exit_with_an_object() -> Callable[..., None]:
+    """Make a `sys.exit` that raises an object. Before 3.12 there is none unless it is caught.
+
+    The raising is left to C, as 3.10 would keep a frame of ours in the script's traceback.
+    """
+    prototype = ctypes.PYFUNCTYPE(None, ctypes.py_object, _ExitObject)  # type: ignore[arg-type]
+    # The flag 1 marks an input, and the status is None by default.
+    parameters: Any = (1, "kind"), (1, "status", None)
+    set_error = prototype(("PyErr_SetObject", ctypes.pythonapi), parameters)
+    return functools.partial(set_error, SystemExit)
 
 
 def _exit_at_once(status: int) -> None:
