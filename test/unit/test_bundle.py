@@ -84,7 +84,7 @@ def test_what_the_image_lacks_is_the_jobs_reason(bundle, tmp_path):
     assert done.returncode == 1
     assert done.stderr == f"trainlaunch: error: {(tmp_path / 'output/failure').read_text()}"
     assert done.stderr.endswith("pip install sagemaker-training psutil\n")
-    assert "lacks psutil" in run("-S", bundle, "doctor").stderr
+    assert "needs the package psutil" in run("-S", bundle, "doctor").stderr
 
 
 def test_a_damaged_bundle_says_so(bundle, tmp_path):

@@ -21,7 +21,6 @@ _IS_JOB = sys.argv[1:2] == ["train"]
 # Every job needs these modules, each from the package named. sagemaker-training brings boto3 and
 # retrying.
 _NEEDED = {"sagemaker_training": "sagemaker-training", "psutil": "psutil"}
-_PACKAGES = {**_NEEDED, "yaml": "pyyaml"}
 # These folders are compiled ahead, in the order in which they are needed. The others are imported
 # too early to gain from it.
 _NEEDED_LATER = (
@@ -42,7 +41,7 @@ def main() -> None:
             f"trainlaunch needs Python 3.10 or later, and {sys.executable} is "
             f"{sys.version.split()[0]}. Choose a newer image."
         )
-    missing = [module for module in _NEEDED if _IS_JOB and not find_spec(module)]
+    missing = [package for module, package in _NEEDED.items() if _IS_JOB and not find_spec(module)]
     if missing:
         _fail_for_missing(missing)
     bundle = os.path.dirname(__file__)
@@ -52,10 +51,7 @@ def main() -> None:
     sys.path[:] = [folder, *(entry for entry in sys.path if entry != bundle)]
     import_module("trainlaunch")
     del sys.path[0]
-    try:
-        import_module("trainlaunch.cli").main()
-    except ModuleNotFoundError as error:
-        _fail_for_missing([str(error.name).partition(".")[0]])
+    import_module("trainlaunch.cli").main()
 
 
 def _fail(message: str) -> NoReturn:
@@ -145,8 +141,7 @@ def _compile(folder: str, worker: int, workers: int) -> None:
         compile_file(os.path.abspath(file), quiet=2)
 
 
-def _fail_for_missing(modules: "list[str]") -> NoReturn:
-    packages = [_PACKAGES.get(module, module) for module in modules]
+def _fail_for_missing(packages: "list[str]") -> NoReturn:
     _fail(
         f"{sys.executable} lacks {' and '.join(packages)}, which trainlaunch needs. Use one of "
         f"AWS's PyTorch images for SageMaker, or add to yours: pip install {' '.join(packages)}"

@@ -16,6 +16,7 @@ import multiprocessing
 import os
 import pickle
 import random
+import re
 import signal
 import socket
 import sqlite3
@@ -667,7 +668,8 @@ def inventory(training):
         "threads": [thread.name for thread in threading.enumerate()],
         "kernel": [line for line in status if line.startswith(("Threads", "SigCgt", "SigBlk"))],
         "descriptors": descriptors(),
-        "sys.path": sys.path,
+        # torch 2.9 adds a temporary folder of a random name.
+        "sys.path": [re.sub(r"^/tmp/tmp\w{8}$", "/tmp/tmp", folder) for folder in sys.path],
         "finders": [getattr(each, "__name__", type(each).__name__) for each in sys.meta_path],
         # The plan sets this for torch, with or without a probe.
         "variables": sorted(os.environ.keys() - {"TORCH_FR_BUFFER_SIZE"}),

@@ -277,9 +277,9 @@ def compiled_with_side_effects_forbidden(net):
     optimizer, config = Sign(net.parameters()), torch._dynamo.config
     update(net)
     compiled(net)(X)
-    if hasattr(config, "side_effect_replay_policy"):  # Older releases lack it.
-        with config.patch(side_effect_replay_policy="error"):
-            compiled(lambda: optimizer.step(), fullgraph=True)()
+    option = "side_effect_replay_policy"  # Older releases lack it.
+    with config.patch({option: "error"} if hasattr(config, option) else {}):
+        compiled(lambda: optimizer.step(), fullgraph=True)()
 
 
 @case(12)
