@@ -27,11 +27,11 @@ MENDABLE = {
     "hang": "did not arrive",
     "stopped rank": "is stopped",
     "misorder": "Ranks disagree",
-    "full disk": "No space left",
 }
+
 LOSSES = ("cut link", "killed supervisor", "frozen host")
 FROM_OUTSIDE = (*LOSSES, "stop", "paused supervisor")
-FAULTS = (*MENDABLE, *FROM_OUTSIDE, "none")
+FAULTS = (*MENDABLE, "full disk", *FROM_OUTSIDE, "none")
 # Where the script is. At "launch" it has not begun, and at "exit" it has left its group.
 IN_GROUP = ("resume", "step", "checkpoint", "finish")
 IN_SCRIPT = ("start-up", *IN_GROUP, "exit")
@@ -130,7 +130,9 @@ class Trial:
 
 
 def prepare(cluster, trial):
-    settings = {"warm_start": trial.mode == "warm", "max_restarts": 1, "hang_timeout": 3}
+    settings = {"max_restarts": 1, "hang_timeout": 3}
+    # The script imports `marks` before torch, so its ranks are forked only with a preload.
+    settings |= {"warm_start": True, "preload": "torch"} if trial.mode == "warm" else {}
     return cluster.prepare(
         SCRIPT,
         hosts=HOSTS,
@@ -174,6 +176,12 @@ def play(cluster, trial, expected_weights=None):
         witnesses = [h for h in job.hosts if h is not target or trial.fault == "frozen host"]
         found += ["false success"] * (0 in codes)
         named = all(f"error: Lost the host {target.name}" in host.log for host in witnesses)
+        return found + ["wrong culprit"] * (not named), None
+    if trial.fault == "full disk":  # A restart would only fill it again.
+        said = ("The disk at /opt/ml/output is full", f"rank {trial.rank} on {target.name}")
+        ends = [host.log.rpartition("trainlaunch: error:")[2] for host in job.hosts]
+        found += ["false success"] * (0 in codes)
+        named = all(words in end for words in said for end in ends)
         return found + ["wrong culprit"] * (not named), None
 
     # Before the script has a handler, a stop leaves nothing saved, and the job must say so.
