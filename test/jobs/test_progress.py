@@ -279,7 +279,11 @@ def test_one_line_says_why_no_steps_are_counted(cluster, update, words):
         weight = torch.zeros(1, requires_grad=True)
         weight.grad = torch.ones(1)
         if "step" in {update!r}:
-            step = torch.compile(torch.optim.SGD([weight], lr=1).step, backend="eager")
+            class Descent(torch.optim.Optimizer):
+                def step(self):
+                    weight.data.sub_(weight.grad)
+            optimizer = Descent([weight], {{}})
+            step = torch.compile(lambda: optimizer.step(), backend="eager", fullgraph=True)
         while not any(marks.SHARED.glob("enough.*")):
             {update}
             time.sleep(0.05)

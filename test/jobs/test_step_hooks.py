@@ -30,7 +30,9 @@ def test_one_step_is_one_update_and_the_script_cannot_tell():
     assert {name: ranges[name] for name in expected} == expected != {}
     assert ranges["sgd_has_no_number"] == [None, None]
     assert counts == {name: case["expected"] for name, case in hooked.items()}
-    assert all(news[name] for name in hooked if "compiled" in name and not counts[name])
+    # The log says that a compiled step is not counted, unless the updates are counted after all.
+    for name in (name for name in hooked if "compiled" in name):
+        assert news[name].get("compiled", False) == (set(counts[name]) != {"optimizer"}), name
     # The weights, the compiled graphs and the tracebacks.
     assert hooked == plain
     assert all(hooked[name]["graphs"] for name in hooked if "compiled" in name)

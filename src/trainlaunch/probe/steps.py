@@ -129,6 +129,9 @@ class Steps:
         if self._weights:
             self._weights.note_update(optimizer)
         key, updated = _first_parameter(optimizer), self._updated
+        # From torch 2.14, Dynamo may trace the hooks and then leave them outside its graph.
+        if self._is_compiled and (probe := self._probe()):
+            probe.tell(compiled=False)
         self._is_compiled, self._optimizer_exists = False, True
         if updated and key not in updated:
             updated[key] = None

@@ -80,7 +80,7 @@ class Meters:
         if "has_torch" in message:
             self.has_torch_since = min(self.has_torch_since, time.monotonic())
         self.has_loader |= "has_loader" in message
-        self.is_compiled |= "compiled" in message
+        self.is_compiled = bool(message.get("compiled", self.is_compiled))
         if "nan" in message:
             self.nan = serial.load(NanSpell, message["nan"])
             self.on_nan()

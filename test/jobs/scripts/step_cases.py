@@ -29,6 +29,11 @@ def case(count, basis="optimizer", **others):
     return lambda train: CASES.update({train.__name__: (train, expected)})
 
 
+def compiled_case(updates, *earlier, **others):
+    """From torch 2.14, the hooks run outside a compiled step, and so every update is counted."""
+    return case(updates) if torch.__version__ >= "2.14" else case(*earlier, **others)
+
+
 def compiled(function, **options):
     def backend(graph, _):
         graphs.append(graph.code)
@@ -195,7 +200,7 @@ def overflow(net):
 
 
 # A compiled optimizer runs no hook, so only its batches can be counted.
-@case(0)
+@compiled_case(12, 0)
 def compiled_step(net):
     step = compiled(torch.optim.Adam(net.parameters()).step)
     for _ in range(12):
@@ -203,7 +208,7 @@ def compiled_step(net):
         step()
 
 
-@case(0)
+@compiled_case(12, 0)
 def compiled_whole(net):
     optimizer = sgd(net.parameters())
     train = compiled(lambda: update(net, optimizer) or net(X) * 2)
@@ -220,7 +225,7 @@ def compiled_to_one_graph(net):
         step()
 
 
-@case(0)
+@compiled_case(12, 0)
 def compiled_adversaries(net):
     optimizers = torch.optim.Adam([net.weight]), torch.optim.Adam([net.bias])
     step = compiled(lambda: (optimizers[0].step(), optimizers[1].step()))
@@ -229,7 +234,7 @@ def compiled_adversaries(net):
         step()
 
 
-@case(12, "batches")
+@compiled_case(12, 12, "batches")
 def compiled_step_with_a_loader(net):
     step = compiled(torch.optim.Adam(net.parameters()).step)
     for _ in DataLoader([X] * 12):
@@ -237,7 +242,7 @@ def compiled_step_with_a_loader(net):
         step()
 
 
-@case(4, batches=16)
+@compiled_case(20, 4, batches=16)
 def compiled_later(net):
     optimizer = sgd(net.parameters())
     updates = [optimizer.step] * 4 + [compiled(optimizer.step)] * 16
