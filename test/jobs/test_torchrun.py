@@ -196,7 +196,8 @@ def test_preflight_and_ready_ranks_work_with_torchruns_logs(cluster):
     script = """
         import os, sys, marks, torch.distributed as dist
         count = os.environ["TORCHELASTIC_RESTART_COUNT"]
-        print("attempt", count, *sys.argv[1:])
+        # torchrun's tee would put its prefix between the parts of a line.
+        sys.stdout.write(f"attempt {count} {sys.argv[1]}\\n")
         marks.mark("parent" + count, open("/proc/self/cmdline").read())
         dist.init_process_group("gloo")
         marks.await_marks("go")
@@ -259,7 +260,7 @@ def test_a_job_that_is_started_twice_waits_until_it_is_stopped(cluster):
     env = {"PET_SIGNALS_TO_HANDLE": "SIGUSR1"}
     job = dropin.prepare(cluster, script, *C10D, beats, "--nnodes=1", hosts=2, env=env)
     job[1].start().job.wait_for_marks("algo-2")
-    job[0].start().wait_for_log("Waiting for the other hosts at algo-2.")
+    job[0].start().wait_for_log("at algo-2:29400. This host has not been let in.")
     number = listed_signal()
     job[0].signal(number)
     assert job[0].wait().code == 143

@@ -68,7 +68,8 @@ def read_endpoint(meeting: Meeting) -> Reading:
     if meeting.was_taken:
         return Reading(taken(meeting), is_final=True)
     if meeting.nodes == 1:
-        return Reading("", is_final=True)
+        text = "This host has not been let in. A job with the same --rdzv-id may still run there."
+        return Reading("" if meeting.opens_store else text, is_amiss=False, is_final=True)
     if all(map(_is_loopback, addresses)) and host != socket.gethostname():
         return Reading(
             f"{host} is a loopback address, which leads each machine to itself. For a job on "
