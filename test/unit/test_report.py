@@ -34,6 +34,7 @@ from trainlaunch.record.format import (
     StoredRank,
     StoredVerdict,
 )
+from trainlaunch.record.latest import latest_run
 from trainlaunch.record.reading import read_records
 from trainlaunch.report.collectives import compare
 from trainlaunch.report.overview import Overview
@@ -327,6 +328,14 @@ def test_a_damaged_xz_archive_is_an_error(report, tmp_path):
     archive.write_bytes(data[: 10**5] + bytes(10**5) + data[2 * 10**5 :])
     with pytest.raises(JobError, match="is not a whole tar archive"):
         read_records(archive)
+
+
+@pytest.mark.parametrize("started", ["1e99", "NaN", '"3"', "3" + " " * 2**26], ids=len)
+def test_a_record_that_cannot_be_one_does_not_make_its_job_the_latest(tmp_path, started):
+    for job, text in (("whole", "2"), ("damaged", started)):
+        (tmp_path / job / "trainlaunch").mkdir(parents=True)
+        (tmp_path / job / "trainlaunch/algo-1.json").write_text(f'{{"started": {text}}}')
+    assert latest_run(tmp_path) == tmp_path / "whole"
 
 
 def test_a_source_without_records_is_an_error(report, tmp_path):

@@ -1,6 +1,5 @@
 """Finds a job's records when the user names no folder, or names a folder of many jobs."""
 
-import json
 import os
 import sys
 import tempfile
@@ -9,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from trainlaunch.record.format import Record
-from trainlaunch.record.reading import job_files, parse_record
+from trainlaunch.record.reading import job_files, parse_record, read_start
 
 DEFAULT_PARENT = Path("trainlaunch-output")
 # `trainlaunch run` touches this file in its output folder when it starts.
@@ -67,10 +66,9 @@ def _latest(runs: list[Path]) -> Path | None:
 
 def _start(run: Path) -> float | None:
     """Give a run's start. One with no record counts too, or an older run would seem the latest."""
-    # A folder may hold thousands of jobs, so their records are not checked here.
     for path in filter(Path.is_file, job_files(run)):
-        with suppress(OSError, ValueError, RecursionError, LookupError, TypeError):
-            return float(json.loads(path.read_bytes())["started"])
+        if (started := read_start(path)) is not None:
+            return started
     with suppress(OSError):
         return (run / RUN_MARK).stat().st_mtime
     return None

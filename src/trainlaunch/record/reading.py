@@ -10,6 +10,7 @@ import re
 import tarfile
 import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import IO
 
@@ -109,6 +110,15 @@ def parse_record(file: IO[bytes]) -> Record | str:
         return _checked(load(Record, data))
     except ValueError as error:
         return f"is damaged: {error}."
+
+
+def read_start(path: Path) -> float | None:
+    """Check only the record's size and start, as a folder may hold thousands of jobs."""
+    with suppress(OSError, ValueError, RecursionError, LookupError, TypeError):
+        if path.stat().st_size <= _LARGEST:
+            started = json.loads(path.read_bytes())["started"]
+            return float(started) if 0 <= started < _LATEST else None
+    return None
 
 
 def printable(text: str) -> str:
