@@ -28,7 +28,7 @@ RECIPE = (
 
 def region_of(image: object) -> str | None:
     """SageMaker takes an image in ECR only from the job's own region."""
-    found = _IN_ECR.fullmatch(image) if isinstance(image, str) else None
+    found = _in_ecr(image)
     return found["region"] if found else None
 
 
@@ -37,7 +37,7 @@ def check_image(image: object, role: object, *, has_script: bool) -> None:
 
     The SDKs also take a role's name, and give its ARN only as they send the job.
     """
-    found = _IN_ECR.fullmatch(image) if isinstance(image, str) else None
+    found = _in_ecr(image)
     own = _ROLE.match(role) if isinstance(role, str) else None
     if not (found and own) or found["account"] == own["account"]:
         return
@@ -54,3 +54,8 @@ def check_image(image: object, role: object, *, has_script: bool) -> None:
             f"trainlaunch needs Python 3.10 or later, and the image {name}{found['tag']} has "
             f'{python[1]}. Choose a newer image, as with py_version="py312".'
         )
+
+
+def _in_ecr(image: object) -> re.Match[str] | None:
+    """A pipeline's variable has no name yet, so only text can match."""
+    return _IN_ECR.fullmatch(image) if isinstance(image, str) else None

@@ -45,9 +45,13 @@ class RendezvousClient:
         # The launcher names the endpoint before it begins to wait there, except with --standalone.
         self.is_meeting = asyncio.Event()
         self.meeting: Meeting | None = None
-        self.has_met = False
         self._stop = ""
         self._is_over = False
+
+    @property
+    def has_met(self) -> bool:
+        """The launcher says whether this host leads as soon as the hosts have met."""
+        return "leads" in self.launcher.news
 
     async def start(self, arguments: Sequence[str], max_restarts: int, own_help: str) -> None:
         order = {"channel": dump(self.channel), "max_restarts": max_restarts, "help": own_help}
@@ -98,7 +102,6 @@ class RendezvousClient:
         if "meeting" in news:
             self.meeting = load(Meeting, news["meeting"])
             self.is_meeting.set()
-        self.has_met |= "leads" in news
         if news.get("leads"):
             self.socket.listen(socket.SOMAXCONN)
             asyncio.get_running_loop().add_reader(self.socket, self._answer_check)
