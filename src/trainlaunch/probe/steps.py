@@ -14,8 +14,9 @@ from typing import Any
 
 from . import raised
 from .isolation import Contained, get_ident, now
-from .meter import BATCHES, UPDATES, StepNumber
+from .meter import BATCHES, UPDATES
 from .reporter import Probe
+from .step_number import StepNumber
 from .weights import Weights
 
 # We mark each loader's iterator with this attribute, to tell one pass over the data from another.

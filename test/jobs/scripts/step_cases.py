@@ -398,6 +398,36 @@ def from_400_to_3_with_a_new_optimizer(net):
     train_for(3, net, torch.optim.Adam(net.parameters()))
 
 
+@case(8)
+def from_400_to_3_with_a_state_that_was_cleared(net):
+    """To us, this looks like a new optimizer that has come to the address of a freed one."""
+    optimizer = resumed(400, net.parameters())
+    train_for(5, net, optimizer)
+    optimizer.state.clear()
+    train_for(3, net, optimizer)
+
+
+@case(8)
+def from_400_to_203_after_two_loads(net):
+    optimizer = resumed(400, net.parameters())
+    train_for(5, net, optimizer)
+    for saved in [resumed(step, net.parameters()).state_dict() for step in (300, 200)]:
+        optimizer.load_state_dict(saved)
+    train_for(3, net, optimizer)
+
+
+@case(8)
+def from_400_to_203_after_a_load_in_place(net):
+    """This is how distributed checkpointing goes back to an earlier step."""
+    optimizer = resumed(400, net.parameters())
+    train_for(5, net, optimizer)
+    saved = optimizer.state_dict()
+    for state in saved["state"].values():
+        state["step"].fill_(200)
+    optimizer.load_state_dict(saved)
+    train_for(3, net, optimizer)
+
+
 @case(4)
 def from_70_to_74_with_a_number_for_each_group(net):
     class Fused(Sign):
