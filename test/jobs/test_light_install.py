@@ -78,7 +78,8 @@ def test_it_needs_no_compiler_and_changes_no_package(tmp_path, kind):
     }
 
     def trainlaunch(*arguments):
-        env = {"PATH": f"{scripts}:{os.defpath}", "HOME": str(tmp_path)}
+        # In a shared temporary folder, `status` would find a later job of another test.
+        env = {"PATH": f"{scripts}:{os.defpath}", "HOME": str(tmp_path), "TMPDIR": str(tmp_path)}
         return run(scripts / "trainlaunch", *arguments, cwd=tmp_path, env=env)
 
     script = shutil.copy(ROOT / "examples/crash/train.py", tmp_path)
