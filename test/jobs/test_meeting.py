@@ -74,6 +74,19 @@ def test_a_host_that_is_early_gets_no_warning_and_waits(cluster):
 
 
 @pytest.mark.full
+def test_nodes_on_one_machine_may_start_in_any_order(cluster):
+    job = dropin.prepare(cluster, JOIN, "--nnodes=2")
+    host = job[0]
+    first = shlex.join([*host.command[:2], "--node-rank=0", *host.command[2:]])
+    host.command.insert(2, "--node-rank=1")
+    late = "until [ -e /opt/ml/checkpoints/go.0 ]; do sleep 0.1; done"
+    host.setup.append(f"({late}; cd {host.cwd}; {first}) &")
+    job.start()[0].wait_for_log("127.0.0.1 is a loopback address")
+    job.mark("go")
+    assert "trainlaunch: warning" not in job.expect(0)[0].log
+
+
+@pytest.mark.full
 def test_an_endpoint_that_torchrun_does_not_know_as_its_own(cluster):
     job = dropin.prepare(cluster, JOIN, "--rdzv-conf=read_timeout=8", hosts=2)
     job[0].command[2:2] = c10d(address_of(job, "algo-1"))

@@ -70,13 +70,8 @@ def read_endpoint(meeting: Meeting) -> Reading:
     if meeting.nodes == 1:
         text = "This host has not been let in. A job with the same --rdzv-id may still run there."
         return Reading("" if meeting.opens_store else text, is_amiss=False, is_final=True)
-    if all(map(_is_loopback, addresses)) and host != socket.gethostname():
-        return Reading(
-            f"{host} is a loopback address, which leads each machine to itself. For a job on "
-            "several machines, give all the name or address of one of them.",
-            is_amiss=False,
-            is_final=True,
-        )
+    if advice := _about_loopback(host, addresses):
+        return Reading(advice, is_amiss=False, is_final=True)
     text = "The port is open, and not all hosts have come. All need the same --nnodes"
     text += "." if meeting.is_static else " and --rdzv-id."
     text += "" if meeting.opens_store else f" Check too that no other job or program has {meeting}."
@@ -97,6 +92,9 @@ def _without_store(meeting: Meeting, addresses: list[str], error: OSError) -> Re
             f"uses another port than {port}.",
             is_amiss=False,
         )
+    if meeting.is_static and (advice := _about_loopback(host, addresses)):
+        # Several nodes on one machine meet like this, and any of them may start first.
+        return Reading(f"No torchrun with --node-rank=0 runs here yet. {advice}", is_amiss=False)
     remedy = (
         "Give --node-rank=0 to the host that --master-addr names, unless it is yet to start here."
     )
@@ -108,8 +106,13 @@ def _without_store(meeting: Meeting, addresses: list[str], error: OSError) -> Re
     return Reading(f"{host} is this host itself, but nobody here has opened the store. {remedy}")
 
 
-def _is_loopback(address: str) -> bool:
-    return ip_address(address).is_loopback
+def _about_loopback(host: str, addresses: list[str]) -> str:
+    if host == socket.gethostname() or not all(ip_address(it).is_loopback for it in addresses):
+        return ""
+    return (
+        f"{host} is a loopback address, which leads each machine to itself. For a job on "
+        "several machines, give all the name or address of one of them."
+    )
 
 
 def _is_own(address: str) -> bool:
