@@ -80,6 +80,23 @@ def test_a_crash_and_a_hang_restart_three_hosts_and_all_give_the_last_cause(clus
     assert not any(any((host.base / "output/data").iterdir()) for host in job.hosts)
 
 
+def test_the_launchers_error_file_has_the_cause_in_the_form_that_torch_reads(cluster):
+    from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
+
+    script = "import os\nraise ValueError(f'shard 17 is corrupt at {os.environ[\"HF_TOKEN\"]}')"
+    env = {
+        "TORCHELASTIC_ERROR_FILE": "/opt/ml/checkpoints/error.json",
+        "HF_TOKEN": "hf_abcdefgh1234",
+    }
+    job = dropin.prepare(cluster, script, *STATIC, env=env).start().expect(1)
+    path = job.shared / "error.json"
+    message = ProcessFailure(0, 0, 1, str(path)).message
+    assert message["message"].startswith("ValueError: shard 17 is corrupt at")
+    assert message["errorCode"] == 1
+    assert "train.py:2 in <module>" in message["extraInfo"]["py_callstack"]
+    assert env["HF_TOKEN"] not in path.read_text()
+
+
 @pytest.mark.full
 def test_a_straggler_is_named_and_a_stop_lets_all_save(cluster):
     script = """

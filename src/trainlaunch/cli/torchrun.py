@@ -22,7 +22,7 @@ from trainlaunch.probe import bootstrap
 from trainlaunch.process.console import Console
 from trainlaunch.process.keepers import Keepers, keepers_address
 from trainlaunch.startup import TORCHRUN
-from trainlaunch.supervisor.outcome import Outcome, TerminationLog
+from trainlaunch.supervisor.outcome import Outcome, SchedulerFiles
 from trainlaunch.supervisor.torchrun.own_options import help_text, take_settings
 from trainlaunch.supervisor.torchrun.rendezvous import CannotSupervise, RendezvousClient, Stopped
 
@@ -35,7 +35,7 @@ def configure(_: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> NoReturn:
     arguments, settings = take_settings(options.script_args)
-    supervise(partial(_run, arguments, settings), TerminationLog)
+    supervise(partial(_run, arguments, settings), SchedulerFiles)
 
 
 async def _run(

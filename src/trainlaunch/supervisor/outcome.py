@@ -1,9 +1,11 @@
 """Tells the platform how the job ended. The exit code never depends on a write here."""
 
 import fcntl
+import json
 import logging
 import os
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
@@ -46,19 +48,40 @@ class Outcome:
         """Tell of something that went wrong after `write`."""
 
 
-class TerminationLog(Outcome):
-    """Kubernetes shows this file in the status of the pod."""
+class SchedulerFiles(Outcome):
+    """The files in which a scheduler looks for the reason under `trainlaunch torchrun`."""
 
     def write(self, verdict: Verdict, reason: str) -> None:
-        in_pod = "KUBERNETES_SERVICE_HOST" in os.environ or _TERMINATION_LOG.exists()
-        if verdict.exit_code and in_pod:
-            with suppress(OSError), _TERMINATION_LOG.open("ab") as file:
-                fcntl.flock(file, fcntl.LOCK_EX)  # A pod may run several of us.
-                file.seek(0, os.SEEK_END)
-                # What the script wrote stays first.
-                text = ("\n\n" * bool(file.tell()) + reason).encode(errors="replace")
-                kept = text[: max(0, _TERMINATION_SIZE - file.tell())]
-                file.write(kept.decode(errors="ignore").encode())
+        if not verdict.exit_code:
+            return
+        if "KUBERNETES_SERVICE_HOST" in os.environ or _TERMINATION_LOG.exists():
+            _write_termination_log(reason)
+        if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+            _write_error_file(Path(path), verdict, reason)
+
+
+def _write_termination_log(reason: str) -> None:
+    """Kubernetes shows this file in the status of the pod."""
+    with suppress(OSError), _TERMINATION_LOG.open("ab") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)  # A pod may run several of us.
+        file.seek(0, os.SEEK_END)
+        # What the script wrote stays first.
+        text = ("\n\n" * bool(file.tell()) + reason).encode(errors="replace")
+        kept = text[: max(0, _TERMINATION_SIZE - file.tell())]
+        file.write(kept.decode(errors="ignore").encode())
+
+
+def _write_error_file(path: Path, verdict: Verdict, reason: str) -> None:
+    """torchrun leaves its first failure in this form for whoever started it, such as TorchX."""
+    message = {
+        "message": verdict.cause.headline if verdict.cause else reason.partition("\n")[0],
+        "errorCode": verdict.exit_code,
+        "extraInfo": {"py_callstack": reason, "timestamp": str(int(time.time()))},
+    }
+    try:
+        path.write_text(json.dumps({"message": message}))
+    except OSError as error:
+        log.warning("Could not write %s: %s.", path, error.strerror)
 
 
 class OutputFiles(Outcome):
