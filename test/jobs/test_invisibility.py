@@ -12,6 +12,7 @@ import pytest
 from harness import invisibility, needs, wait_until
 from harness.cases import in_full
 from harness.invisibility import OPENINGS, PARTS, PLAIN, Script, disagreements, report
+from harness.waiting import PATIENCE
 
 from trainlaunch.probe import bootstrap
 
@@ -191,6 +192,7 @@ def test_with_the_probe_off_sagemaker_is_given_the_exception(cluster):
     assert job.marks("ours") == {0: []}
 
 
+@pytest.mark.timeout(3 * PATIENCE)  # It runs up to three long jobs, one after another.
 @pytest.mark.parametrize(
     ("seed", "modes"),
     [(SEEDS[0], "dropin"), *(in_full(seed, "dropin train") for seed in SEEDS[1:])],

@@ -8,7 +8,10 @@ import pytest
 from harness import cgroup
 from harness.cases import in_full
 from harness.cluster import write_files
-from harness.waiting import wait_until
+from harness.waiting import PATIENCE, wait_until
+
+# Ready ranks yield to the other tests' jobs, and a test may wait for them in three attempts.
+pytestmark = pytest.mark.timeout(3 * PATIENCE)
 
 READY = "The next attempt's ranks are ready"
 # Each notes whether it was loaded before its attempt began.
