@@ -38,12 +38,12 @@ class _UpdateCounter:
         # To hold the whole state would keep its memory in use. But Python reuses the ids of freed
         # objects, so we also hold the small object that is the step number.
         self._state = id(vars(optimizer).get("state"))
-        self._held = next(_numbers_in(optimizer), None)
+        self.number_object = next(_numbers_in(optimizer), None)
 
-    def still_holds(self, optimizer: Any) -> bool:
+    def is_unchanged(self, optimizer: Any) -> bool:
         """Say whether the state is as the last update left it, and not loaded, cleared or new."""
         is_same = self._state == id(vars(optimizer).get("state"))
-        return is_same and self._held is next(_numbers_in(optimizer), None)
+        return is_same and self.number_object is next(_numbers_in(optimizer), None)
 
 
 class StepNumber:
@@ -74,10 +74,9 @@ class StepNumber:
         return (self._offset or 0) + self._steps
 
     def before_update(self, optimizer: Any, parameter: int) -> None:
-        """`parameter` tells apart the groups that DeepSpeed steps one by one."""
-        key = type(optimizer), id(optimizer), parameter
+        key = _key(optimizer, parameter)
         counter = self._counters.get(key)
-        if not counter or not counter.still_holds(optimizer):
+        if not counter or not counter.is_unchanged(optimizer):
             if len(self._counters) >= _MOST_OPTIMIZERS:
                 self._counters.clear()
             counter = self._counters[key] = _UpdateCounter(optimizer)
@@ -88,11 +87,11 @@ class StepNumber:
 
     def after_update(self, optimizer: Any, parameter: int) -> None:
         """Count an update. A step takes its number from the first optimizer that has one."""
-        if not (counter := self._counters.get((type(optimizer), id(optimizer), parameter))):
+        if not (counter := self._counters.get(_key(optimizer, parameter))):
             return
         counter.updates += 1
         counter.remember(optimizer)
-        if counter.updates <= 2 and not list(_numbers_in(optimizer)):
+        if counter.updates <= 2 and counter.number_object is None:
             counter.number = None
         if counter.number is None:
             return
@@ -145,6 +144,14 @@ class StepNumber:
     def _read(self, optimizer: Any) -> int | None:
         numbers = list(_numbers_in(optimizer))
         return max(map(int, numbers), default=0) if self._may_read(numbers) else None
+
+
+def _key(optimizer: Any, parameter: int) -> tuple[type, int, int]:
+    """`parameter` tells apart the groups that DeepSpeed steps one by one.
+
+    The type tells a new Adam from a freed SGD with the same id, as neither has a step number yet.
+    """
+    return type(optimizer), id(optimizer), parameter
 
 
 def _numbers_in(optimizer: Any) -> Iterator[Any]:
